@@ -1,0 +1,1 @@
+"""The ops of a decoding step, their back ends and their tile parameters."""

@@ -1,0 +1,179 @@
+"""What every back end provides. The `reference` back end defines each op's exact meaning.
+
+Ops write into buffers that the caller owns, read nothing back to the host, and have no data-dependent
+shapes, so a sequence of them can be captured. A matrix has unit stride along its last axis and any row
+stride. Vectors are contiguous. Token ids are int32. A row's result never depends on the other rows, the
+thread count or, except for `order_parameters`, the tile.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.numerics import Numerics
+from ssd_kernels.operands import HeadNorm, LayerCache, Rows, Weight
+from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
+
+Step = Callable[[], None]
+
+
+class Backend(ABC):
+    numerics: Numerics
+    device: torch.device
+    buffer_type: torch.dtype = torch.float32
+    """The type of the buffers between ops, wherever an op does not ask for fp32."""
+
+    # Running
+
+    def claim_thread(self) -> None:  # noqa: B027
+        """Tie the calling thread to this device for good. Only for threads that the engine owns."""
+
+    def capture(self, step: Step) -> Step:
+        """Record the ops that `step` calls and return a function that runs them again.
+
+        The result keeps every operand alive. Capturing may also run `step`, so its rows should be padding.
+        """
+        return step
+
+    def call_torch(self, step: Step) -> None:
+        """Run plain torch code, such as a collective, as part of the step being captured."""
+        step()
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait until queued work has ended."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stop threads and release workspaces."""
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A long-lived buffer."""
+        return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
+
+    # Tiles
+
+    def tile_choices(self, shape: Shape) -> Mapping[str, Sequence[int]]:
+        """Each tile parameter and the values that it accepts."""
+        return {}
+
+    def default_tile(self, shape: Shape, rows: int) -> Tile:
+        return {}
+
+    def tile_problem(self, shape: Shape, rows: int, tile: Tile) -> str | None:
+        """Why this tile cannot run, or None if it can."""
+        choices = self.tile_choices(shape)
+        if set(tile) != set(choices):
+            return f"its parameters are {sorted(tile)}, not {sorted(choices)}"
+        wrong = [name for name, value in tile.items() if value not in choices[name]]
+        return f"{wrong[0]}={tile[wrong[0]]} is not one of {list(choices[wrong[0]])}" if wrong else None
+
+    def order_parameters(self, shape: Shape) -> Sequence[str]:
+        """Tile parameters that set the order of a sum: a deterministic model holds each at one value."""
+        return ()
+
+    # Layers
+
+    @abstractmethod
+    def pack(self, shape: LinearShape, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        """Copy a CPU float matrix [outputs, or 2 * outputs if gated, inputs] into `shape.format`."""
+
+    @abstractmethod
+    def embed(self, table: Weight, tokens: Tensor, out: Tensor, first_token: int = 0) -> None:
+        """out[r] (fp32) = weight row `tokens[r] - first_token`, or zeros if there is no such row."""
+
+    @abstractmethod
+    def add_rms_norm(
+        self, parts: Tensor, residual: Tensor, gain: Tensor, eps: float, out: Tensor, *, first: bool = False
+    ) -> None:
+        """Add `parts` (fp32 [n, rows, hidden], contiguous) to `residual` (fp32) in order, then normalise.
+
+        With `first`, the residual starts from zero. `gain` is fp32.
+        """
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
+        """out (fp32 or `buffer_type`) = x @ weight.T + bias; for a gated weight, silu(gate) * up."""
+
+    @abstractmethod
+    def rope_write(
+        self,
+        shape: AttentionShape,
+        qkv: Tensor,
+        rows: Rows,
+        rope: Tensor,
+        cache: LayerCache,
+        norm: HeadNorm | None = None,
+    ) -> None:
+        """Rotate the queries of qkv [rows, (heads + 2 * kv_heads) * head_dim] in place, and write each row's
+        rotated keys and its values to its slot.
+
+        `rope` is fp32 [positions, head_dim]: cosines, then sines. Element i pairs with i + head_dim / 2.
+        """
+
+    @abstractmethod
+    def attention(
+        self, shape: AttentionShape, queries: Tensor, rows: Rows, cache: LayerCache, out: Tensor, tile: Tile
+    ) -> None:
+        """Causal grouped-query attention; `queries` and `out` are [rows, heads * head_dim].
+
+        The bits do not depend on whether a key lies in a page or in a scratch slot. Padding gets zeros.
+        """
+
+    # Sampling. A row at position p chooses the token for position p + 1. Logits and scores are fp32
+    # [rows, vocabulary]; `settings` is int32 [requests, SETTINGS_WIDTH]. Temperature 0 means greedy.
+
+    @abstractmethod
+    def note_tokens(self, tokens: Tensor, rows: Rows, history: Tensor) -> None:
+        """Write each row's token to its slot of `history` (int32 [slots]), which penalties read."""
+
+    @abstractmethod
+    def process_logits(
+        self, logits: Tensor, rows: Rows, settings: Tensor, history: Tensor, scores: Tensor
+    ) -> None:
+        """scores = logits after bans, penalties, temperature, min-p, top-k and top-p; dropped is -inf."""
+
+    @abstractmethod
+    def damp_top(self, scores: Tensor, rows: Rows, settings: Tensor, top: int, factor: float) -> None:
+        """Saguaro sampling: in sampled rows, multiply the `top` largest probabilities by `factor`."""
+
+    @abstractmethod
+    def softmax(self, scores: Tensor, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def reject(self, scores: Tensor, rows: Rows, settings: Tensor, drafted: Tensor, q: Tensor) -> None:
+        """The rejection rule, for sampled rows with `drafted[r] >= 0`, which was drawn from `q[r]`.
+
+        Rewrites the row so that `sample` gives the drafted token if it is accepted, and otherwise a draw
+        from the residual. `q` may have fewer columns than `scores`: the rest are zero.
+        """
+
+    @abstractmethod
+    def sample(
+        self, scores: Tensor, rows: Rows, settings: Tensor, tokens: Tensor, *, private: bool = False
+    ) -> None:
+        """Add Gumbel noise to sampled rows in place, then write each row's argmax (the lowest on a tie).
+
+        Both models share the noise unless it is `private`, which draws from a stream of its own for each
+        value of `rows.positions[r]`.
+        """
+
+    @abstractmethod
+    def fork(
+        self,
+        scores: Tensor,
+        rows: Rows,
+        tokens: Tensor,
+        counts: Tensor | None,
+        sharpness: float,
+        guesses: Tensor,
+        positions: Tensor,
+    ) -> None:
+        """Guess each request's likely outcomes: `budget` bonus tokens and the positions they would take.
+
+        A request's rows read `tokens` = [last token, K drafted], and are all padding or all real. Row k
+        offers every token but the one drafted after it. With `counts` (int32 [K + 1], summing to the
+        budget), row k gives its `counts[k]` best. Without, the outcomes are the best by P(reach k) *
+        P(token), under softmax(sharpness * scores). `guesses` and `positions` are int32 [requests * budget],
+        in any order within a request; a place with no finite candidate gets position -1.
+        """

@@ -1,0 +1,9 @@
+"""Errors that a back end raises for its caller to report."""
+
+
+class BackendUnavailable(RuntimeError):
+    """The back end cannot run here. The message names the cause and the remedy."""
+
+
+class InvalidTile(ValueError):
+    """The back end cannot run an op with these tile values."""

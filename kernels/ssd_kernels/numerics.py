@@ -1,0 +1,24 @@
+"""The choices that decide the bits of a result."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+BackendName = Literal["reference", "cpu", "triton"]
+FloatType = Literal["fp32", "bf16", "fp16"]
+WeightFormat = Literal["fp32", "bf16", "fp16", "int8"]
+
+BYTES: dict[str, int] = {"fp32": 4, "bf16": 2, "fp16": 2, "int8": 1}
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """Under one numerics, a row's result does not depend on the rows beside it.
+
+    `activations` is the type that a linear op's input is rounded to. Sums, the residual stream and logits
+    are always fp32. With `deterministic` off, tiles may change the order of a sum with the row count.
+    """
+
+    backend: BackendName
+    activations: FloatType = "fp32"
+    kv: FloatType = "fp32"
+    deterministic: bool = True

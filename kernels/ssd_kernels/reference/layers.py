@@ -1,0 +1,88 @@
+"""The ops of a transformer layer."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.operands import TORCH_TYPES, HeadNorm, LayerCache, Rows, Weight, quantize_int8
+from ssd_kernels.reference.addressing import live_rows, visible_slots
+from ssd_kernels.tiles import AttentionShape, LinearShape, Tile
+
+_WIDENED_ELEMENTS = 1 << 19  # weights are widened in blocks that stay in cache
+
+
+def _normalise(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    x = x.double()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * gain
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    (low, high), (cos, sin) = x.chunk(2, -1), angles.double().chunk(2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+class ReferenceLayers(Backend):
+    def pack(self, shape: LinearShape, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        if shape.format == "int8":
+            data, scale = quantize_int8(matrix)
+            return Weight(shape, data.to(self.device), bias, scale.to(self.device))
+        return Weight(shape, matrix.to(self.device, TORCH_TYPES[shape.format], copy=True), bias)
+
+    def embed(self, table: Weight, tokens: Tensor, out: Tensor, first_token: int = 0) -> None:
+        wanted = tokens.long() - first_token
+        held = wanted.clamp(0, table.shape.outputs - 1)
+        found = table.data[held].float() * (1 if table.scale is None else table.scale[held, None])
+        out.copy_(torch.where((held == wanted)[:, None], found, 0))
+
+    def add_rms_norm(
+        self, parts: Tensor, residual: Tensor, gain: Tensor, eps: float, out: Tensor, *, first: bool = False
+    ) -> None:
+        if first:
+            residual.zero_()
+        for part in parts:
+            residual.add_(part)
+        out.copy_(_normalise(residual, gain, eps))
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
+        x = x.to(TORCH_TYPES[self.numerics.activations]).double()
+        blocks = weight.data.split(max(1, _WIDENED_ELEMENTS // weight.shape.inputs))
+        y = torch.cat([x @ block.double().T for block in blocks], dim=1)
+        if weight.scale is not None:
+            y *= weight.scale
+        if weight.bias is not None:
+            y += weight.bias
+        if weight.shape.gated:
+            gate, up = y.chunk(2, dim=1)
+            y = silu(gate) * up
+        out.copy_(y)
+
+    def rope_write(
+        self,
+        shape: AttentionShape,
+        qkv: Tensor,
+        rows: Rows,
+        rope: Tensor,
+        cache: LayerCache,
+        norm: HeadNorm | None = None,
+    ) -> None:
+        for row, position in live_rows(rows):
+            heads = qkv[row].view(-1, shape.head_dim)
+            q, k, v = torch.split(heads.double(), [shape.heads, shape.kv_heads, shape.kv_heads])
+            if norm is not None:
+                q, k = _normalise(q, norm.query, norm.eps), _normalise(k, norm.key, norm.eps)
+            slot = int(visible_slots(rows, row)[-1])
+            heads[: shape.heads] = _rotate(q, rope[position])
+            cache.keys[:, slot] = _rotate(k, rope[position])
+            cache.values[:, slot] = v
+
+    def attention(
+        self, shape: AttentionShape, queries: Tensor, rows: Rows, cache: LayerCache, out: Tensor, tile: Tile
+    ) -> None:
+        out.zero_()
+        for row, _ in live_rows(rows):
+            slots = visible_slots(rows, row)
+            q = queries[row].double().view(shape.kv_heads, -1, shape.head_dim)  # [kv_heads, group, head_dim]
+            scores = q @ cache.keys[:, slots].double().mT * shape.head_dim**-0.5
+            out[row] = (scores.softmax(-1) @ cache.values[:, slots].double()).flatten()

@@ -1,0 +1,51 @@
+"""The shapes of tunable ops, and the table that holds a tile for each shape and row count."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ssd_kernels.numerics import WeightFormat
+
+TILE_SCHEMA = 1
+"""Raised whenever the name or meaning of a tile parameter changes."""
+
+Tile = Mapping[str, int]
+TileTable = Mapping[str, Mapping[int, Tile]]
+"""Shape key -> row count -> tile. See `find_tile`."""
+
+
+@dataclass(frozen=True)
+class LinearShape:
+    """A gated op holds 2 * outputs weight rows: the gate's, then the up projection's."""
+
+    op: ClassVar[str] = "linear"
+    inputs: int
+    outputs: int
+    format: WeightFormat
+    gated: bool = False
+
+    @property
+    def key(self) -> str:
+        return f"linear/{self.format}/{self.inputs}x{self.outputs}{'/gated' if self.gated else ''}"
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    op: ClassVar[str] = "attention"
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+    @property
+    def key(self) -> str:
+        return f"attention/{self.heads}x{self.kv_heads}x{self.head_dim}"
+
+
+Shape = LinearShape | AttentionShape
+
+
+def find_tile(table: TileTable, shape: Shape, rows: int) -> Tile | None:
+    """The tile of the smallest listed row count that holds `rows`; None means the back end's default."""
+    by_rows = table.get(shape.key, {})
+    fitting = [count for count in by_rows if count >= rows]
+    return by_rows[min(fitting)] if fitting else None

@@ -1,0 +1,1 @@
+"""Finding and reading Hugging Face checkpoints."""

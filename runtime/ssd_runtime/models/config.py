@@ -1,0 +1,92 @@
+"""A model's dimensions, and what follows from them without its weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ssd_kernels.numerics import BYTES, FloatType, WeightFormat
+from ssd_kernels.tiles import AttentionShape, LinearShape
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    kind: str = "default"
+    parameters: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: str
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    context: int
+    norm_eps: float
+    rope: Rope
+    dtype: FloatType
+    tied_embeddings: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    head_norm: bool = False
+    end_tokens: tuple[int, ...] = ()
+
+    def splits_over(self, ranks: int) -> bool:
+        """With fewer KV heads than ranks, several ranks hold a copy of one head."""
+        kv_fits = self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0
+        return kv_fits and self.heads % ranks == 0 and self.intermediate % ranks == 0
+
+    def shapes(self, ranks: int = 1, int8: bool = False) -> "ModelShapes":
+        """The shapes of one rank's ops. Its share of the vocabulary is rounded up and padded with zeros."""
+        form: WeightFormat = "int8" if int8 else self.dtype
+        heads, kv_heads = self.heads // ranks, max(1, self.kv_heads // ranks)
+        return ModelShapes(
+            layers=self.layers,
+            tied_embeddings=self.tied_embeddings,
+            attention=AttentionShape(heads, kv_heads, self.head_dim),
+            qkv=LinearShape(self.hidden, (heads + 2 * kv_heads) * self.head_dim, form),
+            output=LinearShape(heads * self.head_dim, self.hidden, form),
+            gate_up=LinearShape(self.hidden, self.intermediate // ranks, form, gated=True),
+            down=LinearShape(self.intermediate // ranks, self.hidden, form),
+            head=LinearShape(self.hidden, -(-self.vocabulary // ranks), form),
+        )
+
+
+def _bytes(shape: LinearShape) -> int:
+    return shape.inputs * shape.outputs * (1 + shape.gated) * BYTES[shape.format]
+
+
+@dataclass(frozen=True)
+class ModelShapes:
+    layers: int
+    tied_embeddings: bool
+    attention: AttentionShape
+    qkv: LinearShape
+    output: LinearShape
+    gate_up: LinearShape
+    down: LinearShape
+    head: LinearShape
+
+    @property
+    def linear_calls(self) -> dict[LinearShape, int]:
+        """How often one pass applies each shape."""
+        calls = {self.head: 1}
+        for shape in (self.qkv, self.output, self.gate_up, self.down):
+            calls[shape] = calls.get(shape, 0) + self.layers
+        return calls
+
+    @property
+    def streamed_bytes(self) -> int:
+        """Weights that one pass reads."""
+        return sum(_bytes(shape) * calls for shape, calls in self.linear_calls.items())
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.streamed_bytes + (0 if self.tied_embeddings else _bytes(self.head))
+
+    def kv_bytes_per_token(self, kv: FloatType) -> int:
+        return 2 * self.layers * self.attention.kv_heads * self.attention.head_dim * BYTES[kv]

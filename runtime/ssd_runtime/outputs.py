@@ -1,0 +1,114 @@
+"""What the engine gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Round:
+    """One target pass after the prompt's, cut where the output ends."""
+
+    time: float  # time.perf_counter() when its tokens were known
+    tokens: int
+    drafted: int
+    accepted: int
+    hit: bool | None  # None if the speculation cache was not asked
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The first token comes from the prompt's pass, so it belongs to no round."""
+
+    arrival: float  # time.perf_counter()
+    first_token_time: float | None
+    history: tuple[Round, ...]
+    cached_tokens: int = 0  # prompt tokens that the prefix cache held
+    preemptions: int = 0
+
+    @property
+    def rounds(self) -> int:
+        return len(self.history)
+
+    @property
+    def drafted(self) -> int:
+        return sum(each.drafted for each in self.history)
+
+    @property
+    def accepted(self) -> int:
+        return sum(each.accepted for each in self.history)
+
+    @property
+    def cache_lookups(self) -> int:
+        return sum(each.hit is not None for each in self.history)
+
+    @property
+    def cache_hits(self) -> int:
+        return sum(each.hit is True for each in self.history)
+
+    @property
+    def decode_tokens(self) -> int:
+        return sum(each.tokens for each in self.history)
+
+    @property
+    def decode_seconds(self) -> float:
+        """From the first token to the last."""
+        return self.history[-1].time - self.first_token_time if self.history and self.first_token_time else 0
+
+    @property
+    def time_to_first_token(self) -> float | None:
+        return None if self.first_token_time is None else self.first_token_time - self.arrival
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # (token id, logprob), likeliest first
+
+
+@dataclass(frozen=True)
+class Output:
+    """`token_ids` ends with the token that stopped the output; `text` holds no end token or stop string."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    prompt_token_ids: list[int]
+    stats: Stats
+    logprobs: list[TokenLogprobs] | None = None
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a request gained since its previous delta. The last one carries the whole output."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None = None
+    output: Output | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    """A snapshot of the engine. Counters run from its start."""
+
+    failure: str | None  # why the engine has stopped, if it has
+    draft: Literal["none", "ready", "restarting"]
+    draft_restarts: int
+    waiting: int
+    running: int
+    pages: int
+    free_pages: int  # includes pages that only the prefix cache holds
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    steps: int  # decode passes of the target
+    rounds: int  # the sum of their batch sizes
+    drafted: int
+    accepted: int
+    cache_lookups: int
+    cache_hits: int
+    preemptions: int
+    drift: str | None  # why it is time to retune, if it is

@@ -1,0 +1,128 @@
+"""How to decode at each batch size."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from ssd_runtime.errors import InputError
+from ssd_runtime.validation import check_choice, check_number
+
+Mode = Literal["ar", "sd", "ssd"]
+FanOutName = Literal["uniform", "geometric", "adaptive"]
+Acceptance = Literal["coupled", "rejection"]
+Fallback = Literal["draft", "ngram"]
+
+MAX_DRAFT_LENGTH = 16
+MAX_FAN_OUT_BUDGET = 128
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """The fan-out and the fallback matter to `ssd` alone, and nothing but `mode` matters to `ar`."""
+
+    mode: Mode = "ar"
+    draft_length: int = 3
+    fan_out: FanOutName | tuple[int, ...] = "adaptive"
+    """A list gives the guesses at each of the draft_length + 1 positions; its sum is then the budget."""
+    fan_out_budget: int = 12
+    acceptance: Acceptance = "coupled"
+    fallback: Fallback = "draft"
+    geometric_a: float = 0.75
+    """The acceptance rate that `geometric` assumes."""
+    geometric_r: float = 0.7
+    """`geometric` assumes that misses fall as F^-r."""
+    sharpness: float = 1.0
+    """`adaptive` scores outcomes under softmax(sharpness * the draft's scores)."""
+    saguaro_c: float = 1.0
+    """Under `rejection`, the draft's `saguaro_top` likeliest tokens are made this much less likely."""
+    saguaro_top: int = 3
+
+    def __post_init__(self) -> None:
+        check_choice("mode", self.mode, get_args(Mode))
+        check_choice("acceptance", self.acceptance, get_args(Acceptance))
+        check_choice("fallback", self.fallback, get_args(Fallback))
+        check_number("draft_length", self.draft_length, 1, MAX_DRAFT_LENGTH, whole=True)
+        check_number("geometric_a", self.geometric_a, 0, 0.999, above=True)
+        check_number("geometric_r", self.geometric_r, 0, above=True)
+        check_number("sharpness", self.sharpness, 0, 100, above=True)
+        check_number("saguaro_c", self.saguaro_c, 0, 1, above=True)
+        check_number("saguaro_top", self.saguaro_top, 1, MAX_FAN_OUT_BUDGET, whole=True)
+        if isinstance(self.fan_out, list | tuple):
+            self._adopt_list(tuple(self.fan_out))
+        else:
+            check_choice("fan_out", self.fan_out, get_args(FanOutName))
+        check_number("fan_out_budget", self.fan_out_budget, 1, MAX_FAN_OUT_BUDGET, whole=True)
+
+    def _adopt_list(self, counts: tuple[int, ...]) -> None:
+        if len(counts) != self.draft_length + 1:
+            raise InputError(
+                f"fan_out lists {len(counts)} positions, but draft_length={self.draft_length} has "
+                f"{self.draft_length + 1}. Give one count for each.",
+                "fan_out",
+            )
+        for count in counts:
+            check_number("fan_out", count, 0, whole=True)
+        object.__setattr__(self, "fan_out", counts)
+        object.__setattr__(self, "fan_out_budget", sum(counts))
+
+    @property
+    def lookahead(self) -> int:
+        """Tokens drafted in a round."""
+        return 0 if self.mode == "ar" else self.draft_length
+
+    @property
+    def branches(self) -> int:
+        """Outcomes drafted ahead for each request."""
+        return self.fan_out_budget if self.mode == "ssd" else 0
+
+    @property
+    def fan_out_counts(self) -> tuple[int, ...] | None:
+        """Guesses at each position, or None if they are chosen anew each round."""
+        if isinstance(self.fan_out, tuple):
+            return self.fan_out
+        if self.fan_out == "adaptive":
+            return None
+        weights = [1.0] * (self.draft_length + 1)
+        if self.fan_out == "geometric":
+            power = 1 / (1 + self.geometric_r)
+            weights = [self.geometric_a ** (k * power) for k in range(self.draft_length + 1)]
+            weights[-1] *= (1 - self.geometric_a) ** -power
+        return _apportion(self.fan_out_budget, weights)
+
+
+def _apportion(total: int, weights: list[float]) -> tuple[int, ...]:
+    """Whole shares in proportion to the weights, by largest remainder. Ties go to the last, then the first."""
+    shares = [total * weight / sum(weights) for weight in weights]
+    counts = [int(share) for share in shares]
+    order = sorted(range(len(shares)), key=lambda k: (counts[k] - shares[k], (k + 1) % len(shares)))
+    for k in order[: total - sum(counts)]:
+        counts[k] += 1
+    return tuple(counts)
+
+
+@dataclass(frozen=True)
+class PolicyEntry:
+    min_batch: int
+    strategy: Strategy
+
+
+@dataclass(frozen=True)
+class Policy:
+    """An entry holds from its `min_batch` up to the next entry's."""
+
+    entries: tuple[PolicyEntry, ...]
+
+    def __post_init__(self) -> None:
+        starts = [entry.min_batch for entry in self.entries]
+        if starts[:1] != [1] or starts != sorted(set(starts)):
+            raise InputError(f"A policy's min_batch values must rise from 1, not {starts}.", "policy")
+
+    @classmethod
+    def always(cls, strategy: Strategy) -> "Policy":
+        return cls((PolicyEntry(1, strategy),))
+
+    def at(self, batch: int) -> Strategy:
+        return next(entry.strategy for entry in reversed(self.entries) if entry.min_batch <= batch)
+
+    @property
+    def modes(self) -> set[Mode]:
+        return {entry.strategy.mode for entry in self.entries}

@@ -1,0 +1,102 @@
+"""Everything that defines an engine. A frozen file is a spec with its provenance and evidence."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ssd_kernels.numerics import Numerics
+from ssd_kernels.tiles import TileTable
+from ssd_runtime.errors import InputError
+from ssd_runtime.placement import Placement
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.validation import check_number
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    """A Hugging Face id or a folder."""
+    revision: str | None = None
+    int8: bool = False
+    """Quantise while loading. For drafts only."""
+    weights: Literal["checkpoint", "random"] = "checkpoint"
+    config_json: str | None = None
+    """For random weights: the text of a config.json, so that nothing is downloaded."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_batch: int = 8
+    max_context: int = 4096
+    """The engine uses the lower of this and the target's own limit."""
+    kv_pages: int = 1024
+    page_size: int = 16
+    prefill_chunk: int = 128
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_number(name, value, 2 if name == "max_context" else 1, whole=True)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    target: TileTable = field(default_factory=dict)
+    draft: TileTable = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    target: ModelSource
+    draft: ModelSource | None
+    placement: Placement
+    numerics: Numerics
+    """The target's. A draft worker on another kind of device uses that kind's default."""
+    policy: Policy
+    capacity: Capacity = field(default_factory=Capacity)
+    tiles: Tiles = field(default_factory=Tiles)
+
+    def __post_init__(self) -> None:
+        if self.target.int8:
+            raise InputError("Only the draft may be int8: the target runs at its checkpoint's precision.")
+        if (self.draft is None) != (self.placement.draft == "none"):
+            raise InputError("Give a draft model and a place for it together, or neither.", "draft")
+        if self.draft is None and self.policy.modes != {"ar"}:
+            raise InputError('Modes "sd" and "ssd" need a draft model. Give one, or use mode="ar".', "draft")
+        if "ssd" in self.policy.modes and not self.placement.draft_is_worker:
+            raise InputError(
+                f'Mode "ssd" needs a device for the draft alone, but the placement is "{self.placement}". '
+                'Use mode="sd", or place the draft on "cpu" or "gpu".',
+                "mode",
+            )
+
+    def without_draft(self) -> "EngineSpec":
+        """Plain decoding under the same numerics, with no draft loaded."""
+        placement = replace(self.placement, draft="none", draft_cores=0)
+        return replace(self, draft=None, placement=placement, policy=Policy.always(Strategy("ar")))
+
+
+@dataclass(frozen=True)
+class TunedRange:
+    """What a config was tuned for. Live traffic that leaves it is reported as drift."""
+
+    min_batch: int
+    max_batch: int
+    acceptance: float | None = None
+    """Of the drafted tokens that the target judged, the share that it kept: accepted / (accepted +
+    rounds that ended in a rejection). Unlike accepted / drafted, it hardly depends on the draft length."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """How an engine is operated. None of these changes its tokens."""
+
+    cache_dir: str | None = None
+    """For compiled kernels; None is the user's cache folder."""
+    max_queue: int | None = None
+    """Requests that may wait for a place in the batch before `Overloaded` is raised."""
+    prefix_cache: bool = True
+    draft_timeout: float = 10.0
+    """Seconds of silence after which the draft worker is replaced."""
+    rank_timeout: float = 60.0
+    """Seconds that a step may wait for another rank before the engine fails."""
+    load_timeout: float = 1800.0
+    tuned_range: TunedRange | None = None
