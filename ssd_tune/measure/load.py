@@ -1,0 +1,71 @@
+"""Drives an engine with a fixed number of requests in flight."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from ssd_runtime import Delta, EngineError, Output, SamplingParams
+from ssd_tune.measure.energy import read_joules
+from ssd_tune.measure.sample import Sample
+
+if TYPE_CHECKING:
+    from ssd_runtime.engine import Engine
+
+
+@dataclass(frozen=True)
+class Load:
+    prompts: Sequence[Sequence[int]]
+    """Token ids. Give at least `concurrency` of them."""
+    max_tokens: int
+    concurrency: int = 1
+    temperature: float = 0.0
+    seed: int = 0
+    """Prompt i is sampled with seed + i, so contenders under one numerics write the same texts."""
+    ignore_eos: bool = False
+    cold: bool = False
+    """Empty the prefix cache first. Only then is the time to first token a new prompt's."""
+
+    def params(self, index: int) -> SamplingParams:
+        return SamplingParams(
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            seed=self.seed + index,
+            ignore_eos=self.ignore_eos,
+        )
+
+
+def run_load(engine: Engine, load: Load) -> Sample:
+    """Start `concurrency` requests together, and another whenever one ends."""
+    if load.cold:
+        engine.clear_prefix_cache()
+    ended: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
+
+    def deliver(first: int, index: int, event: Delta | EngineError) -> None:
+        result = event if isinstance(event, EngineError) else event.output
+        if result is not None:
+            ended.put((first + index, result))
+
+    def submit(first: int, count: int) -> None:
+        if indices := range(len(load.prompts))[first : first + count]:
+            prompts = [list(load.prompts[index]) for index in indices]
+            engine.submit(prompts, [load.params(index) for index in indices], partial(deliver, first))
+
+    outputs: dict[int, Output] = {}
+    joules_before, start = read_joules(engine.binding), time.perf_counter()
+    submit(0, load.concurrency)
+    while len(outputs) < len(load.prompts):
+        index, result = ended.get()
+        if isinstance(result, EngineError):
+            raise result
+        submit(load.concurrency + len(outputs), 1)
+        outputs[index] = result
+    seconds, joules_after = time.perf_counter() - start, read_joules(engine.binding)
+    sample = Sample.of_outputs([outputs[index] for index in sorted(outputs)], load.concurrency, seconds)
+    if joules_before is None or joules_after is None or joules_after <= joules_before:
+        return sample
+    return replace(sample, joules=joules_after - joules_before)

@@ -1,0 +1,97 @@
+"""One timed run of some requests."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ssd_runtime.outputs import Output
+
+
+@dataclass(frozen=True)
+class RequestTiming:
+    tokens: int
+    """Of the output. Tokens that were drafted or verified past its end are not among them."""
+    first_token_seconds: float
+    decode_seconds: float
+    """From the first token to the last."""
+    cached: bool = False
+    """Whether the prefix cache shortened the wait for the first token."""
+    token_ids: tuple[int, ...] = ()
+
+    @property
+    def seconds_per_token(self) -> float | None:
+        """Time per output token, as `vllm bench serve` defines it."""
+        return self.decode_seconds / (self.tokens - 1) if self.tokens > 1 else None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`decode_*` cover the time during which the batch was full, so they hold neither ramp-up nor tail."""
+
+    concurrency: int
+    requests: tuple[RequestTiming, ...]
+    wall_seconds: float
+    decode_tokens: int
+    decode_seconds: float
+    decode_rounds: int = 0
+    """Summed over the requests, like the counts below."""
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    rejections: int = 0
+    """Rounds in which the target refused a drafted token."""
+    cache_lookups: int = 0
+    cache_hits: int = 0
+    joules: float | None = None
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.decode_tokens / self.decode_seconds if self.decode_seconds else 0.0
+
+    @property
+    def seconds_per_round(self) -> float:
+        """For one pass of the target over the whole batch."""
+        return self.decode_seconds * self.concurrency / max(1, self.decode_rounds)
+
+    @classmethod
+    def of_outputs(cls, outputs: Sequence[Output], concurrency: int, wall_seconds: float) -> "Sample":
+        stats = [output.stats for output in outputs]
+        history = [each for stat in stats for each in stat.history]
+        lives = [(s.first_token_time, s.history[-1].time) for s in stats if s.history and s.first_token_time]
+        windows = fullest_windows(lives)
+        counted = [each for each in history if any(start < each.time <= end for start, end in windows)]
+        return cls(
+            concurrency=concurrency,
+            requests=tuple(
+                RequestTiming(
+                    tokens=len(output.token_ids),
+                    first_token_seconds=output.stats.time_to_first_token or 0.0,
+                    decode_seconds=output.stats.decode_seconds,
+                    cached=output.stats.cached_tokens > 0,
+                    token_ids=tuple(output.token_ids),
+                )
+                for output in outputs
+            ),
+            wall_seconds=wall_seconds,
+            decode_tokens=sum(each.tokens for each in counted),
+            decode_seconds=sum(end - start for start, end in windows),
+            decode_rounds=len(counted),
+            rounds=len(history),
+            drafted=sum(each.drafted for each in history),
+            accepted=sum(each.accepted for each in history),
+            rejections=sum(each.accepted < min(each.drafted, each.tokens) for each in history),
+            cache_lookups=sum(stat.cache_lookups for stat in stats),
+            cache_hits=sum(stat.cache_hits for stat in stats),
+        )
+
+
+def fullest_windows(lives: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """The stretches of time in which the most of these (start, end) pairs overlap."""
+    events = sorted([(start, 1) for start, _ in lives] + [(end, -1) for _, end in lives])
+    by_level: dict[int, list[tuple[float, float]]] = {}
+    level = 0
+    for (time, change), (following, _) in pairwise(events):
+        level += change
+        if level and following > time:
+            by_level.setdefault(level, []).append((time, following))
+    return by_level[max(by_level)] if by_level else []

@@ -1,0 +1,1 @@
+"""The search: from models, hardware and a workload to a frozen file."""
