@@ -1,0 +1,91 @@
+"""Renders a conversation with the model's own Jinja template, in a sandbox, as transformers would."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ssd_runtime.errors import InputError
+
+
+class _GenerationBlock(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: object, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which no model saw in training."""
+    return json.dumps(value, **{"ensure_ascii": False, **options})
+
+
+class ChatTemplate:
+    def __init__(self, model: str, text: str, special_tokens: Mapping[str, str]) -> None:
+        self._model, self._text, self._special_tokens = model, text, special_tokens
+
+    @cached_property
+    def _template(self) -> Template:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            return environment.from_string(self._text)
+        except (TemplateError, RecursionError) as error:
+            raise InputError(
+                f"The chat template of {self._model} is damaged: {error}. Repair it, or send plain prompts."
+            ) from None
+
+    def render(self, messages: object, variables: Mapping[str, object]) -> str:
+        if "messages" in variables:
+            raise InputError("chat_template_kwargs cannot set 'messages'.", "chat_template_kwargs")
+        if not isinstance(messages, Sequence) or isinstance(messages, str | bytes) or not messages:
+            raise InputError('messages must be a list of one or more {"role", "content"}.', "messages")
+        conversation = [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
+        template = self._template
+        try:
+            return template.render({**defaults, **variables, "messages": conversation})
+        except Exception as error:  # a template is a program, and fails with Python's own errors too
+            raise InputError(
+                f"The chat template of {self._model} refused these messages: {str(error).rstrip('.')}. "
+                "Change the messages or chat_template_kwargs.",
+                "messages",
+            ) from None
+
+
+def _checked(message: object, label: str) -> dict[str, object]:
+    """Joins text parts, and leaves out nulls, which a template would print as "None"."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
+        raise InputError(f'{label} must have a "role", such as "user", and a "content".', "messages")
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, list):
+        content = "\n".join(_text_of(part, label) for part in content)
+    if not isinstance(content, str):
+        raise InputError(f'The "content" of {label} must be text or a list of text parts.', "messages")
+    return {key: value for key, value in message.items() if value is not None} | {"content": content}
+
+
+def _text_of(part: object, label: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise InputError(f'Each content part of {label} must be {{"type": "text", "text": ...}}.', "messages")

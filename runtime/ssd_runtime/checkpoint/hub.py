@@ -1,0 +1,64 @@
+"""Files of a model on the Hugging Face hub. What is cached is used without asking the network."""
+
+import errno
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
+from ssd_runtime.errors import InputError
+
+
+class HubUnreachable(InputError):
+    """The file is not cached, and the hub gave no answer about it."""
+
+
+def hub_file(repo: str, filename: str, revision: str | None) -> Path | None:
+    """The file's place in the cache, after downloading it if need be; None if the model has no such file."""
+    try:
+        cached = hub.try_to_load_from_cache(repo, filename, revision=revision)
+        if cached is not None:  # a path, or the cache's record that the file does not exist
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(hub.hf_hub_download(repo, filename, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:  # the client's transports share no base class
+        raise _explain(error, repo, filename, revision) from error
+
+
+def _explain(error: Exception, repo: str, filename: str, revision: str | None) -> InputError:
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    move_cache = "set HF_HOME to a folder that has room and can be written"
+    if isinstance(error, errors.GatedRepoError):
+        return InputError(
+            f"The model {repo} is gated. Ask for access at {constants.ENDPOINT}/{repo}, then {log_in}."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return InputError(f"The model {repo} has no revision {revision!r}. Give a branch, tag or commit.")
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return InputError(
+            f"There is no folder or Hugging Face model named {repo!r}. Check the spelling; "
+            f"if the model is private, {log_in}."
+        )
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+        return InputError(
+            f"The hub refused access to {repo!r}. Check the spelling; if the model is private or gated, "
+            f"{log_in}."
+        )
+    code = error.errno if isinstance(error, OSError) else None
+    if code in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error):
+        return InputError(
+            f"The disk is full: {filename} of {repo} does not fit in {constants.HF_HUB_CACHE}. "
+            f"Free some space, or {move_cache}."
+        )
+    if code in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
+        return HubUnreachable(
+            f"Cannot store {filename} of {repo} in {constants.HF_HUB_CACHE}: it cannot be written. "
+            f"Give a folder that holds the model, or {move_cache}."
+        )
+    cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
+    return HubUnreachable(
+        f"{filename} of {repo!r} is not cached, and the model hub did not provide it ({cause[0].rstrip('.')}). "
+        f"Check the name and the connection, or run `hf download {repo} --local-dir DIR` on a connected "
+        "machine and give that folder."
+    )

@@ -1,0 +1,60 @@
+"""From a model's name to its dimensions, its folder and its identity. Imports no torch."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ssd_runtime.checkpoint.files import model_files
+from ssd_runtime.checkpoint.json_files import parse_object, read_object
+from ssd_runtime.checkpoint.shards import read_headers, stored_type
+from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.models.families import parse_config
+from ssd_runtime.models.families.fields import Fields
+from ssd_runtime.spec import ModelSource
+
+
+@dataclass(frozen=True)
+class ModelIdentity:
+    revision: str | None
+    """The hub's commit; None for a folder."""
+    fingerprint: str
+    """Of the dimensions and a sample of every tensor. It survives moving the model and sharding it anew."""
+
+
+def read_config(source: ModelSource) -> ModelConfig:
+    """Downloads small files only. Where the weights are already here, their type wins over config.json's."""
+    if source.weights == "random" and source.config_json is not None:
+        return parse_config(parse_object(source.config_json, f"The config of {source.name}"), source.name)
+    files = model_files(source)
+    config = parse_config(read_object(files.folder / "config.json"), source.name)
+    if generation := files.find_optional("generation_config.json"):
+        more = Fields(read_object(generation), str(generation)).token_ids("eos_token_id", config.vocabulary)
+        config = replace(config, end_tokens=tuple(dict.fromkeys(config.end_tokens + more)))
+    if source.weights == "random":
+        return config
+    return replace(config, dtype=stored_type(files.folder) or config.dtype)
+
+
+def fetch(source: ModelSource) -> Path:
+    """The folder that holds the model, with its weights downloaded and their headers checked."""
+    read_config(source)  # refuse an unsupported model before the download
+    files = model_files(source)
+    if source.weights == "checkpoint":
+        read_headers(files)
+    return files.folder
+
+
+def identify(source: ModelSource) -> ModelIdentity:
+    """Downloads the weights if they are not here."""
+    c = read_config(source)
+    sizes = (c.layers, c.hidden, c.intermediate, c.heads, c.kv_heads, c.head_dim, c.vocabulary)
+    rope = (c.rope.theta, c.rope.kind, sorted(c.rope.parameters.items()))
+    digest = hashlib.sha256(json.dumps([c.family, sizes, c.norm_eps, rope]).encode())
+    if source.weights == "random":
+        digest.update(f"random {c.dtype}".encode())
+        return ModelIdentity(None, digest.hexdigest()[:32])
+    files = model_files(source)
+    for name, tensor in sorted(read_headers(files).items()):
+        digest.update(json.dumps([name, tensor.dtype, tensor.shape]).encode() + tensor.sample())
+    return ModelIdentity(files.commit, digest.hexdigest()[:32])

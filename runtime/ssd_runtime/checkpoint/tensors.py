@@ -1,0 +1,82 @@
+"""Reads parts of a checkpoint's tensors straight into the caller's memory. No file is ever mapped."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.operands import TORCH_TYPES
+from ssd_runtime.checkpoint.shards import AGAIN, FLOAT_TYPES, StoredTensor
+from ssd_runtime.errors import InputError
+from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.models.layout import EMBEDDING, HEAD, layer_prefix, tensor_shapes
+
+_LARGEST_READ = 2**30
+
+
+class CheckpointTensors:
+    """Checks every tensor against the config before any is read."""
+
+    def __init__(self, name: str, config: ModelConfig, stored: Mapping[str, StoredTensor]) -> None:
+        self._stored = dict(stored)
+        if config.tied_embeddings and HEAD in stored:
+            # Savers keep either copy or both. Two that differ were trained apart, whatever the config says.
+            embedding = self._stored.setdefault(EMBEDDING, stored[HEAD])
+            config = replace(config, tied_embeddings=embedding.sample() == stored[HEAD].sample())
+        self.config = config
+        _check(name, config, self._stored)
+
+    def read(self, name: str, out: Tensor, first_row: int = 0, first_column: int = 0) -> None:
+        """Fill a contiguous vector or matrix with the block of the tensor that starts there."""
+        tensor = self._stored[name]
+        dtype = TORCH_TYPES[FLOAT_TYPES[tensor.dtype]]
+        block = out if out.dtype == dtype else torch.empty_like(out, dtype=dtype)
+        target = block.view(-1).view(torch.uint8).numpy().data
+        stride, width = tensor.size // tensor.shape[0], len(target) // len(out)
+        start = tensor.start + first_row * stride + first_column * dtype.itemsize
+        try:
+            with tensor.path.open("rb", buffering=0) as file:
+                if width == stride:
+                    _read_fully(file.fileno(), target, start)
+                else:
+                    for row in range(len(out)):
+                        _read_fully(file.fileno(), target[row * width :][:width], start + row * stride)
+        except OSError as error:
+            raise InputError(f"Cannot read {name} from {tensor.path}: {error}. {AGAIN}") from None
+        if block is not out:
+            out.copy_(block)
+
+
+def _read_fully(descriptor: int, target: memoryview, offset: int) -> None:
+    while target:
+        count = os.preadv(descriptor, [target[:_LARGEST_READ]], offset)
+        if count == 0:
+            raise OSError("the file is cut off")
+        target, offset = target[count:], offset + count
+
+
+def _check(model: str, config: ModelConfig, stored: Mapping[str, StoredTensor]) -> None:
+    expected = tensor_shapes(config)
+    layers = tuple(layer_prefix(layer) for layer in range(config.layers))
+    for name, tensor in stored.items():
+        if name in expected and tensor.dtype not in FLOAT_TYPES:
+            raise InputError(
+                f"The model {model} stores {name} as {tensor.dtype}. Quantised checkpoints are not "
+                "supported: use one in bf16, fp16 or fp32."
+            )
+        if name not in expected and name.startswith(layers) and not name.endswith("rotary_emb.inv_freq"):
+            raise InputError(
+                f"The model {model} holds the tensor {name}, which its config.json does not account for. "
+                f"Use an unquantised {config.family} checkpoint with its own config.json."
+            )
+    if missing := [name for name in expected if name not in stored]:
+        others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise InputError(f"The model {model} lacks the tensor {missing[0]}{others}. {AGAIN}")
+    for name, shape in expected.items():
+        if stored[name].shape != shape:
+            raise InputError(
+                f"In the model {model}, {name} has the shape {list(stored[name].shape)}, but config.json "
+                f"implies {list(shape)}. Use the config.json that belongs to these weights."
+            )

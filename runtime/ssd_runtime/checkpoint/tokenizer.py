@@ -1,0 +1,174 @@
+"""Text to token ids and back. A Tokenizer may be shared between threads; each TextStream has one user."""
+
+import codecs
+import filecmp
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from ssd_runtime.checkpoint import tokenizer_files
+from ssd_runtime.checkpoint.chat_template import ChatTemplate
+from ssd_runtime.checkpoint.files import model_files
+from ssd_runtime.errors import InputError
+from ssd_runtime.spec import ModelSource
+
+_LONG_TEXT = 20_000
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the others as U+0100 onwards.
+_VISIBLE = [byte for byte in range(33, 256) if not 127 <= byte <= 160 and byte != 173]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+
+
+class TextStream:
+    """Decodes one output token by token. The pieces add up to `Tokenizer.decode` of the whole."""
+
+    def __init__(self, visible_bytes: Callable[[int, bool], bytes]) -> None:
+        self._visible_bytes = visible_bytes
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._at_start = True
+
+    def push(self, token: int) -> str:
+        """The characters that this token completes."""
+        data = self._visible_bytes(token, self._at_start)
+        self._at_start = self._at_start and not data
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        """A replacement character if the output ended inside a character."""
+        return self._utf8.decode(b"", final=True)
+
+
+class Tokenizer:
+    def __init__(
+        self, name: str, core: tokenizers.Tokenizer, template: ChatTemplate | None, start_token: str | None
+    ) -> None:
+        self.name = name
+        self._core, self._template = core, template
+        self._added = core.get_added_tokens_decoder()
+        self._byte_level = isinstance(core.decoder, tokenizers.decoders.ByteLevel)
+        self._start = None if start_token is None else core.token_to_id(start_token)
+
+    @classmethod
+    def find(cls, source: ModelSource) -> "Tokenizer | None":
+        """None for random weights and for a checkpoint saved without a tokenizer: they take token ids."""
+        if source.weights == "random":
+            return None
+        files = model_files(source)
+        path = tokenizer_files.vocabulary_file(files)
+        if path is None:
+            return None
+        settings = tokenizer_files.read_settings(files)
+        core = tokenizer_files.read_vocabulary(files, path, settings)
+        start_token = tokenizer_files.special_tokens(settings).get("bos_token")
+        return cls(source.name, core, tokenizer_files.read_chat_template(files, settings), start_token)
+
+    @classmethod
+    def load(cls, source: ModelSource) -> "Tokenizer":
+        tokenizer = cls.find(source)
+        if tokenizer is None:
+            raise InputError(
+                f"The model {source.name} has no tokenizer. Use a checkpoint with a tokenizer.json, or give "
+                "prompts as token ids."
+            )
+        return tokenizer
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template is not None
+
+    def encode(self, text: str) -> list[int]:
+        """With the start token that the model expects, unless the text brings its own."""
+        encoding = self._encode(text, "prompt", add_special_tokens=True)
+        ids: list[int] = encoding.ids
+        doubled = ids[:2] == [self._start] * 2 and encoding.special_tokens_mask[0]
+        return ids[1:] if doubled else ids
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:
+        """The template alone writes the special tokens."""
+        if self._template is None:
+            raise InputError(
+                f"The model {self.name} has no chat template. Use its instruction-tuned version, or send a "
+                "plain prompt.",
+                "messages",
+            )
+        text = self._template.render(messages, template_kwargs)
+        ids: list[int] = self._encode(text, "messages", add_special_tokens=False).ids
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Without special tokens."""
+        stream = self.stream()
+        return "".join(map(stream.push, ids)) + stream.flush()
+
+    def stream(self) -> TextStream:
+        return TextStream(self._visible_bytes)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds inside a text. A special token gives its name, and vocabulary padding b""."""
+        piece: str | None = self._core.id_to_token(token)
+        if piece is None:
+            return b""
+        if self._byte_level:
+            if token in self._added or not all(letter in _BYTE_OF for letter in piece):
+                return piece.encode()
+            return bytes(_BYTE_OF[letter] for letter in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        once, twice = (self._core.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        return str(twice[len(once) :]).encode()
+
+    def ordinary_tokens(self) -> dict[str, int]:
+        """The vocabulary without the added tokens, which a family's releases rename and extend."""
+        vocabulary = self._core.get_vocab(with_added_tokens=False)
+        return {piece: token for piece, token in vocabulary.items() if token not in self._added}
+
+    def token_id(self, piece: str) -> int | None:
+        token: int | None = self._core.token_to_id(piece)
+        return token
+
+    def _visible_bytes(self, token: int, at_start: bool) -> bytes:
+        if token in self._added and self._added[token].special:
+            return b""
+        data = self.token_bytes(token)
+        if at_start and not self._byte_level and data.startswith(b" "):
+            return str(self._core.decode([token])).encode() or data  # such vocabularies drop a first space
+        return data
+
+    def _encode(self, text: str, field: str, *, add_special_tokens: bool) -> tokenizers.Encoding:
+        if not isinstance(text, str):
+            raise InputError(f"The {field} must be text, not {type(text).__name__}.", field)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"The {field} holds {text[error.start]!a}, which is not a Unicode character. Send valid text.",
+                field,
+            ) from None
+        if len(text) > _LONG_TEXT:  # the batch call lets other threads run meanwhile
+            return self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+        return self._core.encode(text, add_special_tokens=add_special_tokens)
+
+
+def check_pair(target: ModelSource, draft: ModelSource) -> None:
+    """Refuse a draft whose token ids mean something else. The two may pad their vocabularies differently."""
+    if "random" in (target.weights, draft.weights):
+        return
+    paths = [tokenizer_files.vocabulary_file(model_files(source)) for source in (target, draft)]
+    if paths[0] is None or paths[1] is None or filecmp.cmp(paths[0], paths[1], shallow=False):
+        return
+    pair = Tokenizer.load(target), Tokenizer.load(draft)
+    for one, other in (pair, pair[::-1]):
+        differing = [(token, p) for p, token in one.ordinary_tokens().items() if other.token_id(p) != token]
+        if differing:
+            token, piece = min(differing)
+            there = "absent" if other.token_id(piece) is None else f"token {other.token_id(piece)}"
+            raise InputError(
+                f"The target {target.name} and the draft {draft.name} have different tokenizers: {piece!r} is "
+                f"token {token} in {one.name} and {there} in {other.name}. Choose a draft from the target's "
+                "own family.",
+                "draft",
+            )

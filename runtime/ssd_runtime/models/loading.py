@@ -1,0 +1,131 @@
+"""Reads one rank's slice of a model, one fused matrix at a time, and packs it for the back end."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.operands import TORCH_TYPES, HeadNorm, Weight
+from ssd_kernels.tiles import LinearShape
+from ssd_runtime.checkpoint.files import model_files
+from ssd_runtime.checkpoint.locate import fetch, read_config
+from ssd_runtime.checkpoint.random_tensors import RandomTensors
+from ssd_runtime.checkpoint.shards import read_headers
+from ssd_runtime.checkpoint.tensors import CheckpointTensors
+from ssd_runtime.errors import InputError
+from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.models.layout import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
+from ssd_runtime.models.weights import LayerWeights, ModelWeights
+from ssd_runtime.spec import ModelSource
+
+
+def check_ranks(name: str, config: ModelConfig, ranks: int) -> None:
+    if not config.splits_over(ranks):
+        fitting = [str(count) for count in range(1, min(config.heads, 256) + 1) if config.splits_over(count)]
+        raise InputError(
+            f"The model {name} ({config.heads} heads, {config.kv_heads} KV heads, MLP width "
+            f"{config.intermediate}) cannot be split over {ranks} ranks. Choose from: {', '.join(fitting)}."
+        )
+
+
+def load_weights(source: ModelSource, backend: Backend, rank: int = 0, ranks: int = 1) -> ModelWeights:
+    check_ranks(source.name, read_config(source), ranks)
+    tensors: CheckpointTensors | RandomTensors
+    if source.weights == "random":
+        tensors = RandomTensors(read_config(source))
+    else:
+        fetch(source)  # first, because the stored type decides the config's
+        tensors = CheckpointTensors(source.name, read_config(source), read_headers(model_files(source)))
+    return _RankLoader(tensors, backend, rank, ranks, source.int8).load()
+
+
+class _RankLoader:
+    def __init__(
+        self, tensors: CheckpointTensors | RandomTensors, backend: Backend, rank: int, ranks: int, int8: bool
+    ) -> None:
+        self._tensors, self._backend, self._rank, self._ranks = tensors, backend, rank, ranks
+        self._config = tensors.config
+        self._shapes = shapes = tensors.config.shapes(ranks, int8)
+        # Every layer passes through this one buffer: fresh ones would cost page faults and fragment the heap.
+        largest = max(_rows(s) * s.inputs for s in (shapes.qkv, shapes.output, shapes.gate_up))
+        self._staging = self._empty(largest)
+
+    def load(self) -> ModelWeights:
+        # The largest matrices come first, while their temporary copies cannot raise the peak.
+        embedding = self._vocabulary(EMBEDDING)
+        head = embedding if self._config.tied_embeddings else self._vocabulary(HEAD)
+        layers = tuple(self._layer(layer_prefix(index)) for index in range(self._config.layers))
+        final_norm = self._gain(FINAL_NORM, self._config.hidden)
+        return ModelWeights(self._config, self._shapes, embedding, layers, final_norm, head)
+
+    def _layer(self, prefix: str) -> LayerWeights:
+        config, shapes, attention, mlp = self._config, self._shapes, f"{prefix}self_attn.", f"{prefix}mlp."
+        queries = _span(self._rank * shapes.output.inputs, shapes.output.inputs)
+        first_kv_head = self._rank * config.kv_heads // self._ranks
+        keys = _span(first_kv_head * config.head_dim, shapes.attention.kv_heads * config.head_dim)
+        inner = _span(self._rank * shapes.down.inputs, shapes.down.inputs)
+        qkv = {f"{attention}q_proj": queries, f"{attention}k_proj": keys, f"{attention}v_proj": keys}
+        gate_up = {f"{mlp}gate_proj": inner, f"{mlp}up_proj": inner}
+        head_norm = None
+        if config.head_norm:
+            query, key = (self._gain(f"{attention}{part}_norm.weight", config.head_dim) for part in "qk")
+            head_norm = HeadNorm(query, key, config.norm_eps)
+        return LayerWeights(
+            attention_norm=self._gain(f"{prefix}input_layernorm.weight", config.hidden),
+            qkv=self._split_by_outputs(shapes.qkv, qkv, config.qkv_bias),
+            head_norm=head_norm,
+            output=self._split_by_inputs(shapes.output, f"{attention}o_proj", config.output_bias),
+            mlp_norm=self._gain(f"{prefix}post_attention_layernorm.weight", config.hidden),
+            gate_up=self._split_by_outputs(shapes.gate_up, gate_up, config.mlp_bias),
+            down=self._split_by_inputs(shapes.down, f"{mlp}down_proj", config.mlp_bias),
+        )
+
+    def _split_by_outputs(self, shape: LinearShape, parts: Mapping[str, range], biased: bool) -> Weight:
+        """Stack this rank's rows of several projections."""
+        matrix, biases, filled = self._staged(shape), [], 0
+        for name, rows in parts.items():
+            self._tensors.read(f"{name}.weight", matrix[filled : filled + len(rows)], rows.start)
+            if biased:
+                biases.append(self._vector(f"{name}.bias", rows))
+            filled += len(rows)
+        return self._backend.pack(shape, matrix, torch.cat(biases) if biased else None)
+
+    def _split_by_inputs(self, shape: LinearShape, name: str, biased: bool) -> Weight:
+        """The ranks' results are summed, so only rank 0 adds the bias."""
+        matrix = self._staged(shape)
+        self._tensors.read(f"{name}.weight", matrix, first_column=self._rank * shape.inputs)
+        bias = self._vector(f"{name}.bias", range(shape.outputs)) if biased and self._rank == 0 else None
+        return self._backend.pack(shape, matrix, bias)
+
+    def _vocabulary(self, name: str) -> Weight:
+        shape = self._shapes.head
+        first = self._rank * shape.outputs
+        held = max(0, min(shape.outputs, self._config.vocabulary - first))
+        matrix = self._empty(shape.outputs, shape.inputs)
+        if held:
+            self._tensors.read(name, matrix[:held], first)
+        matrix[held:] = 0
+        return self._backend.pack(shape, matrix)
+
+    def _gain(self, name: str, size: int) -> Tensor:
+        return self._backend.zeros([size], torch.float32).copy_(self._vector(name, range(size)))
+
+    def _vector(self, name: str, rows: range) -> Tensor:
+        vector = torch.empty(len(rows), dtype=torch.float32, device="cpu")
+        self._tensors.read(name, vector, rows.start)
+        return vector
+
+    def _staged(self, shape: LinearShape) -> Tensor:
+        return self._staging[: _rows(shape) * shape.inputs].view(-1, shape.inputs)
+
+    def _empty(self, *size: int) -> Tensor:
+        return torch.empty(size, dtype=TORCH_TYPES[self._config.dtype], device="cpu")
+
+
+def _rows(shape: LinearShape) -> int:
+    return shape.outputs * (1 + shape.gated)
+
+
+def _span(start: int, count: int) -> range:
+    return range(start, start + count)
