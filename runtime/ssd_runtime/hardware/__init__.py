@@ -1,0 +1,1 @@
+"""What this machine has, and how a placement maps onto it. Nothing here imports torch."""

@@ -1,0 +1,123 @@
+"""The placement, numerics and KV pool of an engine that nobody has tuned."""
+
+from dataclasses import replace
+
+from ssd_kernels.numerics import FloatType, Numerics
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.errors import InputError
+from ssd_runtime.hardware.binding import Assignment, assign
+from ssd_runtime.hardware.host import probe_cpu
+from ssd_runtime.hardware.key import HardwareKey
+from ssd_runtime.hardware.machine import Machine
+from ssd_runtime.hardware.memory import Needs, Resident, memory_needs
+from ssd_runtime.hardware.probe import probe_machine
+from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.placement import Placement
+from ssd_runtime.policy import Policy
+from ssd_runtime.spec import Capacity, EngineSpec, ModelSource
+
+MOST_DRAFT_CORES = 16
+"""Beyond this, a small model's threads mostly wait for each other."""
+
+
+def default_numerics(device_name: str, dtype: FloatType) -> Numerics:
+    if device_name.startswith("cuda"):
+        return Numerics("triton", dtype, dtype)
+    native = dtype == "bf16" and "avx512_bf16" in probe_cpu().features
+    return Numerics("cpu", "bf16" if native else "fp32", default_kv("cpu", dtype))
+
+
+def default_kv(kind: str, dtype: FloatType) -> FloatType:
+    return dtype if kind == "gpu" or dtype == "bf16" else "fp32"
+
+
+def default_spec(
+    target: ModelSource,
+    draft: ModelSource | None,
+    policy: Policy,
+    *,
+    placement: Placement | None = None,
+    numerics: Numerics | None = None,
+    machine: Machine | None = None,
+    **capacity: int,
+) -> EngineSpec:
+    """Fills in what is not given. Raises OutOfMemory if one request of the longest context cannot fit."""
+    machine = machine or probe_machine()
+    config, limits = read_config(target), Capacity(**capacity)
+    if placement is not None:
+        placements = [placement]
+    elif machine.gpus and (numerics is None or numerics.backend == "triton"):
+        placements = _gpu_placements(config, machine, policy, draft is not None)
+    else:
+        placements = [_cpu_placement(machine, policy, draft is not None)]
+    for each in placements:
+        device = machine.gpus[0].device if each.target == "gpu" and machine.gpus else "cpu"
+        spec = EngineSpec(
+            target, draft, each, numerics or default_numerics(device, config.dtype), policy, limits
+        )
+        needs = spec_needs(spec)
+        assignment = assign(each, machine, needs)
+        least = capacity.get("kv_pages", needs.least_pages)
+        if assignment.pages(needs) >= least:
+            break
+    assignment.require_room(needs, least)
+    pages = capacity.get("kv_pages", min(needs.most_pages, assignment.pages(needs)))
+    return replace(spec, capacity=replace(limits, kv_pages=pages))
+
+
+def spec_needs(spec: EngineSpec) -> Needs:
+    """Reads the models' config files."""
+    config, placement = read_config(spec.target), spec.placement
+    if not config.splits_over(placement.ranks):
+        raise InputError(
+            f"{spec.target.name} cannot be split over {placement.ranks} ranks: it has {config.heads} heads, "
+            f"{config.kv_heads} KV heads and an MLP of width {config.intermediate}. Choose a divisor of these.",
+            "placement",
+        )
+    draft = None
+    if spec.draft is not None:
+        drafter = read_config(spec.draft)
+        alike = placement.draft in ("shared", placement.target)
+        kv = spec.numerics.kv if alike else default_kv(placement.draft, drafter.dtype)
+        draft = Resident(drafter, kv, spec.draft.int8)
+    return memory_needs(Resident(config, spec.numerics.kv), draft, placement, spec.capacity, spec.policy)
+
+
+def assign_spec(
+    spec: EngineSpec, machine: Machine | None = None, prefer: HardwareKey | None = None
+) -> Assignment:
+    """Devices for this spec, with room for its models where any have."""
+    return assign(spec.placement, machine, spec_needs(spec), prefer)
+
+
+def _cpu_placement(machine: Machine, policy: Policy, drafted: bool) -> Placement:
+    cores = machine.cpu.fast_cores
+    if not drafted or "ssd" not in policy.modes:
+        return Placement("cpu", 1, cores, "shared" if drafted else "none")
+    draft_cores = max(1, min(cores // 4, MOST_DRAFT_CORES))
+    return Placement("cpu", 1, max(1, cores - draft_cores), "cpu", draft_cores)
+
+
+def _gpu_placements(config: ModelConfig, machine: Machine, policy: Policy, drafted: bool) -> list[Placement]:
+    """Fewest GPUs first. For SSD the draft gets a spare GPU, or else CPU cores."""
+    placements = []
+    for ranks in tensor_parallel_degrees(config, machine):
+        if not drafted or "ssd" not in policy.modes:
+            placements.append(Placement("gpu", ranks, draft="shared" if drafted else "none"))
+            continue
+        if ranks < len(machine.gpus):
+            placements.append(Placement("gpu", ranks, draft="gpu"))
+        placements.append(Placement("gpu", ranks, draft="cpu", draft_cores=spare_cores(machine, ranks)))
+    return placements
+
+
+def tensor_parallel_degrees(config: ModelConfig, machine: Machine) -> list[int]:
+    """Those that the model splits over, up to the largest number of GPUs of one kind."""
+    names = [gpu.name for gpu in machine.gpus]
+    most = max(map(names.count, names), default=0)
+    return [ranks for ranks in range(1, most + 1) if config.splits_over(ranks)]
+
+
+def spare_cores(machine: Machine, ranks: int) -> int:
+    """Cores for a draft beside a GPU target, each of whose ranks keeps one busy."""
+    return max(1, min(machine.cpu.fast_cores - ranks, MOST_DRAFT_CORES))

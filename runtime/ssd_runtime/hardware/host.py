@@ -1,0 +1,75 @@
+"""Reads the processor and the memory that this process may use."""
+
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+import psutil
+
+from ssd_runtime.hardware.cgroups import cpu_quota, memory_limit, read_text
+from ssd_runtime.hardware.machine import Cpu, Memory
+
+_VECTOR_FEATURES = (
+    *("avx", "avx2", "fma", "f16c", "avx_vnni"),
+    *("avx512f", "avx512bw", "avx512vl", "avx512_vnni", "avx512_bf16", "avx512_fp16", "amx_bf16", "amx_int8"),
+    *("asimd", "asimddp", "i8mm", "bf16", "sve", "sve2"),
+)
+
+
+def probe_cpu(root: Path = Path("/")) -> Cpu:
+    name, flags = _describe_mac() if platform.system() == "Darwin" else _describe_linux(root)
+    features = tuple(feature for feature in _VECTOR_FEATURES if feature in flags)
+    affinity = getattr(os, "sched_getaffinity", None)
+    if affinity is None:
+        cores = tuple(range(os.cpu_count() or 1))
+        physical = psutil.cpu_count(logical=False) or len(cores)
+        return Cpu(name, platform.machine(), features, cores, physical, can_pin=False)
+    allowed = set(affinity(0))
+    system = root / "sys/devices/system"
+    listed = (_core_list(path) & allowed for path in system.glob("node/node*/cpulist"))
+    nodes = tuple(sorted(tuple(sorted(node)) for node in listed if node))
+    node_of = {core: number for number, node in enumerate(nodes) for core in node}
+    siblings_before = {}
+    for core in allowed:
+        siblings = _core_list(system / f"cpu/cpu{core}/topology/thread_siblings_list") & allowed
+        siblings_before[core] = sum(other < core for other in siblings)
+    cores = tuple(sorted(allowed, key=lambda core: (siblings_before[core], node_of.get(core, 0), core)))
+    physical = sum(count == 0 for count in siblings_before.values())
+    return Cpu(name, platform.machine(), features, cores, physical, nodes, cpu_quota(root))
+
+
+def probe_memory(root: Path = Path("/")) -> Memory:
+    system, container = psutil.virtual_memory(), memory_limit(root)
+    if container is None:
+        return Memory(system.total, system.available)
+    return Memory(system.total, min(system.available, container.room), container.limit)
+
+
+def _core_list(path: Path) -> set[int]:
+    """Reads the kernel's form: 0-3,8."""
+    spans = (span.split("-") for span in read_text(path).split(",") if span)
+    return {core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def _describe_linux(root: Path) -> tuple[str, set[str]]:
+    first = read_text(root / "proc/cpuinfo").split("\n\n")[0]
+    pairs = (line.partition(":") for line in first.splitlines())
+    fields = {key.strip(): " ".join(value.split()) for key, _, value in pairs}
+    # Arm processors give part numbers in place of a name.
+    part = (platform.machine(), fields.get("CPU implementer"), fields.get("CPU part"))
+    name = fields.get("model name") or " ".join(filter(None, part))
+    return name, set((fields.get("flags") or fields.get("Features", "")).split())
+
+
+def _describe_mac() -> tuple[str, set[str]]:
+    keys = ("brand_string", "features", "leaf7_features")
+    command = ["/usr/sbin/sysctl", "-in", *(f"machdep.cpu.{key}" for key in keys)]
+    try:
+        text = subprocess.run(command, capture_output=True, text=True, timeout=10, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        text = ""
+    name, _, flags = text.partition("\n")
+    return name or platform.machine(), {"asimd"} if platform.machine() == "arm64" else set(
+        flags.lower().split()
+    )

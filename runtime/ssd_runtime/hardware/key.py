@@ -1,0 +1,76 @@
+"""The hardware key: the kind and count of the devices that a placement uses, and their class of link."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from ssd_runtime.hardware.machine import Cpu, Link, counted
+
+if TYPE_CHECKING:
+    from ssd_runtime.hardware.binding import Assignment
+
+LinkClass = Literal["none", "nvlink", "pcie", "unknown"]
+_INSTRUCTION_LEVELS = ("avx512_bf16", "avx512f", "avx2", "sve", "asimd")
+
+
+@dataclass(frozen=True)
+class DeviceKey:
+    kind: Literal["cpu", "gpu"]
+    name: str
+    count: int
+    """GPUs or cores."""
+    instructions: str | None = None
+    """A processor's best vector instructions. Virtual machines give several generations one name."""
+
+    def __str__(self) -> str:
+        if self.kind == "gpu":
+            return f"{self.count} x {self.name}"
+        return f"{counted(self.count, 'core')} of {self.name} ({self.instructions})"
+
+
+@dataclass(frozen=True)
+class HardwareKey:
+    target: DeviceKey
+    link: LinkClass = "none"
+    """The weakest between the target's GPUs."""
+    draft: DeviceKey | None = None
+    """The draft worker's devices."""
+
+    def __str__(self) -> str:
+        link = "" if self.link == "none" else f" over {self.link}"
+        return f"{self.target}{link}" + (f" + {self.draft}" if self.draft else "")
+
+    def differences(self, here: HardwareKey) -> list[str]:
+        parts = {
+            "the target's devices": (self.target, here.target),
+            "their link": (self.link, here.link),
+            "the draft's devices": (self.draft, here.draft),
+        }
+        return [f"{part}: tuned on {old}, here {new}" for part, (old, new) in parts.items() if old != new]
+
+
+def link_class(link: Link | None) -> LinkClass:
+    if link is None or link == "unknown":
+        return link or "none"
+    return "pcie" if link.startswith("pcie") else "nvlink"
+
+
+def hardware_key(assignment: Assignment) -> HardwareKey:
+    placement, machine, gpus = assignment.placement, assignment.machine, assignment.target_gpus
+    # A machine with too few cores gets the key of those that it has.
+    draft_cores = min(placement.draft_cores * (placement.draft == "cpu"), machine.cpu.usable_cores)
+    if gpus:
+        target = DeviceKey("gpu", gpus[0].name, len(gpus))
+    else:
+        cores = min(placement.ranks * placement.target_cores, machine.cpu.usable_cores - draft_cores)
+        target = _cpu_key(machine.cpu, cores)
+    draft = _cpu_key(machine.cpu, draft_cores) if draft_cores else None
+    if assignment.draft_gpu is not None:
+        draft = DeviceKey("gpu", assignment.draft_gpu.name, 1)
+    return HardwareKey(target, link_class(machine.weakest_link(gpus)), draft)
+
+
+def _cpu_key(cpu: Cpu, cores: int) -> DeviceKey:
+    level = next((level for level in _INSTRUCTION_LEVELS if level in cpu.features), "portable")
+    return DeviceKey("cpu", cpu.name, cores, level)

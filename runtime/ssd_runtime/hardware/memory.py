@@ -1,0 +1,85 @@
+"""The memory that each role needs, from the models' dimensions alone."""
+
+from dataclasses import dataclass
+
+from ssd_kernels.numerics import FloatType
+from ssd_runtime.hardware.machine import GIB
+from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.placement import Placement
+from ssd_runtime.policy import Policy
+from ssd_runtime.spec import Capacity
+from ssd_runtime.steps.memory import step_bytes
+
+HEADROOM = 0.05
+"""The share of free memory that stays free."""
+PROCESS_BYTES = {"gpu": 3 * GIB // 2, "cpu": GIB // 3}
+"""An allowance for a process: its CUDA context, NCCL buffers and graphs, or its Python and torch."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on one device."""
+
+    weights: int = 0
+    working: int = 0
+    """Step buffers, branch scratch slots and the process itself."""
+    page: int = 0
+    """One page of the KV pool."""
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(self.weights + other.weights, self.working + other.working, self.page + other.page)
+
+    def total(self, pages: int) -> int:
+        return self.weights + self.working + self.page * pages
+
+    def pages_in(self, free: int) -> int:
+        return max(0, (usable(free) - self.total(0)) // self.page)
+
+
+@dataclass(frozen=True)
+class Needs:
+    ranks: tuple[Footprint, ...]
+    """Rank 0 includes a draft that shares its device."""
+    draft: Footprint | None
+    """The draft worker's."""
+    least_pages: int
+    """For one request of the longest context."""
+    most_pages: int
+    """For a full batch of them."""
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A model as it will be held."""
+
+    config: ModelConfig
+    kv: FloatType
+    int8: bool = False
+
+
+def usable(free: int) -> int:
+    return int(free * (1 - HEADROOM))
+
+
+def memory_needs(
+    target: Resident, draft: Resident | None, placement: Placement, capacity: Capacity, policy: Policy
+) -> Needs:
+    """Ignores `capacity.kv_pages`. The draft's pool has as many pages as the target's."""
+
+    def footprint(model: Resident, ranks: int, scratch_slots: int) -> Footprint:
+        shapes = model.config.shapes(ranks, model.int8)
+        slot = shapes.kv_bytes_per_token(model.kv)
+        working = step_bytes(model.config, ranks, capacity, policy) + scratch_slots * slot
+        return Footprint(shapes.weight_bytes, working, slot * capacity.page_size)
+
+    rank = footprint(target, placement.ranks, 0) + Footprint(working=PROCESS_BYTES[placement.target])
+    ranks, worker = [rank] * placement.ranks, None
+    if draft is not None and placement.draft != "none":
+        branch_slots = max(entry.strategy.branches * entry.strategy.lookahead for entry in policy.entries)
+        drafting = footprint(draft, 1, capacity.max_batch * branch_slots)
+        if placement.draft_is_worker:
+            worker = drafting + Footprint(working=PROCESS_BYTES[placement.draft])
+        else:
+            ranks[0] += drafting
+    request = -(-min(capacity.max_context, target.config.context) // capacity.page_size)
+    return Needs(tuple(ranks), worker, request, request * capacity.max_batch)

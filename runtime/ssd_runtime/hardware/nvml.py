@@ -1,0 +1,48 @@
+"""Asks NVML questions that a device may refuse."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pynvml
+
+from ssd_runtime.hardware.machine import Gpu
+
+
+@contextmanager
+def session() -> Iterator[str | None]:
+    """Yields None if NVML is up, or else why it is not. NVML counts sessions, so they may nest."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+        problem = (
+            "No NVIDIA driver is installed." if absent else f"The NVIDIA driver does not answer: {error}."
+        )
+    else:
+        problem = None
+    try:
+        yield problem
+    finally:
+        if problem is None:
+            ask(pynvml.nvmlShutdown)
+
+
+def ask(query: Callable[..., Any], *arguments: object) -> Any:
+    """The answer, or None if it is refused. A handle that is None gives None too."""
+    if any(argument is None for argument in arguments):
+        return None
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def handle_of(gpu: Gpu) -> Any:
+    """For a MIG instance this is the instance's handle, which refuses questions about the whole board."""
+    return ask(pynvml.nvmlDeviceGetHandleByUUID, gpu.uuid)
+
+
+def process_ids(handle: object) -> tuple[int, ...] | None:
+    running = ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    return None if running is None else tuple(sorted({process.pid for process in running}))
