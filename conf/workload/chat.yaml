@@ -1,0 +1,2 @@
+# Model-written requests for advice, explanations and writing.
+built_in: [chat]

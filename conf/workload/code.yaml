@@ -1,0 +1,2 @@
+# Model-written programming tasks.
+built_in: [code]

@@ -1,0 +1,63 @@
+"""Keeps the results of the tuner's passes, each under a key of everything that it depends on."""
+
+import hashlib
+import json
+import warnings
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from ssd_runtime.files import write_atomically
+
+
+def default_folder() -> Path:
+    return platformdirs.user_cache_path("ssd-tune") / "passes"
+
+
+def digest_of(key: object) -> str:
+    """Equal for equal JSON values, whatever the order of their keys. Dataclasses count as their fields."""
+    return hashlib.sha256(json.dumps(key, sort_keys=True, default=_fields).encode()).hexdigest()
+
+
+def _fields(value: object) -> object:
+    if isinstance(value, Path):
+        return str(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+class PassCache:
+    """One file for each result, replaced in one step, so any number of searches can share the folder.
+
+    The cache only saves time: a damaged entry is a miss, and a folder that cannot be written is a warning.
+    """
+
+    def __init__(self, cache_dir: Path | str | None = None) -> None:
+        self.folder = Path(cache_dir).expanduser() / "passes" if cache_dir else default_folder()
+
+    def get(self, name: str, key: object) -> Any | None:
+        """What `put` stored for this pass and key, as JSON values, or None."""
+        try:
+            entry = json.loads(self._path(name, key).read_bytes())
+            return entry["value"] if entry["digest"] == digest_of(entry["value"]) else None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def put(self, name: str, key: object, value: object) -> None:
+        plain = json.loads(json.dumps(value, default=_fields))
+        path = self._path(name, key)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, json.dumps({"digest": digest_of(plain), "value": plain}))
+        except OSError as error:
+            warnings.warn(
+                f"Cannot write to the cache in {self.folder} ({error.strerror}), so the next search will "
+                "repeat this work. Set cache_dir= to a folder that can be written.",
+                stacklevel=2,
+            )
+
+    def _path(self, name: str, key: object) -> Path:
+        return self.folder / name / f"{digest_of(key)}.json"

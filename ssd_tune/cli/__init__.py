@@ -1,0 +1,1 @@
+"""The `ssd-tune` command line."""

@@ -1,0 +1,56 @@
+"""The settings of every command that loads a frozen file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from ssd_runtime.policy import Mode
+from ssd_tune.settings import Positional
+
+if TYPE_CHECKING:
+    from ssd_runtime.engine import Engine
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfigSettings:
+    config: Annotated[Path, Positional()]
+    """A tuned.json, or a folder of them from which this hardware's is chosen."""
+    allow: tuple[str, ...] = ()
+    """Checks to waive, such as [hardware]."""
+    model: str | None = None
+    """Which model's file to take, if the folder holds several."""
+    target: str | None = None
+    """Where the target model is now, if it has moved."""
+    draft: str | None = None
+    """Where the draft model is now, if it has moved."""
+    cache_dir: Path | None = None
+    """The folder for compiled kernels. By default, the user's cache folder."""
+
+    def selection(self) -> dict[str, Any]:
+        """The keywords that `open_config` and `Engine.from_config` share."""
+        moved = {"target": self.target, "draft": self.draft}
+        folders = {role: str(Path(at).expanduser()) for role, at in moved.items() if at and at[:2] == "~/"}
+        allow = tuple(name.strip() for item in self.allow for name in item.split(","))
+        return {"allow": allow, "model": self.model} | moved | folders
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(ConfigSettings):
+    mode: Mode | None = None
+    """Decode in this mode, whatever was tuned. ar is the switch for an incident."""
+    max_context: int | None = None
+    """The longest prompt plus output, in tokens, if not the tuned one."""
+
+    def open_engine(self, **options: Any) -> "Engine":
+        """`options` are further fields of `Options`."""
+        from ssd_runtime.engine import Engine
+
+        cache_dir = str(self.cache_dir) if self.cache_dir else None
+        return Engine.from_config(
+            self.config,
+            mode=self.mode,
+            max_context=self.max_context,
+            cache_dir=cache_dir,
+            **self.selection(),
+            **options,
+        )

@@ -1,0 +1,105 @@
+"""Where a command's output goes: results to stdout, progress and warnings to stderr."""
+
+import dataclasses
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Protocol, TextIO
+
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column
+
+_PIPED_WIDTH = 200  # wide enough that no table is cut
+_PIPED_PROGRESS_SECONDS = 5.0
+
+
+class Update(Protocol):
+    def __call__(self, text: str, fraction: float | None = None) -> None: ...
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit by itself, with a status that means a failed run
+
+
+def _console(stream: TextIO) -> Console:
+    """Strings are printed as they are: for a style, pass a `rich.text.Text`."""
+    tty = stream.isatty()
+    width = None if tty else _PIPED_WIDTH
+    return _Console(file=stream, force_terminal=tty, width=width, markup=False, emoji=False, highlight=False)
+
+
+class Terminal:
+    """A command calls both `show` and `document`; `json=` decides which of the two reaches stdout."""
+
+    def __init__(self, stdout: TextIO, stderr: TextIO, *, json: bool = False, command: str = "") -> None:
+        self.json = json
+        self.command = command
+        """The command line as typed, quoted for a shell. It may hold a password."""
+        self.out = _console(stdout)
+        self.err = _console(stderr)
+
+    def show(self, *parts: RenderableType) -> None:
+        """Results for people: lines of text, tables."""
+        if not self.json:
+            for part in parts:
+                self.out.print(part, soft_wrap=isinstance(part, str))
+
+    def stream(self, text: str) -> None:
+        """Text for people, at once and unchanged."""
+        if not self.json:
+            self.out.file.write(text)
+            self.out.file.flush()
+
+    def document(self, content: object) -> None:
+        """The one JSON document. It may hold dataclasses and paths; NaN and infinity become null."""
+        if self.json:
+            self.out.file.write(json.dumps(_plain(content), indent=2, default=str) + "\n")
+            self.out.file.flush()
+
+    def note(self, text: str) -> None:
+        self.err.print(text, soft_wrap=True)
+
+    @contextmanager
+    def progress(self, text: str) -> Iterator[Update]:
+        """A live line on a terminal. When piped, a plain line every few seconds."""
+        if not self.err.is_terminal:
+            yield self._plain_progress(text)
+            return
+        label = TextColumn("{task.description}", markup=False, table_column=Column(ratio=1))
+        columns = SpinnerColumn(), BarColumn(16), TimeElapsedColumn(), label
+        # Redrawing takes time from the cores that are being measured, so it is rare.
+        with Progress(
+            *columns, console=self.err, transient=True, expand=True, refresh_per_second=2
+        ) as display:
+            task = display.add_task(text, total=None)
+
+            def update(text: str, fraction: float | None = None) -> None:
+                display.update(task, description=text, completed=fraction, total=fraction and 1.0)
+
+            yield update
+
+    def _plain_progress(self, first: str) -> Update:
+        self.note(first)
+        last_text, last_time = first, time.monotonic()
+
+        def update(text: str, fraction: float | None = None) -> None:
+            nonlocal last_text, last_time
+            if text != last_text and time.monotonic() - last_time >= _PIPED_PROGRESS_SECONDS:
+                last_text, last_time = text, time.monotonic()
+                self.note(text if fraction is None else f"[{min(fraction, 1):4.0%}] {text}")
+
+        return update
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

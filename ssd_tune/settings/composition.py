@@ -1,0 +1,103 @@
+"""Composes the chosen presets with Hydra.
+
+We read the files ourselves and hand them over through the config store: Hydra's own loader takes only
+UTF-8, and would let a packaged file win over a user's.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import compose, initialize
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ssd_runtime.errors import InputError
+from ssd_tune.settings.presets import find_preset
+from ssd_tune.settings.yaml_files import read_yaml
+
+_NAMESPACE = "ssd_tune"
+_HYDRA_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Composed:
+    values: dict[str, Any]
+    origins: dict[str, str]  # "FILE, line N", by dotted key
+
+
+def compose_presets(
+    choices: Mapping[str, str], overrides: Mapping[str, Any], config_dir: Path | None
+) -> Composed:
+    """`choices` names a preset for each group. `overrides` are only shown to the files' interpolations."""
+    origins: dict[str, str] = {}
+    with _own_hydra():
+        defaults = [
+            {f"/{_NAMESPACE}/{group}@{group}": _store(group, name, config_dir, (), origins)}
+            for group, name in choices.items()
+        ]
+        ConfigStore.instance().store("root", {"defaults": defaults}, group=_NAMESPACE, package="_global_")
+        try:
+            config = compose(f"{_NAMESPACE}/root")
+            OmegaConf.set_struct(config, False)
+            for key, value in overrides.items():
+                if isinstance(value, str | int | float) and "${" not in str(value) and value != "???":
+                    with suppress(OmegaConfBaseException, ValueError):  # conversion names a wrong key
+                        OmegaConf.update(config, key, str(value) if isinstance(value, str) else value)
+            values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        except (HydraException, OmegaConfBaseException) as error:
+            key = getattr(error, "full_key", "")
+            where = origins.get(key, " ".join(f"{group}={name}" for group, name in choices.items()))
+            raise InputError(f"{where}: {_first_line(error)}. Correct the file or override it.") from None
+    return Composed({group: cast(dict[str, Any], values).get(group, {}) for group in choices}, origins)
+
+
+def _store(
+    group: str, name: str, config_dir: Path | None, children: tuple[Path, ...], origins: dict[str, str]
+) -> str:
+    """Puts a preset, and those that it extends, in the store. Returns its name there."""
+    path = find_preset(group, name, config_dir, children)
+    file = read_yaml(path)
+    node = dict(file.content)
+    if "defaults" in node:
+        parents = node["defaults"] if isinstance(node["defaults"], list) else [node["defaults"]]
+        if not all(isinstance(parent, str) for parent in parents):
+            line = file.lines["defaults"]
+            raise InputError(f"{path}, line {line}: defaults must list the names of other {group} presets.")
+        node["defaults"] = [
+            parent if parent == "_self_" else _store(group, parent, config_dir, (*children, path), origins)
+            for parent in dict.fromkeys([*parents, "_self_"])
+        ]
+    origins.update({f"{group}.{key}": f"{path}, line {line}" for key, line in file.lines.items()})
+    store = ConfigStore.instance()
+    stored_name = f"file{len(store.repo.get(_NAMESPACE, {}).get(group, ()))}"
+    try:
+        store.store(stored_name, node, group=f"{_NAMESPACE}/{group}")
+    except OmegaConfBaseException as error:
+        where = origins.get(f"{group}.{error.full_key}", str(path))
+        raise InputError(f"{where}: {_first_line(error)}. For a literal ${{, write \\${{.") from None
+    return stored_name
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Hydra's state is global. A caller that uses Hydra itself gets its own back."""
+    with _HYDRA_LOCK:
+        theirs = GlobalHydra.instance().hydra
+        GlobalHydra.instance().clear()
+        try:
+            with initialize(version_base="1.3", config_path=None, job_name=_NAMESPACE):
+                yield
+        finally:
+            ConfigStore.instance().repo.pop(_NAMESPACE, None)
+            GlobalHydra.instance().hydra = theirs

@@ -1,0 +1,52 @@
+"""The `model` group: a target and its candidate drafts."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from ssd_runtime.errors import InputError
+from ssd_runtime.spec import ModelSource
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    target: str
+    """A Hugging Face id or a folder."""
+    draft: tuple[str, ...] = ()
+    """A Hugging Face id or a folder. [A,B] tries both; null leaves plain decoding only."""
+    weights: Literal["checkpoint", "random"] = "checkpoint"
+    """random times the true shapes with no download; its result cannot be served."""
+    name: str | None = None
+    """What reports call the pair. By default, the preset's name."""
+    revisions: dict[str, str] = field(default_factory=dict)
+    """A commit or tag, by model id."""
+    dimensions: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The content of config.json, by model id, so that planning needs no download."""
+
+    def __post_init__(self) -> None:
+        if not self.target.strip():
+            raise InputError("model.target is empty. Give a Hugging Face id or a folder.", "model.target")
+        drafts = (self.draft,) if isinstance(self.draft, str) else self.draft
+        object.__setattr__(self, "draft", tuple(dict.fromkeys(drafts)))
+
+    @property
+    def target_source(self) -> ModelSource:
+        return self._source(self.target)
+
+    @property
+    def draft_sources(self) -> tuple[ModelSource, ...]:
+        return tuple(self._source(name) for name in self.draft)
+
+    def for_planning(self) -> "ModelSettings":
+        """The same models, whose sources carry the preset's dimensions, so `read_config` needs no hub."""
+        return replace(self, weights="random")
+
+    def _source(self, name: str) -> ModelSource:
+        config = self.dimensions.get(name) if self.weights == "random" else None
+        return ModelSource(
+            name=str(Path(name).expanduser()) if name.startswith("~/") else name,
+            revision=self.revisions.get(name),
+            weights=self.weights,
+            config_json=json.dumps(config, sort_keys=True) if config else None,
+        )

@@ -1,0 +1,69 @@
+"""Finds the YAML file that a preset's name stands for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ssd_runtime.errors import InputError
+from ssd_runtime.validation import did_you_mean
+
+SUFFIXES = (".yaml", ".yml")
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def packaged(folder: str) -> Path:
+    """`conf` or `search_spaces`: inside the package in a wheel, beside it in a checkout."""
+    return _PACKAGE / folder if (_PACKAGE / folder).is_dir() else _PACKAGE.parent / folder
+
+
+def preset_files(group: str, config_dir: Path | None = None) -> dict[str, list[Path]]:
+    """The files of each name. The user's come before the packaged one, and so win."""
+    home = config_dir or Path()
+    folders = [home / "conf" / group, home / group, packaged("conf") / group]
+    if group == "space":
+        folders[2:] = [home / "search_spaces", packaged("search_spaces")]
+    files: dict[str, list[Path]] = {}
+    for folder in folders:
+        for path in sorted(folder.glob("*.y*ml")):
+            known = files.get(path.stem, [])
+            if path.suffix in SUFFIXES and path.is_file() and not any(map(path.samefile, known)):
+                files[path.stem] = [*known, path]
+    return dict(sorted(files.items()))
+
+
+def preset_names(group: str, config_dir: Path | None = None) -> list[str]:
+    """Files whose names start with an underscore are parts of other presets."""
+    return [name for name in preset_files(group, config_dir) if not name.startswith("_")]
+
+
+def find_preset(group: str, name: str, config_dir: Path | None, children: Sequence[Path] = ()) -> Path:
+    """`children` are the files that extend this one, so a user's file can extend the one that it hides."""
+    files = preset_files(group, config_dir)
+    places = [*(child.parent for child in children[-1:]), *([config_dir] if config_dir else [])]
+    if name.lower().endswith(SUFFIXES):
+        path = Path(name).expanduser()
+        candidates = [*(place / path for place in places), path, *files.get(name.rsplit(".", 1)[0], [])]
+    else:
+        candidates = [place / (name + suffix) for place in places for suffix in SUFFIXES]
+        if children[-1:] and children[-1].is_relative_to(packaged("conf")):
+            candidates = []  # a packaged preset extends whatever the name means to the user
+        candidates += files.get(name, files.get(name.lower(), []))
+    for path in candidates:
+        if path.is_file() and not any(map(path.samefile, children)):
+            return path
+    if any(path.is_file() for path in candidates):
+        raise InputError(f"{children[-1]} extends {name!r}, which leads back to it. Correct its defaults.")
+    raise InputError(_unknown(group, name, config_dir, children), group)
+
+
+def _unknown(group: str, name: str, config_dir: Path | None, children: Sequence[Path]) -> str:
+    where = f" in the defaults of {children[-1]}" if children else ""
+    if name.lower().endswith(SUFFIXES):
+        return f"The {group} file {name}{where} does not exist. Check the path."
+    message = (
+        f"Unknown {group} {name!r}{where}. {did_you_mean(name.lower(), preset_names(group, config_dir))}"
+    )
+    if group == "model":
+        message += " For any other model use model.target=ID_OR_DIR model.draft=ID_OR_DIR."
+    if group == "workload":
+        message += " For your own prompts use workload.path=FILE."
+    return message

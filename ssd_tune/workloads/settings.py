@@ -1,0 +1,52 @@
+"""The `workload` group."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ssd_runtime.errors import InputError
+from ssd_runtime.validation import check_number
+
+Format = Literal["jsonl", "json", "csv", "text"]
+BuiltIn = Literal["chat", "code", "math"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadSettings:
+    path: tuple[Path, ...] = ()
+    """Your own prompts, in place of the built-in ones: JSONL, JSON, CSV or text, gzipped or not."""
+    field: str | None = None
+    """The column or key that holds the prompt, where that is ambiguous."""
+    format: Format | None = None
+    """The files' format, if their names do not show it."""
+    max_tokens: int = 128
+    """The length of each output."""
+    temperature: float = 0.0
+    """The sampling temperature; 0 is greedy."""
+    concurrency: tuple[int, ...] = (1,)
+    """Requests in flight. Several values give a policy with an entry for each."""
+    chat: bool = True
+    """Send plain prompts through the model's chat template, if it has one."""
+    max_prompts: int = 512
+    """A larger set is sampled down to this."""
+    held_out: float = 0.25
+    """The share of prompts that the search never sees, kept to confirm its result."""
+    seed: int = 0
+    """Decides the sample and the split."""
+    built_in: tuple[BuiltIn, ...] = ("chat", "code", "math")
+    """The model-written sets to use when there is no path."""
+    name: str | None = None
+    """What reports call the built-in prompts. Your own go by their files' names."""
+
+    def __post_init__(self) -> None:
+        check_number("workload.max_tokens", self.max_tokens, 2, 2**20, whole=True)
+        check_number("workload.temperature", self.temperature, 0, 1000)
+        check_number("workload.max_prompts", self.max_prompts, 2, 100_000, whole=True)
+        check_number("workload.held_out", self.held_out, 0, 0.9, above=True)
+        if not self.concurrency:
+            raise InputError("workload.concurrency is empty. Give 1, or [1,4,16].", "workload.concurrency")
+        for level in self.concurrency:
+            check_number("workload.concurrency", level, 1, 1024, whole=True)
+        object.__setattr__(self, "concurrency", tuple(sorted(set(self.concurrency))))
+        if not self.path and (self.field or self.format or not self.built_in):
+            raise InputError("The workload names no file. Add workload.path=FILE.", "workload.path")

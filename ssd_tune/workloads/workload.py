@@ -1,0 +1,64 @@
+"""A loaded workload."""
+
+import hashlib
+import json
+import random
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ssd_runtime.checkpoint.tokenizer import Tokenizer
+
+_CHARACTERS_PER_TOKEN = 4
+
+
+@dataclass(frozen=True, repr=False)  # no repr, so that no log or traceback shows a user's text
+class Prompt:
+    turns: tuple[tuple[str, str], ...]
+    """(role, content) pairs. A plain prompt is one turn of the user."""
+    chat: bool = True
+    """Whether the chat template applies."""
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        return [{"role": role, "content": content} for role, content in self.turns]
+
+    @property
+    def text(self) -> str:
+        """The prompt for a model with no chat template."""
+        return "\n\n".join(content for _, content in self.turns)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps([self.turns, self.chat]).encode()).hexdigest()
+
+    def token_ids(self, tokenizer: "Tokenizer | None", vocab_size: int = 100) -> list[int]:
+        """Random weights have no tokenizer: they get repeatable ids, about as many as the text would."""
+        if tokenizer is None:
+            count = max(1, len(self.text) // _CHARACTERS_PER_TOKEN)
+            return random.Random(self.digest).choices(range(vocab_size), k=count)
+        if self.chat and tokenizer.has_chat_template:
+            return tokenizer.encode_chat(self.messages)
+        return tokenizer.encode(self.text)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Both parts hold at least one prompt. They take the files in turn, so any first few are a fair mix."""
+
+    name: str
+    search: tuple[Prompt, ...]
+    held_out: tuple[Prompt, ...]
+    longest: Prompt
+    """Of all rows, by characters, whether or not it was sampled. Size the capacity for it."""
+    rows: int
+    """Prompts read, before sampling."""
+    digest: str
+    """Of the two parts' prompts alone. Store it in place of their text."""
+    max_tokens: int
+    temperature: float
+    concurrency: tuple[int, ...]  # rising
+
+    @property
+    def prompts(self) -> tuple[Prompt, ...]:
+        return self.search + self.held_out
