@@ -1,0 +1,97 @@
+"""Operands as the 8-byte fields of the C structs. A wrong type or size is refused here, as C would not."""
+
+import struct
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.operands import TORCH_TYPES, LayerCache, Rows, Weight
+from ssd_kernels.settings import SETTINGS_WIDTH
+from ssd_kernels.tiles import AttentionShape, LinearShape
+
+TYPE_CODES = {"fp32": 0, "bf16": 1, "fp16": 2, "int8": 3}  # c/formats.h
+DTYPE_CODES = {TORCH_TYPES[name]: code for name, code in TYPE_CODES.items()}
+PANEL, SPAN = 16, 32  # c/panels.h
+
+Fields = tuple[int, ...]
+
+
+@lru_cache(maxsize=256)
+def double(value: float) -> int:
+    return int.from_bytes(struct.pack("<d", value), "little", signed=True)
+
+
+def matrix(tensor: Tensor, rows: int, columns: int) -> Fields:
+    """The address and row stride of an fp32 matrix."""
+    strides = tensor.stride()
+    if (
+        tensor.dtype is not torch.float32
+        or tensor.shape != (rows, columns)
+        or (strides[1] != 1 and columns > 1)
+    ):
+        raise ValueError(f"expected fp32 rows of shape {(rows, columns)}, not {_describe(tensor)}")
+    return tensor.data_ptr(), strides[0]
+
+
+def dense(tensor: Tensor, dtype: torch.dtype, count: int) -> int:
+    """The address of at least `count` contiguous values."""
+    if tensor.dtype is not dtype or tensor.numel() < count or not tensor.is_contiguous():
+        raise ValueError(f"expected {count} contiguous values of {dtype}, not {_describe(tensor)}")
+    return tensor.data_ptr()
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)} and strides {tensor.stride()}"
+
+
+def panel_count(shape: LinearShape) -> int:
+    return 4 * -(-shape.outputs // (2 * PANEL if shape.gated else 4 * PANEL))
+
+
+def packed(weight: Weight) -> Fields:
+    shape = weight.shape
+    return (
+        weight.data.data_ptr(),
+        0 if weight.scale is None else weight.scale.data_ptr(),
+        0 if weight.bias is None else weight.bias.data_ptr(),
+        TYPE_CODES[shape.format],
+        shape.inputs,
+        shape.outputs,
+        shape.gated,
+        panel_count(shape),
+    )
+
+
+def rows_fields(rows: Rows, count: int) -> Fields:
+    pages, scratch = rows.tables.shape[1], rows.scratch
+    if count % rows.width:
+        raise ValueError(f"{count} rows are not whole requests of {rows.width}")
+    return (
+        dense(rows.positions, torch.int32, count),
+        dense(rows.tables, torch.int32, count // rows.width * pages),
+        count,
+        rows.width,
+        pages,
+        rows.page_size,
+        rows.offset,
+        -1 if scratch is None else scratch.first_slot,
+        0 if scratch is None else scratch.stride,
+    )
+
+
+def cache_fields(shape: AttentionShape, cache: LayerCache) -> Fields:
+    slots, dtype = cache.keys.shape[1], cache.keys.dtype
+    count = shape.kv_heads * slots * shape.head_dim
+    keys, values = dense(cache.keys, dtype, count), dense(cache.values, dtype, count)
+    return keys, values, slots, DTYPE_CODES[dtype], shape.heads, shape.kv_heads, shape.head_dim
+
+
+def choices(scores: Tensor, rows: Rows, settings: Tensor) -> Fields:
+    count, vocabulary = scores.shape
+    return (
+        *rows_fields(rows, count),
+        dense(settings, torch.int32, count // rows.width * SETTINGS_WIDTH),
+        *matrix(scores, count, vocabulary),
+        vocabulary,
+    )

@@ -1,0 +1,145 @@
+// From logits to scores: bans, penalties, temperature and the filters.
+#include "choices.h"
+#include "exponential.h"
+#include "team.h"
+
+typedef struct {
+    Rows rows;
+    const int32_t *tokens;
+    int32_t *history;
+} NoteTokens;
+
+EXPORT int note_tokens(const NoteTokens *a, Team *team) {
+    for (i64 row = 0; row < a->rows.count; row++)
+        if (!is_padding(&a->rows, row)) a->history[own_slot(&a->rows, row)] = a->tokens[row];
+    return 0;
+}
+
+typedef struct {
+    Choices choices;
+    const float *logits;
+    i64 logit_stride;
+    const int32_t *history;
+} ProcessLogits;
+
+// `uses[token]` is 1 if the text has the token, plus 2 for each time that the output has it.
+static void penalise(const ProcessLogits *a, i64 row, float *line, int32_t *uses) {
+    const Choices *c = &a->choices;
+    const Settings *s = settings_of(c, row);
+    const i64 length = position_of(&c->rows, row) + 1;
+    memset(uses, 0, c->vocabulary * sizeof *uses);
+    for (int applying = 0; applying < 2; applying++)
+        for (i64 position = 0; position < length; position++) {
+            i64 token = a->history[slot_of(&c->rows, row, position)];
+            if (token < 0 || token >= c->vocabulary) continue;
+            if (!applying) {
+                uses[token] = (uses[token] | 1) + 2 * (position >= s->prompt_length);
+            } else if (uses[token]) {
+                float score = line[token] > 0 ? line[token] / s->repetition : line[token] * s->repetition;
+                line[token] = score - s->frequency * (uses[token] / 2) - s->presence * (uses[token] > 1);
+                uses[token] = 0;
+            }
+        }
+}
+
+static void drop_below(float *line, i64 count, float floor) {
+    for (i64 i = 0; i < count; i += LANES) {
+        floats v = load_some(line + i, count - i, 0);
+        store_some(line + i, count - i, choose(v < floor, splat(-INFINITY), v));
+    }
+}
+
+static float kth_largest(const float *line, i64 count, i64 k, Candidate *heap) {
+    if (k >= count) return -INFINITY;
+    select_best(line, count, -1, heap, k);
+    return heap->score;
+}
+
+// Maps floats' bits to integers in the same order, and back.
+INLINE int32_t flip_negative(int32_t bits) { return bits < 0 ? bits ^ 0x7FFFFFFF : bits; }
+INLINE i64 rank_of(float value) { return flip_negative(((ints)splat(value))[0]); }
+INLINE float value_of(i64 rank) { return ((floats)((ints){0} + flip_negative(rank)))[0]; }
+
+static double mass_from(float floor, const float *scores, const float *masses, i64 count) {
+    double total = 0;
+    for (i64 run = 0; run < count; run += SUM_RUN) {
+        floats sum = {0};
+        for (i64 i = run; i < least(run + SUM_RUN, count); i += LANES)
+            sum += choose(load(scores + i) >= floor, load(masses + i), splat(0));
+        total += lane_sum(sum);
+    }
+    return total;
+}
+
+// The largest score such that it and those above it hold `top_p` of the probability, by bisection.
+static float nucleus_floor(const float *line, i64 count, float top_p, float *space) {
+    float *masses = space, *scores = space + count + LANES, top = line_max(line, count);
+    const double total = exponential_sum(line, count, top, 1, masses);
+    const floats negligible = splat((1 - top_p) * total / count / 2);  // all of these together are not needed
+    i64 kept = 0;
+    for (i64 i = 0; i < count; i += LANES)
+        for (unsigned above = lanes_above(load_some(masses + i, count - i, 0), negligible); above;
+             above &= above - 1, kept++) {
+            scores[kept] = line[i + __builtin_ctz(above)];
+            masses[kept] = masses[i + __builtin_ctz(above)];
+        }
+    store(scores + kept, splat(0));
+    store(masses + kept, splat(0));
+    i64 enough = rank_of(-INFINITY), too_high = rank_of(top) + 1;
+    while (too_high - enough > 1) {
+        i64 middle = enough + (too_high - enough) / 2;
+        if (mass_from(value_of(middle), scores, masses, kept) >= top_p * total) enough = middle;
+        else too_high = middle;
+    }
+    return value_of(enough);
+}
+
+static void process_row(const void *job, i64 row, void *own) {
+    const ProcessLogits *a = job;
+    const Choices *c = &a->choices;
+    const Settings *s = settings_of(c, row);
+    const i64 count = c->vocabulary;
+    float *line = c->scores + row * c->stride;
+    const float *logits = a->logits + row * a->logit_stride;
+    if (line != logits) memcpy(line, logits, count * sizeof(float));
+    if (is_padding(&c->rows, row)) return;
+    if (position_of(&c->rows, row) + 1 < s->ban_until)
+        for (i64 i = 0; i < least(s->banned_count, MAX_BANNED); i++)
+            if (s->banned[i] >= 0 && s->banned[i] < count) line[s->banned[i]] = -INFINITY;
+    if (s->repetition != 1 || s->presence != 0 || s->frequency != 0) penalise(a, row, line, own);
+    if (!is_sampled(c, row)) return;
+    const float temperature = s->temperature;
+    for (i64 i = 0; temperature != 1 && i < count; i += LANES)
+        store_some(line + i, count - i, load_some(line + i, count - i, 0) / temperature);
+    if (s->min_p > 0) drop_below(line, count, line_max(line, count) + (float)log(s->min_p));
+    if (s->top_k > 0) drop_below(line, count, kth_largest(line, count, s->top_k, own));
+    if (s->top_p < 1) drop_below(line, count, nucleus_floor(line, count, s->top_p, own));
+}
+
+static int each_row(Team *team, Task *task, const Choices *c) {
+    if (team->reserve(team, 0, 2 * (c->vocabulary + LANES) * sizeof(float))) return NO_MEMORY;
+    team->run(team, task, c, c->rows.count, c->rows.count * c->vocabulary);
+    return 0;
+}
+
+EXPORT int process_logits(const ProcessLogits *a, Team *team) { return each_row(team, process_row, &a->choices); }
+
+typedef struct {
+    Choices choices;
+    i64 top;
+    double factor;
+} DampTop;
+
+static void damp_row(const void *job, i64 row, void *own) {
+    const DampTop *a = job;
+    if (!is_sampled(&a->choices, row) || a->top < 1) return;
+    const i64 count = a->choices.vocabulary;
+    float *line = a->choices.scores + row * a->choices.stride;
+    const float floor = kth_largest(line, count, a->top, own), shift = log(a->factor);
+    for (i64 i = 0; i < count; i += LANES) {
+        floats v = load_some(line + i, count - i, 0);
+        store_some(line + i, count - i, choose(v >= floor, v + shift, v));
+    }
+}
+
+EXPORT int damp_top(const DampTop *a, Team *team) { return each_row(team, damp_row, &a->choices); }

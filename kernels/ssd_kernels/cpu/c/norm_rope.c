@@ -1,0 +1,96 @@
+// The ops that work on one row at a time: RMSNorm, and RoPE with the KV write.
+#include "formats.h"
+#include "rows.h"
+#include "team.h"
+
+static void normalise(const float *x, const float *gain, i64 count, double eps, float *out) {
+    floats squares[2] = {{0}, {0}};
+    for (i64 i = 0; i < count; i += 2 * LANES)
+        UNROLLED for (int j = 0; j < 2; j++) {
+            floats v = load_some(x + i + j * LANES, count - i - j * LANES, 0);
+            squares[j] = multiply_add(v, v, squares[j]);
+        }
+    float scale = 1 / sqrt((double)lane_sum(squares[0] + squares[1]) / count + eps);
+    for (i64 i = 0; i < count; i += LANES)
+        store_some(out + i, count - i, load_some(x + i, count - i, 0) * scale * load_some(gain + i, count - i, 0));
+}
+
+typedef struct {
+    const float *parts;
+    i64 part_count, rows, hidden;
+    float *residual;
+    i64 residual_stride;
+    float *out;
+    i64 out_stride;
+    const float *gain;
+    double eps;
+    i64 first;
+} AddNorm;
+
+static void add_norm_row(const void *job, i64 row, void *own) {
+    const AddNorm a = *(const AddNorm *)job;
+    float *residual = a.residual + row * a.residual_stride;
+    for (i64 i = 0; i < a.hidden; i += LANES) {
+        floats sum = a.first ? splat(0) : load_some(residual + i, a.hidden - i, 0);
+        for (i64 part = 0; part < a.part_count; part++)
+            sum += load_some(a.parts + (part * a.rows + row) * a.hidden + i, a.hidden - i, 0);
+        store_some(residual + i, a.hidden - i, sum);
+    }
+    normalise(residual, a.gain, a.hidden, a.eps, a.out + row * a.out_stride);
+}
+
+EXPORT int add_rms_norm(const AddNorm *a, Team *team) {
+    team->run(team, add_norm_row, a, a->rows, a->rows * a->hidden);
+    return 0;
+}
+
+typedef struct {
+    Rows rows;
+    Cache cache;
+    float *qkv;
+    i64 stride;
+    const float *rope;
+    i64 rope_stride;
+    const float *query_gain, *key_gain;  // NULL without a head norm
+    double eps;
+} RopeWrite;
+
+static void rotate(const float *head, const float *angles, i64 half, float *out) {
+    for (i64 i = 0; i < half; i += LANES) {
+        i64 left = half - i;
+        floats low = load_some(head + i, left, 0), high = load_some(head + half + i, left, 0);
+        floats cosine = load_some(angles + i, left, 0), sine = load_some(angles + half + i, left, 0);
+        store_some(out + i, left, multiply_add(low, cosine, -high * sine));
+        store_some(out + half + i, left, multiply_add(high, cosine, low * sine));
+    }
+}
+
+static void write_head(i64 type, const float *head, i64 size, char *slot) {
+    for (i64 i = 0; i < size; i += LANES) store_as(type, slot, i, size, load_some(head + i, size - i, 0));
+}
+
+static void rope_write_row(const void *job, i64 row, void *own) {
+    const RopeWrite *a = job;
+    const Cache *cache = &a->cache;
+    if (is_padding(&a->rows, row)) return;
+    const i64 size = cache->head_dim, slot = own_slot(&a->rows, row);
+    const float *angles = a->rope + position_of(&a->rows, row) * a->rope_stride;
+    float *head = a->qkv + row * a->stride;
+    for (i64 h = 0; h < cache->heads; h++, head += size) {
+        if (a->query_gain) normalise(head, a->query_gain, size, a->eps, head);
+        rotate(head, angles, size / 2, head);
+    }
+    for (i64 h = 0; h < cache->kv_heads; h++, head += size) {
+        i64 at = (h * cache->slots + slot) * size * type_bytes(cache->type);
+        if (a->key_gain) normalise(head, a->key_gain, size, a->eps, own);
+        rotate(a->key_gain ? own : head, angles, size / 2, own);
+        write_head(cache->type, own, size, cache->keys + at);
+        write_head(cache->type, head + cache->kv_heads * size, size, cache->values + at);
+    }
+}
+
+EXPORT int rope_write(const RopeWrite *a, Team *team) {
+    if (team->reserve(team, 0, a->cache.head_dim * sizeof(float))) return NO_MEMORY;
+    team->run(team, rope_write_row, a, a->rows.count, a->rows.count * a->stride);
+    return 0;
+}

@@ -1,0 +1,134 @@
+// From scores to tokens: noise, the argmax and the rejection rule. reference/noise.py defines the noise.
+#include <float.h>
+
+#include "choices.h"
+#include "exponential.h"
+#include "team.h"
+
+enum { SHARED_STREAM, ACCEPT_STREAM, PRIVATE_STREAM };
+#define GOLDEN 0x9E3779B9u
+
+INLINE words mix(words x) {
+    x = (x ^ x >> 16) * 0x85EBCA6Bu;
+    x = (x ^ x >> 13) * 0xC2B2AE35u;
+    return x ^ x >> 16;
+}
+
+typedef struct {
+    words inner, outer;
+} Noise;
+
+static Noise noise_of(const Choices *c, i64 row, uint32_t stream) {
+    const Settings *s = settings_of(c, row);
+    const words low = (words){0} + s->seed_low, high = (words){0} + s->seed_high;
+    const uint32_t position = position_of(&c->rows, row) + 1;
+    return (Noise){mix(mix(mix(mix(low + GOLDEN) + high) + position) + stream),
+                   mix(mix(mix(mix(high + 2 * GOLDEN) + low) + stream) + position)};
+}
+
+INLINE floats uniforms(Noise noise, uint32_t first_token) {
+    words word = mix(mix((lane_numbers() + first_token) * GOLDEN + noise.inner) ^ noise.outer);
+    return smaller((__builtin_convertvector(word, floats) + 0.5f) * 0x1p-32f, splat(1 - 0x1p-24f));
+}
+
+// -log(-log1p(-u)). The quotient restores what rounding 1 - u has lost.
+INLINE floats gumbels(floats u) {
+    floats rest = 1.f - u;
+    return -logarithm((u - (1.f - rest)) / rest - logarithm(rest));
+}
+
+static int32_t argmax(const float *line, i64 count) {
+    const float top = line_max(line, count);
+    const floats just_below = splat(nextafterf(top, -INFINITY));
+    for (i64 i = 0; i < count; i += LANES) {
+        unsigned found = lanes_above(load_some(line + i, count - i, -INFINITY), just_below);
+        if (found) return i + __builtin_ctz(found);
+    }
+    return 0;
+}
+
+typedef struct {
+    Choices choices;
+    int32_t *tokens;
+    i64 private;
+} Sample;
+
+static void sample_row(const void *job, i64 row, void *own) {
+    const Sample *a = job;
+    const Choices *c = &a->choices;
+    const i64 count = c->vocabulary;
+    float *line = c->scores + row * c->stride;
+    if (is_sampled(c, row)) {
+        Noise noise = noise_of(c, row, a->private ? PRIVATE_STREAM + c->rows.positions[row] : SHARED_STREAM);
+        for (i64 i = 0; i < count; i += LANES) {
+            floats v = load_some(line + i, count - i, -INFINITY);
+            if (lanes_above(v, splat(-INFINITY))) store_some(line + i, count - i, v + gumbels(uniforms(noise, i)));
+        }
+    }
+    a->tokens[row] = argmax(line, count);
+}
+
+EXPORT int sample(const Sample *a, Team *team) {
+    team->run(team, sample_row, a, a->choices.rows.count, a->choices.rows.count * a->choices.vocabulary);
+    return 0;
+}
+
+static void softmax_line(const float *line, i64 count, float *out) {
+    const float share = 1 / exponential_sum(line, count, line_max(line, count), 1, out);
+    for (i64 i = 0; i < count; i += LANES) store_some(out + i, count - i, load_some(out + i, count - i, 0) * share);
+}
+
+typedef struct {
+    const float *scores;
+    i64 stride;
+    float *out;
+    i64 out_stride, rows, vocabulary;
+} Softmax;
+
+static void softmax_row(const void *job, i64 row, void *own) {
+    const Softmax *a = job;
+    softmax_line(a->scores + row * a->stride, a->vocabulary, a->out + row * a->out_stride);
+}
+
+EXPORT int softmax(const Softmax *a, Team *team) {
+    team->run(team, softmax_row, a, a->rows, a->rows * a->vocabulary);
+    return 0;
+}
+
+typedef struct {
+    Choices choices;
+    const int32_t *drafted;
+    const float *q;
+    i64 q_stride, q_columns;
+} Reject;
+
+// Turns p into log (p - q)+. Returns whether any of it is finite.
+static int take_residual(float *line, i64 count, const float *q, i64 q_columns) {
+    unsigned any = 0;
+    for (i64 i = 0; i < count; i += LANES) {
+        floats left = load_some(line + i, count - i, 0) - load_some(q + i, q_columns - i, 0);
+        any |= lanes_above(left, splat(FLT_MIN));
+        store_some(line + i, count - i, choose(left > FLT_MIN, logarithm(left), splat(-INFINITY)));
+    }
+    return any != 0;
+}
+
+static void reject_row(const void *job, i64 row, void *own) {
+    const Reject *a = job;
+    const Choices *c = &a->choices;
+    const i64 count = c->vocabulary, token = a->drafted[row];
+    if (token < 0 || !is_sampled(c, row)) return;
+    float *line = c->scores + row * c->stride;
+    const float *q = a->q + row * a->q_stride;
+    softmax_line(line, count, line);
+    const float uniform = uniforms(noise_of(c, row, ACCEPT_STREAM), 0)[0];
+    const int accepted = token < count && uniform * (token < a->q_columns ? q[token] : 0) < line[token];
+    if (!accepted && take_residual(line, count, q, a->q_columns)) return;
+    for (i64 i = 0; i < count; i += LANES) store_some(line + i, count - i, splat(-INFINITY));
+    if (token < count) line[token] = 0;
+}
+
+EXPORT int reject(const Reject *a, Team *team) {
+    team->run(team, reject_row, a, a->choices.rows.count, a->choices.rows.count * a->choices.vocabulary);
+    return 0;
+}

@@ -1,0 +1,110 @@
+"""The ops of a transformer layer, as calls of the C functions of the same names."""
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.cpu import arguments as fields
+from ssd_kernels.cpu.arguments import DTYPE_CODES, PANEL, SPAN, TYPE_CODES, dense, double
+from ssd_kernels.cpu.tiling import CpuTiling
+from ssd_kernels.operands import TORCH_TYPES, HeadNorm, LayerCache, Rows, Weight
+from ssd_kernels.tiles import AttentionShape, LinearShape, Tile
+
+
+class CpuLayers(CpuTiling):
+    def pack(self, shape: LinearShape, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        halves, panels = 1 + shape.gated, fields.panel_count(shape)
+        if matrix.shape != (halves * shape.outputs, shape.inputs):
+            raise ValueError(f"a matrix of shape {tuple(matrix.shape)} is not {shape.key}")
+        if matrix.dtype not in (torch.bfloat16, torch.float16):
+            matrix = matrix.float()
+        if matrix.stride(1) != 1:
+            matrix = matrix.contiguous()
+        if bias is not None:
+            padding = panels * PANEL // halves - shape.outputs
+            bias = torch.nn.functional.pad(bias.float().reshape(halves, -1), (0, padding)).clone()
+        data = self.zeros((panels, -(-shape.inputs // SPAN) * SPAN, PANEL), TORCH_TYPES[shape.format])
+        scale = torch.empty(panels * PANEL, dtype=torch.float32) if shape.format == "int8" else None
+        weight = Weight(shape, data, bias, scale)
+        self._linear_op("linear", shape.format)  # compiles now, while the model loads
+        source = matrix.data_ptr(), matrix.stride(0), DTYPE_CODES[matrix.dtype]
+        self._call_now(self._op("pack"), *fields.packed(weight), *source)
+        return weight
+
+    def embed(self, table: Weight, tokens: Tensor, out: Tensor, first_token: int = 0) -> None:
+        count = out.shape[0]
+        self._call(
+            self._op("embed"),
+            (table, tokens, out),
+            *fields.packed(table),
+            dense(tokens, torch.int32, count),
+            *fields.matrix(out, count, table.shape.inputs),
+            count,
+            first_token,
+        )
+
+    def add_rms_norm(
+        self, parts: Tensor, residual: Tensor, gain: Tensor, eps: float, out: Tensor, *, first: bool = False
+    ) -> None:
+        part_count, count, hidden = parts.shape
+        self._call(
+            self._op("add_rms_norm"),
+            (parts, residual, gain, out),
+            dense(parts, torch.float32, 0),
+            part_count,
+            count,
+            hidden,
+            *fields.matrix(residual, count, hidden),
+            *fields.matrix(out, count, hidden),
+            dense(gain, torch.float32, hidden),
+            double(eps),
+            first,
+        )
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
+        shape, count = weight.shape, x.shape[0]
+        self._call(
+            self._linear_op("linear", shape.format),
+            (x, weight, out),
+            *fields.packed(weight),
+            *fields.matrix(x, count, shape.inputs),
+            *fields.matrix(out, count, shape.outputs),
+            count,
+            TYPE_CODES[self.numerics.activations],
+            *self._tile_fields(shape, count, tile),
+        )
+
+    def rope_write(
+        self,
+        shape: AttentionShape,
+        qkv: Tensor,
+        rows: Rows,
+        rope: Tensor,
+        cache: LayerCache,
+        norm: HeadNorm | None = None,
+    ) -> None:
+        count, size = qkv.shape[0], shape.head_dim
+        self._call(
+            self._op("rope_write"),
+            (qkv, rows, rope, cache, norm),
+            *fields.rows_fields(rows, count),
+            *fields.cache_fields(shape, cache),
+            *fields.matrix(qkv, count, (shape.heads + 2 * shape.kv_heads) * size),
+            *fields.matrix(rope, rope.shape[0], size),
+            0 if norm is None else dense(norm.query, torch.float32, size),
+            0 if norm is None else dense(norm.key, torch.float32, size),
+            0 if norm is None else double(norm.eps),
+        )
+
+    def attention(
+        self, shape: AttentionShape, queries: Tensor, rows: Rows, cache: LayerCache, out: Tensor, tile: Tile
+    ) -> None:
+        count, columns = queries.shape[0], shape.heads * shape.head_dim
+        self._call(
+            self._op("attention"),
+            (queries, rows, cache, out),
+            *fields.rows_fields(rows, count),
+            *fields.cache_fields(shape, cache),
+            *fields.matrix(queries, count, columns),
+            *fields.matrix(out, count, columns),
+            *self._tile_fields(shape, count, tile),
+        )

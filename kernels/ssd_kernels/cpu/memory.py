@@ -1,0 +1,51 @@
+"""Zeroed memory on huge pages, which spare a stream of weights most of its TLB misses."""
+
+import ctypes
+import math
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+HUGE_PAGE = 2 << 20
+_REGION_BYTES = 32 << 20
+_ALIGNMENT = 128
+
+
+class HugePages:
+    """Cuts tensors from shared regions, as a small model's matrices are each less than a huge page.
+
+    A page is committed when it is first touched, and a region is returned with its last tensor.
+    """
+
+    def __init__(self) -> None:
+        self._region: mmap.mmap | None = None
+        self._used = 0
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        size = -(-count * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        if size >= _REGION_BYTES // 4:
+            region, offset = _map_region(size)
+        else:
+            if self._region is None or self._used + size > len(self._region):
+                self._region, self._used = _map_region(_REGION_BYTES)
+            region, offset = self._region, self._used
+            self._used += size
+        return torch.frombuffer(region, dtype=dtype, count=count, offset=offset).view(tuple(shape))
+
+    def release(self) -> None:
+        self._region = None
+
+
+def _map_region(size: int) -> tuple[mmap.mmap, int]:
+    """A mapping, and the offset of its first whole huge page."""
+    try:
+        region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"could not allocate {size / 2**20:.0f} MiB: {error}") from error
+    with suppress(AttributeError, OSError):  # not every system has them
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return region, -ctypes.addressof(ctypes.c_char.from_buffer(region)) % HUGE_PAGE

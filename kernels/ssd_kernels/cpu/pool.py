@@ -1,0 +1,77 @@
+"""The thread pool of c/pool.c, and the recorded lists of calls that it replays."""
+
+import ctypes
+import os
+import weakref
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+from typing import NamedTuple
+
+
+class Op(NamedTuple):
+    name: str
+    address: int
+
+    @classmethod
+    def find(cls, library: ctypes.CDLL, name: str) -> "Op":
+        return cls(name, ctypes.cast(library[name], c_void_p).value or 0)
+
+
+class Program:
+    """Calls in the form that `pool_replay` reads, and the operands that their addresses point into."""
+
+    def __init__(self) -> None:
+        self.words = array("q")
+        self.names: list[str] = []
+        self._operands: list[object] = []
+
+    def add(self, op: Op, operands: object, arguments: Sequence[int]) -> None:
+        self.words.fromlist([op.address, len(arguments), *arguments])
+        self.names.append(op.name)
+        self._operands.append(operands)
+
+
+class Pool:
+    def __init__(self, library: ctypes.CDLL, cores: Sequence[int], pin: bool) -> None:
+        library.pool_open.restype = c_void_p
+        library.pool_replay.argtypes = (c_void_p, c_void_p, c_int64, c_void_p)
+        self._library = library
+        self._cores = [core if pin else -1 for core in cores] or [-1]
+        self._handle = c_void_p(
+            library.pool_open((c_int64 * self.threads)(*self._cores), c_int64(self.threads))
+        )
+        if not self._handle:
+            raise MemoryError("could not allocate a thread pool")
+        self._owner = os.getpid()
+        # At exit another thread may still be replaying.
+        weakref.finalize(self, _free, library, self._handle, self._owner).atexit = False
+        self.op_seconds: defaultdict[str, float] | None = None
+        """While this is set, each op adds its time to it."""
+
+    @property
+    def threads(self) -> int:
+        return len(self._cores)
+
+    def pin_caller(self) -> None:
+        self._library.pool_pin_caller(c_int64(self._cores[0]))
+
+    def replay(self, program: Program) -> None:
+        """Other Python threads run meanwhile; those that replay on this pool take turns."""
+        calls, totals = len(program.names), self.op_seconds
+        seconds = None if totals is None else (ctypes.c_double * calls)()
+        if self._library.pool_replay(self._handle, program.words.buffer_info()[0], calls, seconds):
+            raise MemoryError("could not allocate a workspace for the cpu kernels")
+        if totals is not None and seconds is not None:
+            for name, spent in zip(program.names, seconds[:], strict=True):
+                totals[name] += spent
+
+    def stop(self) -> None:
+        if os.getpid() == self._owner:
+            self._library.pool_stop(self._handle)
+
+
+def _free(library: ctypes.CDLL, handle: c_void_p, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child has none of the threads to wait for
+        library.pool_free(handle)

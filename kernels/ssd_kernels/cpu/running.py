@@ -1,0 +1,134 @@
+"""How the cpu back end runs its ops: at once, or recorded and replayed."""
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.backend import Backend, Step
+from ssd_kernels.cpu.arguments import TYPE_CODES
+from ssd_kernels.cpu.compiler import load_library
+from ssd_kernels.cpu.instructions import InstructionSet
+from ssd_kernels.cpu.memory import HUGE_PAGE, HugePages
+from ssd_kernels.cpu.pool import Op, Pool, Program
+from ssd_kernels.numerics import Numerics, WeightFormat
+
+_CORE_FILES = (
+    "pool.c",
+    "packing.c",
+    "norm_rope.c",
+    "attention.c",
+    "logits.c",
+    "sampling.c",
+    "fork.c",
+    "streaming.c",
+)
+
+
+class _Recording(threading.local):
+    parts: list[Program | Step] | None = None
+
+
+class CpuRunner(Backend):
+    def __init__(
+        self,
+        numerics: Numerics,
+        instructions: InstructionSet,
+        cores: Sequence[int],
+        pin: bool,
+        cache_dir: Path | None,
+    ) -> None:
+        self.numerics = numerics
+        self.device = torch.device("cpu")
+        self.instructions = instructions
+        self._cache_dir = cache_dir
+        self._library = load_library(_CORE_FILES, instructions.flags, cache_dir)
+        self._ops: dict[str | tuple[str, str], Op] = {}
+        self._pool = Pool(self._library, cores, pin)
+        self._memory = HugePages()
+        self._recording = _Recording()
+
+    def claim_thread(self) -> None:
+        self._pool.pin_caller()
+
+    def capture(self, step: Step) -> Step:
+        outer, parts = self._recording.parts, list[Program | Step]()
+        self._recording.parts = parts
+        try:
+            step()
+        finally:
+            self._recording.parts = outer
+        steps = [partial(self._pool.replay, part) if isinstance(part, Program) else part for part in parts]
+
+        def replay() -> None:
+            for each in steps:
+                each()
+
+        return replay
+
+    def call_torch(self, step: Step) -> None:
+        if self._recording.parts is None:
+            step()
+        else:
+            self._recording.parts.append(step)
+
+    def close(self) -> None:
+        self._pool.stop()
+        self._memory.release()
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        small = math.prod(shape) * dtype.itemsize < HUGE_PAGE // 8
+        return super().zeros(shape, dtype) if small else self._memory.zeros(shape, dtype)
+
+    @contextmanager
+    def timed_ops(self) -> Iterator[Mapping[str, float]]:
+        """Seconds spent inside each kind of op, by any thread's steps, while the block runs."""
+        self._pool.op_seconds = seconds = defaultdict(float)
+        try:
+            yield seconds
+        finally:
+            self._pool.op_seconds = None
+
+    def read_only(self, data: Tensor, streams: int, prefetch: int) -> None:
+        """For measuring: read `data`, a whole number of MiB, with 1, 2, 4, 8 or 16 streams on each thread."""
+        self._call(self._op("read_only"), data, data.data_ptr(), data.nbytes, streams, prefetch)
+
+    def multiply_only(self, format: WeightFormat, products: int) -> None:
+        """For measuring: run the multiply instruction of `linear` on registers alone."""
+        tasks = 16 * self._pool.threads
+        self._call(self._linear_op("multiply_only", format), None, tasks, products // tasks)
+
+    def _op(self, name: str) -> Op:
+        if name not in self._ops:
+            self._ops[name] = Op.find(self._library, name)
+        return self._ops[name]
+
+    def _linear_op(self, name: str, format: WeightFormat) -> Op:
+        """Each weight format is a library of its own, so that only those in use are ever compiled."""
+        if (name, format) not in self._ops:
+            both_bf16 = format == self.numerics.activations == "bf16"
+            dot = both_bf16 and "avx512_bf16" in self.instructions.features
+            flags = (*self.instructions.flags, f"-DFORMAT={TYPE_CODES[format]}", f"-DBF16_DOT={dot:d}")
+            self._ops[name, format] = Op.find(load_library(["linear.c"], flags, self._cache_dir), name)
+        return self._ops[name, format]
+
+    def _call(self, op: Op, operands: object, *arguments: int) -> None:
+        parts = self._recording.parts
+        if parts is None:
+            self._call_now(op, *arguments)
+            return
+        program = parts[-1] if parts else None
+        if not isinstance(program, Program):
+            parts.append(program := Program())
+        program.add(op, operands, arguments)
+
+    def _call_now(self, op: Op, *arguments: int) -> None:
+        program = Program()
+        program.add(op, None, arguments)
+        self._pool.replay(program)

@@ -1,0 +1,57 @@
+"""The cpu back end's tile parameters. None of them changes the order of a sum."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from ssd_kernels.cpu.arguments import Fields
+from ssd_kernels.cpu.running import CpuRunner
+from ssd_kernels.errors import InvalidTile
+from ssd_kernels.tiles import LinearShape, Shape, Tile
+
+_MAX_BLOCK_ROWS = 12  # c/linear_block.h
+_INT8_DEPTH = 256  # c/linear.c: sums leave int32 after this many inputs
+
+
+class CpuTiling(CpuRunner):
+    def tile_choices(self, shape: Shape) -> Mapping[str, Sequence[int]]:
+        """In the order of the C structs' fields. docs/kernels.md says what each means."""
+        if not isinstance(shape, LinearShape):
+            return {"queries": (6, 12, 24, 48, 96), "values": (16, 32, 64, 128), "prefetch": (0, 16, 32, 64)}
+        panels = self.instructions.panel_counts
+        return {
+            "rows": range(1, min(_MAX_BLOCK_ROWS, self.instructions.block_limit // panels[0]) + 1),
+            "panels": panels,
+            "depth": (_INT8_DEPTH,) if shape.format == "int8" else (32, 64, 128, 256, 512, 1024, 2048),
+            "prefetch": (0, 256, 512, 1024, 2048, 4096, 8192),
+        }
+
+    def default_tile(self, shape: Shape, rows: int) -> Tile:
+        if not isinstance(shape, LinearShape):
+            return {"queries": 48, "values": 64, "prefetch": 32}
+        limit, counts = self.instructions.block_limit, self.instructions.panel_counts
+        panels = max((count for count in counts if count * rows <= limit), default=counts[0])
+        return {
+            "rows": min(_MAX_BLOCK_ROWS, limit // panels),
+            "panels": panels,
+            "depth": _INT8_DEPTH if shape.format == "int8" else 128 if rows <= 64 else 512,
+            "prefetch": 1024,
+        }
+
+    def tile_problem(self, shape: Shape, rows: int, tile: Tile) -> str | None:
+        problem, limit = super().tile_problem(shape, rows, tile), self.instructions.block_limit
+        if problem is None and isinstance(shape, LinearShape) and tile["rows"] * tile["panels"] > limit:
+            return f"rows times panels is over {limit}, so its sums do not fit in registers"
+        return problem
+
+    @cached_property
+    def _checked_tiles(self) -> dict[object, Fields]:
+        return {}
+
+    def _tile_fields(self, shape: Shape, rows: int, tile: Tile) -> Fields:
+        key = shape, *tile.items()
+        fields = self._checked_tiles.get(key)
+        if fields is None:
+            if problem := self.tile_problem(shape, rows, tile):
+                raise InvalidTile(f"The cpu back end cannot run {shape.key} with this tile: {problem}.")
+            fields = self._checked_tiles[key] = tuple(tile[name] for name in self.tile_choices(shape))
+        return fields
