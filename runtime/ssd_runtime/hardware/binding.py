@@ -19,9 +19,13 @@ logger = logging.getLogger(__name__)
 class Use:
     """What the roles ask of one memory: a GPU's, or the host's."""
 
-    where: str
+    gpu: Gpu | None
     footprint: Footprint
     free: int
+
+    @property
+    def where(self) -> str:
+        return f"GPU {self.gpu.index}" if self.gpu else "the host"
 
 
 @dataclass(frozen=True)
@@ -74,8 +78,8 @@ class Assignment:
             if gpu is None or gpu.memory_free is None:
                 host += footprint
             else:
-                uses.append(Use(f"GPU {gpu.index}", footprint, gpu.memory_free))
-        return uses + ([Use("the host", host, self.machine.memory.available)] if host.page else [])
+                uses.append(Use(gpu, footprint, gpu.memory_free))
+        return uses + ([Use(None, host, self.machine.memory.available)] if host.page else [])
 
     def pages(self, needs: Needs) -> int:
         """The largest KV pool that fits with headroom."""
@@ -112,8 +116,8 @@ def assign(
     if not choices:
         alike = ", the target's of one kind" * (len(machine.gpus) >= placement.gpus)
         raise InputError(
-            f'The placement "{placement}" needs {counted(placement.gpus, "GPU")}{alike}, and this machine has '
-            f"{machine}. {' '.join((*machine.notes, 'Make more GPUs visible, or tune for this machine.'))}",
+            f'The placement "{placement}" needs {counted(placement.gpus, "GPU")}{alike}, and this machine '
+            f"has {machine}. {' '.join((*machine.notes, 'Show it more GPUs, or tune for this machine.'))}",
             "placement",
         )
     return min(choices, key=lambda choice: _drawbacks(choice, needs, prefer))

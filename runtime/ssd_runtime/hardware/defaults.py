@@ -31,6 +31,13 @@ def default_kv(kind: str, dtype: FloatType) -> FloatType:
     return dtype if kind == "gpu" or dtype == "bf16" else "fp32"
 
 
+def draft_kv(placement: Placement, target_kv: FloatType, dtype: FloatType) -> FloatType:
+    """The draft shares the target's numerics unless it is on another kind of device."""
+    return (
+        target_kv if placement.draft in ("shared", placement.target) else default_kv(placement.draft, dtype)
+    )
+
+
 def default_spec(
     target: ModelSource,
     draft: ModelSource | None,
@@ -71,15 +78,13 @@ def spec_needs(spec: EngineSpec) -> Needs:
     if not config.splits_over(placement.ranks):
         raise InputError(
             f"{spec.target.name} cannot be split over {placement.ranks} ranks: it has {config.heads} heads, "
-            f"{config.kv_heads} KV heads and an MLP of width {config.intermediate}. Choose a divisor of these.",
+            f"{config.kv_heads} KV heads and an MLP of width {config.intermediate}. Use a divisor of these.",
             "placement",
         )
     draft = None
     if spec.draft is not None:
         drafter = read_config(spec.draft)
-        alike = placement.draft in ("shared", placement.target)
-        kv = spec.numerics.kv if alike else default_kv(placement.draft, drafter.dtype)
-        draft = Resident(drafter, kv, spec.draft.int8)
+        draft = Resident(drafter, draft_kv(placement, spec.numerics.kv, drafter.dtype), spec.draft.int8)
     return memory_needs(Resident(config, spec.numerics.kv), draft, placement, spec.capacity, spec.policy)
 
 

@@ -58,14 +58,13 @@ def link_class(link: Link | None) -> LinkClass:
 
 def hardware_key(assignment: Assignment) -> HardwareKey:
     placement, machine, gpus = assignment.placement, assignment.machine, assignment.target_gpus
-    # A machine with too few cores gets the key of those that it has.
-    draft_cores = min(placement.draft_cores * (placement.draft == "cpu"), machine.cpu.usable_cores)
+    cores = machine.cpu.usable_cores  # a machine with too few gets the key of those that it has
     if gpus:
         target = DeviceKey("gpu", gpus[0].name, len(gpus))
     else:
-        cores = min(placement.ranks * placement.target_cores, machine.cpu.usable_cores - draft_cores)
-        target = _cpu_key(machine.cpu, cores)
-    draft = _cpu_key(machine.cpu, draft_cores) if draft_cores else None
+        target = _cpu_key(machine.cpu, min(placement.ranks * placement.target_cores, cores))
+        cores -= target.count
+    draft = _cpu_key(machine.cpu, min(placement.draft_cores, cores)) if placement.draft == "cpu" else None
     if assignment.draft_gpu is not None:
         draft = DeviceKey("gpu", assignment.draft_gpu.name, 1)
     return HardwareKey(target, link_class(machine.weakest_link(gpus)), draft)

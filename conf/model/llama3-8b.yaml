@@ -1,0 +1,49 @@
+target: meta-llama/Llama-3.1-8B-Instruct
+draft: meta-llama/Llama-3.2-1B-Instruct
+
+# Under config.json's names, so that planning and weights=random download nothing.
+dimensions:
+  meta-llama/Llama-3.1-8B-Instruct:
+    model_type: llama
+    architectures: [LlamaForCausalLM]
+    torch_dtype: bfloat16
+    num_hidden_layers: 32
+    hidden_size: 4096
+    intermediate_size: 14336
+    num_attention_heads: 32
+    num_key_value_heads: 8
+    head_dim: 128
+    vocab_size: 128256
+    max_position_embeddings: 131072
+    tie_word_embeddings: false
+    eos_token_id: [128001, 128008, 128009]
+    rms_norm_eps: 1.0e-5
+    rope_theta: 500000
+    rope_scaling:
+      rope_type: llama3
+      factor: 8
+      low_freq_factor: 1
+      high_freq_factor: 4
+      original_max_position_embeddings: 8192
+  meta-llama/Llama-3.2-1B-Instruct:
+    model_type: llama
+    architectures: [LlamaForCausalLM]
+    torch_dtype: bfloat16
+    num_hidden_layers: 16
+    hidden_size: 2048
+    intermediate_size: 8192
+    num_attention_heads: 32
+    num_key_value_heads: 8
+    head_dim: 64
+    vocab_size: 128256
+    max_position_embeddings: 131072
+    tie_word_embeddings: true
+    eos_token_id: [128001, 128008, 128009]
+    rms_norm_eps: 1.0e-5
+    rope_theta: 500000
+    rope_scaling:
+      rope_type: llama3
+      factor: 32
+      low_freq_factor: 1
+      high_freq_factor: 4
+      original_max_position_embeddings: 8192

@@ -1,0 +1,161 @@
+"""From a frozen file to a spec bound to this machine's devices. Nothing is searched."""
+
+import logging
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import get_args
+
+from ssd_kernels.tiles import TILE_SCHEMA
+from ssd_runtime.checkpoint.locate import identify
+from ssd_runtime.errors import InputError
+from ssd_runtime.frozen.choosing import choose_file, hardware_differences, wanted_hardware
+from ssd_runtime.frozen.schema import FrozenConfig, FrozenModel
+from ssd_runtime.frozen.software import software_changes, software_versions
+from ssd_runtime.frozen.storage import read_frozen
+from ssd_runtime.frozen.waivers import parse_waivers, refuse_unless_allowed
+from ssd_runtime.hardware.binding import Assignment, assign
+from ssd_runtime.hardware.defaults import spec_needs
+from ssd_runtime.hardware.key import HardwareKey
+from ssd_runtime.hardware.machine import Machine
+from ssd_runtime.hardware.probe import probe_machine
+from ssd_runtime.placement import Binding
+from ssd_runtime.policy import Mode, Policy
+from ssd_runtime.spec import EngineSpec, ModelSource, Tiles, TunedRange
+from ssd_runtime.validation import check_choice
+
+logger = logging.getLogger(__name__)
+Location = str | os.PathLike[str]
+_RETUNE = "Run `ssd-tune search` here to tune anew."
+
+
+@dataclass(frozen=True)
+class Opened:
+    spec: EngineSpec
+    binding: Binding
+    digest: str
+    tuned_range: TunedRange | None
+    config: FrozenConfig
+    path: Path
+
+
+def open_config(
+    path: Location,
+    *,
+    allow: Collection[str] = (),
+    model: str | None = None,
+    target: Location | None = None,
+    draft: Location | None = None,
+    mode: Mode | None = None,
+    max_context: int | None = None,
+) -> Opened:
+    """`path` is a file or a folder of them. `target` and `draft` say where models that have moved are now.
+
+    Checks that need no download come first.
+    """
+    allow, machine, drafted = parse_waivers(allow), probe_machine(), mode != "ar"
+    if mode is not None:
+        check_choice("mode", mode, get_args(Mode))
+    file = Path(path).expanduser()
+    if file.is_dir():
+        file = choose_file(file, machine, model, allow, drafted)
+    config = read_frozen(file, allow=allow)
+    _check_purpose(config, file, model, allow)
+    if differences := hardware_differences(config, machine, drafted):
+        problem = f"{file} is for other hardware: {'; '.join(differences)}."
+        refuse_unless_allowed("hardware", allow, problem, _RETUNE)
+    spec = in_mode(_with_usable_tiles(config, file, allow), mode)
+    placement, key = wanted_hardware(config, drafted)
+    assign(placement, machine)  # no waiver makes up for missing GPUs
+    spec = replace(spec, target=locate_model("target", config.models.target, target, allow))
+    if spec.draft is not None and config.models.draft is not None:
+        spec = replace(spec, draft=locate_model("draft", config.models.draft, draft, allow))
+    spec, assignment = fit_to_memory(spec, machine, key, max_context)
+    _warn_of_doubts(config, file, machine)
+    return Opened(spec, assignment.binding, config.digest, config.tuned_range, config, file)
+
+
+def in_mode(spec: EngineSpec, mode: Mode | None) -> EngineSpec:
+    """The same devices, numerics and draft lengths, with one mode at every batch size."""
+    if mode is None:
+        return spec
+    if mode == "ar":
+        return spec.without_draft()
+    entries = (replace(entry, strategy=replace(entry.strategy, mode=mode)) for entry in spec.policy.entries)
+    return replace(spec, policy=Policy(tuple(entries)))
+
+
+def locate_model(
+    role: str, frozen: FrozenModel, moved: Location | None, allow: Collection[str]
+) -> ModelSource:
+    """Where the model is now. Its content must be what was tuned."""
+    source = frozen.source
+    if moved is not None and os.fspath(moved) != source.name:
+        source = replace(source, name=os.fspath(moved), revision=None)
+    try:
+        fingerprint = identify(source).fingerprint
+    except InputError as error:
+        if moved is not None:
+            raise
+        raise InputError(f"{error} If the {role} model has moved, pass {role}=FOLDER.", role) from None
+    if fingerprint != frozen.fingerprint:
+        revision = f" at revision {frozen.revision[:12]}" if frozen.revision else ""
+        problem = (
+            f"The {role} model {source.name} is not the one that was tuned, {frozen.name}{revision}: its "
+            f"weights or dimensions differ (fingerprint {fingerprint[:12]}, not {frozen.fingerprint[:12]})."
+        )
+        refuse_unless_allowed("models", allow, problem, _RETUNE)
+    return source
+
+
+def fit_to_memory(
+    spec: EngineSpec, machine: Machine, prefer: HardwareKey | None = None, max_context: int | None = None
+) -> tuple[EngineSpec, Assignment]:
+    """Keeps the tuned KV pool where it fits. A smaller one must still hold the longest request."""
+    if max_context is not None:
+        spec = replace(spec, capacity=replace(spec.capacity, max_context=max_context))
+    needs, pages = spec_needs(spec), spec.capacity.kv_pages
+    if max_context is not None:
+        pages = min(max(pages, needs.least_pages), needs.most_pages)
+    assignment = assign(spec.placement, machine, needs, prefer)
+    assignment.require_room(needs, min(pages, needs.least_pages))
+    if (room := assignment.pages(needs)) < pages:
+        logger.warning(
+            "Free memory holds a KV pool of %d pages, not the tuned %d. Long requests may wait for each other.",
+            room,
+            pages,
+        )
+    return replace(spec, capacity=replace(spec.capacity, kv_pages=min(pages, room))), assignment
+
+
+def _check_purpose(config: FrozenConfig, file: Path, model: str | None, allow: Collection[str]) -> None:
+    if model is not None and not config.models.answers_to(model):
+        raise InputError(
+            f"{file} is for {config.models.target.name}, not {model!r}. Give that model's file, or leave "
+            "model= out.",
+            "model",
+        )
+    if config.models.random:
+        problem = f"{file} was tuned on random weights, so its output is noise and it must not be served."
+        refuse_unless_allowed("random_weights", allow, problem, "Search again with the real weights.")
+
+
+def _with_usable_tiles(config: FrozenConfig, file: Path, allow: Collection[str]) -> EngineSpec:
+    if config.tile_schema == TILE_SCHEMA or config.tiles == Tiles():
+        return config.spec
+    problem = (
+        f"{file} has tiles of schema {config.tile_schema} and this release uses schema {TILE_SCHEMA}, so only "
+        "default tiles can run."
+    )
+    refuse_unless_allowed("tiles", allow, problem, f"Retune quickly with `ssd-tune search from={file}`.")
+    return replace(config.spec, tiles=Tiles())
+
+
+def _warn_of_doubts(config: FrozenConfig, file: Path, machine: Machine) -> None:
+    if not config.confirmed:
+        logger.warning(
+            "%s is unconfirmed: its search was cut short. Run the search again to finish it.", file
+        )
+    if changes := software_changes(config.software, software_versions(config.placement, machine)):
+        logger.warning("Since %s was tuned, %s. Check it with `ssd-tune verify`.", file, ", ".join(changes))

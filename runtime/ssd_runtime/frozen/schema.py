@@ -1,0 +1,102 @@
+"""What a frozen file holds.
+
+Within a format, a field may be added only with a default that means what its absence meant. This goes for
+the runtime's own dataclasses below too.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from pydantic import ConfigDict
+
+from ssd_kernels.numerics import Numerics
+from ssd_runtime.hardware.key import HardwareKey
+from ssd_runtime.placement import Placement
+from ssd_runtime.policy import Policy, PolicyEntry
+from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Tiles, TunedRange
+
+KIND = "ssd-tune config"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class FrozenModel:
+    name: str
+    fingerprint: str
+    revision: str | None = None
+    int8: bool = False
+    weights: Literal["checkpoint", "random"] = "checkpoint"
+    config_json: str | None = None
+
+    @property
+    def source(self) -> ModelSource:
+        return ModelSource(self.name, self.revision, self.int8, self.weights, self.config_json)
+
+
+@dataclass(frozen=True)
+class Models:
+    target: FrozenModel
+    draft: FrozenModel | None = None
+    preset: str | None = None
+
+    @property
+    def random(self) -> bool:
+        return any(model.weights == "random" for model in (self.target, self.draft) if model)
+
+    def answers_to(self, word: str) -> bool:
+        """The preset's name, or the target's with or without its owner or parent folder."""
+        names = (self.preset, self.target.name, self.target.name.rpartition("/")[2])
+        return word.rstrip("/").casefold() in (name.casefold() for name in names if name)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One way to run the target: the tuned one, or a baseline that it was measured against."""
+
+    draft: FrozenModel | None
+    capacity: Capacity
+    placement: Placement
+    numerics: Numerics
+    policy: tuple[PolicyEntry, ...]
+    tiles: Tiles
+
+    def spec(self, target: ModelSource) -> EngineSpec:
+        draft = self.draft.source if self.draft else None
+        policy = Policy(self.policy)
+        return EngineSpec(target, draft, self.placement, self.numerics, policy, self.capacity, self.tiles)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrozenConfig:
+    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    digest: str = ""
+    """Of the values as they were read or frozen."""
+    created: str
+    models: Models
+    hardware: HardwareKey
+    software: dict[str, str]
+    tile_schema: int
+    workload_digest: str | None = None
+    confirmed: bool
+    tuned_range: TunedRange | None = None
+    capacity: Capacity
+    placement: Placement
+    numerics: Numerics
+    policy: tuple[PolicyEntry, ...]
+    tiles: Tiles
+    baselines: dict[str, Setup] = field(default_factory=dict)
+    evidence: dict[str, Any] = field(default_factory=dict)
+    """The tuner's measurements. The runtime does not read them."""
+
+    def __post_init__(self) -> None:
+        for each in (self.tuned, *self.baselines.values()):
+            each.spec(self.models.target.source)  # refuses parts that contradict each other
+
+    @property
+    def tuned(self) -> Setup:
+        return Setup(self.models.draft, self.capacity, self.placement, self.numerics, self.policy, self.tiles)
+
+    @property
+    def spec(self) -> EngineSpec:
+        return self.tuned.spec(self.models.target.source)

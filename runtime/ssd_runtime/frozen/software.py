@@ -1,0 +1,23 @@
+"""The versions that a config's speed depends on."""
+
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+
+from ssd_runtime.hardware.machine import Machine
+from ssd_runtime.placement import Placement
+
+
+def software_versions(placement: Placement, machine: Machine) -> dict[str, str]:
+    versions = {"python": ".".join(platform.python_version_tuple()[:2])}
+    for package in ("ssd-tune", "torch", *(["triton"] if placement.gpus else [])):
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    if placement.gpus and machine.driver:
+        versions["driver"] = machine.driver
+    return versions
+
+
+def software_changes(tuned: Mapping[str, str], here: Mapping[str, str]) -> list[str]:
+    return [f"{name} {old} is now {here[name]}" for name, old in tuned.items() if here.get(name, old) != old]

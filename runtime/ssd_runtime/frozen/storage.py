@@ -1,0 +1,81 @@
+"""Between a FrozenConfig and its file."""
+
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from ssd_runtime.errors import InputError
+from ssd_runtime.files import write_atomically
+from ssd_runtime.frozen.digest import digest_of, edited_sections, section_digests
+from ssd_runtime.frozen.document import RESTORE, layout, read_document
+from ssd_runtime.frozen.schema import FORMAT, KIND, FrozenConfig
+from ssd_runtime.frozen.waivers import refuse_unless_allowed
+
+_ADAPTER = TypeAdapter(FrozenConfig)
+_ENVELOPE = ("kind", "format", "section_digests")
+
+
+def to_document(config: FrozenConfig) -> dict[str, Any]:
+    """The file's JSON, with fresh digests."""
+    head = {"kind": KIND, "format": FORMAT}
+    document = head | json.loads(_ADAPTER.dump_json(config))
+    return document | {"digest": digest_of(document), "section_digests": section_digests(document)}
+
+
+def write_frozen(config: FrozenConfig, path: str | os.PathLike[str]) -> None:
+    write_atomically(path, layout(to_document(config)) + "\n")
+
+
+def read_frozen(path: str | os.PathLike[str], *, allow: Collection[str] = ()) -> FrozenConfig:
+    """Reads any machine's file, and needs neither its models nor its hardware."""
+    file = Path(path).expanduser()
+    document = read_document(file)
+    check_format(document, file)
+    if edited := edited_sections(document):
+        problem = f"{file} was changed after it was frozen, in: {', '.join(edited[:12])}."
+        refuse_unless_allowed("digest", allow, problem, RESTORE)
+    return to_config(document, file)
+
+
+def is_frozen(document: Any) -> bool:
+    return isinstance(document, dict) and document.get("kind") == KIND
+
+
+def check_format(document: Any, path: Path) -> None:
+    if not is_frozen(document):
+        raise InputError(
+            f'{path} is not a tuned config: it lacks "kind": "{KIND}". Give the tuned.json that '
+            "`ssd-tune search` wrote.",
+            "config",
+        )
+    number = document.get("format")
+    if isinstance(number, bool) or not isinstance(number, int | float) or number < 1 or number % 1:
+        raise InputError(f'{path} has no valid "format" number. {RESTORE}', "config")
+    if number > FORMAT:
+        raise InputError(
+            f"{path} has format {int(number)}, and this release reads up to {FORMAT}. Upgrade ssd-tune.",
+            "config",
+        )
+
+
+def to_config(document: dict[str, Any], path: Path) -> FrozenConfig:
+    """Checks the values but not the digest. The result's digest is that of the values as they are."""
+    values = {key: value for key, value in document.items() if key not in _ENVELOPE}
+    try:
+        return _ADAPTER.validate_python(values | {"digest": digest_of(document)})
+    except ValidationError as error:
+        first = error.errors()[0]
+    place = ".".join(map(str, first["loc"]))
+    if first["type"] == "unexpected_keyword_argument":
+        problem = f"{place} is unknown to this release. Correct its spelling, or upgrade ssd-tune."
+    elif first["type"] == "missing":
+        problem = f"{place} is missing. {RESTORE}"
+    elif first["type"] == "value_error":
+        problem = f"{place}: " * bool(place) + first["msg"].removeprefix("Value error, ")
+    else:
+        problem = f"{place} is {json.dumps(first['input'])[:60]}. {first['msg']}. {RESTORE}"
+    raise InputError(f"{path}: {problem}", "config")

@@ -1,0 +1,58 @@
+"""Every figure that a prediction rests on. None was fitted to a published speed."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from ssd_runtime.errors import InputError
+from ssd_runtime.frozen.document import read_document
+from ssd_runtime.validation import check_number
+
+SHEET_BANDWIDTH_SHARE = 0.9
+"""Of a GPU's stated memory bandwidth, what a plain copy reaches."""
+SHEET_FLOPS_SHARE = 0.7
+"""Of its stated arithmetic, what a large matrix product reaches."""
+STEP_EFFICIENCY = 0.8
+"""Of those reachable rates, what a model's kernels get. It is this project's own aim for AR."""
+KERNELS_PER_LAYER = 8
+KERNEL_SECONDS = 2e-6
+"""The fixed cost of a kernel in a replayed step."""
+
+LINK_FIGURES = {"nvlink": (10e-6, 200e9), "pcie": (30e-6, 20e9), "cpu": (100e-6, 3e9)}
+"""Seconds for a small collective, and bytes per second into one rank."""
+CORE_BANDWIDTH = 20e9
+SOCKET_BANDWIDTH = 100e9
+CORE_FLOPS = 100e9
+
+MISS_SCALE, MISS_EXPONENT = 0.9, 0.7
+"""With a fan-out budget of B, a share of MISS_SCALE * B^-MISS_EXPONENT of the rounds miss."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Measured rates, in bytes, operations and seconds. Each replaces the stated one."""
+
+    gpu_bandwidth: float | None = None
+    gpu_flops: float | None = None
+    all_reduce_seconds: float | None = None
+    link_bandwidth: float | None = None
+    core_bandwidth: float | None = None
+    cpu_bandwidth: float | None = None
+    """Of all cores together."""
+    core_flops: float | None = None
+
+
+def read_figures(path: Path) -> Figures:
+    """From a bringup.json, or the folder that holds it."""
+    path = path / "bringup.json" if path.is_dir() else path
+    remedy = "Give the bringup.json that `ssd-tune bringup` wrote."
+    try:
+        document = read_document(path)
+    except InputError:
+        raise InputError(f"{path} is missing, unreadable or not JSON. {remedy}", "bringup") from None
+    stored = document.get("figures") if isinstance(document, dict) else None
+    if not isinstance(stored, dict):
+        raise InputError(f"{path} holds no measured figures. {remedy}", "bringup")
+    values = {each.name: stored[each.name] for each in fields(Figures) if stored.get(each.name) is not None}
+    for name, value in values.items():
+        check_number(f"In {path}, figures.{name}", value, 0, above=True)
+    return Figures(**values)

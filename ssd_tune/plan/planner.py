@@ -1,0 +1,181 @@
+"""Sorts the candidates into those that fit, with their predicted speed, and those that do not."""
+
+from dataclasses import dataclass, replace
+
+from ssd_runtime.errors import InputError
+from ssd_runtime.hardware.binding import Assignment, assign
+from ssd_runtime.hardware.defaults import default_kv, draft_kv
+from ssd_runtime.hardware.machine import Machine, gibibytes
+from ssd_runtime.hardware.memory import Needs, Resident, memory_needs
+from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.placement import Placement
+from ssd_runtime.policy import Mode, Policy, Strategy
+from ssd_runtime.spec import Capacity
+from ssd_runtime.validation import check_number
+from ssd_tune.plan.candidates import candidates
+from ssd_tune.plan.figures import Figures
+from ssd_tune.plan.roofline import DRAFT_LENGTHS, FAN_OUT_BUDGETS, Traffic, predict
+
+TYPICAL_CONTEXT = 512
+_MODES: dict[str, tuple[Mode, ...]] = {"none": ("ar",), "shared": ("ar", "sd")}
+
+
+@dataclass(frozen=True)
+class Demand:
+    max_batch: int = Capacity.max_batch
+    max_context: int = Capacity.max_context
+    max_devices: int | None = None
+    """GPUs, or cores on a machine with none."""
+    concurrency: int = 1
+    """The batch size that speeds are predicted for."""
+    acceptance: float = 0.75
+    """The assumed chance that the target keeps a drafted token. Only a search measures it."""
+
+    def __post_init__(self) -> None:
+        check_number("concurrency", self.concurrency, 1, whole=True)
+        check_number("acceptance", self.acceptance, 0, 1)
+        if self.max_devices is not None:
+            check_number("max_devices", self.max_devices, 1, whole=True)
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    where: str
+    weights: int
+    working: int
+    kv_pool: int
+    free: int
+
+
+@dataclass(frozen=True)
+class Option:
+    """Speeds are predictions, in tokens per second. A GPU with no known figures gives none."""
+
+    placement: Placement
+    gpus: tuple[int, ...]
+    """The target's, then the draft's."""
+    capacity: Capacity
+    memory: tuple[DeviceMemory, ...]
+    modes: tuple[Mode, ...]
+    """Those that the placement allows."""
+    speeds: dict[Mode, float]
+    replicas: int
+    idle_gpus: int
+    """With all replicas running."""
+
+    @property
+    def mode(self) -> Mode:
+        """The mode that this placement is for."""
+        return self.modes[-1]
+
+    @property
+    def speed(self) -> float | None:
+        return self.speeds.get(self.mode)
+
+    @property
+    def node_speed(self) -> float | None:
+        return self.speed and self.speed * self.replicas
+
+
+@dataclass(frozen=True)
+class Rejected:
+    placement: Placement
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    machine: Machine
+    demand: Demand
+    weight_bytes: int
+    """The target's, whole."""
+    options: tuple[Option, ...]
+    """Fastest first."""
+    rejected: tuple[Rejected, ...]
+
+    @property
+    def best(self) -> Option | None:
+        return self.options[0] if self.options else None
+
+    @property
+    def shortfall(self) -> str | None:
+        """What is needed, if nothing fits."""
+        if self.options:
+            return None
+        plain = [each for each in self.rejected if each.placement.draft == "none"]
+        widest = max(plain, key=lambda each: each.placement.gpus)
+        return f"Its weights are {gibibytes(self.weight_bytes)}. On {widest.placement} it {widest.reason}."
+
+
+def make_plan(
+    target: ModelConfig,
+    draft: ModelConfig | None,
+    machine: Machine,
+    demand: Demand | None = None,
+    figures: Figures | None = None,
+) -> Plan:
+    demand, figures = demand or Demand(), figures or Figures()
+    capacity = Capacity(max(demand.max_batch, demand.concurrency), demand.max_context)
+    traffic = Traffic(demand.concurrency, min(TYPICAL_CONTEXT, demand.max_context), demand.acceptance)
+    options, rejected = [], []
+    for placement in candidates(target, draft is not None, machine, demand.max_devices):
+        modes = _MODES.get(placement.draft, ("ar", "sd", "ssd"))
+        verifier, drafter = _residents(target, draft, placement)
+        widest = Strategy(modes[-1], max(DRAFT_LENGTHS), fan_out_budget=max(FAN_OUT_BUDGETS))
+        needs = memory_needs(verifier, drafter, placement, capacity, Policy.always(widest))
+        assignment = assign(placement, machine, needs)
+        if shortage := assignment.shortage(needs, needs.least_pages):
+            rejected.append(Rejected(placement, shortage))
+            continue
+        pages, replicas = min(needs.most_pages, assignment.pages(needs)), _replicas(assignment, needs)
+        option = Option(
+            placement=placement,
+            gpus=tuple(gpu.index for gpu in assignment.gpus),
+            capacity=replace(capacity, kv_pages=pages),
+            memory=_memory(assignment, needs, pages),
+            modes=modes,
+            speeds=predict(assignment, verifier, drafter, traffic, figures),
+            replicas=replicas,
+            idle_gpus=len(machine.gpus) - replicas * placement.gpus,
+        )
+        options.append(option)
+    options.sort(key=lambda option: -(option.speed or 0))
+    return Plan(machine, demand, target.shapes().weight_bytes, tuple(options), tuple(rejected))
+
+
+def _residents(
+    target: ModelConfig, draft: ModelConfig | None, placement: Placement
+) -> tuple[Resident, Resident | None]:
+    verifier = Resident(target, default_kv(placement.target, target.dtype))
+    if draft is None or placement.draft == "none":
+        return verifier, None
+    return verifier, Resident(draft, draft_kv(placement, verifier.kv, draft.dtype))
+
+
+def _memory(assignment: Assignment, needs: Needs, pages: int) -> tuple[DeviceMemory, ...]:
+    return tuple(
+        DeviceMemory(
+            use.where, use.footprint.weights, use.footprint.working, use.footprint.page * pages, use.free
+        )
+        for use in assignment.uses(needs)
+    )
+
+
+def _replicas(assignment: Assignment, needs: Needs) -> int:
+    """How many such engines the machine holds, each on devices of its own."""
+    placement, machine = assignment.placement, assignment.machine
+    most = max(1, machine.cpu.usable_cores // (placement.cores + placement.gpus))
+    for count in range(1, most):
+        host = sum(use.footprint.total(needs.least_pages) for use in assignment.uses(needs) if not use.gpu)
+        machine = replace(
+            machine,
+            gpus=tuple(gpu for gpu in machine.gpus if gpu not in assignment.gpus),
+            memory=replace(machine.memory, available=machine.memory.available - host),
+        )
+        try:
+            assignment = assign(placement, machine, needs)
+        except InputError:
+            return count
+        if assignment.shortage(needs, needs.least_pages):
+            return count
+    return most
