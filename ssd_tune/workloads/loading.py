@@ -23,10 +23,7 @@ def load_workload(workload: WorkloadSettings | str = "mixed", **overrides: objec
     else:
         settings = convert(vars(workload) | overrides, WorkloadSettings, "workload")
     paths = settings.path or tuple(_BUILT_IN / f"{name}.json" for name in settings.built_in)
-    files = [
-        [Prompt(turns, settings.chat) for turns in read_conversations(path, settings.field, settings.format)]
-        for path in paths
-    ]
+    files = [[Prompt(turns, settings.chat) for turns in read_conversations(path, settings)] for path in paths]
     search, held_out = _split(_sample(files, settings), settings.held_out)
     own_name = ", ".join(path.name for path in settings.path)
     digests = " / ".join(" ".join(prompt.digest for prompt in part) for part in (search, held_out))

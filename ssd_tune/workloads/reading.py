@@ -1,68 +1,93 @@
-"""From a workload file to its prompts. A row that cannot be used is an error, never a gap."""
+"""From a workload file to its prompts. A row that cannot be used is an error, never a silent gap."""
 
+import re
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from ssd_runtime.errors import InputError
 from ssd_tune.text_files import MIB, read_text
-from ssd_tune.workloads.conversations import FieldChooser, Turns, conversation_of
-from ssd_tune.workloads.rows import Row, RowError, csv_rows, json_rows, text_rows
-from ssd_tune.workloads.settings import Format
+from ssd_tune.workloads.conversations import Conversations, Turns
+from ssd_tune.workloads.csv_rows import csv_rows, find_header
+from ssd_tune.workloads.json_rows import json_rows
+from ssd_tune.workloads.rows import Row, RowError, text_rows
+from ssd_tune.workloads.settings import Format, WorkloadSettings
 
 MAX_BYTES = 1024 * MIB
 MAX_ROWS = 1_000_000
 MAX_PROMPT_CHARACTERS = 4_000_000
 _FORMATS: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
-_FORMATS |= {".csv": "csv", ".tsv": "csv", ".txt": "text", ".text": "text"}
+_FORMATS |= {".csv": "csv", ".tsv": "csv"}
+_EXPORT_FIRST = (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".zip", ".zst", ".bz2", ".xz", ".pkl")
+_STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
 
 
-def read_conversations(path: Path, field: str | None = None, format: Format | None = None) -> list[Turns]:
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name its files: workload.path=[A,B].", "workload.path")
-    format = format or _format_by_name(path)
-    text = read_text(path, MAX_BYTES)
-    chooser = FieldChooser(field)
+def read_conversations(path: Path, settings: WorkloadSettings) -> list[Turns]:
+    reader = Conversations(settings.field)
     conversations: list[Turns] = []
+    skipped: list[str] = []
     try:
-        if format == "csv":
-            rows = csv_rows(text, field)
-        else:
-            rows = text_rows(text) if format == "text" else json_rows(text, field)
-        for row in rows:
-            if len(conversations) == MAX_ROWS:
+        for count, row in enumerate(_rows(path, settings), 1):
+            if count > MAX_ROWS:
                 raise RowError(f"more than the limit of {MAX_ROWS:,} rows. Give a sample of them", row.line)
-            conversations.append(_conversation(row, chooser))
+            try:
+                conversations.append(_checked(reader.of(row.value)))
+            except RowError as error:
+                if not settings.skip_bad_rows:
+                    hint = ". workload.skip_bad_rows=true leaves such rows out" if conversations else ""
+                    raise RowError(f"{error}{hint}", row.line) from None
+                skipped.append(f"line {row.line}: {error}")
     except RowError as error:
         raise InputError(f"{path}, line {error.line}: {error}.", "workload.path") from None
     if not conversations:
-        raise InputError(f"{path} holds no prompts. Give a file that has some.", "workload.path")
+        cause = f"The first row is on {skipped[0]}" if skipped else "Give a file that has some"
+        raise InputError(f"{path} holds no prompts. {cause}.", "workload.path")
+    if skipped:
+        total = len(skipped) + len(conversations)
+        _warn(path, f"left out {len(skipped):,} of {total:,} rows. The first is on {skipped[0]}")
     return conversations
 
 
-def _format_by_name(path: Path) -> Format:
+def _warn(path: Path, text: str) -> None:
+    warnings.warn(f"{path}: {text}.", stacklevel=2)
+
+
+def _rows(path: Path, settings: WorkloadSettings) -> Iterator[Row]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix not in _FORMATS and path.exists():
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name its files: workload.path=[A,B].", "workload.path")
+    if suffix in _EXPORT_FIRST:
+        raise InputError(f"{path}: {suffix} files are not read. Export it as JSONL or CSV.", "workload.path")
+    text = read_text(path, MAX_BYTES)
+    match settings.format or _FORMATS.get(suffix) or _format_by_content(path, suffix, text, settings.field):
+        case "csv":
+            return csv_rows(text, settings.field, lambda message: _warn(path, message))
+        case "text":
+            return text_rows(text)
+        case _:
+            return json_rows(text, settings.field)
+
+
+def _format_by_content(path: Path, suffix: str, text: str, field: str | None) -> Format:
+    """Tables and JSON get saved as .txt, and must not be taken for prompts line by line."""
+    if _STARTS_AS_JSON.match(text):
+        return "json"
+    if field or find_header(text, None, within=1):
+        return "csv"
+    if suffix not in ("", ".txt", ".text"):
         raise InputError(
-            f"Cannot tell the format of {path} from its name. If it is JSONL, JSON, CSV or text, add "
-            "workload.format=jsonl, json, csv or text. Otherwise export it as one of those.",
+            f"Cannot tell the format of {path}. Add workload.format=jsonl, json, csv or text.",
             "workload.format",
         )
-    return _FORMATS.get(suffix, "text")  # reading reports a missing file
+    return "text"
 
 
-def _conversation(row: Row, chooser: FieldChooser) -> Turns:
+def _checked(turns: Turns) -> Turns:
+    if sum(len(content) for _, content in turns) > MAX_PROMPT_CHARACTERS:
+        raise RowError(f"the prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it")
     try:
-        turns = conversation_of(row.value, chooser)
-        size = sum(len(content) for _, content in turns)
-        if size > MAX_PROMPT_CHARACTERS:
-            raise RowError(
-                f"the prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it"
-            )
         for _, content in turns:
             content.encode()
     except UnicodeEncodeError:
-        raise RowError(
-            "the prompt holds half of a surrogate pair. Correct its \\u escape", row.line
-        ) from None
-    except RowError as error:
-        raise RowError(str(error), row.line) from None
+        raise RowError("the prompt holds half of a surrogate pair. Correct its \\u escape") from None
     return turns

@@ -19,6 +19,8 @@ class WorkloadSettings:
     """The column or key that holds the prompt, where that is ambiguous."""
     format: Format | None = None
     """The files' format, if their names do not show it."""
+    skip_bad_rows: bool = False
+    """Leave out rows that hold no usable prompt, with a warning, in place of stopping at the first."""
     max_tokens: int = 128
     """The length of each output."""
     temperature: float = 0.0

@@ -1,0 +1,114 @@
+"""The rows of a table as spreadsheets save it: any common separator, perhaps under a title."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import islice
+
+from ssd_tune.workloads.rows import PROMPT_KEYS, Row, RowError, lines_of, listed, plain_name
+
+HEADER_WITHIN_LINES = 30
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is part of the prompt
+_SEPARATOR_LINE = re.compile(r'"?sep=.?"?\s*', re.IGNORECASE)  # Excel's
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    separator: str
+    cells: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+
+def find_header(text: str, field: str | None, within: int = HEADER_WITHIN_LINES) -> Header | None:
+    """The first line that names the prompt's column. One name alone is a title if a wider header follows."""
+    wanted = {plain_name(field)} if field else set(PROMPT_KEYS)
+    headers = [
+        header
+        for header in _lines_as_headers(text, within)
+        if wanted.intersection(map(plain_name, header.names))
+    ]
+    adjoining = [each for each in headers if each.line <= headers[0].line + 2 and len(each.names) > 1]
+    return next(iter(adjoining or headers), None)
+
+
+def _lines_as_headers(text: str, within: int) -> Iterator[Header]:
+    for number, line in enumerate(islice(lines_of(text), within), 1):
+        if line.strip() and not _SEPARATOR_LINE.fullmatch(line):
+            splits = []
+            for separator in _NO_SEPARATOR + _SEPARATORS:
+                with suppress(csv.Error):
+                    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                    splits.append(Header(number, separator, cells))
+            if splits:
+                yield max(splits, key=lambda header: len(header.cells))
+
+
+def csv_rows(text: str, field: str | None, warn: Callable[[str], None]) -> Iterator[Row]:
+    if not text.strip():
+        return
+    header = find_header(text, field)
+    if header is None:
+        raise _no_header(text, field)
+    lines = lines_of(text)
+    above = [line for line in islice(lines, header.line - 1) if not _SEPARATOR_LINE.fullmatch(line)]
+    if any(line.strip(_SEPARATORS + ' "\n') for line in above):
+        warn(f"the header is on line {header.line}; what stands above it was read as a title, not as prompts")
+    typed_header = next(lines)
+    padded = header.separator + " " in typed_header or any(cell != cell.strip() for cell in header.cells)
+    names = [cell.strip() for cell in header.cells]
+    while not names[-1]:
+        names.pop()
+    used = {plain_name(field)} if field else set(PROMPT_KEYS)
+    if twice := [name for name in names if plain_name(name) in used and names.count(name) > 1]:
+        raise RowError(f"two columns are named {twice[0]!r}. Rename one", header.line)
+    for line, cells in _records(lines, header, padded):
+        if [plain_name(cell) for cell in cells[: len(names)] if len(cell) < 100] == list(
+            map(plain_name, names)
+        ):
+            continue  # files that were joined repeat their header
+        if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
+            raise RowError(
+                f"the row has {len(cells)} cell{'s' * (len(cells) != 1)}, but the header has {len(names)}. "
+                f"Complete or remove it, and put double quotes around text that holds {header.separator!r}",
+                line,
+            )
+        yield Row(line, dict(zip(names, cells, strict=False)))
+
+
+def _records(lines: Iterator[str], header: Header, padded: bool) -> Iterator[tuple[int, list[str]]]:
+    """The records below the header that are not blank, and the line on which each starts."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2**30))  # the prompt's own limit has a better message
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=padded, strict=True)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, [cell.strip() for cell in cells] if padded else cells
+            line = header.line + reader.line_num + 1
+    except csv.Error:
+        raise RowError(
+            'a quote is not closed where its cell ends. Write a quote in text as ""', line
+        ) from None
+
+
+def _no_header(text: str, field: str | None) -> RowError:
+    lines = list(_lines_as_headers(text, HEADER_WITHIN_LINES))
+    likeliest = max(lines, key=lambda header: len(header.cells), default=Header(1, ",", []))
+    found = f"The columns seem to be {listed(likeliest.names)}."
+    if field:
+        close = get_close_matches(field, likeliest.names, n=1)
+        hint = f"Did you mean {close[0]!r}? " if close else ""
+        return RowError(f"no column is named {field!r}. {hint}{found} Correct workload.field", likeliest.line)
+    return RowError(
+        f"no column has a name such as 'prompt' or 'question'. {found} Add workload.field=NAME or a header "
+        "row; for one prompt on each line, add workload.format=text",
+        likeliest.line,
+    )
