@@ -1,0 +1,101 @@
+"""`ssd-tune serve`: an OpenAI-compatible server."""
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from ssd_runtime import InputError
+from ssd_runtime.spec import Options
+from ssd_runtime.validation import check_number
+from ssd_tune.api_key import read_api_key
+from ssd_tune.cli.config_settings import EngineSettings
+from ssd_tune.cli.terminal import Terminal
+from ssd_tune.serve.limits import Limits
+from ssd_tune.serve.listener import is_loopback, listen, url_of
+from ssd_tune.settings import Duration
+
+logger = logging.getLogger(__name__)
+_KEY_VARIABLE = "SSD_TUNE_API_KEY"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(EngineSettings):
+    host: str = "127.0.0.1"
+    """The address to listen on. 0.0.0.0 opens the server to the network."""
+    port: int = 8000
+    """0 takes any free port."""
+    served_name: str | None = None
+    """The model's name in the API. By default, the target's."""
+    api_key_file: Path | None = None
+    """A file with the key that clients must send. By default, $SSD_TUNE_API_KEY if it is set."""
+    max_queue: int = 256
+    """Completions that may wait for a place in the batch. Past it the answer is 429."""
+    max_n: int = Limits.max_n
+    """Completions in one request: n times the number of prompts. Past it the answer is 400."""
+    max_body_bytes: int = Limits.max_body_bytes
+    """The largest request. Past it the answer is 413."""
+    prefix_cache: bool = Options.prefix_cache
+    """Reuse the work on a prompt's start for later prompts that share it."""
+    drain_timeout: Duration = Duration(Limits.drain_timeout)  # noqa: RUF009
+    """How long requests in flight may go on after SIGTERM."""
+    draft_timeout: Duration = Duration(Options.draft_timeout)  # noqa: RUF009
+    """The silence after which the draft worker is replaced."""
+    rank_timeout: Duration = Duration(Options.rank_timeout)  # noqa: RUF009
+    """The wait for another target rank after which the engine fails."""
+
+    def __post_init__(self) -> None:
+        check_number("max_queue", self.max_queue, 1, whole=True)
+        check_number("draft_timeout", self.draft_timeout, 0, above=True)
+        check_number("rank_timeout", self.rank_timeout, 0, above=True)
+
+
+def run(settings: Settings, terminal: Terminal) -> int:
+    _require_extra()
+    import asyncio
+
+    from ssd_runtime.async_engine import AsyncEngine
+    from ssd_tune.serve.server import Server
+
+    # A request that could not fit even an empty queue gets a 400, since a 429 would invite it back.
+    limits = Limits(settings.max_body_bytes, min(settings.max_n, settings.max_queue), settings.drain_timeout)
+    api_key = read_api_key(settings.api_key_file, _KEY_VARIABLE)
+    options = ("max_queue", "prefix_cache", "draft_timeout", "rank_timeout")
+    with listen(settings.host, settings.port) as listener:
+        url = url_of(listener)
+        _log_with_times()
+        if api_key is None and not is_loopback(listener):
+            logger.warning("Anyone who can reach %s may use it. Set api_key_file= or %s.", url, _KEY_VARIABLE)
+        logger.info("Listening on %s; loading the models.", url)
+        engine = AsyncEngine(
+            partial(settings.open_engine, **{key: getattr(settings, key) for key in options})
+        )
+
+        def announce() -> None:
+            loaded = engine.engine
+            if loaded.tokenizer is None:
+                raise InputError(f"{loaded.spec.target.name} has no tokenizer. Serve a model that has one.")
+            name = settings.served_name or loaded.spec.target.name
+            terminal.stream(f"Serving {name} at {url}/v1\n")
+            terminal.document({"url": f"{url}/v1", "model": name, "digest": loaded.digest})
+
+        server = Server(engine, limits, settings.served_name, api_key)
+        asyncio.run(server.serve_until_drained(listener, announce))
+    return 0
+
+
+def _require_extra() -> None:
+    missing = [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]
+    if missing:
+        raise InputError(
+            f"The server needs {', '.join(missing)}. Install the serve extra: pip install 'ssd-tune[serve]'."
+        )
+
+
+def _log_with_times() -> None:
+    """Other commands show each warning once. A server's log needs every one, and when it came."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for package in ("ssd_kernels", "ssd_runtime", "ssd_tune"):
+        logging.getLogger(package).handlers.clear()
+        logging.getLogger(package).setLevel(logging.INFO)

@@ -1,0 +1,126 @@
+"""The endpoints under /v1."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+
+from ssd_runtime.async_engine import AsyncEngine
+from ssd_runtime.checkpoint.tokenizer import Tokenizer
+from ssd_tune.serve.answer import Answer
+from ssd_tune.serve.bodies import Body, ChatBody, CompletionBody
+from ssd_tune.serve.errors import ApiError
+from ssd_tune.serve.limits import Limits
+from ssd_tune.serve.metrics import Metrics
+from ssd_tune.serve.replies import ChatReply, CompletionReply, Json, Reply, ServedModel
+
+_Body = TypeVar("_Body", bound=Body)
+
+
+class Api:
+    def __init__(
+        self, engine: AsyncEngine, served_name: str | None, limits: Limits, metrics: Metrics
+    ) -> None:
+        self._engine, self._served_name, self._limits, self._metrics = engine, served_name, limits, metrics
+        self._created = int(time.time())
+
+    async def models(self) -> Response:
+        return JSONResponse({"object": "list", "data": [self._card(None)]})
+
+    async def model(self, name: str) -> Response:
+        return JSONResponse(self._card(name))
+
+    async def completions(self, request: Request) -> Response:
+        body = await self._read(request, CompletionBody)
+        model, tokenizer = self._model(body.model), self._tokenizer
+        self._check_count(body, len(body.prompts))
+        prompts = []
+        for prompt in body.prompts:
+            ids = await asyncio.to_thread(tokenizer.encode, prompt) if isinstance(prompt, str) else prompt
+            self._check_length(body, "prompt", ids)
+            prompts.append(ids)
+        echoes = [""] * len(prompts)
+        if body.echo:
+            echoes = [self._spell(prompt) for prompt in body.prompts]
+        return await self._answer(body, prompts, CompletionReply(model, body, sum(map(len, prompts)), echoes))
+
+    async def chat(self, request: Request) -> Response:
+        body = await self._read(request, ChatBody)
+        model = self._model(body.model)
+        self._check_count(body, 1)
+        (prompt,) = await self._engine.chat_prompts(body.conversation, body.chat_template_kwargs)
+        self._check_length(body, "messages", prompt)
+        return await self._answer(body, [prompt], ChatReply(model, body, len(prompt)))
+
+    async def _answer(self, body: Body, prompts: Sequence[list[int]], reply: Reply) -> Response:
+        each_choice = [prompt for prompt in prompts for _ in range(body.n)]
+        generation = await self._engine.submit(each_choice, body.sampling() * len(prompts))
+        return Answer(generation, body, reply, self._metrics)
+
+    async def _read(self, request: Request, kind: type[_Body]) -> _Body:
+        limit = self._limits.max_body_bytes
+        too_large = ApiError(413, f"The body is over the limit of {limit} bytes.", code="body_too_large")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        data = bytearray()
+        try:
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > limit:
+                    raise too_large
+        except ClientDisconnect:
+            raise ApiError(400, "The body was cut off.") from None
+        return await asyncio.to_thread(kind.parse, bytes(data))
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        if not self._engine.loaded:
+            raise ApiError(503, "The model is still loading. Wait for /ready.", code="loading")
+        if (tokenizer := self._engine.engine.tokenizer) is None:
+            raise ApiError(503, "The model has random weights, and cannot be served.")
+        return tokenizer
+
+    def _model(self, asked: str | None) -> ServedModel:
+        token_bytes, engine = self._tokenizer.token_bytes, self._engine.engine
+        name = self._served_name or engine.spec.target.name
+        if asked not in (None, name):
+            raise ApiError(
+                404, f"This server has the model {name!r}, not {asked!r}.", "model", "model_not_found"
+            )
+        return ServedModel(name, engine.digest, token_bytes)
+
+    def _card(self, asked: str | None) -> Json:
+        return {
+            "id": self._model(asked).name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "ssd-tune",
+            "max_model_len": self._engine.engine.max_context,
+        }
+
+    def _spell(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        # An id that is no token cannot be decoded; the engine refuses it by name a moment later.
+        return self._tokenizer.decode([token for token in prompt if 0 <= token < 2**31])
+
+    def _check_count(self, body: Body, prompts: int) -> None:
+        if body.n * prompts > self._limits.max_n:
+            message = (
+                f"n times the number of prompts is {body.n * prompts}; the limit is {self._limits.max_n}."
+            )
+            raise ApiError(400, f"{message} Send several requests.", "n" if body.n > 1 else "prompt")
+
+    def _check_length(self, body: Body, param: str, prompt: Sequence[int]) -> None:
+        context = self._engine.engine.max_context
+        cap_name, cap = body.cap
+        room = context - len(prompt)
+        if room < (cap or 1):
+            remedy = f"Shorten {param}" + (
+                f", or lower {cap_name} from {cap} to {room}." if room > 0 else "."
+            )
+            message = f"The context holds {context} tokens, and the prompt has {len(prompt)}. {remedy}"
+            raise ApiError(400, message, cap_name if room > 0 else param, "context_length_exceeded")

@@ -1,0 +1,227 @@
+"""Request bodies. A field is honoured, or is known to change no answer, or is refused by name."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import fields
+from difflib import get_close_matches
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from ssd_runtime.sampling_params import MAX_LOGPROBS, SamplingParams
+from ssd_tune.serve.errors import ApiError
+from ssd_tune.serve.limits import MAX_STOP_CHARACTERS, MAX_STOPS
+
+_Ids = Annotated[list[int], FailFast()]
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+_Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+_Count = Annotated[int, Field(ge=1)]
+_UNIONS = {
+    "prompt": "a string, a list of strings, a list of token ids, or a list of such lists",
+    "stop": f"a string of 1 to {MAX_STOP_CHARACTERS} characters, or a list of up to {MAX_STOPS} of them",
+}
+_NOT_TEMPLATE_VARIABLES = {"chat_template", "tokenize"}  # transformers would read these as arguments
+
+
+def _unsupported(param: str, remedy: str = "Leave it out.") -> ApiError:
+    return ApiError(400, f"This server cannot honour {param}. {remedy}", param, "unsupported_parameter")
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
+    labels: ClassVar[frozenset[str]] = frozenset()
+    """OpenAI's fields that change no answer."""
+    harmless: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    """OpenAI's fields that we do not implement, each with the values that ask for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sift(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept = {}
+        for name, value in given.items():
+            if value is None or name in cls.labels or value in cls.harmless.get(name, ()):
+                continue
+            if name not in cls.model_fields:
+                close = name not in cls.harmless and get_close_matches(name[:64], cls.model_fields, 1, 0.8)
+                raise _unsupported(name, f"Did you mean {close[0]}?" if close else "Leave it out.")
+            kept[name] = value
+        return kept
+
+
+class StreamOptions(_Object):
+    harmless = {"include_obfuscation": (False,)}
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Body(_Object):
+    """What both endpoints take. The fields from `top_k` on are vLLM's additions."""
+
+    model: str | None = None
+    n: _Count = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: _Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    seed: int | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS), FailFast()] | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop_token_ids: Annotated[_Ids, Field(max_length=MAX_STOPS)] | None = None
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            document = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+        if not isinstance(document, dict):
+            raise ApiError(400, "The body must be a JSON object.")
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+            name, *path = first["loc"]
+            if name in _UNIONS:
+                raise ApiError(400, f"{name} must be {_UNIONS[str(name)]}.", str(name)) from None
+            param = str(name) + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+            raise ApiError(400, f"{param}: {first['msg']}.", param) from None
+
+    @property
+    def cap(self) -> tuple[str, int | None]:
+        """The field that limits the output's length, and its value."""
+        return "max_tokens", self.max_tokens
+
+    @property
+    def alternatives(self) -> int | None:
+        """Logprobs to report beside each token's own; None for no logprobs at all."""
+        raise NotImplementedError
+
+    def sampling(self) -> list[SamplingParams]:
+        """One for each of the `n` completions. The first keeps the request's seed, as the library would."""
+        shared = {each.name: getattr(self, each.name) for each in fields(SamplingParams)}
+        shared |= {"max_tokens": self.cap[1], "logprobs": self.alternatives}
+        if self.top_p == 0:  # OpenAI allows it, and it leaves the likeliest token alone
+            shared |= {"top_p": 1.0, "top_k": 1}
+        return [SamplingParams(**shared | {"seed": self._seed(choice)}) for choice in range(self.n)]
+
+    def _seed(self, choice: int) -> int | None:
+        """Hashed, since with seed + choice the requests with neighbouring seeds would share completions."""
+        if self.seed is None or choice == 0:
+            return self.seed
+        return int.from_bytes(hashlib.sha256(f"{self.seed}/{choice}".encode()).digest()[:7])
+
+
+class CompletionBody(Body):
+    labels = frozenset({"user"})
+    harmless = {"logit_bias": ({},), "suffix": ("",)}
+
+    prompt: str | _Ids | Annotated[list[str], FailFast()] | Annotated[list[_Ids], FailFast()]
+    max_tokens: _Count = 16
+    logprobs: _Alternatives | None = None
+    echo: bool = False
+    best_of: int | None = None
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise _unsupported("best_of", "Ask for n completions with logprobs, and choose among them.")
+        if self.echo and self.logprobs is not None:
+            raise _unsupported("echo", "It keeps no logprobs for the prompt: leave out echo or logprobs.")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        given: Any = self.prompt
+        return [given] if isinstance(given, str) or not given or isinstance(given[0], int) else list(given)
+
+
+class Message(_Object):
+    harmless = {
+        "annotations": ([],),
+        "tool_calls": ([],),
+        **dict.fromkeys(("audio", "function_call", "tool_call_id"), ()),
+    }
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Any = None
+    refusal: str | None = None
+    name: str | None = None
+
+    def for_template(self, param: str) -> dict[str, str]:
+        """Chat templates know `developer` as `system`, and take one string for the content."""
+        content = self.refusal if self.content is None else self.content
+        if isinstance(content, list):
+            content = "\n".join(_part_text(part, f"{param}.content[{i}]") for i, part in enumerate(content))
+        if not isinstance(content, str):
+            raise ApiError(400, f"{param}.content must be a string or a list of parts.", f"{param}.content")
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
+
+
+def _part_text(part: object, param: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": str(kind)} if kind not in ("text", "refusal"):
+            raise _unsupported(param, f"The model reads text only, not {kind}.")
+    raise ApiError(400, f'{param} must look like {{"type": "text", "text": "..."}}.', param)
+
+
+class ChatBody(Body):
+    labels = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"})
+    harmless = {
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "logit_bias": ({},),
+        "modalities": (["text"],),
+        "response_format": ({"type": "text"},),
+        "service_tier": ("auto", "default"),
+        "store": (False,),
+        "tool_choice": ("none", "auto"),
+        "tools": ([],),
+    }
+
+    messages: Annotated[list[Message], Field(min_length=1), FailFast()]
+    max_completion_tokens: _Count | None = None
+    logprobs: bool = False
+    top_logprobs: _Alternatives = 0
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs set to true.", "top_logprobs")
+        for name in _NOT_TEMPLATE_VARIABLES.intersection(self.chat_template_kwargs):
+            raise _unsupported(f"chat_template_kwargs.{name}")
+        return self
+
+    @property
+    def cap(self) -> tuple[str, int | None]:
+        return (
+            ("max_completion_tokens", self.max_completion_tokens)
+            if self.max_completion_tokens
+            else super().cap
+        )
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def conversation(self) -> list[dict[str, str]]:
+        return [message.for_template(f"messages[{i}]") for i, message in enumerate(self.messages)]

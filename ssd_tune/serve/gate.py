@@ -1,0 +1,55 @@
+"""What stands before the API: the key, and the count of requests in flight that a drain waits for."""
+
+import hmac
+from dataclasses import dataclass
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ssd_tune.serve.errors import ApiError
+from ssd_tune.serve.metrics import Metrics
+
+_PROBES = ("/health", "/ready", "/metrics")
+_CLIENT_LEFT = 499
+
+
+@dataclass
+class Traffic:
+    draining: bool = False
+    in_flight: int = 0
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, api_key: str | None, traffic: Traffic, metrics: Metrics) -> None:
+        self._app, self._api_key, self._traffic, self._metrics = app, api_key, traffic, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in _PROBES:
+            await self._app(scope, receive, send)
+            return
+        status = _CLIENT_LEFT
+
+        async def note_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        refusal = self._refusal(scope)
+        self._traffic.in_flight += 1
+        try:
+            await (refusal.response if refusal else self._app)(scope, receive, note_status)
+        except Exception:
+            status = 500
+            raise
+        finally:
+            self._traffic.in_flight -= 1
+            self._metrics.count_response(status)
+
+    def _refusal(self, scope: Scope) -> ApiError | None:
+        if self._api_key is not None:
+            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(key.strip(), self._api_key.encode()):
+                message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+                return ApiError(401, message, code="invalid_api_key")
+        if self._traffic.draining:
+            return ApiError(503, "The server is shutting down. Try another.", code="draining")
+        return None
