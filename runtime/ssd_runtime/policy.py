@@ -90,7 +90,7 @@ class Strategy:
 
 
 def _apportion(total: int, weights: list[float]) -> tuple[int, ...]:
-    """Whole shares in proportion to the weights, by largest remainder. Ties go to the last, then the first."""
+    """Whole shares by weight, rounded by largest remainder. Ties go to the last, then the first."""
     shares = [total * weight / sum(weights) for weight in weights]
     counts = [int(share) for share in shares]
     order = sorted(range(len(shares)), key=lambda k: (counts[k] - shares[k], (k + 1) % len(shares)))

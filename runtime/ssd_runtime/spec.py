@@ -1,5 +1,6 @@
 """Everything that defines an engine. A frozen file is a spec with its provenance and evidence."""
 
+import os
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -100,3 +101,11 @@ class Options:
     """Seconds that a step may wait for another rank before the engine fails."""
     load_timeout: float = 1800.0
     tuned_range: TunedRange | None = None
+
+    def __post_init__(self) -> None:
+        if self.cache_dir is not None:
+            object.__setattr__(self, "cache_dir", os.fspath(self.cache_dir))
+        if self.max_queue is not None:
+            check_number("max_queue", self.max_queue, 0, whole=True)
+        for name in ("draft_timeout", "rank_timeout", "load_timeout"):
+            check_number(name, getattr(self, name), 0, 10**6, above=True)

@@ -1,0 +1,163 @@
+"""The decode loop that AR, SD and SSD share. They differ only in what the draft proposes."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from ssd_runtime.drafting.proposal import Proposal
+from ssd_runtime.drafting.speculation import Speculation
+from ssd_runtime.drift import DriftWatch
+from ssd_runtime.errors import EngineError
+from ssd_runtime.logprobs import token_logprobs
+from ssd_runtime.outputs import Delta, Round
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.scheduling.request import Request
+from ssd_runtime.scheduling.scheduler import Scheduler
+from ssd_runtime.steps.segment import Segment
+from ssd_runtime.steps.target import TargetRunner
+from ssd_runtime.timeline import Timeline
+
+log = logging.getLogger(__name__)
+_PLAIN, _NOTHING = Strategy("ar"), Proposal(())
+
+
+def count_accepted(drafted: Sequence[int], chosen: Sequence[int]) -> int:
+    """A drafted token stands while the target chose it too. The target's next token is the bonus."""
+    return next((depth for depth, token in enumerate(drafted) if token != chosen[depth]), len(drafted))
+
+
+class Decoder:
+    def __init__(
+        self,
+        target: TargetRunner,
+        speculation: Speculation | None,
+        scheduler: Scheduler,
+        policy: Policy,
+        timeline: Timeline,
+        drift: DriftWatch,
+    ) -> None:
+        self.policy = policy
+        self.counts: Counter[str] = Counter()
+        self._target, self._speculation, self._scheduler = target, speculation, scheduler
+        self._timeline, self._drift = timeline, drift
+        self._outbox: list[tuple[Request, Delta | EngineError]] = []
+
+    def prefill(self) -> None:
+        """One chunk of one prompt, so that running requests never wait for more."""
+        request = self._scheduler.next_prefill()
+        if request is None:
+            return
+        segment = request.segment(request.computed, request.computed + self._scheduler.prefill_chunk)
+        if self._speculation and self.policy.at(len(self._scheduler.running)).lookahead:
+            self._speculation.catch_up(request, segment.end)
+        with self._timeline.span("target", "prefill", tokens=len(segment.tokens)):
+            token = self._target.prefill(segment)
+        request.computed = segment.end
+        if segment.end < len(request.tokens):
+            self._scheduler.publish(request)
+            return
+        request.decoding = True
+        self._append(request, 0, [token], 1)
+        if request.transcript.first_token_time is None:
+            request.transcript.first_token_time = time.perf_counter()
+            self.counts.update(prompt_tokens=segment.end, cached_tokens=request.cached_tokens)
+        else:
+            request.transcript.rounds.append(Round(time.perf_counter(), 1, 0, 0, None))
+        self._report(request)
+
+    def decode(self) -> None:
+        """One round for every request that has been prefilled."""
+        batch = self._scheduler.next_batch()
+        if not batch:
+            return
+        strategy = self.policy.at(len(batch))
+        offered = self._speculation.propose(batch, strategy) if self._speculation else {}
+        proposals = [offered.get(request, _NOTHING) for request in batch]
+        segments = [
+            Segment(
+                [request.tokens[-1], *proposal.tokens],
+                request.computed,
+                request.block_table,
+                request.settings,
+            )
+            for request, proposal in zip(batch, proposals, strict=True)
+        ]
+        q = {index: proposal.q for index, proposal in enumerate(proposals) if proposal.q is not None}
+        with self._timeline.span("target", "verify" if offered else "decode", requests=len(batch)):
+            verdicts = self._target.verify(segments, strategy if offered else _PLAIN, q)
+
+        now, load = time.perf_counter(), len(self._scheduler.running) + len(self._scheduler.waiting)
+        rounds = []
+        for index, (request, proposal, chosen) in enumerate(zip(batch, proposals, verdicts, strict=True)):
+            accepted = count_accepted(proposal.tokens, chosen)
+            kept = self._append(request, index, chosen[: accepted + 1], len(chosen))
+            drafted = len(proposal.tokens) if kept > accepted else kept  # nothing counts past the end
+            rounds.append(Round(now, kept, drafted, min(accepted, kept), proposal.hit))
+            request.transcript.rounds.append(rounds[-1])
+            request.computed += kept
+            if self._speculation:
+                self._speculation.settle(request, strategy if proposal.tokens else _PLAIN, kept - 1)
+            self._report(request)
+        self._tally(rounds, load)
+
+    def cancel(self, request: Request) -> None:
+        if self._scheduler.remove(request):
+            request.transcript.finish("cancelled")
+            self._post(request)
+
+    def fail_all(self, error: EngineError) -> None:
+        for request in [*self._scheduler.running, *self._scheduler.waiting]:
+            self._scheduler.remove(request)
+            self._outbox.append((request, error))
+
+    def deliver(self) -> None:
+        """Hand callers what has happened since the last call."""
+        while self._outbox:
+            events, self._outbox = self._outbox, []
+            for request, event in events:
+                try:
+                    request.deliver(event)
+                except Exception as error:
+                    log.warning("A request is dropped because its receiver raised %r.", error)
+                    self._scheduler.remove(request)
+
+    def _append(self, request: Request, index: int, tokens: Sequence[int], rows: int) -> int:
+        """Add tokens until the output ends, and return how many that was."""
+        transcript, alternatives = request.transcript, request.transcript.alternatives
+        logits = () if alternatives is None else self._target.logits(index, rows)
+        kept = 0
+        while kept < len(tokens) and transcript.finish_reason is None:
+            token = tokens[kept]
+            transcript.push(
+                token, None if alternatives is None else token_logprobs(logits[kept], token, alternatives)
+            )
+            request.tokens.append(token)
+            kept += 1
+        self.counts["generated_tokens"] += kept
+        return kept
+
+    def _report(self, request: Request) -> None:
+        self._scheduler.publish(request)
+        if request.transcript.finish_reason:
+            self._scheduler.remove(request)
+        self._post(request)
+
+    def _post(self, request: Request) -> None:
+        transcript = request.transcript
+        output = transcript.output(
+            request.tokens, request.arrival, request.cached_tokens, request.preemptions
+        )
+        self._outbox.append((request, transcript.take_delta(output)))
+
+    def _tally(self, rounds: Sequence[Round], load: int) -> None:
+        accepted = sum(each.accepted for each in rounds)
+        self.counts.update(
+            steps=1,
+            rounds=len(rounds),
+            drafted=sum(each.drafted for each in rounds),
+            accepted=accepted,
+            cache_lookups=sum(each.hit is not None for each in rounds),
+            cache_hits=sum(each.hit is True for each in rounds),
+        )
+        self._drift.observe(load, accepted, sum(each.accepted < each.drafted for each in rounds))

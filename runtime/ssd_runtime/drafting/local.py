@@ -1,0 +1,104 @@
+"""The draft model with a proposer for each strategy, in the calling process."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ssd_kernels.backend import Backend
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.drafting.proposal import Proposal, Query
+from ssd_runtime.drafting.sd import SdProposer
+from ssd_runtime.drafting.ssd import SsdProposer
+from ssd_runtime.errors import InputError
+from ssd_runtime.hardware.defaults import default_numerics
+from ssd_runtime.models.forward import LoadedModel, Model
+from ssd_runtime.models.kv_cache import KVCache
+from ssd_runtime.models.tiling import Tiling
+from ssd_runtime.placement import Device
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
+from ssd_runtime.steps.buckets import batch_ranges, bucket, buckets, draft_chunk
+from ssd_runtime.steps.inputs import StepInputs
+from ssd_runtime.steps.loading import load_model, open_device
+from ssd_runtime.steps.memory import draft_rows, scratch_slots
+from ssd_runtime.steps.segment import Segment
+from ssd_runtime.timeline import Timeline
+
+PROPOSERS = {"sd": SdProposer, "ssd": SsdProposer}
+
+
+def _source(spec: EngineSpec) -> ModelSource:
+    if spec.draft is None:
+        raise InputError("This spec has no draft model. Give one.", "draft")
+    return spec.draft
+
+
+def open_draft_device(spec: EngineSpec, device: Device, options: Options) -> Backend:
+    """For a draft with a device of its own. It cannot change the output, so any order of sums will do."""
+    numerics = spec.numerics
+    if (device.name == "cpu") != (spec.placement.target == "cpu"):
+        numerics = default_numerics(device.name, read_config(_source(spec)).dtype)
+    return open_device(replace(numerics, deterministic=False), device, options)
+
+
+def load_draft(spec: EngineSpec, backend: Backend) -> LoadedModel:
+    return load_model(_source(spec), backend, spec.capacity, vocabulary=read_config(spec.target).vocabulary)
+
+
+class PrefillStep:
+    def __init__(self, model: Model, capacity: Capacity, width: int) -> None:
+        self._model = model
+        self.inputs = StepInputs(model.backend, capacity, 1, width)
+        self.replay = model.backend.capture(self._run)
+
+    def _run(self) -> None:
+        self._model.forward(self.inputs.tokens, self.inputs.rows)
+
+
+class LocalDraft:
+    """Its KV lies under the same page numbers as the target's, followed by the branches' scratch slots."""
+
+    ready = True
+    restarts = 0
+
+    def __init__(self, loaded: LoadedModel, spec: EngineSpec, timeline: Timeline) -> None:
+        self._loaded, self._capacity, self._timeline = loaded, spec.capacity, timeline
+        self._cache: KVCache | None = None
+        self.configure(spec.policy, spec.tiles)
+
+    def configure(self, policy: Policy, tiles: Tiles) -> None:
+        loaded, capacity, chunk = self._loaded, self._capacity, draft_chunk(self._capacity)
+        tiling = Tiling(loaded.backend, loaded.weights.shapes, tiles.draft)
+        cache, rows = self._cache_with(scratch_slots(policy, capacity)), draft_rows(policy, capacity)
+        model = Model(loaded, cache, tiling, max(rows, chunk), rows)
+        self.proposers = {
+            strategy: PROPOSERS[strategy.mode](model, strategy, capacity, largest, self._timeline)
+            for strategy, (_, largest) in batch_ranges(policy, capacity).items()
+            if strategy.lookahead
+        }
+        self._prefills = {
+            width: PrefillStep(model, capacity, width) for width in reversed(buckets(chunk, chunk))
+        }
+
+    def prefill(self, segment: Segment) -> None:
+        with self._timeline.span("draft", "prefill", tokens=len(segment.tokens)):
+            step = self._prefills[bucket(len(segment.tokens), draft_chunk(self._capacity))]
+            step.inputs.fill([segment])
+            step.replay()
+
+    def propose(self, queries: Sequence[Query], strategy: Strategy) -> Sequence[Proposal]:
+        return self.proposers[strategy].propose(queries)
+
+    def poll(self) -> None:
+        """It lives and dies with the engine."""
+
+    def close(self) -> None:
+        """Its back end is the target's."""
+
+    def _cache_with(self, scratch: int) -> KVCache:
+        paged, old = self._capacity.kv_pages * self._capacity.page_size, self._cache
+        if old is not None and old.slots >= paged + scratch:
+            return old
+        self._cache = KVCache(self._loaded.backend, self._loaded.weights.shapes, paged + scratch)
+        if old is not None:
+            self._cache.copy_from(old, paged)
+        return self._cache

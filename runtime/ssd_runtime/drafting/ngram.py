@@ -1,0 +1,24 @@
+"""The `ngram` fallback: propose what followed the last time that the text ended as it does now."""
+
+from collections.abc import Sequence
+
+_LONGEST = 3
+
+
+class NgramIndex:
+    """For one text that only grows."""
+
+    def __init__(self) -> None:
+        self._follows: dict[tuple[int, ...], int] = {}  # n-gram -> where its latest continuation starts
+        self._indexed = 1
+
+    def propose(self, tokens: Sequence[int], count: int) -> list[int]:
+        """Always `count` tokens, since steps have a fixed shape. With no match, the last token repeats."""
+        for position in range(self._indexed, len(tokens)):
+            for size in range(1, min(_LONGEST, position) + 1):
+                self._follows[tuple(tokens[position - size : position])] = position
+        self._indexed = len(tokens)
+        matches = (self._follows.get(tuple(tokens[-size:])) for size in range(_LONGEST, 0, -1))
+        start = next((match for match in matches if match), len(tokens) - 1)
+        period = len(tokens) - start
+        return [tokens[start + step % period] for step in range(count)]

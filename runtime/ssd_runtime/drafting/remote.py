@@ -1,0 +1,140 @@
+"""The engine's end of the draft worker. A worker that dies or stalls is replaced in the background."""
+
+import json
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+from ssd_runtime.drafting.proposal import Proposal, Query
+from ssd_runtime.drafting.wire import Kind, decode_proposal, encode_query
+from ssd_runtime.errors import EngineError, InputError
+from ssd_runtime.placement import Device
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.steps.segment import Segment
+from ssd_runtime.timeline import Span
+from ssd_runtime.workers.link import LinkError, Message
+from ssd_runtime.workers.messages import from_json, to_json
+from ssd_runtime.workers.process import WorkerProcess
+
+log = logging.getLogger(__name__)
+_LONGEST_PAUSE = 60.0  # seconds between restarts of a worker that keeps failing
+
+
+class RemoteDraft:
+    def __init__(self, spec: EngineSpec, device: Device, options: Options) -> None:
+        """Starts the worker, which loads while the caller does. Call `await_ready` next."""
+        self._spec, self._device, self._options = spec, device, options
+        self.ready, self.restarts = False, 0
+        self._pause = 0.0
+        self._worker: WorkerProcess | None = None
+        self._start()
+
+    @property
+    def pid(self) -> int | None:
+        return worker.pid if (worker := self._worker) else None
+
+    def await_ready(self) -> None:
+        try:
+            self._expect(Kind.READY, self._options.load_timeout)
+        except LinkError as error:
+            raise EngineError(f'{error} Check its memory and device, or load with mode="ar".') from None
+        self.ready = True
+
+    def poll(self) -> None:
+        with self._surviving():
+            if self._worker is None and time.monotonic() >= self._since + self._pause:
+                self._start()
+            while self._worker and self._worker.link.readable():
+                if self._worker.receive(self._options.draft_timeout).kind == Kind.READY:
+                    self.ready = True
+                    log.warning("The draft worker is back (pid %d). Speculation resumes.", self._worker.pid)
+            if (
+                self._worker
+                and not self.ready
+                and time.monotonic() > self._since + self._options.load_timeout
+            ):
+                raise EngineError("The draft worker did not finish loading.")
+
+    def configure(self, policy: Policy, tiles: Tiles) -> None:
+        self._spec = replace(self._spec, policy=policy, tiles=tiles)
+        self.poll()
+        if self.ready:
+            self._send(Kind.CONFIGURE, _encoded([policy, tiles]))
+        else:
+            self.close()
+            self._start()
+        try:
+            self.await_ready()
+        except (EngineError, InputError):
+            self._discard()
+            raise
+
+    def prefill(self, segment: Segment) -> None:
+        with self._surviving():
+            self._send(Kind.PREFILL, segment.to_bytes())
+
+    def propose(self, queries: Sequence[Query], strategy: Strategy) -> Sequence[Proposal] | None:
+        entry = [each.strategy for each in self._spec.policy.entries].index(strategy)
+        with self._surviving():
+            self._send(Kind.PROPOSE, b"%d" % entry, *chain.from_iterable(map(encode_query, queries)))
+            parts = self._expect(Kind.PROPOSALS, self._options.draft_timeout).parts
+            return list(map(decode_proposal, parts[::2], parts[1::2]))
+        return None
+
+    def record(self, on: bool) -> list[Span]:
+        """Start or stop the worker's timeline, and take what it holds."""
+        with self._surviving():
+            if self.ready:
+                self._send(Kind.RECORD, _encoded(on))
+                spans = self._expect(Kind.RECORD, self._options.draft_timeout).json()
+                return [from_json(Span, span) for span in spans]
+        return []
+
+    def close(self) -> None:
+        worker, self._worker, self.ready = self._worker, None, False
+        if worker:
+            worker.kill()
+
+    def _start(self) -> None:
+        self._since = time.monotonic()
+        cores = self._device.cores if self._device.pin else ()
+        self._worker = WorkerProcess("ssd_runtime.drafting.worker", "draft worker", cores)
+        start = _encoded([self._spec, self._device, self._options])
+        self._worker.send(Kind.LOAD, start, timeout=self._options.load_timeout)
+
+    def _live_worker(self) -> WorkerProcess:
+        if self._worker is None:
+            raise EngineError("The draft worker is not running.")
+        return self._worker
+
+    def _send(self, kind: Kind, *parts: bytes) -> None:
+        self._live_worker().send(kind, *parts, timeout=self._options.draft_timeout)
+
+    def _expect(self, kind: Kind, timeout: float) -> Message:
+        while (message := self._live_worker().receive(timeout)).kind != kind:
+            pass  # progress reports, which show that it is alive
+        return message
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except (EngineError, InputError, OSError) as error:
+            log.warning("%s Requests go on without the draft while it restarts.", error)
+            self._discard()
+
+    def _discard(self) -> None:
+        short_lived = self.restarts and time.monotonic() - self._since < _LONGEST_PAUSE + self._pause
+        self._pause = min(2 * self._pause + 0.5, _LONGEST_PAUSE) if short_lived else 0.0
+        self._since = time.monotonic()
+        self.restarts += 1
+        self.close()
+
+
+def _encoded(value: Any) -> bytes:
+    return json.dumps(to_json(value)).encode()

@@ -1,0 +1,47 @@
+"""The messages between the engine and its draft worker."""
+
+from array import array
+from enum import IntEnum
+
+import torch
+
+from ssd_runtime.drafting.proposal import Proposal, Query
+from ssd_runtime.steps.segment import Segment
+
+
+class Kind(IntEnum):
+    LOAD = 0  # JSON [spec, device, options] -> READY
+    CONFIGURE = 1  # JSON [policy, tiles] -> READY
+    PREFILL = 2  # a segment -> PROGRESS, which the engine does not wait for
+    PROPOSE = 3  # the index of a policy entry, then two parts per query -> PROPOSALS
+    RECORD = 4  # JSON: whether to record spans from now on -> RECORD, with those recorded so far
+    READY = 5
+    PROGRESS = 6
+    PROPOSALS = 7  # two parts per proposal
+
+
+def _optional(value: int | None) -> int:
+    return -1 if value is None else value
+
+
+def encode_query(query: Query) -> tuple[bytes, bytes]:
+    words = array("q", [query.request, _optional(query.accepted), query.wants_q, *query.ngram])
+    return words.tobytes(), query.segment.to_bytes()
+
+
+def decode_query(head: bytes, segment: bytes) -> Query:
+    request, accepted, wants_q, *ngram = array("q", head)
+    return Query(
+        request, Segment.from_bytes(segment), None if accepted < 0 else accepted, bool(wants_q), ngram
+    )
+
+
+def encode_proposal(proposal: Proposal) -> tuple[bytes, bytes]:
+    q = b"" if proposal.q is None else proposal.q.cpu().numpy().tobytes()
+    return array("i", [_optional(proposal.hit), *proposal.tokens]).tobytes(), q
+
+
+def decode_proposal(head: bytes, q: bytes) -> Proposal:
+    hit, *tokens = array("i", head)
+    matrix = torch.frombuffer(bytearray(q), dtype=torch.float32).view(len(tokens), -1) if q else None
+    return Proposal(tokens, None if hit < 0 else bool(hit), matrix)

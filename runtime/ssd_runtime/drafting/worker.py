@@ -1,0 +1,54 @@
+"""The draft worker's process."""
+
+from itertools import chain
+
+import torch
+
+from ssd_runtime.drafting.local import LocalDraft, load_draft, open_draft_device
+from ssd_runtime.drafting.wire import Kind, decode_query, encode_proposal
+from ssd_runtime.placement import Device
+from ssd_runtime.policy import Policy
+from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.steps.loading import memory_errors
+from ssd_runtime.steps.segment import Segment
+from ssd_runtime.timeline import Timeline
+from ssd_runtime.workers.link import Link
+from ssd_runtime.workers.messages import from_json, to_json
+from ssd_runtime.workers.process import worker_main
+
+
+@memory_errors("draft")
+def serve(link: Link) -> None:
+    start = link.receive().json()
+    spec, device = from_json(EngineSpec, start[0]), from_json(Device, start[1])
+    if device.name == "cpu":
+        torch.set_num_threads(len(device.cores))
+    backend = open_draft_device(spec, device, from_json(Options, start[2]))
+    loaded, timeline, policy = load_draft(spec, backend), Timeline(), spec.policy
+    backend.claim_thread()
+    draft = LocalDraft(loaded, spec, timeline)
+    link.send(Kind.READY)
+
+    while True:
+        message = link.receive()
+        if message.kind == Kind.PROPOSE:
+            entry, *parts = message.parts
+            queries = list(map(decode_query, parts[::2], parts[1::2]))
+            proposer = draft.proposers[policy.entries[int(entry)].strategy]
+            proposals = proposer.propose(queries)
+            link.send(Kind.PROPOSALS, *chain.from_iterable(map(encode_proposal, proposals)))
+            proposer.look_ahead(queries, proposals)  # the target is verifying now
+        elif message.kind == Kind.PREFILL:
+            draft.prefill(Segment.from_bytes(message.parts[0]))
+            link.send(Kind.PROGRESS)
+        elif message.kind == Kind.CONFIGURE:
+            policy = from_json(Policy, message.json()[0])
+            draft.configure(policy, from_json(Tiles, message.json()[1]))
+            link.send(Kind.READY)
+        elif message.kind == Kind.RECORD:
+            link.send_json(Kind.RECORD, to_json(timeline.spans or []))
+            timeline.spans = [] if message.json() else None
+
+
+if __name__ == "__main__":
+    worker_main(serve)

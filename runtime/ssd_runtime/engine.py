@@ -1,0 +1,231 @@
+"""The engine that programs call. Every method is safe to call from any thread."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Self
+
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.checkpoint.tokenizer import Tokenizer
+from ssd_runtime.core import Core
+from ssd_runtime.engine_thread import EngineThread
+from ssd_runtime.errors import EngineError, InputError
+from ssd_runtime.outputs import Delta, Output, Status
+from ssd_runtime.placement import Binding
+from ssd_runtime.policy import Policy
+from ssd_runtime.sampling_params import SamplingParams
+from ssd_runtime.scheduling.intake import Intake, Prompt
+from ssd_runtime.spec import EngineSpec, ModelSource, Options, Tiles
+from ssd_runtime.startup import plan_from_config, plan_from_models, prepare
+from ssd_runtime.timeline import Span
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Conversation = Sequence[Mapping[str, Any]]
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Ticket:
+    cancel: Callable[[], None]
+    """Ends the requests that are still going; each gets a last delta, with reason "cancelled"."""
+
+
+class Engine:
+    def __init__(
+        self,
+        spec: EngineSpec,
+        *,
+        binding: Binding | None = None,
+        options: Options | None = None,
+        digest: str | None = None,
+    ) -> None:
+        """Load the models and capture every step, so that no request waits for either."""
+        self.options, self.digest = options or Options(), digest
+        self.spec, self.binding = prepare(spec, binding)
+        queue = self.options.max_queue
+        self._thread = EngineThread(
+            partial(Core, self.spec, self.binding, self.options),
+            None if queue is None else queue + self.spec.capacity.max_batch,
+        )
+        self._close = weakref.finalize(self, self._thread.close)
+        try:
+            self.tokenizer = Tokenizer.find(spec.target)
+            self._intake = Intake(read_config(spec.target), self.spec.capacity, self.tokenizer)
+            self._thread.await_loaded()
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def from_config(cls, path: PathLike, **settings: Any) -> Self:
+        """Load a frozen file, or from a folder the one for this hardware and `model=`.
+
+        `allow=["hardware"]` and its like waive a check, `mode="ar"` loads no draft, `target=` and `draft=`
+        name models that have moved, and `max_context=` sets the longest request. Other keywords are the
+        fields of `Options`.
+        """
+        plan = plan_from_config(path, **settings)
+        return cls(plan.spec, binding=plan.binding, options=plan.options, digest=plan.digest)
+
+    @classmethod
+    def from_models(
+        cls, target: PathLike | ModelSource, draft: PathLike | ModelSource | None = None, **settings: Any
+    ) -> Self:
+        """An untuned engine, by default in mode "ssd" with a draft and "ar" without.
+
+        Keywords are the fields of `Strategy`, `Capacity` and `Options`, and `policy`, `placement`,
+        `binding`, `numerics`, `tiles` and `int8_draft`.
+        """
+        plan = plan_from_models(target, draft, **settings)
+        return cls(plan.spec, binding=plan.binding, options=plan.options)
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
+        """One output per prompt, in order. A prompt is a string or a list of token ids."""
+        batch = as_prompts(prompts)
+        ends: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
+
+        def deliver(index: int, event: Delta | EngineError) -> None:
+            if end := event.output if isinstance(event, Delta) else event:
+                ends.put((index, end))
+
+        ticket, outputs = self.submit(batch, params, deliver), {}
+        try:
+            for _ in batch:
+                index, end = ends.get()
+                if isinstance(end, EngineError):
+                    raise end
+                outputs[index] = end
+        except BaseException:
+            ticket.cancel()
+            raise
+        return [outputs[index] for index in range(len(batch))]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Output]:
+        """Like `generate`, for one conversation or several, through the target's chat template."""
+        return self.generate(self.chat_prompts(messages, chat_template_kwargs), params)
+
+    def chat_prompts(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[list[int]]:
+        """The token ids of each conversation, ready for `generate`, `stream` or `submit`."""
+        if self.tokenizer is None:
+            raise InputError("This model has no tokenizer. Give prompts as token ids.", "messages")
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations: Sequence[Any] = messages if several else [messages]
+        return [self.tokenizer.encode_chat(each, **(chat_template_kwargs or {})) for each in conversations]
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
+        """Deltas as they come; the last carries the `Output`. Closing the iterator cancels the request."""
+        events: SimpleQueue[Delta | EngineError] = SimpleQueue()
+        ticket = self.submit([prompt], params, lambda _, event: events.put(event))
+        try:
+            while True:
+                event = events.get()
+                if isinstance(event, EngineError):
+                    raise event
+                yield event
+                if event.output:
+                    return
+        finally:
+            ticket.cancel()
+
+    def submit(
+        self, prompts: Sequence[Prompt], params: Params, deliver: Callable[[int, Delta | EngineError], None]
+    ) -> Ticket:
+        """Queue all the prompts or none. `deliver(index, event)` runs on the engine's thread: be quick."""
+        each = [params or SamplingParams()] * len(prompts) if not isinstance(params, Sequence) else params
+        if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
+            raise InputError(
+                f"Give one SamplingParams, or one for each of the {len(prompts)} prompts.", "params"
+            )
+        requests = [
+            self._intake.request(prompt, one, partial(deliver, index))
+            for index, (prompt, one) in enumerate(zip(prompts, each, strict=True))
+        ]
+        self._thread.submit(requests)
+        return Ticket(partial(self._thread.cancel, requests))
+
+    def reconfigure(self, policy: Policy | None = None, tiles: Tiles | None = None) -> None:
+        """Change how an idle engine decodes, without loading its models again.
+
+        If the new steps cannot be captured, for lack of memory or a bad tile, the engine stops.
+        """
+        refusals: list[InputError] = []
+
+        def change(core: Core) -> EngineSpec:
+            try:
+                spec = core.planned(policy, tiles)
+            except InputError as error:
+                refusals.append(error)
+            else:
+                core.reconfigure(spec)
+            return core.spec
+
+        self.spec = self._thread.call(change, vital=True)
+        if refusals:
+            raise refusals[0]
+
+    def clear_prefix_cache(self) -> None:
+        self._thread.call(lambda core: core.scheduler.clear_prefix_cache())
+
+    @contextmanager
+    def timeline(self) -> Iterator[list[Span]]:
+        """Record what the target and the draft do. The list is complete once the block ends."""
+        spans: list[Span] = []
+        self._thread.call(lambda core: core.record(spans))
+        try:
+            yield spans
+        finally:
+            if not self.status().failure:
+                self._thread.call(lambda core: core.record(None))
+
+    def status(self) -> Status:
+        return self._thread.status()
+
+    @property
+    def max_context(self) -> int:
+        return self.spec.capacity.max_context
+
+    @property
+    def backend_name(self) -> str:
+        """The spec's, unless that could not run and the reference stands in."""
+        return self._thread.call(lambda core: core.target.backend.numerics.backend)
+
+    @property
+    def draft_pid(self) -> int | None:
+        return self._thread.call(lambda core: core.worker.pid if core.worker else None)
+
+    @property
+    def rank_pids(self) -> tuple[int, ...]:
+        return self._thread.call(lambda core: core.group.pids if core.group else ())
+
+    def close(self) -> None:
+        """Fail the requests that remain, stop the workers and free the models."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def as_prompts(prompts: Any) -> list[Prompt]:
+    """A string, or a flat list of token ids, is one prompt."""
+    if isinstance(prompts, str) or not hasattr(prompts, "__iter__"):
+        return [prompts]
+    items = list(prompts)
+    return [items] if items and isinstance(items[0], int) else items

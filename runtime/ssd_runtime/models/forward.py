@@ -1,0 +1,160 @@
+"""The forward pass. Prefill, decode, verify and branch decode differ only in the `Rows` they give it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.operands import Rows, Weight
+from ssd_runtime.models.kv_cache import KVCache
+from ssd_runtime.models.tiling import Tiling
+from ssd_runtime.models.weights import ModelWeights
+
+
+class RankGroup(Protocol):
+    """The target's tensor-parallel ranks. A method raises EngineError if a rank is dead or stalled."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        """The worker processes that this rank started."""
+
+    def all_gather(self, parts: Tensor, part: Tensor) -> None:
+        """parts[r] = rank r's `part`. Both are contiguous fp32. Called inside captured steps."""
+
+    def all_reduce(self, part: Tensor) -> None:
+        """Sum in place, in any order. Called inside captured steps."""
+
+    def send(self, kind: int, *parts: bytes) -> None:
+        """From rank 0 to all the others."""
+
+    def receive(self) -> tuple[int, list[bytes]] | None:
+        """On the other ranks: wait, for as long as it takes, for a message. None means close."""
+
+    def barrier(self) -> None:
+        """Wait, up to the load timeout, until every rank has loaded. Raises what a worker raised."""
+
+    def await_step(self) -> None:
+        """On rank 0, before it reads the device: wait for queued work, up to the rank timeout."""
+
+    def check(self) -> None:
+        """On an idle rank 0: raise if a rank has died."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """What stays when the policy or the tiles change."""
+
+    backend: Backend
+    weights: ModelWeights
+    rope: Tensor
+    vocabulary: int
+    """The logits that count. A draft's stop at the target's vocabulary."""
+    group: RankGroup | None = None
+
+
+class Model:
+    """A loaded model with its cache, its tiles and buffers for steps of up to `rows` rows."""
+
+    def __init__(
+        self, loaded: LoadedModel, cache: KVCache, tiling: Tiling, rows: int, logit_rows: int
+    ) -> None:
+        self.backend, self.cache, self.vocabulary = loaded.backend, cache, loaded.vocabulary
+        self._weights, self._rope, self._group, self._tiling = (
+            loaded.weights,
+            loaded.rope,
+            loaded.group,
+            tiling,
+        )
+        shapes, hidden = loaded.weights.shapes, loaded.weights.config.hidden
+        zeros, between_ops = self.backend.zeros, self.backend.buffer_type
+        self._residual = zeros((rows, hidden), torch.float32)
+        self._part = zeros((rows, hidden), torch.float32)
+        self._normed = zeros((rows, hidden), between_ops)
+        self._qkv = zeros((rows, shapes.qkv.outputs), between_ops)
+        self._attended = zeros((rows, shapes.output.inputs), between_ops)
+        self._gated = zeros((rows, shapes.down.inputs), between_ops)
+        self._logits = zeros((logit_rows, shapes.head.outputs), torch.float32)
+        self._scores = zeros((logit_rows, self.vocabulary), torch.float32)
+        if self._group:
+            widest = max(self._part.numel(), self._logits.numel())
+            self._gathered = zeros((self._group.size * widest,), torch.float32)
+            self._all_logits = zeros((logit_rows, self._group.size * shapes.head.outputs), torch.float32)
+
+    def forward(self, tokens: Tensor, rows: Rows) -> Tensor:
+        """Write the rows' KV and return their final states, [rows, hidden]."""
+        ops, weights, count = self.backend, self._weights, len(tokens)
+        shape, eps = weights.shapes.attention, weights.config.norm_eps
+        residual, part, x = self._residual[:count], self._part[:count], self._normed[:count]
+        qkv, attended, gated = self._qkv[:count], self._attended[:count], self._gated[:count]
+        queries, parts = qkv[:, : attended.shape[1]], part[None]
+        attention_tile = self._tiling.tile(shape, count)
+
+        ops.note_tokens(tokens, rows, self.cache.history)
+        ops.embed(weights.embedding, tokens, part, (self._group.rank if self._group else 0) * self._shard)
+        for index, (layer, cache) in enumerate(zip(weights.layers, self.cache.layers, strict=True)):
+            ops.add_rms_norm(
+                self._from_all_ranks(parts), residual, layer.attention_norm, eps, x, first=not index
+            )
+            self._linear(x, layer.qkv, qkv, count)
+            ops.rope_write(shape, qkv, rows, self._rope, cache, layer.head_norm)
+            ops.attention(shape, queries, rows, cache, attended, attention_tile)
+            self._linear(attended, layer.output, part, count)
+            ops.add_rms_norm(self._from_all_ranks(parts), residual, layer.mlp_norm, eps, x)
+            self._linear(x, layer.gate_up, gated, count)
+            self._linear(gated, layer.down, part, count)
+        ops.add_rms_norm(self._from_all_ranks(parts), residual, weights.final_norm, eps, x)
+        return x
+
+    def logits(self, states: Tensor) -> Tensor:
+        """fp32 [rows, vocabulary], valid until the next call."""
+        count = len(states)
+        logits = self._logits[:count]
+        self._linear(states, self._weights.head, logits, count)
+        if self._group:
+            shards = self._gather(self._group, logits).transpose(0, 1)  # [rows, ranks, shard]
+            logits = self._all_logits[:count]
+            joined = logits.view(shards.shape)
+
+            def join() -> None:
+                joined.copy_(shards)
+
+            self.backend.call_torch(join)
+        return logits[:, : self.vocabulary]
+
+    def scores(self, logits: Tensor, rows: Rows, settings: Tensor) -> Tensor:
+        """The logits after each request's sampling settings, valid until the next call."""
+        scores = self._scores[: len(logits)]
+        self.backend.process_logits(logits, rows, settings, self.cache.history, scores)
+        return scores
+
+    @property
+    def _shard(self) -> int:
+        return self._weights.shapes.head.outputs
+
+    def _linear(self, x: Tensor, weight: Weight, out: Tensor, count: int) -> None:
+        self.backend.linear(x, weight, out, self._tiling.tile(weight.shape, count))
+
+    def _from_all_ranks(self, own: Tensor) -> Tensor:
+        """[1, rows, hidden] -> every rank's partial sum, to be added in rank order."""
+        group = self._group
+        if group is None:
+            return own
+        if self.backend.numerics.deterministic:
+            return self._gather(group, own[0])
+        self.backend.call_torch(lambda: group.all_reduce(own))
+        return own
+
+    def _gather(self, group: RankGroup, part: Tensor) -> Tensor:
+        parts = self._gathered[: group.size * part.numel()].view(group.size, *part.shape)
+        self.backend.call_torch(lambda: group.all_gather(parts, part))
+        return parts

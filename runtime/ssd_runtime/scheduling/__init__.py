@@ -1,0 +1,1 @@
+"""Which requests run, in which pages, and when they end. Integers only, no tensors."""

@@ -1,0 +1,105 @@
+"""Turns a caller's prompt into a request, or refuses it at once."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING
+
+from ssd_kernels.settings import MAX_BANNED, pack_settings
+from ssd_runtime.errors import EngineError, InputError
+from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.outputs import Delta
+from ssd_runtime.sampling_params import SamplingParams
+from ssd_runtime.scheduling.request import Request
+from ssd_runtime.scheduling.transcript import Transcript
+from ssd_runtime.spec import Capacity
+
+if TYPE_CHECKING:
+    from ssd_runtime.checkpoint.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+_GREEDY_BELOW = 1e-5  # dividing by less would overflow
+
+
+@dataclass(frozen=True)
+class Intake:
+    config: ModelConfig
+    capacity: Capacity
+    tokenizer: Tokenizer | None
+
+    def request(
+        self, prompt: Prompt, params: SamplingParams, deliver: Callable[[Delta | EngineError], None]
+    ) -> Request:
+        tokens = self._tokens(prompt)
+        ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.config.end_tokens)}
+        if params.stop_strings and self.tokenizer is None:
+            raise InputError("This model has no tokenizer, so use stop_token_ids, not stop.", "stop")
+        decoder = self.tokenizer.stream() if self.tokenizer else None
+        transcript = Transcript(params, self._max_tokens(len(tokens), params), ends, decoder)
+        sampled = params.temperature >= _GREEDY_BELOW
+        settings = pack_settings(
+            temperature=params.temperature if sampled else 0,
+            top_p=max(params.top_p, 1e-30),
+            min_p=params.min_p,
+            repetition=params.repetition_penalty,
+            presence=params.presence_penalty,
+            frequency=params.frequency_penalty,
+            top_k=params.top_k if 0 < params.top_k < self.config.vocabulary else 0,
+            seed=secrets.randbits(64) if params.seed is None else int(params.seed),
+            prompt_length=len(tokens),
+            ban_until=len(tokens) + params.min_tokens,
+            banned=self._banned(ends) if params.min_tokens else (),
+        )
+        return Request(tokens, settings, sampled, transcript, deliver)
+
+    def _tokens(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            if self.tokenizer is None:
+                raise InputError("This model has no tokenizer. Give the prompt as token ids.", "prompt")
+            prompt = self.tokenizer.encode(prompt)
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+            raise InputError(
+                f"A prompt is a string or a list of token ids, not {type(prompt).__name__}.", "prompt"
+            )
+        if not prompt:
+            raise InputError("The prompt is empty. Give at least one token.", "prompt")
+        if len(prompt) >= self.capacity.max_context:
+            raise InputError(
+                f"The prompt has {len(prompt)} tokens, but the context holds {self.capacity.max_context}, "
+                "output included. Shorten the prompt, or raise max_context if the model allows it.",
+                "prompt",
+            )
+        for token in prompt:
+            if not isinstance(token, Integral) or not 0 <= int(token) < self.config.vocabulary:
+                raise InputError(
+                    f"{token!r} is not a token id. Use integers from 0 to {self.config.vocabulary - 1}.",
+                    "prompt",
+                )
+        return list(map(int, prompt))
+
+    def _max_tokens(self, prompt: int, params: SamplingParams) -> int:
+        """The context cuts an output short. The KV pool is no natural end, so exceeding it is refused."""
+        in_context = self.capacity.max_context - prompt
+        slots = self.capacity.kv_pages * self.capacity.page_size
+        in_pool = slots + 1 - prompt  # the last token needs no slot
+        wanted = min(in_context, params.max_tokens or max(in_pool, 1))
+        if wanted > in_pool:
+            raise InputError(
+                f"A prompt of {prompt} tokens and an output of {wanted} can never fit the KV pool of {slots}. "
+                "Shorten the prompt, lower max_tokens or raise kv_pages.",
+                "max_tokens" if in_pool > 0 else "prompt",
+            )
+        return wanted
+
+    def _banned(self, ends: set[int]) -> list[int]:
+        banned = sorted(token for token in ends if token < self.config.vocabulary)
+        limit = min(MAX_BANNED, self.config.vocabulary - 1)
+        if len(banned) > limit:
+            raise InputError(
+                f"min_tokens can hold back {limit} end tokens, not {len(banned)}. Give fewer stop_token_ids.",
+                "stop_token_ids",
+            )
+        return banned

@@ -1,0 +1,50 @@
+"""A request's state, from its arrival to its last token."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+from ssd_runtime.drafting.ngram import NgramIndex
+from ssd_runtime.errors import EngineError
+from ssd_runtime.outputs import Delta
+from ssd_runtime.policy import Strategy
+from ssd_runtime.scheduling.transcript import Transcript
+from ssd_runtime.steps.segment import Segment
+
+_ids = count()
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    tokens: list[int]
+    """The prompt and the output so far."""
+    settings: bytes
+    sampled: bool
+    transcript: Transcript
+    deliver: Callable[[Delta | EngineError], None]
+    id: int = field(default_factory=lambda: next(_ids))
+    arrival: float = field(default_factory=time.perf_counter)
+
+    block_table: list[int] = field(default_factory=list)
+    page_keys: list[bytes] = field(default_factory=list)
+    """The prefix cache's key for each full page of `tokens`, as far as they were needed."""
+    computed: int = 0
+    """Tokens that the target's KV holds."""
+    draft_computed: int = 0
+    """Tokens that the draft's KV holds. It may lag."""
+    published: int = 0
+    """Pages offered to the prefix cache."""
+    draft_published: int = 0
+    decoding: bool = False
+    outcome: tuple[Strategy, int] | None = None
+    """How many tokens the latest round accepted, if the draft was preparing for it under this strategy."""
+    ngrams: NgramIndex = field(default_factory=NgramIndex)
+    cached_tokens: int = 0
+    preemptions: int = 0
+
+    def segment(self, start: int, end: int) -> Segment:
+        return Segment(self.tokens[start:end], start, self.block_table, self.settings)
+
+    def forget_draft(self) -> None:
+        self.draft_computed, self.draft_published, self.outcome = 0, 0, None

@@ -1,0 +1,102 @@
+"""From what a caller passes to a checked spec with its devices."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ssd_runtime.checkpoint.locate import fetch, read_config
+from ssd_runtime.checkpoint.tokenizer import check_pair
+from ssd_runtime.errors import InputError
+from ssd_runtime.hardware.defaults import assign_spec, default_spec
+from ssd_runtime.models.loading import check_ranks
+from ssd_runtime.placement import Binding
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
+from ssd_runtime.validation import did_you_mean
+
+_CONFIG_KEYWORDS = ("allow", "mode", "model", "target", "draft", "max_context")
+_MODEL_KEYWORDS = ("policy", "placement", "binding", "numerics", "tiles", "int8_draft")
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: EngineSpec
+    binding: Binding | None
+    options: Options
+    digest: str | None = None
+
+
+def plan_from_config(path: str | os.PathLike[str], **settings: Any) -> Plan:
+    from ssd_runtime.frozen import open_config  # only frozen files need pydantic
+
+    own, options = _sort_keywords(settings, _CONFIG_KEYWORDS, _names(Options))
+    opened = open_config(path, **own)
+    return Plan(
+        opened.spec, opened.binding, Options(**{"tuned_range": opened.tuned_range, **options}), opened.digest
+    )
+
+
+def plan_from_models(
+    target: str | os.PathLike[str] | ModelSource,
+    draft: str | os.PathLike[str] | ModelSource | None,
+    **settings: Any,
+) -> Plan:
+    own, strategy, capacity, options = _sort_keywords(
+        settings, _MODEL_KEYWORDS, _names(Strategy), _names(Capacity), _names(Options)
+    )
+    if strategy and own.get("policy"):
+        raise InputError(f"Give either policy or {', '.join(strategy)}, which a policy already holds.")
+    policy = own.get("policy") or Policy.always(Strategy(**{"mode": "ssd" if draft else "ar", **strategy}))
+    placement = own.get("placement")
+    drafter = None
+    if draft is not None and (placement.draft != "none" if placement else policy.modes != {"ar"}):
+        drafter = replace(_source(draft), int8=True) if own.get("int8_draft") else _source(draft)
+    spec = default_spec(
+        _source(target), drafter, policy, placement=placement, numerics=own.get("numerics"), **capacity
+    )
+    if _download(spec):  # the stored tensors' type sets the default numerics
+        return plan_from_models(target, draft, **settings)
+    return Plan(replace(spec, tiles=own.get("tiles") or Tiles()), own.get("binding"), Options(**options))
+
+
+def prepare(spec: EngineSpec, binding: Binding | None) -> tuple[EngineSpec, Binding]:
+    """Refuse what cannot work before any worker starts, and download once for all of them."""
+    config, placement = read_config(spec.target), spec.placement
+    check_ranks(spec.target.name, config, placement.ranks)
+    if spec.draft:
+        check_pair(spec.target, spec.draft)
+    context = min(spec.capacity.max_context, config.context)
+    spec = replace(spec, capacity=replace(spec.capacity, max_context=context))
+    binding = binding or assign_spec(spec).binding
+    if len(binding.ranks) != placement.ranks or (placement.draft_is_worker and binding.draft is None):
+        raise InputError(f'The binding lacks a device for a role of the placement "{placement}".', "binding")
+    _download(spec)
+    return spec, binding
+
+
+def _download(spec: EngineSpec) -> bool:
+    """Whether the weights turned out to differ from what their config said."""
+    sources = [source for source in (spec.target, spec.draft) if source and source.weights == "checkpoint"]
+    expected = [read_config(source) for source in sources]
+    for source in sources:
+        fetch(source)
+    return expected != [read_config(source) for source in sources]
+
+
+def _source(model: str | os.PathLike[str] | ModelSource) -> ModelSource:
+    if not isinstance(model, str | os.PathLike | ModelSource):
+        raise InputError(f"A model is a Hugging Face id or a folder, not {model!r}.")
+    return model if isinstance(model, ModelSource) else ModelSource(os.fspath(model))
+
+
+def _names(kind: Any) -> list[str]:
+    return [field.name for field in fields(kind)]
+
+
+def _sort_keywords(settings: Mapping[str, Any], *groups: Collection[str]) -> list[dict[str, Any]]:
+    known = [name for group in groups for name in group]
+    for name in settings:
+        if name not in known:
+            raise InputError(f"Unknown setting {name!r}. {did_you_mean(name, known)}", name)
+    return [{name: settings[name] for name in group if name in settings} for group in groups]

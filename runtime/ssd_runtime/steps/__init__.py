@@ -1,0 +1,1 @@
+"""Fixed-shape model steps, captured once per shape bucket and replayed."""

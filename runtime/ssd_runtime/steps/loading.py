@@ -1,0 +1,65 @@
+"""Opens a device and loads a model onto it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.errors import BackendUnavailable
+from ssd_kernels.numerics import Numerics
+from ssd_kernels.registry import open_backend
+from ssd_runtime.errors import OutOfMemory
+from ssd_runtime.models.forward import LoadedModel, RankGroup
+from ssd_runtime.models.loading import load_weights
+from ssd_runtime.models.rope import rope_table
+from ssd_runtime.placement import Device
+from ssd_runtime.policy import MAX_DRAFT_LENGTH
+from ssd_runtime.spec import Capacity, ModelSource, Options
+
+log = logging.getLogger(__name__)
+_BRANCH_REACH = MAX_DRAFT_LENGTH + 1  # branches may run past the last position that a request can use
+
+
+def open_device(numerics: Numerics, device: Device, options: Options) -> Backend:
+    cache_dir = None if options.cache_dir is None else Path(options.cache_dir).expanduser()
+    try:
+        return open_backend(numerics, device.name, cores=device.cores, pin=device.pin, cache_dir=cache_dir)
+    except BackendUnavailable as error:
+        log.warning(
+            "%s Using the reference back end, which is far slower and may differ at near-ties.", error
+        )
+        return open_backend(replace(numerics, backend="reference"), device.name)
+
+
+def load_model(
+    source: ModelSource,
+    backend: Backend,
+    capacity: Capacity,
+    group: RankGroup | None = None,
+    vocabulary: int | None = None,
+) -> LoadedModel:
+    weights = load_weights(source, backend, group.rank if group else 0, group.size if group else 1)
+    config = weights.config
+    rope = rope_table(config, min(config.context, capacity.max_context) + _BRANCH_REACH).to(backend.device)
+    backend.synchronize()
+    return LoadedModel(backend, weights, rope, min(config.vocabulary, vocabulary or config.vocabulary), group)
+
+
+@contextmanager
+def memory_errors(role: str) -> Iterator[None]:
+    """Turn each allocator's own failure into OutOfMemory."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, OSError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
+            error
+        ):
+            raise
+        raise OutOfMemory(
+            f"The {role} ran out of memory ({str(error).partition(chr(10))[0]}). Free the device, or lower "
+            "kv_pages, max_batch or fan_out_budget."
+        ) from error

@@ -1,0 +1,170 @@
+"""The target's steps: a chunk of prefill, and a pass that verifies a batch (plain decoding is width 1)."""
+
+import json
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ssd_kernels.tiles import TileTable
+from ssd_runtime.models.forward import Model, RankGroup
+from ssd_runtime.models.kv_cache import KVCache
+from ssd_runtime.models.tiling import Tiling
+from ssd_runtime.placement import Device
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.spec import Capacity, EngineSpec, Options, Tiles
+from ssd_runtime.steps.buckets import batch_ranges, bucket, buckets
+from ssd_runtime.steps.inputs import StepInputs
+from ssd_runtime.steps.loading import load_model, open_device
+from ssd_runtime.steps.memory import target_rows
+from ssd_runtime.steps.segment import Segment
+from ssd_runtime.workers.messages import from_json, to_json
+
+
+class Pass(IntEnum):
+    PREFILL = 0  # samples after the last row only
+    COUPLED = 1  # samples after every row
+    REJECTION = 2  # and first applies the rejection rule
+
+
+_CONFIGURE = len(Pass)  # the one message to other ranks that is not a pass
+
+
+class StepShape(NamedTuple):
+    kind: Pass
+    requests: int
+    width: int
+
+
+class TargetStep:
+    """Gives the target's token after each row. A drafted token is accepted when it equals that token."""
+
+    logits: Tensor
+
+    def __init__(self, model: Model, capacity: Capacity, shape: StepShape, q: Tensor) -> None:
+        self._model, self._kind = model, shape.kind
+        self.inputs = StepInputs(model.backend, capacity, shape.requests, shape.width)
+        sampled = shape.requests * (1 if shape.kind is Pass.PREFILL else shape.width)
+        self.tokens = model.backend.zeros((sampled,), torch.int32)
+        self.q = q[:sampled]
+        self.replay = model.backend.capture(self._run)
+
+    def _run(self) -> None:
+        model, inputs = self._model, self.inputs
+        states, rows = model.forward(inputs.tokens, inputs.rows), inputs.rows
+        if self._kind is Pass.PREFILL:
+            states, rows = inputs.last(states), inputs.last_rows
+        self.logits = model.logits(states)
+        scores = model.scores(self.logits, rows, inputs.settings)
+        if self._kind is Pass.REJECTION:
+            model.backend.reject(scores, rows, inputs.settings, inputs.drafted, self.q)
+        model.backend.sample(scores, rows, inputs.settings, self.tokens)
+
+
+def _verify_shape(strategy: Strategy, requests: int) -> StepShape:
+    rejects = strategy.lookahead and strategy.acceptance == "rejection"
+    return StepShape(Pass.REJECTION if rejects else Pass.COUPLED, requests, strategy.lookahead + 1)
+
+
+class TargetRunner:
+    """One rank of the target. Rank 0 is called by the engine, and the others `follow` it.
+
+    It claims the thread that builds it, and must be used from that thread.
+    """
+
+    def __init__(self, spec: EngineSpec, device: Device, options: Options, group: RankGroup | None = None):
+        self._capacity, self._group = spec.capacity, group
+        self.backend = open_device(spec.numerics, device, options)
+        try:
+            self._loaded = load_model(spec.target, self.backend, spec.capacity, group)
+            self.backend.claim_thread()
+            slots = spec.capacity.kv_pages * spec.capacity.page_size
+            self._cache = KVCache(self.backend, self._loaded.weights.shapes, slots)
+            self._capture(spec.policy, spec.tiles.target)
+        except BaseException:
+            self.backend.close()
+            raise
+
+    def configure(self, policy: Policy, tiles: Tiles) -> None:
+        if self._group:
+            self._group.send(_CONFIGURE, json.dumps(to_json([policy, tiles])).encode())
+        self._capture(policy, tiles.target)
+
+    def prefill(self, segment: Segment) -> int:
+        """The token that follows the segment."""
+        width = bucket(len(segment.tokens), self._capacity.prefill_chunk)
+        return self._run(StepShape(Pass.PREFILL, 1, width), [segment], {})[0]
+
+    def verify(
+        self, segments: Sequence[Segment], strategy: Strategy, q: Mapping[int, Tensor]
+    ) -> list[list[int]]:
+        """The target's token after each token of each segment.
+
+        `q` gives, by segment, the [K, vocabulary] probabilities that its draft was drawn from.
+        """
+        shape = _verify_shape(strategy, bucket(len(segments), self._capacity.max_batch))
+        tokens = self._run(shape, segments, q)
+        ends = range(shape.width, len(tokens) + 1, shape.width)
+        return [tokens[end - len(segment.tokens) : end] for segment, end in zip(segments, ends, strict=False)]
+
+    def logits(self, segment: int, count: int) -> NDArray[np.float32]:
+        """From the latest step, the unprocessed logits after a segment's last `count` tokens."""
+        end = (segment + 1) * len(self._latest.tokens) // self._latest.inputs.requests
+        return self._latest.logits[end - count : end].cpu().numpy()
+
+    def follow(self, group: RankGroup) -> None:
+        """Repeat rank 0's steps until it closes."""
+        while message := group.receive():
+            kind, parts = message
+            if kind == _CONFIGURE:
+                policy, tiles = json.loads(parts[0])
+                self._capture(from_json(Policy, policy), from_json(Tiles, tiles).target)
+            else:
+                step = self.steps[StepShape(Pass(kind), *json.loads(parts[0]))]
+                step.inputs.fill([Segment.from_bytes(part) for part in parts[1:]])
+                step.replay()
+
+    def _capture(self, policy: Policy, tiles: TileTable) -> None:
+        capacity, chunk = self._capacity, self._capacity.prefill_chunk
+        shapes = {StepShape(Pass.PREFILL, 1, width) for width in buckets(chunk, chunk)}
+        for strategy, (low, high) in batch_ranges(policy, capacity).items():
+            for requests in buckets(high, capacity.max_batch, low):
+                shapes |= {_verify_shape(strategy, requests), StepShape(Pass.COUPLED, requests, 1)}
+        self.tiling = Tiling(self.backend, self._loaded.weights.shapes, tiles)
+        rows = target_rows(policy, capacity)
+        model = Model(self._loaded, self._cache, self.tiling, max(rows, chunk), rows)
+        judged = max(shape.requests * shape.width * (shape.kind is Pass.REJECTION) for shape in shapes)
+        q = self.backend.zeros((max(judged, 1), model.vocabulary), torch.float32)
+        self._meet_ranks()
+        # Every rank captures in the same order, largest first so that workspaces are sized once.
+        ordered = sorted(shapes, key=lambda shape: (-shape.requests * shape.width, shape))
+        self.steps = {shape: TargetStep(model, capacity, shape, q) for shape in ordered}
+        self._meet_ranks()
+
+    def _meet_ranks(self) -> None:
+        if self._group:
+            self._group.barrier()
+
+    def _run(self, shape: StepShape, segments: Sequence[Segment], q: Mapping[int, Tensor]) -> list[int]:
+        if self._group:
+            self._group.send(shape.kind, json.dumps(shape[1:]).encode(), *map(Segment.to_bytes, segments))
+        self._latest = step = self.steps[shape]
+        step.inputs.fill(segments, list(q))
+        for index, probabilities in q.items():
+            drafted, vocabulary = probabilities.shape
+            _copy(step.q[index * shape.width :][:drafted, :vocabulary], probabilities)
+        step.replay()
+        if self._group:
+            self._group.await_step()
+        return step.tokens.tolist()
+
+
+def _copy(destination: Tensor, source: Tensor) -> None:
+    if destination.is_cpu and source.is_cpu:
+        np.copyto(destination.numpy(), source.numpy())  # torch would wake its own threads on our cores
+    else:
+        destination.copy_(source, non_blocking=destination.is_cuda)

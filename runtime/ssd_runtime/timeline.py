@@ -1,0 +1,67 @@
+"""What the target and the draft did, and when."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+Track = Literal["target", "draft"]
+WAIT = "wait for draft"
+
+
+@dataclass(frozen=True)
+class Span:
+    """Times are `time.perf_counter()`, which all processes of a machine share.
+
+    The target's spans are "prefill", "decode", "verify" and "wait for draft"; the draft's are "prefill",
+    "draft", "miss" and "branches".
+    """
+
+    track: Track
+    name: str
+    start: float
+    end: float
+    args: Mapping[str, int] = field(default_factory=dict)
+
+
+class Timeline:
+    """Records only while `spans` is a list."""
+
+    def __init__(self, spans: list[Span] | None = None) -> None:
+        self.spans = spans
+
+    @contextmanager
+    def span(self, track: Track, name: str, **args: int) -> Iterator[dict[str, int]]:
+        start = time.perf_counter()
+        yield args
+        self.extend([Span(track, name, start, time.perf_counter(), args)])
+
+    def extend(self, spans: Iterable[Span]) -> None:
+        if (recording := self.spans) is not None:
+            recording.extend(spans)
+
+
+def waiting_share(spans: Iterable[Span]) -> float:
+    """The share of the target's decoding time that it spent waiting for the draft."""
+    decoding = [span for span in spans if span.track == "target" and span.name != "prefill"]
+    total = sum(span.end - span.start for span in decoding)
+    return sum(span.end - span.start for span in decoding if span.name == WAIT) / total if total else 0.0
+
+
+def perfetto_json(spans: Iterable[Span]) -> str:
+    """The Chrome trace event format, which ui.perfetto.dev opens."""
+    ordered = sorted(spans, key=lambda span: span.start)
+    threads = {"target": 1, "draft": 2}
+    events: list[dict[str, object]] = [
+        {"ph": "M", "name": "thread_name", "pid": 1, "tid": thread, "args": {"name": track}}
+        for track, thread in threads.items()
+    ]
+    for span in ordered:
+        start, end = (round((moment - ordered[0].start) * 1e6) for moment in (span.start, span.end))
+        where = {"pid": 1, "tid": threads[span.track]}
+        events.append(
+            {"ph": "X", "name": span.name, "ts": start, "dur": end - start, "args": span.args} | where
+        )
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})

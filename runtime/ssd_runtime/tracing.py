@@ -1,0 +1,123 @@
+"""How a draft ranks the tokens that a target chose: enough to replay any draft length and fan-out."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.drafting.local import PrefillStep, load_draft, open_draft_device
+from ssd_runtime.models.forward import Model
+from ssd_runtime.models.kv_cache import KVCache
+from ssd_runtime.models.tiling import Tiling
+from ssd_runtime.placement import Device
+from ssd_runtime.sampling_params import SamplingParams
+from ssd_runtime.scheduling.intake import Intake
+from ssd_runtime.spec import EngineSpec, Options
+from ssd_runtime.steps.inputs import StepInputs
+from ssd_runtime.steps.loading import memory_errors
+from ssd_runtime.steps.segment import Segment
+
+TOP = 32
+UNREACHABLE = 2**30
+"""The rank of a token that the draft's own filters dropped."""
+_CHUNK = 32
+
+
+@dataclass(frozen=True)
+class DraftTrace:
+    """One entry per output token, as far as the draft's context reaches. Scores include the shared noise."""
+
+    ranks: list[int]
+    """0 is the draft's own choice."""
+    top_logprobs: list[list[float]]
+    """The draft's TOP best log-softmax(scores), descending."""
+
+
+class DraftTracer:
+    """Loads the spec's draft alone, on a thread of its own."""
+
+    def __init__(self, spec: EngineSpec, device: Device, options: Options | None = None) -> None:
+        self._thread = ThreadPoolExecutor(1, "ssd-trace")
+        try:
+            self._thread.submit(self._load, spec, device, options or Options()).result()
+        except BaseException:
+            self._thread.shutdown(wait=False)
+            raise
+
+    def trace(
+        self, prompt_ids: Sequence[int], output_ids: Sequence[int], params: SamplingParams
+    ) -> DraftTrace:
+        """`params` must be the ones that produced the output, seed included."""
+        request = self._intake.request(prompt_ids, replace(params, stop=None), lambda _: None)
+        tokens = [*prompt_ids, *output_ids][: self._context]
+        return self._thread.submit(self._trace, tokens, len(prompt_ids), request.settings).result()
+
+    def close(self) -> None:
+        self._thread.submit(self._model.backend.close).result()
+        self._thread.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @memory_errors("draft")
+    def _load(self, spec: EngineSpec, device: Device, options: Options) -> None:
+        backend = open_draft_device(spec, device, options)
+        loaded = load_draft(spec, backend)
+        backend.claim_thread()
+        capacity = replace(spec.capacity, kv_pages=-(-spec.capacity.max_context // spec.capacity.page_size))
+        self._intake = Intake(read_config(spec.target), capacity, None)
+        self._context = min(capacity.max_context, loaded.weights.config.context)
+        self._table = range(capacity.kv_pages)
+        cache = KVCache(backend, loaded.weights.shapes, capacity.kv_pages * capacity.page_size)
+        self._model = Model(
+            loaded, cache, Tiling(backend, loaded.weights.shapes, spec.tiles.draft), _CHUNK, _CHUNK
+        )
+        self._prefill = PrefillStep(self._model, capacity, _CHUNK)
+        self._inputs = StepInputs(backend, capacity, 1, _CHUNK)
+        self._chosen = backend.zeros((_CHUNK,), torch.int32)
+        self._score = backend.capture(self._run)
+
+    def _run(self) -> None:
+        model, inputs = self._model, self._inputs
+        logits = model.logits(model.forward(inputs.tokens, inputs.rows))
+        self._scores = model.scores(logits, inputs.rows, inputs.settings)
+        model.backend.sample(self._scores, inputs.rows, inputs.settings, self._chosen)
+
+    def _trace(self, tokens: list[int], prompt: int, settings: bytes) -> DraftTrace:
+        def segments(first: int, end: int) -> list[Segment]:
+            starts = range(first, end, _CHUNK)
+            return [Segment(tokens[at : min(at + _CHUNK, end)], at, self._table, settings) for at in starts]
+
+        trace = DraftTrace([], [])
+        for segment in segments(0, min(prompt, len(tokens)) - 1):
+            self._prefill.inputs.fill([segment])
+            self._prefill.replay()
+        for segment in segments(prompt - 1, len(tokens) - 1):
+            self._inputs.fill([segment])
+            self._score()
+            rows = self._scores[-len(segment.tokens) :].cpu().numpy()
+            for scores, token in zip(rows, tokens[segment.start + 1 :], strict=False):
+                trace.ranks.append(_rank(scores, token))
+                trace.top_logprobs.append(_top_logprobs(scores))
+        return trace
+
+
+def _rank(scores: NDArray[np.float32], token: int) -> int:
+    if token >= len(scores) or scores[token] == -np.inf:
+        return UNREACHABLE
+    return int((scores > scores[token]).sum() + (scores[:token] == scores[token]).sum())
+
+
+def _top_logprobs(scores: NDArray[np.float32]) -> list[float]:
+    count = min(TOP, len(scores))
+    best = np.sort(np.partition(scores, -count)[-count:])[::-1]
+    logprobs: list[float] = (best - best[0] - np.log(np.exp(scores - best[0]).sum())).tolist()
+    return logprobs

@@ -1,0 +1,42 @@
+"""Specs and their parts as JSON values, for messages between processes of one release."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from types import UnionType
+from typing import Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+
+T = TypeVar("T")
+
+
+def to_json(value: Any) -> Any:
+    """Nested dataclasses, mappings and tuples as the plain values that `json.dumps` takes."""
+    if is_dataclass(value):
+        return {field.name: to_json(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): to_json(item) for key, item in value.items()}
+    return [to_json(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def from_json(kind: type[T], value: Any) -> T:
+    """The inverse of `to_json`, guided by type annotations. It trusts the sender."""
+    return cast(T, _build(kind, value))
+
+
+def _build(kind: Any, value: Any) -> Any:
+    if not isinstance(value, dict | list):
+        return value
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        return _build(next(each for each in arguments if is_dataclass(each) or _is_container(each)), value)
+    if isinstance(value, list):
+        items = [_build(arguments[0] if arguments else Any, item) for item in value]
+        return tuple(items) if origin is tuple else items
+    if isinstance(kind, type) and is_dataclass(kind):
+        hints = get_type_hints(kind)
+        return kind(**{name: _build(hints[name], item) for name, item in value.items()})
+    key_kind, item_kind = arguments or (str, Any)
+    return {int(key) if key_kind is int else key: _build(item_kind, item) for key, item in value.items()}
+
+
+def _is_container(kind: Any) -> bool:
+    return isinstance(get_origin(kind), type)

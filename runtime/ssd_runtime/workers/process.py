@@ -1,0 +1,124 @@
+"""Starts a module as a child process that is linked to its parent and never outlives it."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
+
+from ssd_runtime.errors import EngineError, InputError, OutOfMemory
+from ssd_runtime.workers.link import Link, LinkError, Message
+
+FAILED = 255
+"""The kind of a worker's last message when it raises."""
+_KNOWN_ERRORS = {error.__name__: error for error in (InputError, OutOfMemory, EngineError)}
+
+
+class WorkerProcess:
+    """`module` calls `worker_main`. With `cores`, the worker is held on them."""
+
+    def __init__(
+        self, module: str, role: str, cores: Sequence[int] = (), environment: Mapping[str, str] | None = None
+    ) -> None:
+        self.role = role
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # the parent's stdout may be a JSON document
+                env={
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+                    **(environment or {}),
+                },
+                # Signals for the parent's group are the parent's to handle. The kernel also hangs up
+                # a stopped process whose group is orphaned, which could not notice by itself.
+                process_group=0,
+            )
+        self.link = Link(ours)
+        if cores:
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(self.pid, cores)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def death(self) -> str | None:
+        """How the worker ended, or None while it lives."""
+        status = self._process.poll()
+        if status is None:
+            return None
+        if status == -signal.SIGKILL:
+            return "was killed (SIGKILL, which may mean that memory ran out)"
+        return f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+
+    def send(self, kind: int, *parts: bytes, timeout: float | None = None) -> None:
+        try:
+            self.link.send(kind, *parts, timeout=timeout)
+        except LinkError as error:
+            raise self._explain(error) from None
+
+    def receive(self, timeout: float | None = None) -> Message:
+        """Raises what the worker raised, or a LinkError that says what became of it."""
+        try:
+            message = self.link.receive(timeout)
+        except LinkError as error:
+            raise self._explain(error) from None
+        if message.kind == FAILED:
+            name, text = message.json()
+            raise (
+                _KNOWN_ERRORS[name](text)
+                if name in _KNOWN_ERRORS
+                else EngineError(f"The {self.role} failed with {name}: {text}")
+            )
+        return message
+
+    def kill(self) -> None:
+        """A worker holds nothing that needs saving."""
+        self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
+            self._process.wait(10)
+        self.link.close()
+
+    def _explain(self, error: LinkError) -> LinkError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(0.1)
+        return LinkError(f"The {self.role} (pid {self.pid}) {self.death() or error}.")
+
+
+def worker_main(serve: Callable[[Link], None]) -> NoReturn:
+    """Run `serve` until it returns, raises or loses its parent."""
+    descriptor, parent = map(int, sys.argv[1:3])
+    os.set_inheritable(descriptor, False)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    threading.Thread(target=_follow_parent, args=(parent,), daemon=True).start()
+    link, status = Link(socket.socket(fileno=descriptor)), 0
+    try:
+        serve(link)
+    except LinkError:
+        pass
+    except Exception as error:
+        status = 1
+        if type(error).__name__ not in _KNOWN_ERRORS:
+            traceback.print_exc()
+        with contextlib.suppress(LinkError):
+            known = next((name for name, kind in _KNOWN_ERRORS.items() if isinstance(error, kind)), None)
+            link.send_json(FAILED, [known or type(error).__name__, str(error)], timeout=5)
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _follow_parent(parent: int) -> None:
+    # PR_SET_PDEATHSIG would follow the starting thread, and end-of-file misses a parent that forked.
+    while os.getppid() == parent:
+        time.sleep(0.25)
+    os._exit(0)
