@@ -134,14 +134,26 @@ typedef struct {
     i64 tasks, products;  // products in each task
 } Multiply;
 
+// Keeps the compiler from computing a product once for all the sums.
+INLINE floats opaque(floats x) {
+#ifdef __x86_64__
+    __asm__ volatile("" : "+x"(x));
+#elif defined(__aarch64__)
+    __asm__ volatile("" : "+w"(x));
+#endif
+    return x;
+}
+
 static void multiply_registers(const void *job, i64 task, void *own) {
-    floats x = splat(1);
+    floats x = splat(1.f / (task + 3));
     Sums sums[ACCUMULATORS];
     _Pragma("GCC unroll 24") for (int i = 0; i < ACCUMULATORS; i++) sums[i] = (Sums)splat(task + i);
     const i64 products_a_turn = ACCUMULATORS * LANES * (PAIRED ? 2 : 1);
     for (i64 left = ((const Multiply *)job)->products; left > 0; left -= products_a_turn)
-        _Pragma("GCC unroll 24") for (int i = 0; i < ACCUMULATORS; i++)
-            sums[i] = accumulate(sums[i], (floats)sums[i], x);
+        _Pragma("GCC unroll 24") for (int i = 0; i < ACCUMULATORS; i++) {
+            x = opaque(x);
+            sums[i] = accumulate(sums[i], x, x);
+        }
     _Pragma("GCC unroll 24") for (int i = 0; i < ACCUMULATORS; i++)
         store((floats *)own + i, (floats)sums[i]);
 }

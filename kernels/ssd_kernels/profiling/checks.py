@@ -1,0 +1,100 @@
+"""Compares a back end's results with the reference's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.numerics import WeightFormat
+from ssd_kernels.operands import TORCH_TYPES
+from ssd_kernels.profiling import layer_cases as layers
+from ssd_kernels.profiling import sampling_cases as sampling
+from ssd_kernels.profiling.inputs import Inputs
+from ssd_kernels.reference import ReferenceBackend
+from ssd_kernels.tiles import AttentionShape, LinearShape, Shape
+
+Case = Callable[[Inputs], Sequence[Tensor]]
+
+WRONG = 1.0
+"""The error of a result that is not merely imprecise: a wrong token, a NaN, a write out of bounds."""
+
+_TOLERANCES = {torch.float32: 1e-4, torch.int8: 1e-3, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+_VOCABULARY = 1003
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    error: float
+    """The largest difference, as a share of the reference's largest value."""
+    tolerance: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    found = found.to(expected.device)
+    if not expected.is_floating_point():
+        return 0.0 if torch.equal(found, expected) else WRONG
+    found, expected = found.float(), expected.float()
+    gaps = torch.where(found == expected, 0, (found - expected).abs())
+    error = float(gaps.max() / expected.nan_to_num(0, 0, 0).abs().max().clamp_min(1e-30))
+    return error if error < WRONG else WRONG
+
+
+def tolerance_for(backend: Backend, shape: Shape | None = None) -> float:
+    """Set by the coarsest type that the op's values pass through."""
+    types = [backend.buffer_type]
+    if isinstance(shape, AttentionShape):
+        types.append(TORCH_TYPES[backend.numerics.kv])
+    elif shape is not None and shape.format == "int8":
+        types.append(torch.int8)
+    return max(_TOLERANCES[dtype] for dtype in types)
+
+
+def check_case(backend: Backend, case: Case, seed: int = 0) -> float:
+    """The case's error on this back end."""
+    tested = Inputs(backend, backend.buffer_type, seed)
+    found = case(tested)
+    expected = case(Inputs(ReferenceBackend(backend.numerics), backend.buffer_type, seed))
+    errors = [relative_error(*pair) for pair in zip(found, expected, strict=True)]
+    return max(errors) if tested.canaries_alive() else WRONG
+
+
+def check_ops(backend: Backend, formats: Sequence[WeightFormat] | None = None, seed: int = 0) -> list[Check]:
+    """Every op, on small ragged operands. `formats` defaults to the activations' type and int8."""
+    checks: list[Check] = []
+
+    def add(name: str, tolerance: float, *cases: Case) -> None:
+        checks.append(Check(name, max(check_case(backend, case, seed) for case in cases), tolerance))
+
+    exact = _TOLERANCES[torch.float32]
+    for form in formats or (backend.numerics.activations, "int8"):
+        plain, gated = LinearShape(328, 200, form), LinearShape(328, 72, form, gated=True)
+        add(f"embed {form}", exact, partial(layers.embed, shape=plain))
+        add(
+            f"linear {form}",
+            tolerance_for(backend, plain),
+            partial(layers.linear, shape=plain, rows=1),
+            partial(layers.linear, shape=plain, rows=19, bias=True),
+            partial(layers.linear, shape=gated, rows=5),
+        )
+    norm = partial(layers.add_rms_norm, hidden=200)
+    add("add_rms_norm", tolerance_for(backend), partial(norm, parts=1, first=True), partial(norm, parts=3))
+    heads = AttentionShape(6, 2, 64)
+    rope, attention = partial(layers.rope_write, shape=heads), partial(layers.attention, shape=heads)
+    add("rope_write", tolerance_for(backend, heads), rope, partial(rope, norm=True, branches=True))
+    add("attention", tolerance_for(backend, heads), attention, partial(attention, offset=2, branches=True))
+
+    add("note_tokens", exact, sampling.note_tokens, partial(sampling.note_tokens, branches=True))
+    for op in (sampling.process_logits, sampling.damp_top, sampling.softmax, sampling.reject):
+        add(op.__name__, exact, partial(op, vocabulary=_VOCABULARY))
+    sample, fork = (partial(op, vocabulary=_VOCABULARY) for op in (sampling.sample, sampling.fork))
+    add("sample", exact, sample, partial(sample, private=True))
+    add("fork", exact, fork, partial(fork, counts=(4, 0, 3)))
+    return checks

@@ -1,0 +1,73 @@
+"""Seeded calls of each layer op. A case returns everything that its op may have written."""
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.operands import TORCH_TYPES, HeadNorm, LayerCache
+from ssd_kernels.profiling.inputs import Inputs
+from ssd_kernels.tiles import AttentionShape, LinearShape, Tile
+
+_RAGGED = [[0, 1, 2], [-1, -1, -1], [15, 16, -1], [-1, 130, 131]]
+
+
+def embed(inputs: Inputs, shape: LinearShape) -> list[Tensor]:
+    first = 5
+    table = inputs.backend.pack(shape, inputs.normal(shape.outputs, shape.inputs))
+    edges = torch.tensor([-1, 0, shape.outputs - 1, shape.outputs], dtype=torch.int32)
+    tokens = inputs.place(torch.cat([edges, inputs.integers(shape.outputs, 5)]) + first)
+    out = inputs.matrix(len(tokens), shape.inputs)
+    inputs.backend.embed(table, tokens, out, first)
+    return [out]
+
+
+def add_rms_norm(inputs: Inputs, hidden: int, parts: int, first: bool = False, rows: int = 5) -> list[Tensor]:
+    residual, out = inputs.matrix(rows, hidden), inputs.buffer(rows, hidden)
+    summands, gain = inputs.place(inputs.normal(parts, rows, hidden)), inputs.place(inputs.normal(hidden))
+    inputs.backend.add_rms_norm(summands, residual, gain, 1e-2, out, first=first)
+    return [residual, out]
+
+
+def linear(
+    inputs: Inputs, shape: LinearShape, rows: int, bias: bool = False, tile: Tile | None = None
+) -> list[Tensor]:
+    backend, count = inputs.backend, shape.outputs * (1 + shape.gated)
+    matrix = inputs.normal(count, shape.inputs) * shape.inputs**-0.5
+    weight = backend.pack(shape, matrix, inputs.normal(count) if bias else None)
+    x, out = inputs.buffer(rows, shape.inputs), inputs.buffer(rows, shape.outputs)
+    backend.linear(x, weight, out, tile or backend.default_tile(shape, rows))
+    return [out]
+
+
+def random_cache(inputs: Inputs, shape: AttentionShape, slots: int) -> LayerCache:
+    both = inputs.normal(2, shape.kv_heads, slots, shape.head_dim).to(TORCH_TYPES[inputs.backend.numerics.kv])
+    return LayerCache(inputs.place(both[0]), inputs.place(both[1]))
+
+
+def rope_write(
+    inputs: Inputs, shape: AttentionShape, norm: bool = False, branches: bool = False
+) -> list[Tensor]:
+    rows, slots = inputs.rows(_RAGGED, 16, 2 * branches, branches)
+    cache, size = random_cache(inputs, shape, slots), shape.head_dim
+    qkv = inputs.buffer(len(rows.positions), (shape.heads + 2 * shape.kv_heads) * size)
+    angles = 3 * inputs.normal(140, size // 2)
+    rope = inputs.place(torch.cat([angles.cos(), angles.sin()], dim=1))
+    gains = HeadNorm(inputs.place(inputs.normal(size)), inputs.place(inputs.normal(size)), 1e-2)
+    inputs.backend.rope_write(shape, qkv, rows, rope, cache, gains if norm else None)
+    return [qkv[rows.positions >= 0, : shape.heads * size], cache.keys, cache.values]
+
+
+def attention(
+    inputs: Inputs,
+    shape: AttentionShape,
+    positions: list[list[int]] = _RAGGED,
+    page_size: int = 16,
+    offset: int = 0,
+    branches: bool = False,
+    tile: Tile | None = None,
+) -> list[Tensor]:
+    rows, slots = inputs.rows(positions, page_size, offset, branches)
+    size = len(rows.positions), shape.heads * shape.head_dim
+    cache, queries, out = random_cache(inputs, shape, slots), inputs.buffer(*size), inputs.buffer(*size)
+    tile = tile or inputs.backend.default_tile(shape, size[0])
+    inputs.backend.attention(shape, queries, rows, cache, out, tile)
+    return [out]

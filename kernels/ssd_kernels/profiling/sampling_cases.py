@@ -1,0 +1,101 @@
+"""Seeded calls of each sampling op, on greedy, sampled and padding rows. Only real rows are compared."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.operands import Rows
+from ssd_kernels.profiling.inputs import Inputs
+from ssd_kernels.settings import pack_settings
+
+_WIDTH = 3
+
+
+@dataclass(frozen=True)
+class _Step:
+    rows: Rows
+    settings: Tensor
+    history: Tensor
+    scores: Tensor
+    real: Tensor
+
+
+def _step(inputs: Inputs, vocabulary: int, branches: bool = False) -> _Step:
+    requests = [
+        pack_settings(),
+        pack_settings(repetition=1.3, presence=0.4, frequency=0.2, prompt_length=4),
+        pack_settings(temperature=1.0, seed=2**64 - 1),
+        pack_settings(temperature=0.7, top_k=5, seed=1, ban_until=23, banned=[0, 3, vocabulary + 1]),
+        pack_settings(temperature=1.3, top_p=0.8, seed=2**40 + 5),
+        pack_settings(temperature=0.9, min_p=0.05, seed=3, presence=-0.5),
+        pack_settings(temperature=2.0, min_p=1e-3, top_k=40, top_p=0.5, repetition=0.8, seed=4),
+    ]
+    positions = [[7 * request + depth for depth in range(_WIDTH)] for request in range(len(requests))]
+    positions.insert(2, [-1] * _WIDTH)
+    requests.insert(2, pack_settings(temperature=1.0))
+    rows, slots = inputs.rows(positions, 4, int(branches), branches)
+    settings = torch.frombuffer(bytearray().join(requests), dtype=torch.int32).view(len(requests), -1)
+    history = inputs.place(inputs.integers(min(vocabulary, 30), slots))
+    scores = inputs.matrix(len(rows.positions), vocabulary, scale=3)
+    return _Step(rows, inputs.place(settings), history, scores, rows.positions >= 0)
+
+
+def note_tokens(inputs: Inputs, branches: bool = False) -> list[Tensor]:
+    step = _step(inputs, 50, branches)
+    inputs.backend.note_tokens(inputs.place(inputs.integers(999, len(step.real))), step.rows, step.history)
+    return [step.history]
+
+
+def process_logits(inputs: Inputs, vocabulary: int, branches: bool = False) -> list[Tensor]:
+    step = _step(inputs, vocabulary, branches)
+    out = inputs.matrix(*step.scores.shape)
+    inputs.backend.process_logits(step.scores, step.rows, step.settings, step.history, out)
+    return [out[step.real], step.scores]
+
+
+def damp_top(inputs: Inputs, vocabulary: int, top: int = 4) -> list[Tensor]:
+    step = _step(inputs, vocabulary)
+    inputs.backend.damp_top(step.scores, step.rows, step.settings, top, 0.3)
+    return [step.scores[step.real]]
+
+
+def softmax(inputs: Inputs, vocabulary: int) -> list[Tensor]:
+    scores, out = inputs.matrix(4, vocabulary, scale=3), inputs.matrix(4, vocabulary)
+    scores[1, 1::2] = -torch.inf
+    inputs.backend.softmax(scores, out)
+    return [out]
+
+
+def reject(inputs: Inputs, vocabulary: int) -> list[Tensor]:
+    step = _step(inputs, vocabulary)
+    count, columns = len(step.real), vocabulary - 3
+    q = (step.scores[:, :columns].cpu() + inputs.normal(count, columns)).softmax(-1)
+    drafted = q.argmax(-1).int()
+    drafted[_WIDTH - 1 :: _WIDTH] = -1
+    operands = inputs.place(drafted), inputs.place(q, strided=True)
+    inputs.backend.reject(step.scores, step.rows, step.settings, *operands)
+    # Where p is close to q, the log of their difference has no precision to compare.
+    return list(step.scores[step.real].softmax(-1))
+
+
+def sample(inputs: Inputs, vocabulary: int, private: bool = False) -> list[Tensor]:
+    step = _step(inputs, vocabulary, branches=private)
+    step.scores[:, 1::3] = -torch.inf
+    step.scores[0, [2, vocabulary - 1]] = 20  # a tie
+    tokens = inputs.place(inputs.integers(vocabulary, len(step.real)))
+    inputs.backend.sample(step.scores, step.rows, step.settings, tokens, private=private)
+    return [tokens[step.real], step.scores[step.real], ((tokens >= 0) & (tokens < vocabulary)).int()]
+
+
+def fork(inputs: Inputs, vocabulary: int, counts: Sequence[int] | None = None) -> list[Tensor]:
+    step = _step(inputs, vocabulary)
+    budget, requests = sum(counts or [9]), len(step.settings)
+    step.scores[_WIDTH : 2 * _WIDTH, 2:] = -torch.inf  # fewer candidates than places
+    tokens = inputs.place(step.scores.argmax(-1).roll(1).int())
+    spread = None if counts is None else inputs.place(torch.tensor(counts, dtype=torch.int32))
+    guesses, positions = (inputs.place(inputs.integers(vocabulary, requests * budget)) for _ in range(2))
+    inputs.backend.fork(step.scores, step.rows, tokens, spread, 1.5, guesses, positions)
+    outcomes = torch.where(positions >= 0, positions * vocabulary + guesses, positions)
+    return [outcomes.view(requests, budget).sort().values, ((guesses >= 0) & (guesses < vocabulary)).int()]

@@ -1,0 +1,167 @@
+"""Checks and times one shape's op, at any row count and tile, on operands that are not in cache."""
+
+import statistics
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.numerics import BYTES
+from ssd_kernels.operands import LayerCache, Rows
+from ssd_kernels.profiling.checks import Check, relative_error, tolerance_for
+from ssd_kernels.profiling.inputs import Inputs
+from ssd_kernels.profiling.layer_cases import random_cache
+from ssd_kernels.profiling.timing import MIB, time_step, uncached_bytes
+from ssd_kernels.reference import ReferenceBackend
+from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
+
+_MOST_COPIES = 768
+_CPU_SAMPLE_BYTES = 32 * MIB  # about a millisecond at few rows
+_DISTINCT_OUTPUTS = 251  # a weight repeats this many rows, so the reference need not multiply all of it
+_PAGE_SIZE = 16
+
+
+@dataclass(frozen=True)
+class _Problem:
+    run: Callable[[int, Tile], None]  # on which copy of the weights or KV
+    out: Tensor
+    expected: Callable[[], Tensor]
+
+
+class ShapeBench(ABC):
+    """Holds copies of a shape's weights or KV and reads them in turn, as a model reads its layers."""
+
+    def __init__(self, backend: Backend, shape: Shape, nbytes: int, cold_bytes: int | None) -> None:
+        self.backend, self.shape = backend, shape
+        self.nbytes = nbytes
+        """The weights or KV that one call reads."""
+        self._copies = min(_MOST_COPIES, -(-(cold_bytes or uncached_bytes(backend)) // nbytes))
+        self._inputs = Inputs(backend, backend.buffer_type, seed=0)
+        self._reference = ReferenceBackend(backend.numerics)
+        self._problems: dict[int, _Problem] = {}
+        self._expected: dict[int, Tensor] = {}
+        self._next_copy = 0
+
+    def check(self, rows: int, tile: Tile | None = None) -> Check:
+        """Compare with the reference. No tile means the default."""
+        problem = self._problem(rows)
+        if rows not in self._expected:
+            self._expected[rows] = problem.expected().to(self.backend.device)
+        problem.out.fill_(torch.nan)
+        problem.run(self._next_copy, tile or self.backend.default_tile(self.shape, rows))
+        self._next_copy = (self._next_copy + 1) % self._copies
+        error = relative_error(problem.out, self._expected[rows])
+        return Check(self.shape.key, error, tolerance_for(self.backend, self.shape))
+
+    def timer(self, rows: int, tile: Tile | None = None) -> Callable[[], float]:
+        """Each call of the result is one short sample of the op's seconds. Timers may take turns."""
+        run, tile = self._problem(rows).run, tile or self.backend.default_tile(self.shape, rows)
+
+        def run_copies(first: int, count: int) -> None:
+            for copy in range(first, first + count):
+                run(copy % self._copies, tile)
+
+        def sample_some() -> float:
+            count = min(self._copies, max(1, _CPU_SAMPLE_BYTES // (self.nbytes * -(-rows // 8))))
+            first, self._next_copy = self._next_copy, (self._next_copy + count) % self._copies
+            return time_step(self.backend, self.backend.capture(partial(run_copies, first, count))) / count
+
+        if self.backend.device.type == "cpu":
+            return sample_some
+        step = self.backend.capture(partial(run_copies, 0, self._copies))  # too slow to repeat for a sample
+        step()
+        return lambda: time_step(self.backend, step) / self._copies
+
+    def seconds(self, rows: int, tile: Tile | None = None, samples: int = 9) -> float:
+        """The median time of one call."""
+        timer = self.timer(rows, tile)
+        return statistics.median(timer() for _ in range(samples))
+
+    def _problem(self, rows: int) -> _Problem:
+        if rows not in self._problems:
+            self._problems[rows] = self._pose(rows)
+        return self._problems[rows]
+
+    def _buffer(self, rows: int, columns: int) -> Tensor:
+        return self.backend.zeros((rows, columns), self.backend.buffer_type).copy_(
+            self._inputs.normal(rows, columns)
+        )
+
+    @abstractmethod
+    def _pose(self, rows: int) -> _Problem: ...
+
+
+class _LinearBench(ShapeBench):
+    shape: LinearShape
+
+    def __init__(self, backend: Backend, shape: LinearShape, cold_bytes: int | None) -> None:
+        halves = 1 + shape.gated
+        super().__init__(
+            backend, shape, halves * shape.outputs * shape.inputs * BYTES[shape.format], cold_bytes
+        )
+        small = replace(shape, outputs=min(shape.outputs, _DISTINCT_OUTPUTS))
+        distinct = (self._inputs.normal(halves, small.outputs, shape.inputs) * shape.inputs**-0.5).bfloat16()
+        self._origins = torch.arange(shape.outputs) % small.outputs
+        matrix = distinct.index_select(1, self._origins).flatten(0, 1)
+        self._weights = [backend.pack(shape, matrix) for _ in range(self._copies)]
+        self._small_weight = self._reference.pack(small, distinct.flatten(0, 1))
+
+    def _pose(self, rows: int) -> _Problem:
+        backend, weights, reference = self.backend, self._weights, self._reference
+        x, small, origins = self._buffer(rows, self.shape.inputs), self._small_weight, self._origins
+        out = backend.zeros(
+            (rows, self.shape.outputs), backend.buffer_type if self.shape.gated else torch.float32
+        )
+
+        def expected() -> Tensor:
+            distinct = torch.empty(rows, small.shape.outputs)
+            reference.linear(x.cpu(), small, distinct, {})
+            return distinct[:, origins]
+
+        return _Problem(lambda copy, tile: backend.linear(x, weights[copy], out, tile), out, expected)
+
+
+class _AttentionBench(ShapeBench):
+    """The rows are the last of one request's context."""
+
+    shape: AttentionShape
+
+    def __init__(self, backend: Backend, shape: AttentionShape, cold_bytes: int | None, context: int) -> None:
+        nbytes = 2 * shape.kv_heads * context * shape.head_dim * BYTES[backend.numerics.kv]
+        super().__init__(backend, shape, nbytes, cold_bytes)
+        self._context = context
+        self._paged, slots = self._inputs.rows([[context - 1]], _PAGE_SIZE)
+        cache = random_cache(self._inputs, shape, slots)
+        both = torch.stack([cache.keys, cache.values])
+        pool = backend.zeros((self._copies, *both.shape), both.dtype).copy_(both)
+        self._caches = [LayerCache(keys, values) for keys, values in pool]
+
+    def _pose(self, rows: int) -> _Problem:
+        backend, shape, caches, reference = self.backend, self.shape, self._caches, self._reference
+        positions = torch.arange(-rows, 0, dtype=torch.int32) % self._context
+        where = replace(self._paged, width=rows, positions=positions.to(backend.device))
+        queries, out = (self._buffer(rows, shape.heads * shape.head_dim) for _ in range(2))
+
+        def expected() -> Tensor:
+            result, cache = torch.empty(out.shape), LayerCache(caches[0].keys.cpu(), caches[0].values.cpu())
+            on_host = Rows(rows, positions, where.tables.cpu(), _PAGE_SIZE)
+            reference.attention(shape, queries.cpu(), on_host, cache, result, {})
+            return result
+
+        def run(copy: int, tile: Tile) -> None:
+            backend.attention(shape, queries, where, caches[copy], out, tile)
+
+        return _Problem(run, out, expected)
+
+
+def open_bench(
+    backend: Backend, shape: Shape, *, cold_bytes: int | None = None, context: int = 256
+) -> ShapeBench:
+    """`cold_bytes` is how much the copies hold in all; the default is several times the device's cache."""
+    if isinstance(shape, LinearShape):
+        return _LinearBench(backend, shape, cold_bytes)
+    return _AttentionBench(backend, shape, cold_bytes, context)

@@ -1,0 +1,28 @@
+"""Times a step, and says how much memory a step must read to miss every cache."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ssd_kernels.backend import Backend, Step
+
+MIB = 1 << 20
+
+
+def time_step(backend: Backend, step: Step) -> float:
+    backend.synchronize()
+    start = time.perf_counter()
+    step()
+    backend.synchronize()
+    return time.perf_counter() - start
+
+
+def uncached_bytes(backend: Backend) -> int:
+    if backend.device.type != "cpu":
+        return 1024 * MIB  # also long enough to hide the cost of a launch
+    last_level = 0
+    with suppress(OSError, ValueError):
+        last_level = (
+            int(Path("/sys/devices/system/cpu/cpu0/cache/index3/size").read_text().strip("K\n")) << 10
+        )
+    return min(max(256 * MIB, 4 * last_level), 2048 * MIB)
