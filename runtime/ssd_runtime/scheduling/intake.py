@@ -81,7 +81,7 @@ class Intake:
         return list(map(int, prompt))
 
     def _max_tokens(self, prompt: int, params: SamplingParams) -> int:
-        """The context cuts an output short. The KV pool is no natural end, so exceeding it is refused."""
+        """The context cuts an output short. An output that the KV pool would cut is refused."""
         in_context = self.capacity.max_context - prompt
         slots = self.capacity.kv_pages * self.capacity.page_size
         in_pool = slots + 1 - prompt  # the last token needs no slot

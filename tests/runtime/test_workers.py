@@ -1,0 +1,148 @@
+"""The draft worker's deaths, and what an engine leaves behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from ssd_runtime import Engine, EngineError, InputError
+from ssd_runtime.drafting.remote import RemoteDraft
+from ssd_runtime.steps.target import TargetRunner
+from support.decoding import AR, SSD, eventually, exactly, ids, under
+
+PROMPT, PARAMS = "A long answer", exactly(200, temperature=1, seed=9)
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def children():
+    return {child.pid for child in psutil.Process().children(recursive=True)}
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_draft_changes_no_token_and_is_replaced(tiny_target, blow, caplog):
+    with Engine.from_models(tiny_target, tiny_target, draft_timeout=3, prefill_chunk=16) as engine:
+        expected = ids(under(engine, AR).generate([PROMPT], PARAMS))
+        pid, deltas, states, done = under(engine, SSD).draft_pid, [], set(), threading.Event()
+
+        def receive(_, delta):
+            deltas.append(delta)
+            states.add(engine.status().draft)
+            if len(deltas) == 5:
+                os.kill(pid, blow)
+            if delta.output:
+                done.set()
+
+        engine.submit([PROMPT], PARAMS, receive)
+        assert done.wait(120)
+        assert ids([deltas[-1].output]) == expected
+        assert states == {"ready", "restarting"}
+        assert f"The draft worker (pid {pid})" in caplog.text
+        assert gone(pid)
+
+        eventually(lambda: engine.status().draft == "ready")
+        # The target's pages are still cached; the new worker must not take them for its own.
+        (again,) = engine.generate([deltas[-1].output.prompt_token_ids + expected[0][:100]], exactly(60))
+        assert again.stats.cached_tokens > 100
+        assert again.stats.accepted == again.stats.drafted > 30
+        assert engine.status().draft_restarts == 1
+
+
+def test_a_worker_that_dies_while_loading_is_a_clear_error(tiny_target, tiny_draft, monkeypatch):
+    before, await_ready = children(), RemoteDraft.await_ready
+
+    def killed_first(self):
+        os.kill(self.pid, signal.SIGKILL)
+        await_ready(self)
+
+    monkeypatch.setattr(RemoteDraft, "await_ready", killed_first)
+    with pytest.raises(EngineError, match=r'draft worker \(pid \d+\) was killed.*mode="ar"'):
+        Engine.from_models(tiny_target, tiny_draft)
+    assert children() == before
+
+
+def test_a_wrong_model_name_starts_nothing(tiny_target, tmp_path):
+    before = children()
+    with pytest.raises(InputError, match="no-such-model"):
+        Engine.from_models(tiny_target, tmp_path / "no-such-model")
+    assert children() == before
+
+
+def test_a_failed_step_fails_every_request_and_stops_the_worker(tiny_target, tiny_draft, monkeypatch):
+    with Engine.from_models(tiny_target, tiny_draft) as engine:
+        pid = engine.draft_pid
+        monkeypatch.setattr(TargetRunner, "verify", lambda *_: 1 / 0)
+        for _ in range(2):
+            with pytest.raises(EngineError, match="must be loaded again: division by zero"):
+                engine.generate([PROMPT] * 20, PARAMS)
+        assert "division by zero" in engine.status().failure
+        eventually(lambda: gone(pid))
+
+
+def test_an_engine_outlives_its_starting_thread_and_leaves_the_callers_settings(tiny_target, tiny_draft):
+    def settings():
+        return (
+            psutil.Process().cpu_affinity(),
+            torch.get_num_threads(),
+            torch.is_grad_enabled(),
+            dict(os.environ),
+        )
+
+    before = settings()
+    with ThreadPoolExecutor(1) as pool:
+        engine = pool.submit(Engine.from_models, tiny_target, tiny_draft).result()
+    pid = engine.draft_pid
+    assert engine.generate([PROMPT], PARAMS)[0].stats.cache_hits > 0
+    assert settings() == before
+    if engine.binding.draft.pin:
+        assert psutil.Process(pid).cpu_affinity()[0] in engine.binding.draft.cores
+        assert not set(engine.binding.draft.cores) & set(engine.binding.ranks[0].cores)
+    del engine  # never closed
+    eventually(lambda: gone(pid))
+
+
+SCRIPT = """
+import os, sys, time
+from ssd_runtime import Engine, EngineError
+
+engine = Engine.from_models(*sys.argv[1:])
+engine.generate(["hello"])
+loaded = {"optuna", "hydra", "fastapi", "starlette", "pydantic"} & set(sys.modules)
+if (child := os.fork()) == 0:
+    try:
+        engine.generate(["hello"])
+    except EngineError as error:
+        print(os.getpid(), error, flush=True)
+    time.sleep(100)  # holds the worker's socket open
+    os._exit(0)
+print(engine.draft_pid, sorted(loaded), file=sys.stderr, flush=True)
+time.sleep(100)
+"""
+
+
+def test_a_killed_script_with_no_main_guard_leaves_no_worker(tiny_target, tiny_draft, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = [sys.executable, "-W", "ignore", tmp_path / "script.py", tiny_target, tiny_draft]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as script:
+        try:
+            child, refusal = script.stdout.readline().split(" ", 1)
+            worker, loaded = next(line for line in script.stderr if line[0].isdigit()).split(" ", 1)
+        finally:
+            script.kill()
+        try:
+            assert "before the process forked" in refusal
+            assert loaded == "[]\n"
+            eventually(lambda: gone(int(worker)), 30)
+        finally:
+            os.kill(int(child), signal.SIGKILL)
