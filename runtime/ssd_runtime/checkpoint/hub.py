@@ -56,9 +56,9 @@ def _explain(error: Exception, repo: str, filename: str, revision: str | None) -
             f"Cannot store {filename} of {repo} in {constants.HF_HUB_CACHE}: it cannot be written. "
             f"Give a folder that holds the model, or {move_cache}."
         )
-    cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
+    cause = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
     return HubUnreachable(
-        f"{filename} of {repo!r} is not cached, and the model hub did not provide it ({cause[0].rstrip('.')}). "
+        f"{filename} of {repo!r} is not cached, and the model hub did not provide it ({cause}). "
         f"Check the name and the connection, or run `hf download {repo} --local-dir DIR` on a connected "
         "machine and give that folder."
     )

@@ -26,7 +26,7 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 class TextStream:
     """Decodes one output token by token. The pieces add up to `Tokenizer.decode` of the whole."""
 
-    def __init__(self, visible_bytes: Callable[[int, bool], bytes]) -> None:
+    def __init__(self, visible_bytes: Callable[[int, bool], bytes | None]) -> None:
         self._visible_bytes = visible_bytes
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._at_start = True
@@ -34,7 +34,9 @@ class TextStream:
     def push(self, token: int) -> str:
         """The characters that this token completes."""
         data = self._visible_bytes(token, self._at_start)
-        self._at_start = self._at_start and not data
+        if data is None:
+            return ""
+        self._at_start = False
         return self._utf8.decode(data)
 
     def flush(self) -> str:
@@ -130,12 +132,12 @@ class Tokenizer:
         token: int | None = self._core.token_to_id(piece)
         return token
 
-    def _visible_bytes(self, token: int, at_start: bool) -> bytes:
-        if token in self._added and self._added[token].special:
-            return b""
+    def _visible_bytes(self, token: int, at_start: bool) -> bytes | None:
         data = self.token_bytes(token)
+        if not data or (token in self._added and self._added[token].special):
+            return None
         if at_start and not self._byte_level and data.startswith(b" "):
-            return str(self._core.decode([token])).encode() or data  # such vocabularies drop a first space
+            return str(self._core.decode([token])).encode()  # such vocabularies drop a first space
         return data
 
     def _encode(self, text: str, field: str, *, add_special_tokens: bool) -> tokenizers.Encoding:
@@ -145,7 +147,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(
-                f"The {field} holds {text[error.start]!a}, which is not a Unicode character. Send valid text.",
+                f"The {field} holds {text[error.start]!a}, which is no Unicode character. Send valid text.",
                 field,
             ) from None
         if len(text) > _LONG_TEXT:  # the batch call lets other threads run meanwhile
@@ -167,8 +169,8 @@ def check_pair(target: ModelSource, draft: ModelSource) -> None:
             token, piece = min(differing)
             there = "absent" if other.token_id(piece) is None else f"token {other.token_id(piece)}"
             raise InputError(
-                f"The target {target.name} and the draft {draft.name} have different tokenizers: {piece!r} is "
-                f"token {token} in {one.name} and {there} in {other.name}. Choose a draft from the target's "
-                "own family.",
+                f"The target {target.name} and the draft {draft.name} have different tokenizers: {piece!r} "
+                f"is token {token} in {one.name} and {there} in {other.name}. Choose a draft from the "
+                "target's own family.",
                 "draft",
             )

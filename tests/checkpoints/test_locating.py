@@ -1,0 +1,149 @@
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from ssd_runtime import InputError
+from ssd_runtime.checkpoint.locate import fetch, identify, read_config
+from ssd_runtime.checkpoint.tokenizer import Tokenizer
+from ssd_runtime.spec import ModelSource
+from support.checkpoints import END, START, make_checkpoint
+from support.model_hub import COMMIT, ModelHub
+from support.saved_forms import edit_json, edit_tensors, shard
+
+TINY = ModelSource("acme/tiny")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = ModelHub()
+    server.models[TINY.name] = folder = make_checkpoint(tmp_path / "served")
+    shard(folder)
+    edit_json(Path(folder, "generation_config.json"), eos_token_id=5)
+    Path(folder, "pytorch_model.bin").write_text("never fetched")
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    yield server
+    server.close()
+
+
+def downloaded(hub):
+    return {name for method, name in hub.requests if method == "GET"}
+
+
+def test_reading_the_config_downloads_no_weights(hub):
+    assert read_config(TINY).end_tokens == (END, 5)
+    assert downloaded(hub) == {"config.json", "generation_config.json"}
+
+
+def test_fetching_downloads_safetensors_only(hub):
+    assert len(list(fetch(TINY).glob("*.safetensors"))) == 3
+    assert "pytorch_model.bin" not in downloaded(hub)
+    assert identify(TINY).revision == COMMIT
+    assert identify(TINY).fingerprint == identify(ModelSource(hub.models[TINY.name])).fingerprint
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+def test_a_cached_model_needs_no_round_trip(hub, revision):
+    Path(hub.models[TINY.name], "generation_config.json").unlink()
+    folder, _ = fetch(TINY), Tokenizer.load(TINY)
+    hub.requests.clear()
+    source = ModelSource(TINY.name, revision)
+    assert fetch(source) == folder
+    assert Tokenizer.load(source).encode("a") == [START, 97]
+    assert hub.requests == []
+
+
+def test_a_cached_model_loads_offline_without_the_files_it_never_had(hub, monkeypatch, caplog):
+    folder = fetch(TINY)
+    (folder / "generation_config.json").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetch(TINY) == folder
+    assert "generation_config.json" in caplog.text
+
+
+def test_offline_and_not_cached_says_what_to_do(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"not cached.*hf download acme/tiny"):
+        read_config(TINY)
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
+    edit_json(Path(hub.models[TINY.name], "config.json"), quantization_config={"quant_method": "gptq"})
+    with pytest.raises(InputError, match="gptq"):
+        fetch(TINY)
+    assert downloaded(hub) == {"config.json"}
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (ModelSource("acme/tinny"), "named 'acme/tinny'. Check the spelling"),
+        (ModelSource("acme/secret"), "acme/secret is gated.*hf auth login"),
+        (ModelSource("acme/tiny", "v9"), "no revision 'v9'"),
+        (ModelSource("acme/a--b"), "named 'acme/a--b'"),
+    ],
+)
+def test_hub_refusals_are_named(hub, source, message):
+    hub.gated.add("acme/secret")
+    with pytest.raises(InputError, match=message):
+        fetch(source)
+
+
+@pytest.mark.parametrize(("code", "message"), [(errno.ENOSPC, "disk is full"), (errno.EROFS, "be written")])
+def test_a_cache_that_cannot_take_the_weights(hub, monkeypatch, code, message):
+    def fail(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    read_config(TINY)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    with pytest.raises(InputError, match=f"{message}.*HF_HOME"):
+        fetch(TINY)
+
+
+def test_folders_with_a_tilde_and_spaces(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = make_checkpoint(tmp_path / "my models" / "tiny [é]")
+    assert fetch(ModelSource("~/my models/tiny [é]")) == Path(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("models/tinny", "does not exist. Did you mean .*models/tiny"),
+        ("models", "has no config.json. Did you mean .*models/tiny"),
+        ("models/tiny/model.safetensors", "is a file"),
+        pytest.param("x" * 5000, "Cannot open|does not exist", id="too long"),
+    ],
+)
+def test_wrong_folders_are_named(tmp_path, name, message):
+    make_checkpoint(tmp_path / "models" / "tiny")
+    with pytest.raises(InputError, match=message):
+        read_config(ModelSource(str(tmp_path / name)))
+
+
+def test_the_fingerprint_follows_the_content_alone(tmp_path):
+    def fingerprint(change):
+        folder = Path(shutil.copytree(original, tmp_path / str(len(list(tmp_path.iterdir())))))
+        change(folder)
+        return identify(ModelSource(str(folder))).fingerprint
+
+    original = make_checkpoint(tmp_path / "original")
+    same = identify(ModelSource(original)).fingerprint
+    assert fingerprint(lambda folder: None) == same
+    assert fingerprint(shard) == same
+    assert fingerprint(lambda folder: edit_json(folder / "config.json", transformers_version="9")) == same
+    assert fingerprint(lambda folder: edit_json(folder / "config.json", rope_theta=99)) != same
+    tuned = "model.layers.1.self_attn.v_proj.weight"
+    assert fingerprint(lambda folder: edit_tensors(folder, lambda t: t[tuned].mul_(1.01))) != same
