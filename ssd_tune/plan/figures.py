@@ -1,11 +1,14 @@
 """Every figure that a prediction rests on. None was fitted to a published speed."""
 
+import json
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.frozen.document import read_document
+from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.validation import check_number
+from ssd_tune.plan.sheets import gpu_sheet
+from ssd_tune.text_files import MIB, read_text
 
 SHEET_BANDWIDTH_SHARE = 0.9
 """Of a GPU's stated memory bandwidth, what a plain copy reaches."""
@@ -41,14 +44,41 @@ class Figures:
     core_flops: float | None = None
 
 
+def assumptions(machine: Machine, figures: Figures, acceptance: float) -> list[str]:
+    """What a plan's speeds rest on, in sentences."""
+    sources = []
+    for name in dict.fromkeys(gpu.name for gpu in machine.gpus):
+        if figures.gpu_bandwidth:
+            sources.append(f"{name}: {figures.gpu_bandwidth / 1e9:.0f} GB/s, as bring-up measured.")
+        elif sheet := gpu_sheet(name):
+            sources.append(
+                f"{name}: {SHEET_BANDWIDTH_SHARE:.0%} of the stated {sheet.bandwidth / 1e9:.0f} GB/s."
+            )
+        else:
+            sources.append(f"{name}: no stated figures are known, so there is no prediction.")
+    if figures.core_bandwidth:
+        sources.append(f"A core: {figures.core_bandwidth / 1e9:.0f} GB/s, as bring-up measured.")
+    else:
+        sources.append(f"A core: a typical {CORE_BANDWIDTH / 1e9:.0f} GB/s.")
+    return [
+        f"Assumed: kernels reach {STEP_EFFICIENCY:.0%} of the bandwidth, and the target keeps "
+        f"{acceptance:.0%} of the drafted tokens that it judges.",
+        " ".join(sources),
+        *(
+            ["For measured rates, run `ssd-tune bringup out=DIR` and add bringup=DIR."]
+            * (figures == Figures())
+        ),
+    ]
+
+
 def read_figures(path: Path) -> Figures:
     """From a bringup.json, or the folder that holds it."""
     path = path / "bringup.json" if path.is_dir() else path
     remedy = "Give the bringup.json that `ssd-tune bringup` wrote."
     try:
-        document = read_document(path)
-    except InputError:
-        raise InputError(f"{path} is missing, unreadable or not JSON. {remedy}", "bringup") from None
+        document = json.loads(read_text(path, 16 * MIB))
+    except (json.JSONDecodeError, RecursionError):
+        raise InputError(f"{path} is not valid JSON. {remedy}", "bringup") from None
     stored = document.get("figures") if isinstance(document, dict) else None
     if not isinstance(stored, dict):
         raise InputError(f"{path} holds no measured figures. {remedy}", "bringup")

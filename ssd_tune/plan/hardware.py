@@ -35,8 +35,8 @@ class HardwareSettings:
         ]
         if self.probe and given:
             raise InputError(
-                f"hardware.{given[0]} describes a machine, but hardware={self.name} reads this one. Start from "
-                "a described machine, such as hardware=8xh100.",
+                f"hardware.{given[0]} describes a machine, but hardware={self.name} reads this one. Start "
+                "from a described machine, such as hardware=8xh100.",
                 "hardware",
             )
         return probe_machine() if self.probe else self._described()

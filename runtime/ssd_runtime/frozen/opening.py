@@ -122,7 +122,7 @@ def fit_to_memory(
     assignment.require_room(needs, min(pages, needs.least_pages))
     if (room := assignment.pages(needs)) < pages:
         logger.warning(
-            "Free memory holds a KV pool of %d pages, not the tuned %d. Long requests may wait for each other.",
+            "Free memory holds a KV pool of %d pages, not the tuned %d. Long requests may have to wait.",
             room,
             pages,
         )
@@ -142,11 +142,11 @@ def _check_purpose(config: FrozenConfig, file: Path, model: str | None, allow: C
 
 
 def _with_usable_tiles(config: FrozenConfig, file: Path, allow: Collection[str]) -> EngineSpec:
-    if config.tile_schema == TILE_SCHEMA or config.tiles == Tiles():
+    if config.tiles_usable or config.tiles == Tiles():
         return config.spec
     problem = (
-        f"{file} has tiles of schema {config.tile_schema} and this release uses schema {TILE_SCHEMA}, so only "
-        "default tiles can run."
+        f"{file} has tiles of schema {config.tile_schema} and this release uses schema {TILE_SCHEMA}, so "
+        "only default tiles can run."
     )
     refuse_unless_allowed("tiles", allow, problem, f"Retune quickly with `ssd-tune search from={file}`.")
     return replace(config.spec, tiles=Tiles())

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import ConfigDict
 
 from ssd_kernels.numerics import Numerics
+from ssd_kernels.tiles import TILE_SCHEMA
 from ssd_runtime.hardware.key import HardwareKey
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy, PolicyEntry
@@ -92,6 +93,10 @@ class FrozenConfig:
     def __post_init__(self) -> None:
         for each in (self.tuned, *self.baselines.values()):
             each.spec(self.models.target.source)  # refuses parts that contradict each other
+
+    @property
+    def tiles_usable(self) -> bool:
+        return self.tile_schema == TILE_SCHEMA
 
     @property
     def tuned(self) -> Setup:

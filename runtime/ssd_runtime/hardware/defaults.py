@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from ssd_kernels.numerics import FloatType, Numerics
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.errors import InputError
 from ssd_runtime.hardware.binding import Assignment, assign
 from ssd_runtime.hardware.host import probe_cpu
 from ssd_runtime.hardware.key import HardwareKey
@@ -75,12 +74,6 @@ def default_spec(
 def spec_needs(spec: EngineSpec) -> Needs:
     """Reads the models' config files."""
     config, placement = read_config(spec.target), spec.placement
-    if not config.splits_over(placement.ranks):
-        raise InputError(
-            f"{spec.target.name} cannot be split over {placement.ranks} ranks: it has {config.heads} heads, "
-            f"{config.kv_heads} KV heads and an MLP of width {config.intermediate}. Use a divisor of these.",
-            "placement",
-        )
     draft = None
     if spec.draft is not None:
         drafter = read_config(spec.draft)

@@ -8,7 +8,7 @@ from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Capacity
-from ssd_runtime.steps.memory import step_bytes
+from ssd_runtime.steps.memory import scratch_slots, step_bytes
 
 HEADROOM = 0.05
 """The share of free memory that stays free."""
@@ -66,17 +66,16 @@ def memory_needs(
 ) -> Needs:
     """Ignores `capacity.kv_pages`. The draft's pool has as many pages as the target's."""
 
-    def footprint(model: Resident, ranks: int, scratch_slots: int) -> Footprint:
+    def footprint(model: Resident, ranks: int, scratch: int) -> Footprint:
         shapes = model.config.shapes(ranks, model.int8)
         slot = shapes.kv_bytes_per_token(model.kv)
-        working = step_bytes(model.config, ranks, capacity, policy) + scratch_slots * slot
+        working = step_bytes(model.config, ranks, capacity, policy) + scratch * slot
         return Footprint(shapes.weight_bytes, working, slot * capacity.page_size)
 
     rank = footprint(target, placement.ranks, 0) + Footprint(working=PROCESS_BYTES[placement.target])
     ranks, worker = [rank] * placement.ranks, None
     if draft is not None and placement.draft != "none":
-        branch_slots = max(entry.strategy.branches * entry.strategy.lookahead for entry in policy.entries)
-        drafting = footprint(draft, 1, capacity.max_batch * branch_slots)
+        drafting = footprint(draft, 1, scratch_slots(policy, capacity))
         if placement.draft_is_worker:
             worker = drafting + Footprint(working=PROCESS_BYTES[placement.draft])
         else:

@@ -1,0 +1,123 @@
+"""`ssd-tune bench`: the tuned config beside AR, SD, SSD and any OpenAI-compatible server."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich import box
+from rich.table import Table
+
+from ssd_runtime.errors import InputError
+from ssd_runtime.spec import Options
+from ssd_runtime.validation import check_number
+from ssd_tune.api_key import read_api_key
+from ssd_tune.cli.config_settings import ConfigSettings
+from ssd_tune.cli.terminal import Terminal
+from ssd_tune.settings import Group
+from ssd_tune.workloads import WorkloadSettings
+
+if TYPE_CHECKING:
+    from ssd_runtime.checkpoint.tokenizer import Tokenizer
+    from ssd_tune.compare.bench import Row
+    from ssd_tune.remote import RemoteServer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ConfigSettings):
+    workload: Annotated[WorkloadSettings | None, Group()] = None
+    """The prompts and how they are decoded. By default, what was tuned for."""
+    rounds: int = 6
+    """How often each contender runs at each concurrency."""
+    against: str | None = None
+    """The URL of an OpenAI-compatible server to measure too. It is sent the workload's prompts."""
+    against_model: str | None = None
+    """The model to ask it for, if it serves several."""
+    api_key_file: Path | None = None
+    """A file with its API key. By default, the variable OPENAI_API_KEY."""
+
+    def __post_init__(self) -> None:
+        check_number("rounds", self.rounds, 2, 1000, whole=True)
+        if self.against is None and (self.against_model or self.api_key_file):
+            raise InputError("against_model and api_key_file are for a server. Add against=URL.", "against")
+
+
+def run(settings: Settings, terminal: Terminal) -> int:
+    from ssd_runtime.frozen import open_config
+
+    selection = settings.selection()
+    selection["allow"] += ("random_weights",)
+    opened = open_config(settings.config, **selection)
+
+    from ssd_tune.compare.bench import bench
+    from ssd_tune.compare.rounds import Dealer, choose_workload
+
+    dealer = Dealer(choose_workload(settings.workload, opened.config), opened.spec.target)
+    server = _connect(settings, dealer.tokenizer)
+    options = Options(cache_dir=str(settings.cache_dir) if settings.cache_dir else None)
+    with terminal.progress("Loading") as update:
+        result = bench(
+            opened,
+            dealer,
+            settings.rounds,
+            options,
+            update,
+            server=server,
+            draft=selection["draft"],
+            allow=selection["allow"],
+        )
+    terminal.show(
+        f"{opened.spec.target.name}. This machine has {result.machine}.",
+        f"Workload {result.workload}: up to {result.max_tokens} tokens, temperature {result.temperature:g}.",
+        f"{result.rounds} rounds in alternation. Decode only, with 95% intervals.",
+        _table(result.rows),
+        *result.notes,
+    )
+    terminal.document(result)
+    return 0
+
+
+def _connect(settings: Settings, tokenizer: Tokenizer | None) -> RemoteServer | None:
+    from ssd_tune.remote import RemoteServer
+
+    if settings.against is None:
+        return None
+    start = len(tokenizer.encode("")) if tokenizer else 0
+    count = (lambda text: len(tokenizer.encode(text)) - start) if tokenizer else None
+    key = read_api_key(settings.api_key_file, "OPENAI_API_KEY")
+    try:
+        return RemoteServer(settings.against, model=settings.against_model, api_key=key, count_tokens=count)
+    except InputError as error:
+        if error.field != "model":
+            raise
+        raise InputError(f"{error} Add against_model=NAME.", "against_model") from None
+
+
+def _table(rows: tuple[Row, ...]) -> Table:
+    def figure(value: float | None, form: str) -> str:
+        return format(value, form) if value else "-"
+
+    cells = [
+        {
+            "": row.name,
+            "Setting": row.setting,
+            "Devices": row.placement or "-",
+            "Batch": str(row.speed.concurrency),
+            "tok/s": row.speed.tokens_per_second.text() if row.speed.tokens_per_second.value else "-",
+            "Over AR": row.speedup.text(2, "×") if row.speedup else "-",
+            "Per device": figure(row.tokens_per_second_per_device, ".1f"),
+            "TTFT ms": figure(1000 * row.speed.ttft.p50 if row.speed.ttft else None, ".0f"),
+            "TPOT ms": figure(1000 * row.speed.tpot.p50 if row.speed.tpot else None, ".1f"),
+            "Hits": figure(row.speed.hit_rate, ".0%"),
+            "J/token": figure(row.speed.joules_per_token, ".2f"),
+        }
+        for row in rows
+    ]
+    titles = [title for title in cells[0] if any(row[title] != "-" for row in cells)]
+    table = Table(*titles, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in cells:
+        table.add_row(*(row[title] for title in titles))
+    return table

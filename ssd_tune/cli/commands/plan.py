@@ -1,0 +1,114 @@
+"""`ssd-tune plan`: the placements that fit and their predicted speed. It needs no weights."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+from rich import box
+from rich.table import Column, Table
+
+from ssd_runtime.hardware.machine import GIB
+from ssd_tune.cli.terminal import Terminal
+from ssd_tune.plan import Demand, Option, Plan, plan_models, require_fit
+from ssd_tune.plan.figures import Figures, assumptions, read_figures
+from ssd_tune.plan.hardware import HardwareSettings
+from ssd_tune.settings import Group, ModelSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: Annotated[ModelSettings, Group()]
+    """The target and its draft."""
+    hardware: Annotated[HardwareSettings, Group("local")]
+    """This machine, or a described one."""
+    concurrency: int = Demand.concurrency
+    """Requests in flight, for the predicted speeds."""
+    max_batch: int = Demand.max_batch
+    """The largest batch to hold memory for."""
+    max_context: int = Demand.max_context
+    """The longest prompt plus output, in tokens."""
+    max_devices: int | None = None
+    """A cap on GPUs, or on cores where there is no GPU."""
+    acceptance: float = Demand.acceptance
+    """The assumed chance that the target keeps a drafted token."""
+    bringup: Path | None = None
+    """A bringup.json, whose measured rates replace the stated ones."""
+
+
+def run(settings: Settings, terminal: Terminal) -> int:
+    demand = Demand(
+        settings.max_batch,
+        settings.max_context,
+        settings.max_devices,
+        settings.concurrency,
+        settings.acceptance,
+    )
+    figures = read_figures(settings.bringup) if settings.bringup else Figures()
+    model, machine = settings.model, settings.hardware.machine()
+    plan = plan_models(model, machine, demand, figures)
+    require_fit(plan, model.name or model.target)
+    basis = assumptions(machine, figures, demand.acceptance)
+    terminal.show(
+        f"{model.target}" + (f", drafted by {model.draft[0]}" if model.draft else ""),
+        f"{settings.hardware.name}: {machine}",
+        *machine.notes,
+        "",
+        f"Predictions at concurrency {demand.concurrency}, not measurements. `ssd-tune search` measures.",
+        _table(plan),
+        *_rejections(plan),
+        *basis,
+    )
+    options = [
+        asdict(each)
+        | {"name": str(each.placement), "mode": each.mode, "speed": each.speed, "node_speed": each.node_speed}
+        for each in plan.options
+    ]
+    terminal.document(
+        {
+            "predicted": True,
+            "target": model.target,
+            "draft": model.draft[0] if model.draft else None,
+            "machine": machine,
+            "demand": demand,
+            "assumptions": basis,
+            "options": options,
+            "rejected": [asdict(each) | {"name": str(each.placement)} for each in plan.rejected],
+        }
+    )
+    return 0
+
+
+def _table(plan: Plan) -> Table:
+    titles = ["Mode", "GiB per\ndevice", "KV\ntokens", "Predicted\ntok/s", "Replicas", "Predicted\nper node"]
+    titles += ["Idle\nGPUs"] * bool(plan.machine.gpus)
+    columns = (Column(title, justify="right", overflow="fold") for title in titles)
+    table = Table("Placement", *columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for option in plan.options:
+        cells = (
+            option.mode.upper(),
+            _memory(option),
+            f"{option.capacity.kv_pages * option.capacity.page_size:,}",
+            f"{option.speed:.0f}" if option.speed else "unknown",
+            str(option.replicas),
+            f"{option.node_speed:.0f}" if option.node_speed else "unknown",
+            str(option.idle_gpus),
+        )
+        table.add_row(str(option.placement), *cells[: len(titles)])
+    return table
+
+
+def _rejections(plan: Plan) -> list[str]:
+    """Where the target alone does not fit, its placements with a draft go unsaid."""
+    rejected = {each.placement for each in plan.rejected}
+    return [
+        f'Rejected: "{each.placement}" {each.reason}.'
+        for each in plan.rejected
+        if each.placement.draft == "none"
+        or replace(each.placement, draft="none", draft_cores=0) not in rejected
+    ]
+
+
+def _memory(option: Option) -> str:
+    """The target's fullest device, then the draft's own."""
+    sizes = [f"{(each.weights + each.working + each.kv_pool) / GIB:.1f}" for each in option.memory]
+    return f"{sizes[0]} + {sizes[-1]}" if option.placement.draft_is_worker and len(sizes) > 1 else sizes[0]

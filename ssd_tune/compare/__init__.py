@@ -1,0 +1,1 @@
+"""A frozen config beside its baselines, beside its own record, or beside another config."""

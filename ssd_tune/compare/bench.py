@@ -1,0 +1,149 @@
+"""Measures a tuned config beside AR, SD, SSD and an outside server, in alternation."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ssd_runtime.errors import InputError, OutOfMemory
+from ssd_runtime.frozen import Opened
+from ssd_runtime.frozen.opening import in_mode, locate_model
+from ssd_runtime.hardware.binding import Assignment
+from ssd_runtime.hardware.probe import probe_machine
+from ssd_runtime.policy import Mode
+from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_tune.compare.lineup import Lineup, place, sized_for
+from ssd_tune.compare.outside import run_outside
+from ssd_tune.compare.rounds import Dealer, Round
+from ssd_tune.measure import Interval, Sample, Speed, alternate, speedup, summarize
+from ssd_tune.remote import RemoteServer
+from ssd_tune.search.site import device_count
+from ssd_tune.search.space import describe
+
+TUNED, OUTSIDE = "tuned", "against"
+BASELINES: tuple[Mode, ...] = ("ar", "sd", "ssd")
+Progress = Callable[[str, float], None]
+Runner = Callable[[Round], Sample]
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    setting: str
+    """The strategy at this concurrency, or a server's model and URL."""
+    placement: str | None
+    speed: Speed
+    speedup: Interval | None
+    """Over AR."""
+    tokens_per_second_per_device: float | None
+    """Per GPU, or per core where no GPU is used."""
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    digest: str
+    machine: str
+    workload: str
+    workload_digest: str
+    max_tokens: int
+    temperature: float
+    rounds: int
+    rows: tuple[Row, ...]
+    notes: tuple[str, ...]
+
+
+def baseline_spec(opened: Opened, mode: Mode, draft: str | None, allow: Collection[str]) -> EngineSpec:
+    """The search's best for this mode, or else the tuned config in this mode. Raises InputError."""
+    config = opened.config
+    setup = config.baselines.get(mode)
+    if setup is None:
+        return in_mode(opened.spec, mode)
+    spec = setup.spec(opened.spec.target)
+    if setup.draft is not None:
+        tuned_draft = config.models.draft or setup.draft
+        moved = draft if tuned_draft.fingerprint == setup.draft.fingerprint else None
+        spec = replace(spec, draft=locate_model("draft", setup.draft, moved, allow))
+    return spec if config.tiles_usable else replace(spec, tiles=Tiles())
+
+
+def bench(
+    opened: Opened,
+    dealer: Dealer,
+    rounds: int,
+    options: Options,
+    progress: Progress,
+    *,
+    server: RemoteServer | None = None,
+    draft: str | None = None,
+    allow: Collection[str] = (),
+) -> BenchResult:
+    machine, workload, notes = probe_machine(), dealer.workload, []
+    dealt = [dealer.deal(concurrency, rounds) for concurrency in workload.concurrency]
+    loads = [each.load for level in dealt for each in level]
+    tuned = sized_for(opened.spec, loads)
+    placed: dict[str, tuple[EngineSpec, Assignment]] = {
+        TUNED: (tuned, place(tuned, machine, opened.config.hardware))
+    }
+    for mode in BASELINES:
+        try:
+            spec = sized_for(baseline_spec(opened, mode, draft, allow), loads)
+            placed[mode] = spec, place(spec, machine)
+        except (InputError, OutOfMemory) as error:
+            notes.append(f"{mode.upper()} was not measured. {error}")
+    if max(workload.concurrency) > opened.spec.capacity.max_batch:
+        notes.append(
+            f"The config holds a batch of {opened.spec.capacity.max_batch}; this run raised that limit."
+        )
+    # A baseline that is the tuned config itself shares its samples.
+    distinct = {name: each for name, each in placed.items() if name == TUNED or each[0] != tuned}
+    with Lineup(distinct, options) as lineup:
+        runners: dict[str, Runner] = {name: partial(_run_own, lineup, name) for name in distinct}
+        if server is not None:
+            runners[OUTSIDE] = partial(run_outside, server, tokenizer=dealer.tokenizer)
+        if not lineup.together:
+            notes.append(
+                "The engines do not fit in memory together, so each took two turns of half the rounds."
+            )
+        levels = _take_turns(runners, dealt, rounds if lineup.together else min(2, rounds), progress)
+    rows = []
+    for samples in levels:
+        samples = {name: samples.get(name, samples[TUNED]) for name in (*placed, *samples)}
+        rows += [_row(name, samples, placed[name][0] if name in placed else None, server) for name in samples]
+    notes += [
+        f"{row.name} gave no decode speed: its answers came in one piece, or were one token long."
+        for row in rows
+        if not row.speed.tokens_per_second.value
+    ]
+    settings = workload.name, workload.digest, workload.max_tokens, workload.temperature, rounds
+    return BenchResult(opened.digest, str(machine), *settings, tuple(rows), tuple(dict.fromkeys(notes)))
+
+
+def _run_own(lineup: Lineup, name: str, dealt: Round) -> Sample:
+    return lineup.run(name, dealt.load)
+
+
+def _take_turns(
+    runners: Mapping[str, Runner], dealt: Sequence[Sequence[Round]], turns: int, progress: Progress
+) -> list[dict[str, list[Sample]]]:
+    """For each concurrency, every contender's samples. All run the same rounds in the same order."""
+    levels: list[dict[str, list[Sample]]] = [{name: [] for name in runners} for _ in dealt]
+
+    def take_turn(name: str, turn: int) -> None:
+        done = sum(len(samples) for level in levels for samples in level.values())
+        progress(f"Turn {turn + 1} of {turns}: {name}", done / (len(runners) * sum(map(len, dealt))))
+        for level, rounds in zip(levels, dealt, strict=True):
+            level[name] += map(runners[name], rounds[turn::turns])
+
+    alternate({name: partial(take_turn, name) for name in runners}, turns)
+    return levels
+
+
+def _row(
+    name: str, samples: Mapping[str, list[Sample]], spec: EngineSpec | None, server: RemoteServer | None
+) -> Row:
+    speed = summarize(samples[name])
+    value = speed.tokens_per_second.value
+    ratio = speedup(samples[name], samples["ar"]) if name != "ar" and "ar" in samples and value else None
+    if spec is None:
+        return Row(name, f"{server.model} at {server.url}" if server else "", None, speed, ratio, None)
+    setting = describe(spec.policy.at(speed.concurrency))
+    return Row(name, setting, str(spec.placement), speed, ratio, value / device_count(spec.placement))

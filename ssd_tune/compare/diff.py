@@ -1,0 +1,71 @@
+"""The differences between two frozen configs, in a reader's terms."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ssd_runtime.frozen import FrozenConfig
+from ssd_runtime.frozen.schema import Setup
+from ssd_tune.search.evidence import Evidence
+
+
+@dataclass(frozen=True)
+class Difference:
+    """None stands for a value that a file lacks."""
+
+    key: str
+    first: Any
+    second: Any
+
+
+def differences(first: FrozenConfig, second: FrozenConfig) -> list[Difference]:
+    """Leaves out when each was made, and of the evidence all but the workload and the speeds."""
+    one, other = _facts(first), _facts(second)
+    sections = list(dict.fromkeys(key.partition(".")[0] for key in one | other))
+    keys = sorted(one | other, key=lambda key: sections.index(key.partition(".")[0]))
+    return [Difference(key, one.get(key), other.get(key)) for key in keys if one.get(key) != other.get(key)]
+
+
+def _facts(config: FrozenConfig) -> dict[str, Any]:
+    facts = {
+        "models": asdict(config.models),
+        "hardware": str(config.hardware),
+        "software": config.software,
+        "workload": {"digest": config.workload_digest},
+        "confirmed": config.confirmed,
+        "tuned_range": asdict(config.tuned_range) if config.tuned_range else {},
+        "tile_schema": config.tile_schema,
+        **_setup_facts(config.tuned),
+        "baselines": {role: str(setup.placement) for role, setup in config.baselines.items()},
+    }
+    if evidence := Evidence.from_json(config.evidence):
+        facts["workload"] = asdict(evidence.workload)
+        facts["objective"] = evidence.objective
+        facts["tokens_per_second"] = {
+            f"{contender.role}.at_{result.speed.concurrency}": round(result.speed.tokens_per_second.value, 1)
+            for contender in evidence.contenders
+            for result in contender.results
+        }
+    return _flatten(facts)
+
+
+def _setup_facts(setup: Setup) -> dict[str, Any]:
+    tiles = {
+        f"{model}.{shape}.rows_{rows}": " ".join(f"{name}={value}" for name, value in sorted(tile.items()))
+        for model, table in vars(setup.tiles).items()
+        for shape, by_rows in table.items()
+        for rows, tile in by_rows.items()
+    }
+    return {
+        "placement": asdict(setup.placement),
+        "numerics": asdict(setup.numerics),
+        "capacity": asdict(setup.capacity),
+        "policy": {f"from_{entry.min_batch}": asdict(entry.strategy) for entry in setup.policy},
+        "tiles": tiles,
+    }
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

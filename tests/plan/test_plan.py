@@ -1,0 +1,204 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from huggingface_hub import try_to_load_from_cache
+
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.hardware.machine import GIB
+from ssd_runtime.hardware.probe import probe_machine
+from ssd_runtime.models.families import parse_config
+from ssd_tune.plan import Demand, Figures, make_plan
+from ssd_tune.plan.sheets import gpu_sheet
+from support.nvml import FakeGpu, FakeNvml, h100_node, install, install_host, mig_node, no_driver
+from support.sketches import preset_sources
+
+PAPER_AR = 54.7
+
+
+@pytest.fixture(autouse=True)
+def _plain_host(monkeypatch):
+    install_host(monkeypatch, cores=16, memory_gib=64)
+    install(monkeypatch, no_driver())
+
+
+def plan_for(preset, figures=None, **demand):
+    plan = make_plan(*map(read_config, preset_sources(preset)), probe_machine(), Demand(**demand), figures)
+    return {str(option.placement): option for option in plan.options}
+
+
+def named(entries):
+    return {entry["name"]: entry for entry in entries}
+
+
+def test_llama_70b_on_eight_h100(cli):
+    plan = cli("plan", "model=llama3-70b", "hardware=8xh100", "json=true").json
+    options, rejected = named(plan["options"]), named(plan["rejected"])
+    ssd = options["4 GPUs + 1 GPU"]
+    assert (ssd["mode"], ssd["replicas"], ssd["idle_gpus"], ssd["node_speed"]) == ("ssd", 1, 3, ssd["speed"])
+    assert [round(each["weights"] / GIB, 1) for each in ssd["memory"]] == [32.9] * 4 + [2.3]
+    assert "of memory on GPU 0 (131.4 GiB of it weights)" in rejected["1 GPU"]["reason"]
+    assert not any(name.startswith("1 GPU") for name in options)
+    assert options["4 GPUs"]["speed"] == pytest.approx(PAPER_AR, rel=0.3)
+    assert options["4 GPUs"]["node_speed"] == 2 * options["4 GPUs"]["speed"]
+    assert options["8 GPUs, shared"]["mode"] == "sd"
+    assert ssd["speed"] > options["4 GPUs, shared"]["speed"] > options["4 GPUs"]["speed"]
+    assert plan["predicted"]
+
+
+def test_the_table_says_that_it_predicts_and_imports_no_torch():
+    script = (
+        "import sys; from ssd_tune.cli.main import main;"
+        "main(['plan', 'model=llama3-70b', 'hardware=8xh100']);"
+        "print('loaded', {'torch', 'transformers', 'optuna'} & set(sys.modules))"
+    )
+    out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    for text in (
+        "not measurements",
+        "4 GPUs + 1 GPU",
+        'Rejected: "1 GPU" needs',
+        "90% of the stated",
+        "loaded set()",
+    ):
+        assert text in out
+
+
+@pytest.mark.parametrize(
+    ("hardware", "model", "offered"),
+    [
+        ("8xa100", "qwen2.5-72b", "4 GPUs + 1 GPU"),
+        ("4xl40s", "llama3-70b", "4 GPUs, shared"),
+        ("1xh100", "qwen3-32b", "1 GPU + 15 cores"),
+        ("2xrtx4090", "llama3-8b", "1 GPU + 1 GPU"),
+        ("local", "smollm2", "14 cores + 2 cores"),
+    ],
+)
+def test_each_described_machine(cli, hardware, model, offered):
+    assert (
+        named(cli("plan", f"model={model}", f"hardware={hardware}", "json=true").json["options"])[offered][
+            "speed"
+        ]
+        > 1
+    )
+
+
+def test_a_machine_that_is_too_small(cli):
+    result = cli("plan", "model=llama3-70b", "hardware=2xrtx4090")
+    assert result.status == 2
+    for text in (
+        "weights are 131.4 GiB",
+        "On 2 GPUs it needs",
+        "2 x NVIDIA GeForce RTX 4090 (free: 24.0 GiB)",
+    ):
+        assert text in result.err
+    assert result.err.endswith("Presets that fit: llama3-8b, smollm2-360m, smollm2.\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["hardware.gpus=4"], "reads this one"),
+        (["hardware=8xh100", "hardware.gpus=99"], "at most 16"),
+        (["max_devices=0"], "max_devices must be"),
+        (["max_context=0"], "max_context must be"),
+        (["acceptance=75"], "at most 1"),
+        (["bringup=absent.json"], "absent.json"),
+    ],
+)
+def test_bad_settings(cli, words, message):
+    result = cli("plan", "model=smollm2", *words)
+    assert result.status == 2
+    assert message in result.err
+
+
+def test_cpu_candidates(monkeypatch):
+    install_host(monkeypatch, cores=2)
+    assert set(plan_for("smollm2")) == {"2 cores", "2 cores, shared", "1 core + 1 core"}
+    assert {name: each.replicas for name, each in plan_for("smollm2", max_devices=1).items()} == {
+        "1 core": 2,
+        "1 core, shared": 2,
+    }
+    install_host(monkeypatch, cores=8, numa_nodes=((0, 1, 2, 3), (4, 5, 6, 7)))
+    assert {"2 x 4 cores, shared", "4 cores, shared", "7 cores + 1 core"} < set(plan_for("smollm2"))
+
+
+def test_replicas_are_bounded_by_the_hosts_memory():
+    assert plan_for("llama3-8b", max_devices=1)["1 core"].replicas == 3
+
+
+def test_a_cap_on_gpus(monkeypatch):
+    install(monkeypatch, h100_node())
+    options = plan_for("llama3-70b", max_devices=4).values()
+    assert {each.placement.gpus for each in options} == {2, 3, 4}
+
+
+def test_a_busy_gpu_and_mig(monkeypatch):
+    install(monkeypatch, h100_node()).gpus[1].processes = {9: 70 * GIB}
+    options = plan_for("llama3-70b")
+    assert "8 GPUs" not in options
+    assert (options["4 GPUs"].gpus, options["4 GPUs"].replicas) == ((0, 2, 3, 4), 1)
+    whole = plan_for("llama3-8b")["1 GPU"].speed
+    install(monkeypatch, mig_node())
+    options = plan_for("llama3-8b")
+    assert set(options) == {"1 GPU", "1 GPU, shared", "1 GPU + 15 cores"}
+    assert options["1 GPU"].speed == pytest.approx(whole / 2, rel=0.1)
+
+
+def test_pcie_is_predicted_slower_than_nvlink(monkeypatch):
+    install(monkeypatch, h100_node(4))
+    linked = plan_for("llama3-70b")["4 GPUs"].speed
+    install(monkeypatch, FakeNvml(FakeGpu() for _ in range(4)))
+    assert plan_for("llama3-70b")["4 GPUs"].speed < 0.9 * linked
+
+
+def test_an_unlisted_gpu_is_predicted_only_from_measured_figures(monkeypatch, cli, tmp_path):
+    install(monkeypatch, FakeNvml([FakeGpu("NVIDIA Future")]))
+    assert plan_for("llama3-8b")["1 GPU"].speed is None
+    assert "unknown" in cli("plan", "model=llama3-8b").out
+    figures = Figures(gpu_bandwidth=1e12, gpu_flops=1e15)
+    (tmp_path / "bringup.json").write_text(json.dumps({"figures": vars(figures)}))
+    options = named(cli("plan", "model=llama3-8b", f"bringup={tmp_path}", "json=true").json["options"])
+    streamed = 2 * (8.03e9 - 128256 * 4096) + 512 * 2**17
+    assert options["1 GPU"]["speed"] == pytest.approx(1 / (streamed / 0.8e12 + 32 * 8 * 2e-6), rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes"),
+    [
+        ("NVIDIA H100 PCIe", 2000),
+        ("NVIDIA GH200 480GB", 4000),
+        ("NVIDIA L4", 300),
+        ("NVIDIA A100-SXM4-40GB", 1555),
+    ],
+)
+def test_sheets_tell_similar_names_apart(name, gigabytes):
+    assert gpu_sheet(name).bandwidth == gigabytes * 1e9
+
+
+@pytest.mark.parametrize(
+    ("preset", "files"),
+    [
+        ("llama3-70b", ("Llama-3.1-70B-Instruct", "Llama-3.2-1B-Instruct")),
+        ("llama3-8b", ("Llama-3.1-8B", "Llama-3.2-1B-Instruct")),
+        ("qwen3-32b", ("Qwen3-32B", "Qwen3-0.6B")),
+        ("qwen2.5-72b", ("Qwen2.5-72B-Instruct", "Qwen2.5-0.5B-Instruct")),
+    ],
+)
+def test_presets_hold_the_published_dimensions(shared, preset, files):
+    for source, name in zip(preset_sources(preset), files, strict=True):
+        published = parse_config(json.loads((shared / "model-configs" / f"{name}.json").read_text()), name)
+        ours = read_config(source)
+        # One copy is of the base model, which has fewer end tokens, and one was saved again in fp32.
+        assert set(published.end_tokens) <= set(ours.end_tokens)
+        assert ours == replace(published, dtype="bf16", end_tokens=ours.end_tokens)
+
+
+@pytest.mark.parametrize("preset", ["smollm2", "smollm2-360m"])
+def test_smollm2_presets_hold_the_hubs_dimensions(preset):
+    for source in preset_sources(preset):
+        if not isinstance(path := try_to_load_from_cache(source.name, "config.json"), str):
+            pytest.skip(f"{source.name} is not downloaded")
+        assert read_config(source) == parse_config(json.loads(Path(path).read_text()), source.name)
