@@ -1,0 +1,96 @@
+"""`ssd-tune race`: one prompt in AR, SD and SSD, side by side."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ssd_runtime import InputError, SamplingParams
+from ssd_runtime.errors import OutOfMemory
+from ssd_runtime.files import write_atomically
+from ssd_runtime.spec import Options
+from ssd_runtime.timeline import perfetto_json
+from ssd_tune.cli.config_settings import ConfigSettings
+from ssd_tune.cli.terminal import Terminal
+from ssd_tune.workloads.workload import Prompt
+
+if TYPE_CHECKING:
+    from ssd_tune.race.laps import Lap
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ConfigSettings):
+    prompt: str
+    """The text to answer."""
+    chat: bool = True
+    """Apply the model's chat template, if it has one."""
+    max_tokens: int = 128
+    """The longest answer."""
+    temperature: float = 0.0
+    """0 always takes the likeliest token."""
+    seed: int | None = None
+    """All three modes use this seed, or else one random one."""
+    timeline: Path | None = None
+    """Write the SSD lap's target and draft work to this file, for ui.perfetto.dev."""
+
+
+def run(settings: Settings, terminal: Terminal) -> int:
+    if not settings.prompt:
+        raise InputError('The prompt is empty. Give one: prompt="Why is the sky blue?".', "prompt")
+    if settings.timeline and (settings.timeline.is_dir() or not settings.timeline.parent.is_dir()):
+        raise InputError(
+            f"Cannot write {settings.timeline}. Name a file in a folder that exists.", "timeline"
+        )
+    seed = secrets.randbits(63) if settings.seed is None else settings.seed
+    params = SamplingParams(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seed)
+    laps = _run_laps(settings, params, terminal)
+
+    from ssd_tune.race.columns import columns, replay
+
+    if settings.timeline:
+        write_atomically(settings.timeline, perfetto_json(laps[-1].spans))
+    if terminal.out.is_terminal and not terminal.json:
+        replay(laps, terminal.out)
+    same = all(lap.token_ids == laps[0].token_ids for lap in laps)
+    differ = "The answers differ: the modes use other numerics, or sample by the rejection rule."
+    terminal.show(columns(laps, math.inf, terminal.out), "The answers are the same." if same else differ)
+    terminal.document({"same_tokens": same, "laps": [_document(lap) for lap in laps]})
+    return 0
+
+
+def _run_laps(settings: Settings, params: SamplingParams, terminal: Terminal) -> list[Lap]:
+    from ssd_runtime.frozen import open_config
+
+    selection = settings.selection()
+    opened = open_config(settings.config, **selection)
+
+    from ssd_runtime.engine import Engine
+    from ssd_tune.compare.bench import BASELINES
+    from ssd_tune.race.laps import racing_spec, run_lap
+
+    options = Options(cache_dir=str(settings.cache_dir) if settings.cache_dir else None)
+    laps: list[Lap] = []
+    prompt = Prompt((("user", settings.prompt),), settings.chat)
+    with terminal.progress("Running each mode alone") as update:
+        for done, mode in enumerate(BASELINES):
+            update(f"Running {mode.upper()} alone", done / len(BASELINES))
+            try:
+                spec = racing_spec(opened, mode, selection["draft"], selection["allow"])
+                engine = Engine(spec, options=options)
+            except (InputError, OutOfMemory) as error:
+                if not laps:
+                    raise
+                terminal.note(f"{mode.upper()} does not run. {error}")
+                continue
+            with engine:
+                laps.append(run_lap(engine, mode, prompt.token_ids(engine.tokenizer), params))
+    return laps
+
+
+def _document(lap: Lap) -> dict[str, object]:
+    end = lap.moments[-1]
+    about = {"mode": lap.mode, "setting": lap.setting, "placement": lap.placement}
+    return about | vars(end) | {"tokens_per_second": end.tokens_per_second}

@@ -1,0 +1,49 @@
+"""Draws laps side by side, and replays them at their true pace."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from ssd_tune.race.laps import Lap
+
+_FRAME = 1 / 30
+_FRAME_LINES = 12  # of a table, beside its text
+
+
+def columns(laps: Sequence[Lap], seconds: float, console: Console, lines: int | None = None) -> Table:
+    """The race after `seconds`. With `lines`, only the end of each answer is shown."""
+    table = Table(box=box.ROUNDED, expand=True, show_lines=True)
+    figures, answers = [], []
+    for lap in laps:
+        moment = lap.at(seconds)
+        table.add_column(Text(f"{lap.setting}\n{lap.placement}"), ratio=1, overflow="fold")
+        done = moment is lap.moments[-1]
+        figure = Text(f"{moment.tokens_per_second:.1f} tok/s", style="bold green" if done else "bold")
+        clock = f"{moment.tokens} tokens in {min(seconds, lap.moments[-1].seconds):.1f} s"
+        cache = f"{moment.hits} hits, {moment.misses} misses" if lap.mode == "ssd" else "no speculation cache"
+        figures.append(Text.assemble(figure, f"\n{clock}\n{cache}"))
+        answer = Text("".join(each if each.isprintable() or each in "\n\t" else "�" for each in moment.text))
+        if lines is not None:
+            answer = Text("\n").join(answer.wrap(console, max(1, console.width // len(laps) - 4))[-lines:])
+        answers.append(answer)
+    table.add_row(*figures)
+    table.add_row(*answers)
+    return table
+
+
+def replay(
+    laps: Sequence[Lap],
+    console: Console,
+    clock: Callable[[], float] = time.perf_counter,
+    sleep: Callable[[float], None] = time.sleep,
+) -> None:
+    end, start = max(lap.moments[-1].seconds for lap in laps), clock()
+    with Live(console=console, auto_refresh=False, transient=True) as live:
+        while (seconds := clock() - start) < end:
+            live.update(columns(laps, seconds, console, max(1, console.height - _FRAME_LINES)), refresh=True)
+            sleep(_FRAME)

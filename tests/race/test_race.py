@@ -1,0 +1,67 @@
+import io
+import json
+import re
+
+import pytest
+from rich.console import Console
+
+from ssd_runtime.frozen import freeze, write_frozen
+from ssd_runtime.hardware.defaults import default_spec
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.spec import ModelSource
+from ssd_tune.race.columns import replay
+from ssd_tune.race.laps import Lap, Moment
+
+
+def frozen(path, target, draft, strategy):
+    spec = default_spec(ModelSource(target), draft and ModelSource(draft), Policy.always(strategy))
+    write_frozen(freeze(spec), path)
+    return path
+
+
+def test_three_modes_give_one_answer_and_a_timeline(cli, tmp_path, tiny_target, tiny_draft):
+    config = frozen(tmp_path / "tuned.json", tiny_target, tiny_draft, Strategy("sd", 2))
+    timeline = tmp_path / "timeline.json"
+    result = cli(
+        "race", config, "prompt=a, b=c", "temperature=0.5", "seed=1", f"timeline={timeline}", "json=true"
+    )
+    assert result.status == 0, result.err
+    ar, sd, ssd = result.json["laps"]
+    assert (ar["mode"], sd["mode"], ssd["mode"]) == ("ar", "sd", "ssd")
+    assert result.json["same_tokens"]
+    assert ar["text"] == sd["text"] == ssd["text"] != ""
+    assert ssd["hits"] > 0 == sd["hits"]
+    names = [event["name"] for event in json.loads(timeline.read_text())["traceEvents"]]
+    assert names.count("miss") == ssd["misses"]
+    assert names.count("verify") == ssd["hits"] + ssd["misses"] + 1
+
+
+def test_a_file_with_no_draft_races_alone_and_says_why(cli, tmp_path, tiny_target):
+    result = cli("race", frozen(tmp_path / "tuned.json", tiny_target, None, Strategy()), "prompt=hi")
+    assert result.status == 0
+    assert "tok/s" in result.out
+    assert "\x1b" not in result.out
+    assert "SSD does not run" in result.err
+
+
+@pytest.mark.parametrize("setting", ["prompt=", "timeline=/no/such/folder/t.json", "max_tokens=0"])
+def test_bad_settings_are_refused_before_loading(cli, setting):
+    result = cli("race", "missing.json", *([] if setting == "prompt=" else ["prompt=hi"]), setting)
+    assert result.status == 2
+    assert "missing.json" not in result.err
+
+
+def test_the_replay_shows_each_piece_at_its_true_time():
+    def lap(mode, pace):
+        moments = [Moment(step * pace, "[red]" + "x" * step, step + 1, step, 0) for step in range(5)]
+        return Lap(mode, mode, "1 core", [], moments, [])
+
+    screen, frames = io.StringIO(), []
+
+    def sleep(_):
+        frames.append(re.findall(r"(\d) tokens", screen.getvalue())[-2:])
+
+    console = Console(file=screen, force_terminal=True, width=80, height=30)
+    replay([lap("ar", 1.0), lap("ssd", 0.5)], console, clock=lambda: float(len(frames)), sleep=sleep)
+    assert frames == [["1", "1"], ["2", "3"], ["3", "5"], ["4", "5"]]
+    assert "[red]xxx" in screen.getvalue()
