@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-import warnings
+import logging
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
+from ssd_runtime.errors import InputError
 from ssd_runtime.files import write_atomically
 
 
@@ -48,15 +49,13 @@ class PassCache:
 
     def put(self, name: str, key: object, value: object) -> None:
         plain = json.loads(json.dumps(value, default=_fields))
-        path = self._path(name, key)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, json.dumps({"digest": digest_of(plain), "value": plain}))
-        except OSError as error:
-            warnings.warn(
-                f"Cannot write to the cache in {self.folder} ({error.strerror}), so the next search will "
-                "repeat this work. Set cache_dir= to a folder that can be written.",
-                stacklevel=2,
+            write_atomically(self._path(name, key), json.dumps({"digest": digest_of(plain), "value": plain}))
+        except InputError:
+            logging.getLogger(__name__).warning(
+                "Cannot write to the cache in %s, so the next search will repeat this work. Set cache_dir= "
+                "to a folder that is writable and has room.",
+                self.folder,
             )
 
     def _path(self, name: str, key: object) -> Path:

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import re
 import zlib
 from pathlib import Path
 
@@ -30,7 +31,15 @@ def read_text(path: Path, max_bytes: int) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{path}, line {line}: this is binary data, not text. Save the file as UTF-8 text.")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return _without_fence(text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _without_fence(text: str) -> str:
+    """A file pasted from a chat may keep the Markdown fence around it. Its lines keep their numbers."""
+    opening = re.match(r"(\s*)```\w* *(?=\n)", text)
+    if opening and (fenced := text.rstrip()).endswith("\n```"):
+        return opening[1] + fenced[opening.end() : -3]
+    return text
 
 
 def _read_bytes(path: Path, max_bytes: int) -> bytes:

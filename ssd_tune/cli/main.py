@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -12,8 +13,9 @@ from importlib import import_module
 from pathlib import Path
 
 from ssd_runtime.errors import EngineError, InputError
+from ssd_runtime.torchrun import keep_nccl_on_loopback, share_job
 from ssd_runtime.validation import did_you_mean
-from ssd_tune.cli.commands import COMMANDS
+from ssd_tune.cli.commands import COMMANDS, TORCHRUN_COMMANDS
 from ssd_tune.cli.help import command_help, overview
 from ssd_tune.cli.notices import plain_notices
 from ssd_tune.cli.terminal import Terminal
@@ -22,6 +24,7 @@ from ssd_tune.settings.schema import settings_of
 
 FAILED, BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 _HELP = ("--help", "-h")
+_URL_PASSWORD = re.compile(r"(://[^\s:/]*:)\S*(?=@)")  # a message may quote a mistyped word
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _BAD_PATH = (
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.EEXIST),
@@ -84,6 +87,9 @@ def _dispatch(words: list[str]) -> int:
     terminal = Terminal(sys.stdout, sys.stderr, json=common.json, command=typed)
     # Whatever a library prints must not land among the results.
     with plain_notices(terminal), redirect_stdout(sys.stderr):
+        if name in TORCHRUN_COMMANDS:
+            keep_nccl_on_loopback()
+            share_job()
         status: int = command.run(settings, terminal)
     return status
 
@@ -100,7 +106,7 @@ def _fail_on_file(error: OSError) -> int:
 
 def _fail(message: str, status: int) -> int:
     with suppress(OSError):
-        print(f"error: {message}", file=sys.stderr)
+        print("error:", _URL_PASSWORD.sub(r"\1***", message), file=sys.stderr)
     return status
 
 

@@ -78,7 +78,9 @@ class Terminal:
             task = display.add_task(text, total=None)
 
             def update(text: str, fraction: float | None = None) -> None:
-                display.update(task, description=text, completed=fraction, total=fraction and 1.0)
+                display.update(
+                    task, description=text, completed=fraction, total=None if fraction is None else 1
+                )
 
             yield update
 

@@ -64,7 +64,7 @@ def _store(
     """Puts a preset, and those that it extends, in the store. Returns its name there."""
     path = find_preset(group, name, config_dir, children)
     file = read_yaml(path)
-    node = dict(file.content)
+    node = {key: value for key, value in file.content.items() if not (children and key == "name")}
     if "defaults" in node:
         parents = node["defaults"] if isinstance(node["defaults"], list) else [node["defaults"]]
         if not all(isinstance(parent, str) for parent in parents):

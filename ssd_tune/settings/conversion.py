@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import MISSING
+from numbers import Real
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
@@ -71,7 +72,7 @@ def _shown(value: Any) -> str:
 def _scalar(value: Any, kind: Any) -> Any:
     if kind is bool:
         return _TRUTH[str(value).strip().lower()]
-    if isinstance(value, bool) or not isinstance(value, str | int | float | Path):
+    if isinstance(value, bool) or not isinstance(value, str | Real | Path):
         raise ValueError
     if kind in (str, Path):
         if isinstance(value, float) or (kind is Path and (value == "" or "\0" in str(value))):

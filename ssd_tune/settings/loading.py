@@ -28,7 +28,7 @@ def load_settings(schema: type[T], overrides: Overrides = (), config_dir: Path |
         raise InputError(f"config_dir {folder} is not a folder. Check the path.", "config_dir")
     for key in given:
         _check_key(schema, key)
-    choices = _take_choices(schema, given, folder)
+    choices = _take_choices(schema, given)
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     if choices:
@@ -36,7 +36,7 @@ def load_settings(schema: type[T], overrides: Overrides = (), config_dir: Path |
 
         composed = compose_presets(choices, given, folder)
         values, origins = composed.values, composed.origins
-        _apply_file_context(schema, values, choices, origins)
+        _name_after_presets(schema, values, choices, given)
     for key, value in given.items():
         _assign(values, key, value)
         origins.pop(key, None)
@@ -112,7 +112,7 @@ def _has_free_keys(kind: Any) -> bool:
     return any(get_origin(each) in (dict, Mapping) or each is Any for each in alternatives(kind))
 
 
-def _take_choices(schema: Any, given: dict[str, Any], config_dir: Path | None) -> dict[str, str]:
+def _take_choices(schema: Any, given: dict[str, Any]) -> dict[str, str]:
     """Removes `model=NAME` and its like from `given`, and returns the preset to load for each group."""
     choices = {}
     for name, setting in settings_of(schema).items():
@@ -124,19 +124,19 @@ def _take_choices(schema: Any, given: dict[str, Any], config_dir: Path | None) -
         elif choice is not None:
             choices[name] = str(choice)
         elif setting.default is MISSING and not any(key.startswith(f"{name}.") for key in given):
-            presets = ", ".join(preset_names(name, config_dir))
+            presets = ", ".join(preset_names(name))
             raise InputError(f"{name} is required. Add {name}=NAME, one of: {presets}.", name)
     return choices
 
 
-def _apply_file_context(
-    schema: Any, values: dict[str, Any], choices: Mapping[str, str], origins: Mapping[str, str]
+def _name_after_presets(
+    schema: Any, values: dict[str, Any], choices: Mapping[str, str], given: Mapping[str, Any]
 ) -> None:
-    """A section with a `name` gets its preset's, unless the file that was chosen gives one."""
+    """A section with a `name` gets its preset's, unless the file gives one or its target is replaced."""
     for group, choice in choices.items():
         section = section_of(settings_of(schema)[group].type)
-        if section and "name" in settings_of(section):
-            values[group].setdefault("name", re.sub(r"\.ya?ml$", "", Path(choice).name))
+        if section and "name" in settings_of(section) and f"{group}.target" not in given:
+            values[group].setdefault("name", re.sub(r"\.ya?ml$", "", Path(choice).name, flags=re.IGNORECASE))
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:

@@ -15,14 +15,12 @@ def packaged(folder: str) -> Path:
     return _PACKAGE / folder if (_PACKAGE / folder).is_dir() else _PACKAGE.parent / folder
 
 
-def preset_files(group: str, config_dir: Path | None = None) -> dict[str, list[Path]]:
+def _preset_files(group: str, config_dir: Path | None = None) -> dict[str, list[Path]]:
     """The files of each name. The user's come before the packaged one, and so win."""
     home = config_dir or Path()
-    folders = [home / "conf" / group, home / group, packaged("conf") / group]
-    if group == "space":
-        folders[2:] = [home / "search_spaces", packaged("search_spaces")]
+    folders = [home / "conf" / group, home / group, *([home / "search_spaces"] if group == "space" else [])]
     files: dict[str, list[Path]] = {}
-    for folder in folders:
+    for folder in (*folders, _packaged_folder(group)):
         for path in sorted(folder.glob("*.y*ml")):
             known = files.get(path.stem, [])
             if path.suffix in SUFFIXES and path.is_file() and not any(map(path.samefile, known)):
@@ -30,23 +28,26 @@ def preset_files(group: str, config_dir: Path | None = None) -> dict[str, list[P
     return dict(sorted(files.items()))
 
 
-def preset_names(group: str, config_dir: Path | None = None) -> list[str]:
-    """Files whose names start with an underscore are parts of other presets."""
-    return [name for name in preset_files(group, config_dir) if not name.startswith("_")]
+def preset_names(group: str) -> list[str]:
+    """The packaged presets. The user's folders may hold files that are meant for another program."""
+    return [path.stem for path in sorted(_packaged_folder(group).glob("[!_]*.yaml"), key=lambda p: p.stem)]
+
+
+def _packaged_folder(group: str) -> Path:
+    return packaged("search_spaces") if group == "space" else packaged("conf") / group
 
 
 def find_preset(group: str, name: str, config_dir: Path | None, children: Sequence[Path] = ()) -> Path:
     """`children` are the files that extend this one, so a user's file can extend the one that it hides."""
-    files = preset_files(group, config_dir)
+    files = _preset_files(group, config_dir)
     places = [*(child.parent for child in children[-1:]), *([config_dir] if config_dir else [])]
     if name.lower().endswith(SUFFIXES):
         path = Path(name).expanduser()
         candidates = [*(place / path for place in places), path, *files.get(name.rsplit(".", 1)[0], [])]
     else:
         candidates = [place / (name + suffix) for place in places for suffix in SUFFIXES]
-        if children[-1:] and children[-1].is_relative_to(packaged("conf")):
-            candidates = []  # a packaged preset extends whatever the name means to the user
         candidates += files.get(name, files.get(name.lower(), []))
+        candidates += [Path(name + suffix) for suffix in SUFFIXES]
     for path in candidates:
         if path.is_file() and not any(map(path.samefile, children)):
             return path
@@ -59,9 +60,8 @@ def _unknown(group: str, name: str, config_dir: Path | None, children: Sequence[
     where = f" in the defaults of {children[-1]}" if children else ""
     if name.lower().endswith(SUFFIXES):
         return f"The {group} file {name}{where} does not exist. Check the path."
-    message = (
-        f"Unknown {group} {name!r}{where}. {did_you_mean(name.lower(), preset_names(group, config_dir))}"
-    )
+    names = [known for known in _preset_files(group, config_dir) if not known.startswith("_")]
+    message = f"Unknown {group} {name!r}{where}. {did_you_mean(name.lower(), names)}"
     if group == "model":
         message += " For any other model use model.target=ID_OR_DIR model.draft=ID_OR_DIR."
     if group == "workload":

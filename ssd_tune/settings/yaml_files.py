@@ -1,5 +1,6 @@
 """Reads one YAML file, and remembers the line of each key for later messages."""
 
+import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from ssd_tune.text_files import MIB, read_text
 MAX_BYTES = MIB
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
+_PASTED_SPACES = re.compile(r"(?:^|(?<=:)|(?<=-))[ \xa0]+", re.MULTILINE)  # web pages give no-break ones
 
 
 class _Loader(yaml.SafeLoader):
@@ -33,8 +35,11 @@ class Yaml:
 
 
 def read_yaml(path: Path) -> Yaml:
-    """A file that holds a mapping. An empty file is an empty one."""
-    parsed = parse_yaml(read_text(path, MAX_BYTES), str(path))
+    """A file that holds a mapping. One that has only comments holds an empty one."""
+    text = read_text(path, MAX_BYTES)
+    if not text.strip():
+        raise InputError(f"{path} is empty. Give it lines of the form `key: value`.")
+    parsed = parse_yaml(_PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text), str(path))
     if not isinstance(parsed.content, dict | None):
         raise InputError(f"{path}, line 1: expected lines of the form `key: value`.")
     return Yaml(parsed.content or {}, parsed.lines)

@@ -27,20 +27,30 @@ class Header:
         return [cell.strip() for cell in self.cells if cell.strip()]
 
 
-def find_header(text: str, field: str | None, within: int = HEADER_WITHIN_LINES) -> Header | None:
+def starts_as_table(text: str) -> bool:
+    """Whether a file of no stated format has a header. "Problem, my car will not start" is none."""
+    header = _find_header(text, None)
+    if header is None or not all(re.fullmatch(r"[\w#-]+( \w+)?", name) for name in header.names):
+        return False
+    return header.line == 1 or len(header.names) > 1
+
+
+def _find_header(text: str, field: str | None) -> Header | None:
     """The first line that names the prompt's column. One name alone is a title if a wider header follows."""
-    wanted = {plain_name(field)} if field else set(PROMPT_KEYS)
+    wanted = _prompt_columns(field)
     headers = [
-        header
-        for header in _lines_as_headers(text, within)
-        if wanted.intersection(map(plain_name, header.names))
+        header for header in _lines_as_headers(text) if wanted.intersection(map(plain_name, header.names))
     ]
     adjoining = [each for each in headers if each.line <= headers[0].line + 2 and len(each.names) > 1]
     return next(iter(adjoining or headers), None)
 
 
-def _lines_as_headers(text: str, within: int) -> Iterator[Header]:
-    for number, line in enumerate(islice(lines_of(text), within), 1):
+def _prompt_columns(field: str | None) -> set[str]:
+    return {plain_name(field)} if field else set(PROMPT_KEYS)
+
+
+def _lines_as_headers(text: str) -> Iterator[Header]:
+    for number, line in enumerate(islice(lines_of(text), HEADER_WITHIN_LINES), 1):
         if line.strip() and not _SEPARATOR_LINE.fullmatch(line):
             splits = []
             for separator in _NO_SEPARATOR + _SEPARATORS:
@@ -54,7 +64,7 @@ def _lines_as_headers(text: str, within: int) -> Iterator[Header]:
 def csv_rows(text: str, field: str | None, warn: Callable[[str], None]) -> Iterator[Row]:
     if not text.strip():
         return
-    header = find_header(text, field)
+    header = _find_header(text, field)
     if header is None:
         raise _no_header(text, field)
     lines = lines_of(text)
@@ -66,13 +76,11 @@ def csv_rows(text: str, field: str | None, warn: Callable[[str], None]) -> Itera
     names = [cell.strip() for cell in header.cells]
     while not names[-1]:
         names.pop()
-    used = {plain_name(field)} if field else set(PROMPT_KEYS)
+    used = _prompt_columns(field)
     if twice := [name for name in names if plain_name(name) in used and names.count(name) > 1]:
         raise RowError(f"two columns are named {twice[0]!r}. Rename one", header.line)
     for line, cells in _records(lines, header, padded):
-        if [plain_name(cell) for cell in cells[: len(names)] if len(cell) < 100] == list(
-            map(plain_name, names)
-        ):
+        if [cell.lstrip("\ufeff").strip() for cell in cells[: len(names)]] == names:
             continue  # files that were joined repeat their header
         if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
             raise RowError(
@@ -100,7 +108,7 @@ def _records(lines: Iterator[str], header: Header, padded: bool) -> Iterator[tup
 
 
 def _no_header(text: str, field: str | None) -> RowError:
-    lines = list(_lines_as_headers(text, HEADER_WITHIN_LINES))
+    lines = list(_lines_as_headers(text))
     likeliest = max(lines, key=lambda header: len(header.cells), default=Header(1, ",", []))
     found = f"The columns seem to be {listed(likeliest.names)}."
     if field:

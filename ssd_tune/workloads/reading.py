@@ -8,7 +8,7 @@ from pathlib import Path
 from ssd_runtime.errors import InputError
 from ssd_tune.text_files import MIB, read_text
 from ssd_tune.workloads.conversations import Conversations, Turns
-from ssd_tune.workloads.csv_rows import csv_rows, find_header
+from ssd_tune.workloads.csv_rows import csv_rows, starts_as_table
 from ssd_tune.workloads.json_rows import json_rows
 from ssd_tune.workloads.rows import Row, RowError, text_rows
 from ssd_tune.workloads.settings import Format, WorkloadSettings
@@ -56,6 +56,10 @@ def _rows(path: Path, settings: WorkloadSettings) -> Iterator[Row]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name its files: workload.path=[A,B].", "workload.path")
+    if not path.exists() and re.search("[,*]", str(path)):
+        raise InputError(
+            f"{path} does not exist. List several files as workload.path=[A,B].", "workload.path"
+        )
     if suffix in _EXPORT_FIRST:
         raise InputError(f"{path}: {suffix} files are not read. Export it as JSONL or CSV.", "workload.path")
     text = read_text(path, MAX_BYTES)
@@ -72,7 +76,7 @@ def _format_by_content(path: Path, suffix: str, text: str, field: str | None) ->
     """Tables and JSON get saved as .txt, and must not be taken for prompts line by line."""
     if _STARTS_AS_JSON.match(text):
         return "json"
-    if field or find_header(text, None, within=1):
+    if field or starts_as_table(text):
         return "csv"
     if suffix not in ("", ".txt", ".text"):
         raise InputError(

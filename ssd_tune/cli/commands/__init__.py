@@ -17,3 +17,6 @@ COMMANDS = {
     "report": "Rebuild the HTML report of a search",
     "selftest": "Test the GPU kernels, graphs and decoding modes on this machine",
 }
+
+TORCHRUN_COMMANDS = ("search", "generate", "bench", "race", "serve", "verify", "selftest")
+"""Under torchrun these run on rank 0 alone, and the other processes become ranks of its engines."""

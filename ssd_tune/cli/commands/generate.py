@@ -1,7 +1,6 @@
 """`ssd-tune generate`: stream one answer."""
 
 import sys
-from contextlib import closing
 from dataclasses import dataclass, fields
 
 from ssd_runtime import EngineError, InputError, Output, SamplingParams
@@ -58,10 +57,9 @@ def run(settings: Settings, terminal: Terminal) -> int:
         if settings.chat and engine.tokenizer and (engine.tokenizer.has_chat_template or settings.system):
             system = [{"role": "system", "content": settings.system}] if settings.system else []
             prompt = engine.tokenizer.encode_chat([*system, {"role": "user", "content": text}])
-        with closing(engine.stream(prompt, params)) as deltas:
-            for delta in deltas:
-                terminal.stream(delta.text)
-                output = delta.output
+        for delta in engine.stream(prompt, params):
+            terminal.stream(delta.text)
+            output = delta.output
     if output is None:
         raise EngineError("The engine stopped before the answer was complete.")
     terminal.stream("\n")

@@ -1,0 +1,133 @@
+"""Typed words become the values that the person meant."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ssd_runtime import InputError
+from ssd_tune.settings import Duration, Positional, load_settings
+
+
+@dataclass(frozen=True)
+class Limits:
+    gpus: int = 0
+    cores: int = 0
+
+
+@dataclass(frozen=True)
+class Example:
+    file: Annotated[Path | None, Positional()] = None
+    prompt: str = ""
+    budget: Duration = 600.0
+    count: int | None = 1
+    share: float = 0.5
+    quick: bool = False
+    mode: Literal["ar", "sd"] = "ar"
+    levels: tuple[int, ...] = ()
+    names: tuple[str, ...] = ()
+    fan_out: Literal["adaptive"] | tuple[int, ...] = "adaptive"
+    expect: Limits = field(default=Limits(cores=2))
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+TEXTS = [
+    "a, b",
+    "0,1",
+    "3.10",
+    "x=y=z",
+    "'q'",
+    '"q"',
+    "${oc.env:HOME}",
+    "\\${x}",
+    "???",
+    "é",
+    "a\nb\n",
+    "~/x",
+]
+
+
+@pytest.mark.parametrize("text", [*TEXTS, "null", "true", "[1]", "{a: 1}", " ", "--help"])
+def test_text_stays_text(text):
+    prompt = load_settings(Example, [f"prompt={text}"]).prompt
+    assert prompt == text and type(prompt) is str
+
+
+@pytest.mark.parametrize(
+    ("word", "value"),
+    [
+        *[(f"budget={text}", 90) for text in ("90", "90s", "1.5m", "1m30s", "1 min 30 sec", "90000ms")],
+        ("budget=1H", 3600),
+        ("count=3.0", 3),
+        ("count=010", 10),
+        ("count=18446744073709551615", 2**64 - 1),
+        ("count=null", None),
+        ("share=1e-3", 0.001),
+        ("quick=True", True),
+        ("quick=no", False),
+        ("mode=SD", "sd"),
+        ("levels=4", (4,)),
+        ("levels=1,4", (1, 4)),
+        ("levels=[1, 4.0]", (1, 4)),
+        ("names=a, b", ("a, b",)),
+        ("names=[org/a-3.1, ~/my é, 'c,d']", ("org/a-3.1", "~/my é", "c,d")),
+        ('names=["[END]"]', ("[END]",)),
+        ("names=[]", ()),
+        ("fan_out=[2,1]", (2, 1)),
+        ("file=~/my files/a,b=c.json", Path.home() / "my files/a,b=c.json"),
+        ("expect.gpus=8", Limits(8, 2)),
+        ("extra.a.b=[1,x]", {"a": {"b": [1, "x"]}}),
+    ],
+)
+def test_values(word, value):
+    name = word.partition("=")[0].partition(".")[0]
+    result = getattr(load_settings(Example, [word]), name)
+    assert result == value
+    assert name != "count" or type(result) is type(value)
+
+
+def test_hydra_habits():
+    assert load_settings(Example, ["count=2", "+count=3", "++share=1"]) == Example(count=3, share=1)
+
+
+def test_a_word_with_no_key_may_be_a_file_with_an_equals_sign(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("k=3.json").touch()
+    assert load_settings(Example, ["k=3.json"]).file == Path("k=3.json")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["budgte=5m"], "Did you mean 'budget'"),
+        (["gpus=8"], "Did you mean 'expect.gpus'"),
+        (["expect.gpu=8"], "Did you mean 'expect.gpus'"),
+        (["Fan-Out=1"], "Did you mean 'fan_out'"),
+        (["mode=ssd"], "Did you mean 'sd'"),
+        (["--budget=5m"], "write budget=5m"),
+        (["a.json", "prompt=Why", "blue?"], "quotes"),
+        (["expect=8"], "expect.KEY"),
+        *[([f"budget={text}"], "90s, 5m or 1h") for text in ("5 mins ago", "-5", "", "inf", "1,5m")],
+        *[([f"count={text}"], "whole number") for text in ("1.5", "nan", "", "1e999", "true")],
+        (["share=0,7"], "share must be a number"),
+        (["quick=maybe"], "true or false"),
+        (["file="], "must be a path"),
+        (["file=~no-such-user/x"], "must be a path"),
+        (["extra.a=[1"], "extra.a"),
+    ],
+)
+def test_mistakes(words, message):
+    with pytest.raises(InputError, match=message):
+        load_settings(Example, words)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(st.sampled_from(list(Example.__annotations__)), st.text("01.e-ms[]{},:'\"$~!&* é\n", max_size=8))
+def test_any_value_is_converted_or_refused_under_its_key(key, text):
+    try:
+        assert load_settings(Example, [f"{key}={text}", f"prompt={text}"]).prompt == text
+    except InputError as error:
+        assert key in str(error)

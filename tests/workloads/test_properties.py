@@ -1,0 +1,101 @@
+"""Seeded properties of the readers: what is written is read back, and damage never crashes them."""
+
+import csv
+import gzip
+import io
+import json
+import warnings
+from contextlib import suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ssd_runtime import InputError
+from ssd_tune.workloads import WorkloadSettings
+from ssd_tune.workloads.reading import read_conversations
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
+letters = st.sampled_from(list("ab ,;|\t\"'\\\n{}[]:$é\u2028\x0c天😀"))
+prompts = st.lists(st.text(letters, min_size=1, max_size=12).filter(str.strip), min_size=1, max_size=5)
+saving = st.tuples(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.booleans(), st.booleans())
+keys = st.sampled_from(
+    ["prompt", "messages", "turns", "role", "content", "from", "value", "body", "data", "x"]
+)
+values = st.recursive(
+    st.none() | st.integers(0, 1) | st.sampled_from(["", "user", "gpt", "[", "text"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=10,
+)
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("properties")
+
+    def read(name, text, how=("utf-8", False, False)):
+        encoding, crlf, zipped = how
+        data = (
+            text
+            if isinstance(text, bytes)
+            else (text.replace("\n", "\r\n") if crlf else text).encode(encoding)
+        )
+        (folder / name).write_bytes(gzip.compress(data) if zipped else data)
+        return [turns[-1][1] for turns in read_conversations(folder / name, WorkloadSettings())]
+
+    return read
+
+
+@seeded
+@given(
+    prompts, saving, st.sampled_from(["lines", "array", "wrapped"]), st.sampled_from([None, 2]), st.booleans()
+)
+def test_json_is_read_back(read, texts, how, layout, indent, escaped):
+    rows = [{"id": 1, "prompt": text} for text in texts]
+    documents = {"lines": rows, "array": [rows], "wrapped": [{"about": "[{", "data": rows}]}[layout]
+    content = "\n".join(json.dumps(each, indent=indent, ensure_ascii=escaped) for each in documents)
+    assert read("a.json", content, how) == texts
+
+
+@seeded
+@given(
+    prompts, saving, st.sampled_from(",;\t|"), st.permutations(["id", "Prompt", "note"]), st.integers(0, 1)
+)
+def test_a_table_is_read_back(read, texts, how, separator, columns, quoting):
+    content = io.StringIO()
+    writer = csv.DictWriter(content, columns, delimiter=separator, lineterminator="\n", quoting=quoting)
+    writer.writeheader()
+    writer.writerows({"id": 1, "Prompt": text, "note": text[::-1]} for text in texts)
+    assert read("a.csv", content.getvalue(), how) == texts
+
+
+@seeded
+@given(prompts, saving)
+def test_text_is_read_back(read, texts, how):
+    lines = ["Say " + text.replace("\n", " ").strip() for text in texts]
+    assert read("a.txt", "\n".join(lines), how) == lines
+
+
+@seeded
+@given(st.lists(values, min_size=2, max_size=4))
+def test_any_rows_are_all_read_or_refused(read, rows):
+    with suppress(InputError):
+        assert len(read("a.json", json.dumps({"data": [{"prompt": "a"}, *rows]}))) == len(rows) + 1
+
+
+@seeded
+@given(
+    st.sampled_from(["jsonl", "json", "csv", "txt"]),
+    st.integers(0, 60),
+    st.integers(0, 9),
+    st.binary(max_size=3),
+)
+def test_a_damaged_file_is_read_or_refused_by_name(read, suffix, start, cut, noise):
+    table = b'id;prompt\n1;"a ""b""\nc"\n2;d\n3;"e;f"\n'
+    document = b'{"data": [{"prompt": "a"}, [{"role": "user", "content": "b"}]]}'
+    clean = {"jsonl": b'{"prompt": "a"}\n' * 4, "json": document}.get(suffix, table)
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            assert all(map(str.strip, read(f"a.{suffix}", clean[:start] + noise + clean[start + cut :])))
+        except InputError as error:
+            assert f"a.{suffix}" in str(error)
