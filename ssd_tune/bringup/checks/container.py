@@ -1,0 +1,25 @@
+"""A container leaves enough cores and shared memory for the GPUs that it holds."""
+
+from collections.abc import Iterator
+
+from ssd_runtime.hardware.machine import GIB, counted
+from ssd_tune.bringup.checks.case import MACHINE, Case
+from ssd_tune.bringup.record import Finding, Status
+from ssd_tune.report.wording import memory
+
+
+def findings(case: Case) -> Iterator[Finding]:
+    machine, shared = case.facts.machine, case.facts.shared_memory
+    cpu, needed = machine.cpu, max(2, len(machine.gpus))
+    quota = "" if cpu.quota is None else f", under a quota of {cpu.quota:g}"
+    yield Finding(
+        "CPU",
+        "pass" if cpu.usable_cores >= needed else "warn",
+        counted(cpu.usable_cores, "usable core") + quota,
+        f"at least {needed}: one for each GPU, and two for SSD",
+        "Give the container more cores. Processes that share one keep each other, and their GPUs, waiting.",
+    )
+    if len(machine.gpus) > 1:
+        status: Status = "skipped" if shared is None else "pass" if shared >= GIB else "warn"
+        remedy = "NCCL needs shared memory: start the container with `--shm-size=8g` or `--ipc=host`."
+        yield Finding(MACHINE, status, f"/dev/shm: {memory(shared)}", "at least 1 GiB", remedy)

@@ -1,0 +1,28 @@
+"""The NVIDIA driver answers, if the machine has any use for one."""
+
+from collections.abc import Iterator
+
+from ssd_runtime.hardware.machine import counted
+from ssd_tune.bringup.checks.case import MACHINE, Case
+from ssd_tune.bringup.record import Finding, Status
+from ssd_tune.report.wording import known
+
+THRESHOLD = "NVML answers"
+REMEDY = (
+    "To use GPUs, install the NVIDIA driver, or reboot after updating it, until `nvidia-smi` works. "
+    "Start a container with `--gpus all`."
+)
+
+
+def findings(case: Case) -> Iterator[Finding]:
+    driver = case.facts.driver
+    status: Status
+    if driver.state == "ready":
+        status, value = "pass", f"{known(case.facts.machine.driver)}, for CUDA up to {known(driver.cuda)}"
+    elif driver.state == "absent" and driver.on_bus:
+        status, value = "warn", f"not installed, though the PCI bus holds {counted(driver.on_bus, 'GPU')}"
+    elif driver.state == "absent":
+        status, value = "skipped", "not installed"
+    else:
+        status, value = "fail" if driver.state == "broken" or driver.on_bus else "warn", known(driver.error)
+    yield Finding(MACHINE, status, value, THRESHOLD, REMEDY)

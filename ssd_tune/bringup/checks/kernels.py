@@ -1,0 +1,27 @@
+"""Every kernel gives the reference's result on each device."""
+
+from collections.abc import Iterator, Sequence
+
+from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.facts import Trial
+from ssd_tune.bringup.record import Finding, Status
+
+THRESHOLD = "each within its tolerance"
+REMEDY = (
+    "Do not serve from this device. If its siblings pass, suspect the hardware; "
+    "if they fail too, file a bug with bringup.json."
+)
+
+
+def findings(case: Case) -> Iterator[Finding]:
+    for device in case.facts.devices:
+        if device.kernels or device.gpu is not None:
+            yield Finding(device.label, *tally(device.kernels), THRESHOLD, REMEDY)
+
+
+def tally(trials: Sequence[Trial]) -> tuple[Status, str]:
+    if not trials:
+        return "skipped", "not run"
+    if failed := [f"{trial.name} ({trial.detail})" for trial in trials if not trial.passed]:
+        return "fail", f"{len(failed)} of {len(trials)} failed: {'; '.join(failed)}"
+    return "pass", f"all {len(trials)} passed"

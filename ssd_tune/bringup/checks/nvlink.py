@@ -1,0 +1,41 @@
+"""No NVLink is down.
+
+A card reports the ports that no bridge joins as inactive too, so only its siblings can prove a link dead.
+"""
+
+from collections.abc import Iterator
+
+from ssd_runtime.hardware.machine import Gpu
+from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.facts import GpuHealth, gpu_label
+from ssd_tune.bringup.record import Finding, Status
+from ssd_tune.report.wording import runs
+
+THRESHOLD = "all up; fail with fewer than a sibling"
+REMEDY = (
+    "Read `nvidia-smi nvlink -s` and the Xid lines of `dmesg`, and check that nvidia-fabricmanager runs. "
+    "If a reboot does not bring the link up, reseat the bridge or have the board serviced."
+)
+_ALWAYS_LINKED = ("SXM", "HBM3")  # in the names of modules that sit on an NVLink baseboard
+
+
+def findings(case: Case) -> Iterator[Finding]:
+    everyone = case.facts.gpu_health
+    for gpu, health in everyone:
+        alike = [each.nvlinks_up or 0 for other, each in everyone if other.name == gpu.name]
+        yield Finding(gpu_label(gpu), *_judge(gpu, health, alike), THRESHOLD, REMEDY)
+
+
+def _judge(gpu: Gpu, health: GpuHealth, alike: list[int]) -> tuple[Status, str]:
+    up, down = health.nvlinks_up, health.nvlinks_down
+    if gpu.mig:
+        return "skipped", "not used under MIG"
+    if up is None:
+        return "skipped", "unknown, or this GPU has none"
+    value = f"{up} of {up + len(down)} up" + (f"; down: link {runs(down)}" if up and down else "")
+    on_baseboard = any(mark in gpu.name for mark in _ALWAYS_LINKED)
+    if up < max(alike):
+        return "fail" if up or on_baseboard else "warn", value
+    if not up and not (on_baseboard and len(alike) > 1):
+        return "skipped", f"{value}: not joined to another GPU"
+    return "warn" if down else "pass", value

@@ -1,0 +1,31 @@
+"""Each GPU's PCIe link runs at its full generation and width. An idle one steps down, hence the load."""
+
+from collections.abc import Iterator
+
+from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.facts import UnderLoad
+from ssd_tune.bringup.record import Finding, Status
+from ssd_tune.report.wording import UNKNOWN
+
+THRESHOLD = "the most that the GPU and the system support"
+REMEDY = "Reseat the card and its riser, and check that the slot has all its lanes and no limit in the BIOS."
+
+
+def findings(case: Case) -> Iterator[Finding]:
+    for device in case.facts.devices:
+        if device.gpu is not None:
+            yield Finding(device.label, *_judge(device.load or UnderLoad()), THRESHOLD, REMEDY)
+
+
+def describe(generation: float | None, width: float | None) -> str:
+    parts = [f"Gen{generation:g}" if generation else "", f"x{width:g}" if width else ""]
+    return " ".join(filter(None, parts)) or UNKNOWN
+
+
+def _judge(load: UnderLoad) -> tuple[Status, str]:
+    value = describe(load.pcie_generation, load.pcie_width)
+    pairs = (load.pcie_generation, load.max_pcie_generation), (load.pcie_width, load.max_pcie_width)
+    short = [now < most for now, most in pairs if now and most]
+    if any(short):
+        return "fail", f"{value}, but capable of {describe(load.max_pcie_generation, load.max_pcie_width)}"
+    return "pass" if short else "skipped", value

@@ -1,0 +1,23 @@
+"""No GPU has had its power limit lowered."""
+
+from collections.abc import Iterator
+
+from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.facts import gpu_label
+from ssd_tune.bringup.record import Finding, Status
+from ssd_tune.report.wording import UNKNOWN
+
+LEAST = 0.95
+THRESHOLD = f"at least {LEAST:.0%} of its default"
+REMEDY = "Unless the lower limit is intended, restore it with `nvidia-smi -i N -pl WATTS`."
+
+
+def findings(case: Case) -> Iterator[Finding]:
+    for gpu, health in case.facts.gpu_health:
+        limit, default = health.power_limit_watts, health.default_power_limit_watts
+        status: Status
+        if limit is None or not default:
+            status, value = "skipped", UNKNOWN
+        else:
+            status, value = "pass" if limit >= LEAST * default else "warn", f"{limit:.0f} of {default:.0f} W"
+        yield Finding(gpu_label(gpu), status, value, THRESHOLD, REMEDY)

@@ -1,0 +1,22 @@
+"""A pass over a few rows costs little more than a pass over one, which is what speculation lives on."""
+
+from collections.abc import Iterator
+
+from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.record import Finding
+from ssd_tune.report.wording import UNKNOWN, times
+
+ROWS, MOST = 4, 2.0
+THRESHOLD = f"{ROWS} rows cost at most {MOST:g}× one"
+REMEDY = (
+    "Speculation will gain little here. Run `ssd-tune search`: it tunes the tiles, and picks AR if need be."
+)
+
+
+def findings(case: Case) -> Iterator[Finding]:
+    for device in case.facts.devices:
+        if (cost := device.row_cost(ROWS)) is None:
+            yield Finding(device.label, "skipped", UNKNOWN, THRESHOLD, REMEDY)
+        else:
+            value = f"{ROWS} rows cost {times(cost)} one"
+            yield Finding(device.label, "pass" if cost <= MOST else "warn", value, THRESHOLD, REMEDY)

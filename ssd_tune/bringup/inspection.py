@@ -1,0 +1,103 @@
+"""A whole bring-up: gather the facts, judge them, and predict."""
+
+import platform
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.hardware import probe
+from ssd_runtime.hardware.machine import Machine
+from ssd_tune.bringup import inventory, outlook
+from ssd_tune.bringup.checks import run_checks
+from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.facts import BUSY_CPU, Driver, Facts, GpuHealth
+from ssd_tune.bringup.measure import deadline
+from ssd_tune.bringup.measure.devices import Announce, measure_cpu, measure_gpus
+from ssd_tune.bringup.measure.links import measure_links
+from ssd_tune.bringup.measure.protocol import Pace
+from ssd_tune.bringup.record import FORMAT, BringupRecord, Level, Prospect
+from ssd_tune.bringup.verdict import overall_status, verdict
+from ssd_tune.plan import Figures, plan_models, plan_presets
+from ssd_tune.settings import ModelSettings
+
+PACE = Pace()
+USABLE_SPEED = 10.0
+"""Tokens per second: about as fast as people read."""
+
+
+@dataclass(frozen=True)
+class Request:
+    command: str
+    level: Level = "quick"
+    expected_gpus: int | None = None
+    baseline: BringupRecord | None = None
+    model: ModelSettings | None = None
+    """Comes first in the outlook."""
+    model_arguments: str = ""
+    """The words that chose it, quoted for a shell."""
+
+
+def bring_up(request: Request, announce: Announce) -> BringupRecord:
+    began = time.monotonic()
+    if request.model:  # a misspelt model is refused now, not after the measurements
+        planned = request.model.for_planning()
+        for source in (planned.target_source, *planned.draft_sources[:1]):
+            read_config(source)
+    facts = gather_facts(request.level, PACE, announce)
+    checks = run_checks(Case(facts, request.level, request.expected_gpus, request.baseline))
+    figures = outlook.planning_figures(facts)
+    prospects = _prospects(request, facts.machine, figures)
+    return BringupRecord(
+        format=FORMAT,
+        status=overall_status(checks),
+        verdict=verdict(checks, facts),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        command=request.command,
+        level=request.level,
+        seconds=time.monotonic() - began,
+        checks=checks,
+        outlook=prospects,
+        outlook_basis=outlook.basis(facts, figures),
+        figures=figures,
+        facts=facts,
+    )
+
+
+def gather_facts(level: Level, pace: Pace, announce: Announce) -> Facts:
+    machine, driver = _survey(pace)
+    busy = inventory.cpu_busy_share(machine.cpu)
+    devices = measure_cpu(machine, (busy or 0) > BUSY_CPU, pace, announce)
+    devices += measure_gpus(machine, level == "full", pace, announce)
+    links = measure_links(machine, devices, pace, announce)
+    reading = deadline.start(lambda: tuple(map(inventory.read_health, machine.gpus)))
+    return Facts(
+        hostname=platform.node(),
+        machine=machine,
+        software=inventory.software_versions(),
+        driver=driver,
+        shared_memory=inventory.shared_memory_size(),
+        cpu_busy=busy,
+        health=deadline.outcome(reading, pace.patience, (GpuHealth(),) * len(machine.gpus)),
+        devices=tuple(devices),
+        links=tuple(links),
+    )
+
+
+def _survey(pace: Pace) -> tuple[Machine, Driver]:
+    host = Machine(probe.probe_cpu(), probe.probe_memory())
+    hung = Driver("broken", f"NVML gave no answer in {pace.patience:g} s")
+    asking = deadline.start(lambda: (probe.probe_machine(), inventory.read_driver()))
+    return deadline.outcome(asking, pace.patience, (host, hung))
+
+
+def _prospects(request: Request, machine: Machine, figures: Figures) -> tuple[Prospect, ...]:
+    """The model that was asked for, then the presets, led by the largest that is fast enough to use."""
+    plans = plan_presets(machine, figures)
+    presets = [outlook.prospect(name, plan, f"model={name}") for name, plan in plans.items()]
+    presets.sort(key=lambda p: (not p.fits, -min(p.speed or 0, USABLE_SPEED), -plans[p.model].weight_bytes))
+    if request.model is None:
+        return tuple(presets)
+    plan = plan_models(request.model, machine, figures=figures)
+    chosen = outlook.prospect(request.model.name or request.model.target, plan, request.model_arguments)
+    return chosen, *(each for each in presets if each.command != chosen.command)

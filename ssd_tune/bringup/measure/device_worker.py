@@ -1,0 +1,95 @@
+"""The process that measures one device. The same code runs on a GPU and on a set of cores."""
+
+import statistics
+import time
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.profiling import check_ops, multiply_rate, open_bench, read_bandwidth
+from ssd_kernels.profiling.timing import uncached_bytes
+from ssd_kernels.registry import open_backend
+from ssd_kernels.tiles import LinearShape
+from ssd_runtime.errors import EngineError
+from ssd_runtime.hardware.defaults import default_numerics
+from ssd_runtime.workers.link import Link
+from ssd_runtime.workers.messages import from_json, to_json
+from ssd_runtime.workers.process import worker_main
+from ssd_tune.bringup.facts import Trial
+from ssd_tune.bringup.measure.protocol import DONE, FIGURES, LOAD_OFF, LOAD_ON, STAGE, DeviceJob
+
+LAYER = LinearShape(4096, 8192, "bf16")
+ROWS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256)
+_DEAREST = 4.0
+"""Once a pass costs this many times a pass over one row, more rows show nothing new."""
+
+
+def serve(link: Link) -> None:
+    job = from_json(DeviceJob, link.receive().json())
+    try:
+        _measure(link, job)
+    except Exception as error:  # a sick device may raise anything, and that is the finding
+        raise EngineError(f"{type(error).__name__}: {error}") from error
+    link.send(DONE)
+
+
+def _measure(link: Link, job: DeviceJob) -> None:
+    def report(**figures: object) -> None:
+        link.send_json(FIGURES, to_json(figures))
+
+    device = job.device
+    link.send_json(STAGE, "opening the device")
+    backend = open_backend(
+        default_numerics(device.name, "bf16"), device.name, cores=device.cores, pin=device.pin
+    )
+    backend.claim_thread()
+    cold_bytes = min(uncached_bytes(backend), job.most_bytes // 2)
+
+    link.send_json(STAGE, "reading memory")
+    report(bandwidth=read_bandwidth(backend, job.timing, 2 * cold_bytes))
+
+    link.send_json(STAGE, "multiplying matrices")
+    multiply_rate(backend, seconds=0)  # the load proper starts with everything loaded and the clocks up
+    link.send(LOAD_ON)
+    flops = multiply_rate(backend, seconds=job.load)
+    link.send(LOAD_OFF)
+    report(flops=flops)
+
+    if job.check_kernels:
+        link.send_json(STAGE, "checking the kernels")
+        report(
+            kernels=[
+                Trial(check.name, check.ok, f"error {check.error:.1e}, tolerance {check.tolerance:.0e}")
+                for check in check_ops(backend, ("bf16", "int8"))
+            ]
+        )
+
+    link.send_json(STAGE, "timing a layer")
+    report(row_seconds=_row_seconds(backend, cold_bytes, job.timing))
+    backend.close()
+
+    if job.selftest:
+        from ssd_tune.selftest import run_selftest
+
+        link.send_json(STAGE, "running the self-test")
+        results = run_selftest(device.name, on_result=lambda _: report())  # each one is a sign of life
+        judged = [each for each in results if each.status in ("pass", "fail")]
+        report(selftest=[Trial(f"{each.stage}: {each.name}", each.passed, each.detail) for each in judged])
+
+
+def _row_seconds(backend: Backend, cold_bytes: int, seconds: float) -> dict[int, float]:
+    """The row counts take turns, so that a drift in speed does not pass for a cost of rows."""
+    bench = open_bench(backend, LAYER, cold_bytes=cold_bytes)
+    timers, glimpses = {}, {}
+    for rows in ROWS:
+        timers[rows] = bench.timer(rows)
+        glimpses[rows] = min(timers[rows]() for _ in range(2))
+        if rows >= 16 and glimpses[rows] > _DEAREST * glimpses[1]:
+            break
+    rounds: list[dict[int, float]] = []
+    deadline = time.perf_counter() + 2 * seconds
+    while len(rounds) < 3 or time.perf_counter() < deadline:
+        rounds.append({rows: timer() for rows, timer in timers.items()})
+    return {rows: statistics.median(each[rows] for each in rounds) for rows in timers}
+
+
+if __name__ == "__main__":
+    worker_main(serve)

@@ -1,0 +1,121 @@
+"""Measures every device: sets of cores one after another, then all GPUs at once, as they would serve."""
+
+import json
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from ssd_runtime.errors import EngineError
+from ssd_runtime.hardware.binding import bind
+from ssd_runtime.hardware.machine import GIB, Gpu, Machine, counted
+from ssd_runtime.placement import Device, Placement
+from ssd_runtime.workers.messages import from_json, to_json
+from ssd_runtime.workers.process import WorkerProcess
+from ssd_tune.bringup.facts import DeviceFigures, UnderLoad, gpu_label, is_in_use
+from ssd_tune.bringup.measure import deadline, sensors
+from ssd_tune.bringup.measure.protocol import DONE, FIGURES, JOB, LOAD_OFF, LOAD_ON, STAGE, DeviceJob, Pace
+from ssd_tune.plan.sheets import gpu_sheet
+from ssd_tune.report.wording import memory, printable
+
+WORKER = "ssd_tune.bringup.measure.device_worker"
+LEAST_GPU_MEMORY = 4 * GIB
+SAMPLE_SECONDS = 0.2
+
+Announce = Callable[[str], None]
+Watch = Callable[[sensors.Wait], UnderLoad]
+
+
+def measure_cpu(machine: Machine, disturbed: bool, pace: Pace, announce: Announce) -> list[DeviceFigures]:
+    """All cores together first. One core, and each NUMA node, follow where they differ from that."""
+    cpu = machine.cpu
+    whole = bind(Placement(target_cores=cpu.fast_cores), machine).ranks[0]
+    sets = {"CPU": whole.cores}
+    if len(whole.cores) > 1:
+        sets["One core"] = whole.cores[:1]
+    if whole.pin and len(cpu.numa_nodes) > 1:
+        for number, node in enumerate(cpu.numa_nodes):
+            sets[f"NUMA node {number}"] = tuple(core for core in whole.cores if core in node)
+    measured = []
+    for label, cores in sets.items():
+        first = label == "CPU"
+        load = pace.cpu_load if first else pace.timing
+        job = DeviceJob(replace(whole, cores=cores), pace.timing, load, machine.memory.available // 3, first)
+        kind = f"{counted(len(cores), 'core')} of {cpu.name}"
+        start = DeviceFigures(label, kind, cores=len(cores), disturbed=disturbed)
+        worker = WorkerProcess(WORKER, "worker", cores if whole.pin else ())
+        try:
+            watch = partial(sensors.watch_cores, cores) if first else None
+            measured.append(_follow(worker, job, start, watch, pace, announce))
+        finally:
+            worker.kill()
+    return measured
+
+
+def measure_gpus(machine: Machine, selftest: bool, pace: Pace, announce: Announce) -> list[DeviceFigures]:
+    measured, running = [], []
+    with ExitStack() as workers:
+        for gpu in machine.gpus:
+            start, room = _unmeasured(gpu), machine.room(gpu)
+            if room < LEAST_GPU_MEMORY:
+                measured.append(replace(start, skipped=f"only {memory(room)} of its memory is free"))
+                continue
+            # It sees this GPU alone, so a sick one cannot keep CUDA from starting on the others.
+            worker = WorkerProcess(WORKER, "worker", environment={"CUDA_VISIBLE_DEVICES": gpu.uuid})
+            workers.callback(worker.kill)
+            device = Device(replace(gpu, index=0).device)
+            job = DeviceJob(device, pace.timing, pace.gpu_load, room // 2, selftest=selftest)
+            watch = partial(sensors.watch_gpu, gpu)
+            running.append(deadline.start(partial(_follow, worker, job, start, watch, pace, announce)))
+        measured += [each.result() for each in running]
+    return sorted(measured, key=lambda figures: figures.gpu or 0)
+
+
+def _unmeasured(gpu: Gpu) -> DeviceFigures:
+    sheet = gpu_sheet(gpu.name)
+    if gpu.mig and "MIG" not in gpu.name:  # its share of the board is unknown
+        sheet = None
+    return DeviceFigures(
+        gpu_label(gpu),
+        gpu.name,
+        gpu.index,
+        disturbed=is_in_use(gpu),
+        specified_bandwidth=sheet.bandwidth if sheet else None,
+        specified_flops=sheet.flops if sheet else None,
+    )
+
+
+def _follow(
+    worker: WorkerProcess,
+    job: DeviceJob,
+    start: DeviceFigures,
+    watch: Watch | None,
+    pace: Pace,
+    announce: Announce,
+) -> DeviceFigures:
+    """Gathers figures until the worker ends, fails or falls silent."""
+    figures, stage, sampling = to_json(start), "starting", None
+    load_ended = threading.Event()
+    try:
+        worker.send(JOB, json.dumps(to_json(job)).encode(), timeout=pace.patience)
+        while True:
+            testing = job.selftest and figures["row_seconds"]
+            message = worker.receive(pace.selftest_patience if testing else pace.patience)
+            if message.kind == DONE:
+                break
+            if message.kind == STAGE:
+                stage = message.json()
+                announce(f"{start.label}: {stage}")
+            elif message.kind == FIGURES:
+                figures |= message.json()
+            elif message.kind == LOAD_ON and watch:
+                sampling = deadline.start(partial(watch, lambda: not load_ended.wait(SAMPLE_SECONDS)))
+            elif message.kind == LOAD_OFF:
+                load_ended.set()
+    except EngineError as error:
+        figures["error"] = printable(f"While {stage}: {error}", 600)
+    finally:
+        load_ended.set()
+    load = deadline.outcome(sampling, pace.patience, None) if sampling else None
+    return replace(from_json(DeviceFigures, figures), load=load)

@@ -1,0 +1,120 @@
+"""One end of the links being timed. It uses the engine's own collectives: NCCL on GPUs, gloo otherwise."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ssd_runtime.errors import EngineError
+from ssd_runtime.ranks.collectives import Collectives
+from ssd_runtime.ranks.local import open_file_store
+from ssd_runtime.ranks.protocol import LOOPBACK
+from ssd_runtime.spec import Options
+from ssd_runtime.workers.link import Link
+from ssd_runtime.workers.messages import from_json
+from ssd_runtime.workers.process import worker_main
+from ssd_tune.bringup.measure.protocol import ACKNOWLEDGE, FIGURES, LinkJob
+
+SMALL, VERIFY = 16, 8 * 8192
+"""Floats in a small message, and in the sums of eight rows of a 70B model."""
+LARGE = {"cuda": 2**24, "cpu": 2**20}
+_BATCHES = 5
+
+
+def serve(link: Link) -> None:
+    torch.set_num_threads(1)
+    while True:
+        message = link.receive()
+        if message.kind == ACKNOWLEDGE:
+            link.send(ACKNOWLEDGE)
+            continue
+        job = from_json(LinkJob, message.json())
+        try:
+            figures = _time_group(job) if job.size > 1 else _time_host_copies(job)
+        except (RuntimeError, AssertionError) as error:  # torch raises both
+            raise EngineError(str(error)) from error
+        link.send_json(FIGURES, figures)
+
+
+def _time_group(job: LinkJob) -> dict[str, float]:
+    device = _claim(job.device)
+    options = Options(rank_timeout=job.patience, load_timeout=job.patience)
+    group = Collectives(open_file_store(job.store), job.rank, job.size, device, LOOPBACK, options)
+
+    def agree(seconds: float) -> float:
+        total = torch.tensor([seconds], device=device)
+        group.all_reduce(total)
+        return float(total) / job.size
+
+    def gather_seconds(count: int) -> float:
+        parts = torch.zeros(job.size, count, device=device)
+        gather = partial(group.all_gather, parts, _pattern(count, device) + job.rank)
+        seconds = _seconds(gather, device, job.timing, agree)
+        _expect(parts, _pattern(count, device) + torch.arange(job.size, device=device)[:, None])
+        return seconds
+
+    large, summed = LARGE[device.type], _pattern(VERIFY, device)
+    group.all_reduce(summed)
+    _expect(summed, _pattern(VERIFY, device) * job.size)
+    figures = {
+        "latency": gather_seconds(SMALL),
+        "bandwidth": 4 * large * (job.size - 1) / gather_seconds(large),
+        "all_reduce": _seconds(partial(group.all_reduce, summed.zero_()), device, job.timing, agree),
+    }
+    group.close()
+    return figures
+
+
+def _time_host_copies(job: LinkJob) -> dict[str, float]:
+    device = _claim(job.device)
+
+    def copy_seconds(count: int) -> float:
+        source = torch.empty(count, pin_memory=device.type == "cuda").copy_(_pattern(count, device))
+        copy = torch.zeros(count, device=device)
+        seconds = _seconds(partial(copy.copy_, source), device, job.timing, lambda seconds: seconds)
+        _expect(copy, _pattern(count, device))
+        return seconds
+
+    large = LARGE[device.type]
+    return {"latency": copy_seconds(SMALL), "bandwidth": 4 * large / copy_seconds(large)}
+
+
+def _claim(name: str) -> torch.device:
+    device = torch.device(name)
+    torch.get_device_module(device).set_device(device)
+    return device
+
+
+def _pattern(count: int, device: torch.device) -> Tensor:
+    """Small whole numbers, so that their sums are exact in any order."""
+    return (torch.arange(count, device=device) % 8191).float()
+
+
+def _expect(found: Tensor, expected: Tensor) -> None:
+    if not torch.equal(found, expected):
+        raise EngineError("The data that arrived is not the data that was sent.")
+
+
+def _seconds(
+    call: Callable[[], object], device: torch.device, timing: float, agree: Callable[[float], float]
+) -> float:
+    """The median over a few batches. All ranks must make as many calls, so they `agree` on a first timing."""
+
+    def batch(count: int) -> float:
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) / count
+
+    batch(1)
+    count = max(1, round(timing / _BATCHES / agree(batch(3))))
+    return statistics.median(batch(count) for _ in range(_BATCHES))
+
+
+if __name__ == "__main__":
+    worker_main(serve)

@@ -1,0 +1,109 @@
+"""The result of a bring-up: DIR/bringup.json, which a later run can take as its baseline."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from ssd_runtime.errors import InputError
+from ssd_tune.bringup.facts import Facts
+from ssd_tune.plan import Figures
+from ssd_tune.text_files import MIB, read_text
+
+FORMAT = 1
+FILE_NAME = "bringup.json"
+MAX_BYTES = 16 * MIB
+
+Level = Literal["quick", "full"]
+Status = Literal["fail", "warn", "pass", "skipped"]
+"""Worst first."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    """A device, a link, or the machine."""
+    status: Status
+    value: str
+    threshold: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    title: str
+    status: Status
+    """Its worst finding's."""
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Prospect:
+    """What to expect of one model. Its speeds are predictions, in tokens per second at batch 1."""
+
+    model: str
+    fits: bool
+    placement: str | None = None
+    mode: str | None = None
+    speed: float | None = None
+    plain_speed: float | None = None
+    """AR's, on its own best placement."""
+    replicas: int | None = None
+    node_speed: float | None = None
+    command: str | None = None
+    """What to run next."""
+    reason: str | None = None
+    """Why it does not fit."""
+
+
+@dataclass(frozen=True)
+class BringupRecord:
+    format: int
+    status: Status
+    verdict: str
+    created: str
+    """ISO 8601, UTC."""
+    command: str
+    level: Level
+    seconds: float
+    checks: tuple[Check, ...]
+    outlook: tuple[Prospect, ...]
+    outlook_basis: str
+    """What the predictions rest on."""
+    figures: Figures
+    """The measured rates behind them, which `ssd-tune plan bringup=FILE` reads."""
+    facts: Facts
+
+    def findings(self, *statuses: Status) -> list[tuple[Check, Finding]]:
+        """In the order of `statuses`."""
+        every = [(check, finding) for check in self.checks for finding in check.findings]
+        return [pair for status in statuses for pair in every if pair[1].status == status]
+
+
+def record_json(record: BringupRecord) -> str:
+    return json.dumps(TypeAdapter(BringupRecord).dump_python(record, mode="json"), indent=1) + "\n"
+
+
+def read_record(path: Path) -> BringupRecord:
+    """`path` is bringup.json or the folder that holds it."""
+    path = path / FILE_NAME if path.is_dir() else path
+    remedy = f"Give the {FILE_NAME} that `ssd-tune bringup` wrote on a good machine."
+    text = read_text(path, MAX_BYTES)
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: this is not JSON ({error.msg}). {remedy}") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path} is nested too deeply, or holds a huge number. {remedy}") from None
+    found = document.get("format") if isinstance(document, dict) else None
+    if isinstance(found, int | float) and found > FORMAT:
+        raise InputError(f"{path} has format {found}, but this release reads {FORMAT}. Upgrade ssd-tune.")
+    try:
+        return TypeAdapter(BringupRecord).validate_python(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the top level"
+        raise InputError(f"{path} is no bring-up record ({where}: {first['msg']}). {remedy}") from None

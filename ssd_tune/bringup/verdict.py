@@ -1,0 +1,41 @@
+"""The checks in one sentence."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ssd_runtime.hardware.machine import counted
+from ssd_tune.bringup.facts import Facts
+from ssd_tune.bringup.record import Check, Status
+from ssd_tune.report.wording import subjects
+
+_MOST_NAMED = 3
+
+
+def overall_status(checks: Sequence[Check]) -> Status:
+    found = {check.status for check in checks}
+    return "fail" if "fail" in found else "warn" if "warn" in found else "pass"
+
+
+def verdict(checks: Sequence[Check], facts: Facts) -> str:
+    counts = Counter(check.status for check in checks)
+    if counts["fail"]:
+        sentence = f"Not healthy. Failed: {_named(checks, 'fail')}."
+    elif counts["warn"]:
+        sentence = f"Usable, with {counted(counts['warn'], 'warning')}: {_named(checks, 'warn')}."
+    elif counts["skipped"]:
+        sentence = f"Healthy: {counted(counts['pass'], 'check')} passed, and {counts['skipped']} skipped."
+    else:
+        sentence = f"Healthy: all {counted(counts['pass'], 'check')} passed."
+    return sentence + ("" if facts.machine.gpus else " No GPU is usable, so this report is about the CPU.")
+
+
+def _named(checks: Sequence[Check], status: Status) -> str:
+    names = [
+        f"{check.title} ({subjects([each.subject for each in check.findings if each.status == status])})"
+        for check in checks
+        if check.status == status
+    ]
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]).replace(" (Machine)", "") + (
+        f" and {more} more" if more > 0 else ""
+    )

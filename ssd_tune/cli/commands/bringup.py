@@ -1,0 +1,79 @@
+"""`ssd-tune bringup`: check this machine, and write DIR/bringup.json and DIR/bringup.html."""
+
+import json
+import shlex
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from ssd_runtime.errors import InputError
+from ssd_runtime.files import write_atomically
+from ssd_runtime.validation import check_number
+from ssd_tune.cli.terminal import Terminal
+from ssd_tune.settings import Group, ModelSettings
+
+
+@dataclass(frozen=True)
+class Expect:
+    gpus: int | None = None
+    """Fail if fewer GPUs than this are usable."""
+
+    def __post_init__(self) -> None:
+        if self.gpus is not None:
+            check_number("expect.gpus", self.gpus, 0, whole=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: Annotated[ModelSettings | None, Group()] = None
+    """The model that you mean to run. It leads the predictions; no weights are downloaded."""
+    baseline: Path | None = None
+    """The bringup.json of a known good machine, to compare with."""
+    expect: Expect = Expect()
+    """What this machine should have."""
+    level: Literal["quick", "full"] = "quick"
+    """full also runs the whole self-test on each GPU, which takes minutes."""
+    out: Path = Path("bringup")
+    """The folder for bringup.json and bringup.html."""
+
+
+def run(settings: Settings, terminal: Terminal) -> int:
+    from ssd_tune.bringup.inspection import Request, bring_up
+    from ssd_tune.bringup.record import FILE_NAME, read_record, record_json
+
+    baseline = read_record(settings.baseline) if settings.baseline else None
+    _check_out(settings, settings.out / FILE_NAME)
+    chose_model = [word for word in shlex.split(terminal.command) if word.startswith(("model=", "model."))]
+    request = Request(
+        terminal.command,
+        settings.level,
+        settings.expect.gpus,
+        baseline,
+        settings.model,
+        shlex.join(chose_model),
+    )
+    with terminal.progress("Taking the inventory") as update:
+        record = bring_up(request, update)
+    document = record_json(record)
+    write_atomically(settings.out / FILE_NAME, document)
+
+    from ssd_tune.report.bringup import bringup_summary, write_bringup_report
+
+    page = write_bringup_report(record, settings.out)
+    terminal.show(*bringup_summary(record), f"Report: {page} and {settings.out / FILE_NAME}")
+    terminal.document(json.loads(document))
+    return int(record.status == "fail")
+
+
+def _check_out(settings: Settings, record: Path) -> None:
+    """Refuse now what would otherwise be found out after the measurements."""
+    if settings.baseline and settings.baseline.resolve() in (record.resolve(), settings.out.resolve()):
+        raise InputError(f"This run would overwrite its baseline, {record}. Choose another out=DIR.", "out")
+    try:
+        settings.out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=settings.out).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to the folder {settings.out}: {error.strerror}. Choose another out=DIR.", "out"
+        ) from None

@@ -1,0 +1,30 @@
+"""`ssd-tune report`: rebuild a search's HTML report from its record, on any machine."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from ssd_tune.cli.terminal import Terminal
+from ssd_tune.settings import Positional
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    dir: Annotated[Path, Positional()]
+    """The folder that a search wrote, or the report.json in it."""
+    out: Path | None = None
+    """The folder for report.html. By default, the record's own."""
+
+
+def run(settings: Settings, terminal: Terminal) -> int:
+    from ssd_tune.search.record import read_record, record_json
+
+    record = read_record(settings.dir)
+    from ssd_tune.report.search import search_summary, write_report
+
+    folder = settings.out or (settings.dir if settings.dir.is_dir() else settings.dir.parent)
+    path = write_report(record, folder)
+    terminal.show(*search_summary(record), f"Report: {path}")
+    terminal.document(json.loads(record_json(record)))
+    return 0

@@ -1,0 +1,1 @@
+"""The two reports, each one self-contained HTML file: `search` and `bringup`."""

@@ -1,0 +1,145 @@
+"""The report of a bring-up: DIR/bringup.html, and its summary for the terminal."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from ssd_runtime.files import write_atomically
+from ssd_runtime.hardware.machine import Gpu
+from ssd_tune.bringup.checks.pcie import describe
+from ssd_tune.bringup.facts import FREE_ROW_COST, LINK_NAMES, DeviceFigures, gpu_label
+from ssd_tune.bringup.record import BringupRecord, Prospect, Status
+from ssd_tune.report import device_plots
+from ssd_tune.report.page import render
+from ssd_tune.report.topology import Chip, gpu_boxes, machine_in_brief
+from ssd_tune.report.wording import bandwidth, known, multiply_rate, number, printable, subjects
+
+FILE_NAME = "bringup.html"
+
+
+@dataclass(frozen=True)
+class Row:
+    """The findings of one check that differ only in their subject and value."""
+
+    title: str
+    status: Status
+    threshold: str
+    remedy: str
+    labels: list[str]
+    values: list[tuple[str, str]]
+    """Each distinct value, after the subjects that gave it."""
+
+
+def write_bringup_report(record: BringupRecord, folder: Path) -> Path:
+    write_atomically(folder / FILE_NAME, bringup_page(record))
+    return folder / FILE_NAME
+
+
+def bringup_page(record: BringupRecord) -> str:
+    facts, statuses = record.facts, _statuses(record)
+    main = _main_devices(record)
+    drawn = main if facts.machine.gpus else facts.devices
+
+    def chip(gpu: Gpu) -> Chip:
+        status = statuses.get(gpu_label(gpu), "pass")
+        return Chip(gpu_label(gpu), status, status)
+
+    return render(
+        "bringup.html",
+        record=record,
+        facts=facts,
+        machine=facts.machine,
+        brief=machine_in_brief(facts.machine),
+        counts=Counter(check.status for check in record.checks),
+        problems=_problems(record),
+        rows=_rows(record),
+        slowest=_slowest(main),
+        statuses=statuses,
+        topology=gpu_boxes(facts.machine, chip),
+        pairs={link.gpus: link for link in facts.links if len(link.gpus) == 2},
+        plots={
+            "bandwidth": device_plots.memory_bandwidth(
+                drawn, _statuses(record, ("memory_bandwidth", "siblings"))
+            ),
+            "flops": device_plots.matrix_throughput(
+                drawn, _statuses(record, ("matrix_throughput", "siblings"))
+            ),
+            "rows": device_plots.row_cost(facts.devices),
+        },
+        free_row_cost=FREE_ROW_COST,
+        link_names=LINK_NAMES,
+        gpu_label=gpu_label,
+        pcie=describe,
+        subjects=subjects,
+    )
+
+
+def bringup_summary(record: BringupRecord) -> list[str]:
+    """A few lines of plain text, for the terminal or a ticket."""
+    facts = record.facts
+    lines = [f"{facts.hostname}: {machine_in_brief(facts.machine)}", record.verdict]
+    for row in _problems(record):
+        values = "; ".join(f"{who}: {value}" for who, value in row.values[:4])
+        more = f"; and {len(row.values) - 4} more" * (len(row.values) > 4)
+        lines += [
+            f"  {row.status.upper()}  {row.title}. {values}{more}",
+            f"        Threshold: {row.threshold}",
+            f"        Remedy: {row.remedy}",
+        ]
+    if slowest := _slowest(_main_devices(record)):
+        lines.append(
+            f"Measured on {slowest.label}{', the slowest' * (len(facts.machine.gpus) > 1)}: "
+            f"{bandwidth(slowest.bandwidth)}, {multiply_rate(slowest.flops)}, "
+            f"rows for about the price of one: {known(slowest.free_rows)}."
+        )
+    lines.append("Predicted for one stream:")
+    width = min(40, max((len(each.model) for each in record.outlook), default=0))
+    lines += [f"  {each.model:<{width}}  {_expectation(each)}" for each in record.outlook]
+    lines += [f"Next: {each.command}" for each in record.outlook[:1]]
+    return [printable(line, 1000).replace("\n", " ") for line in lines]
+
+
+def _expectation(prospect: Prospect) -> str:
+    if not prospect.fits:
+        return "does not fit"
+    return f"{number(prospect.speed)} tok/s, {prospect.mode} on {prospect.placement}"
+
+
+def _main_devices(record: BringupRecord) -> list[DeviceFigures]:
+    """The GPUs, or else all cores together."""
+    devices = record.facts.devices
+    return [device for device in devices if device.gpu is not None] or list(devices[:1])
+
+
+def _slowest(devices: list[DeviceFigures]) -> DeviceFigures | None:
+    return min(
+        (each for each in devices if each.bandwidth), key=lambda each: each.bandwidth or 0, default=None
+    )
+
+
+def _statuses(record: BringupRecord, checks: Collection[str] | None = None) -> dict[str, Status]:
+    """For each subject with a problem, the worst."""
+    return {
+        finding.subject: finding.status
+        for check, finding in record.findings("warn", "fail")
+        if checks is None or check.name in checks
+    }
+
+
+def _rows(record: BringupRecord) -> list[Row]:
+    rows = []
+    for check in record.checks:
+        groups: dict[tuple[Status, str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for each in check.findings:
+            groups[each.status, each.threshold, each.remedy][each.value].append(each.subject)
+        for key, by_value in groups.items():
+            labels = [label for group in by_value.values() for label in group]
+            values = [(subjects(group), value) for value, group in by_value.items()]
+            rows.append(Row(check.title, *key, labels, values))
+    return rows
+
+
+def _problems(record: BringupRecord) -> list[Row]:
+    rows = _rows(record)
+    return [row for status in ("fail", "warn") for row in rows if row.status == status]

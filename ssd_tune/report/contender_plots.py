@@ -1,0 +1,127 @@
+"""The figures that compare a search's contenders."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from markupsafe import Markup
+from matplotlib.axes import Axes
+
+from ssd_runtime.hardware.machine import counted
+from ssd_tune.measure import Interval
+from ssd_tune.report import figures
+from ssd_tune.report.wording import number, times
+from ssd_tune.search.evidence import ROLE_NAMES, Contender, Evidence, Result, Role
+
+_COLOURS: dict[Role, str] = {
+    **{"ar": figures.GREY, "sd": figures.ORANGE, "ssd": figures.BLUE, "winner": figures.GREEN},
+    **{"hand_set_ssd": "#8db4e6", "winner_default_tiles": "#8fcdb3"},
+}
+_BAR_ROLES: tuple[Role, ...] = ("ar", "sd", "hand_set_ssd", "ssd", "winner")
+
+
+@dataclass(frozen=True)
+class Bar:
+    contender: Contender
+    result: Result
+
+
+def headline_concurrency(evidence: Evidence) -> int:
+    """The load that the objective cares about most."""
+    return (min if evidence.objective.startswith("latency") else max)(
+        evidence.workload.concurrency, default=1
+    )
+
+
+def headline_bars(evidence: Evidence) -> list[Bar]:
+    concurrency = headline_concurrency(evidence)
+    return [
+        Bar(contender, result)
+        for role in _BAR_ROLES
+        if (contender := evidence.contender(role))
+        for result in contender.results
+        if result.speed.concurrency == concurrency
+    ]
+
+
+def engine_speed(bars: Sequence[Bar]) -> Markup | None:
+    def row(bar: Bar) -> tuple[str, Interval, str]:
+        speed, gain = bar.result.speed, bar.result.speedup
+        text = number(speed.tokens_per_second.value)
+        if speed.concurrency > 1:
+            text += f", {number(speed.stream_tokens_per_second)} a stream"
+        if gain and bar.contender.role != "ar":
+            text += f"  ({times(gain.value)})"
+        return f"{bar.contender.label} on {bar.contender.placement}", speed.tokens_per_second, text
+
+    return _bar_chart("Measured speed of each contender", bars, row, solid=True)
+
+
+def node_speed(bars: Sequence[Bar]) -> Markup | None:
+    def row(bar: Bar) -> tuple[str, Interval, str]:
+        replicas = bar.contender.replicas
+        total = replicas * bar.result.speed.tokens_per_second.value
+        return counted(replicas, "replica"), Interval(total), number(total)
+
+    return _bar_chart("Predicted speed of the whole node for each contender", bars, row, solid=False)
+
+
+def _bar_chart(
+    description: str, bars: Sequence[Bar], row: Callable[[Bar], tuple[str, Interval, str]], solid: bool
+) -> Markup | None:
+    """Each bar's name stands above it, which leaves the whole width to the bars."""
+    rows = [row(bar) for bar in bars]
+
+    def paint(axes: Axes) -> None:
+        for place, (bar, (detail, speed, text)) in enumerate(zip(bars, rows, strict=True)):
+            role = bar.contender.role
+            weight = "bold" if role == "winner" else "normal"
+            fill = _COLOURS[role], 1.0 if solid else 0.3
+            axes.barh(place, speed.value, 0.4, facecolor=fill, edgecolor=_COLOURS[role])
+            name = ROLE_NAMES[role] if role != "winner" else "Tuned"
+            title = f"{name}: {detail.removeprefix('AR on ')}"
+            axes.text(0, place - 0.29, figures.label(title, 62), fontweight=weight, fontsize=9)
+            if speed.low is not None and speed.high is not None:
+                axes.plot([speed.low, speed.high], [place] * 2, "|-", color=figures.INK, lw=1, markersize=6)
+            end = speed.high or speed.value, place
+            axes.annotate(text, end, (5, 0), textcoords="offset points", va="center", fontweight=weight)
+        longest = max(speed.high or speed.value for _, speed, _ in rows) or 1.0
+        room = 0.02 * max(len(text) for _, _, text in rows) + 0.02
+        axes.set(xlim=(0, longest / (1 - room)), ylim=(len(rows) - 0.6, -0.7), yticks=[])
+        axes.set_xlabel("tokens per second")
+        axes.spines["left"].set_visible(False)
+        axes.grid(False)
+
+    return figures.draw(description, paint, height=0.55 + 0.44 * len(rows)) if rows else None
+
+
+def latency_against_throughput(evidence: Evidence) -> Markup | None:
+    curves = {
+        contender.role: [each.speed for each in contender.results if each.speed.tpot]
+        for contender in evidence.contenders
+        if contender.role in _BAR_ROLES
+    }
+
+    def paint(axes: Axes) -> None:
+        for role, speeds in curves.items():
+            points = [(each.tokens_per_second.value, each.tpot.p50 * 1e3) for each in speeds if each.tpot]
+            # The winner is often one of the others, so it is a ring that leaves them visible.
+            ring = role == "winner"
+            axes.plot(
+                [x for x, _ in points],
+                [y for _, y in points],
+                "o--" if ring else "o-",
+                color=_COLOURS[role],
+                label="Tuned" if ring else ROLE_NAMES[role],
+                markersize=10 if ring else 5,
+                markerfacecolor="none" if ring else _COLOURS[role],
+            )
+            if ring and len(points) > 1:
+                for speed, point in zip(speeds, points, strict=True):
+                    axes.annotate(str(speed.concurrency), point, (7, -12), textcoords="offset points")
+        axes.set(xlabel="tokens per second, all streams", ylabel="median ms per token")
+        axes.update_datalim([(0, 0)])
+        axes.margins(0.1)
+        axes.set(xlim=(0, None), ylim=(0, None))
+        figures.legend_above(axes, 5)
+
+    return figures.draw("Time per token against throughput", paint) if any(curves.values()) else None

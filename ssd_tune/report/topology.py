@@ -1,0 +1,99 @@
+"""A machine as nested boxes: devices inside the link that joins them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from ssd_runtime.hardware.machine import LINKS, Gpu, Link, Machine, counted
+from ssd_runtime.placement import Binding, Placement
+from ssd_tune.bringup.facts import LINK_NAMES, gpu_label
+from ssd_tune.report.wording import runs
+
+_FEW_CORES = 16
+"""Up to this many are drawn one by one."""
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    caption: str
+    tone: str
+    """A CSS class: a status or a role."""
+
+
+@dataclass(frozen=True)
+class Box:
+    title: str
+    boxes: tuple["Box", ...] = ()
+    devices: tuple[Chip, ...] = ()
+    fast: bool = False
+
+
+def machine_in_brief(machine: Machine) -> str:
+    names = [gpu.name for gpu in machine.gpus]
+    gpus = [f"{names.count(name)} × {name}" for name in dict.fromkeys(names)]
+    return ", ".join([*gpus, f"{counted(machine.cpu.usable_cores, 'core')} of {machine.cpu.name}"])
+
+
+def gpu_boxes(machine: Machine, chip: Callable[[Gpu], Chip]) -> list[Box]:
+    if len(machine.gpus) < 2:
+        return [Box(gpu.name, devices=(chip(gpu),)) for gpu in machine.gpus]
+    return [_nested(machine, machine.gpus, chip)]
+
+
+def _nested(machine: Machine, gpus: Sequence[Gpu], chip: Callable[[Gpu], Chip]) -> Box:
+    """The group's weakest link encloses the islands that better links join."""
+    weakest = machine.weakest_link(gpus) or "unknown"
+    islands = _islands(machine, gpus, weakest)
+    if len(islands) == 1:  # a ring or mesh, which has no nesting to show
+        return Box(f"Mixed links, the weakest {LINK_NAMES[weakest]}", devices=tuple(map(chip, gpus)))
+    return Box(
+        "Unknown links" if weakest == "unknown" else LINK_NAMES[weakest],
+        tuple(_nested(machine, island, chip) for island in islands if len(island) > 1),
+        tuple(chip(island[0]) for island in islands if len(island) == 1),
+        fast=weakest in ("nvswitch", "nvlink"),
+    )
+
+
+def _islands(machine: Machine, gpus: Sequence[Gpu], weakest: Link) -> list[list[Gpu]]:
+    better = LINKS[: LINKS.index(weakest)]
+    islands: list[list[Gpu]] = []
+    for gpu in gpus:
+        joined = [island for island in islands if any(machine.link(gpu, each) in better for each in island)]
+        islands = [island for island in islands if island not in joined]
+        islands.append([*(each for island in joined for each in island), gpu])
+    return islands
+
+
+def placed_on(machine: Machine, binding: Binding | None, placement: Placement | None) -> list[Box]:
+    """Each device with its role in one engine."""
+    roles: dict[str | int, tuple[str, str]] = {}  # a GPU's torch name or a core's number -> caption, tone
+    if binding:
+        for rank, device in enumerate(binding.ranks):
+            caption = "target" + f" rank {rank}" * (len(binding.ranks) > 1)
+            shares = rank == 0 and placement is not None and placement.draft == "shared"
+            role = caption + " + draft" * shares, "target"
+            roles |= dict.fromkeys(device.cores if device.name == "cpu" else (device.name,), role)
+        if draft := binding.draft:
+            roles |= dict.fromkeys(draft.cores if draft.name == "cpu" else (draft.name,), ("draft", "draft"))
+    boxes = gpu_boxes(machine, lambda gpu: Chip(gpu_label(gpu), *roles.get(gpu.device, ("free", "skipped"))))
+    uses_cores = any(isinstance(key, int) for key in roles)
+    return boxes + (_core_boxes(machine, roles) if uses_cores or not boxes else [])
+
+
+def _core_boxes(machine: Machine, roles: Mapping[str | int, tuple[str, str]]) -> list[Box]:
+    cpu = machine.cpu
+
+    def role(core: int) -> tuple[str, str]:
+        return roles.get(core, ("free", "skipped"))
+
+    def chips(cores: Sequence[int]) -> tuple[Chip, ...]:
+        if len(cpu.cores) <= _FEW_CORES:
+            return tuple(Chip(f"Core {core}", *role(core)) for core in sorted(cores))
+        groups = groupby(sorted(cores, key=lambda core: (role(core)[0] == "free", role(core))), role)
+        return tuple(Chip(f"Cores {runs(group)}", *each) for each, group in groups)
+
+    if len(cpu.numa_nodes) < 2:
+        return [Box(cpu.name, devices=chips(cpu.cores))]
+    nodes = (Box(f"NUMA node {number}", devices=chips(node)) for number, node in enumerate(cpu.numa_nodes))
+    return [Box(cpu.name, tuple(nodes))]

@@ -1,0 +1,87 @@
+"""Figures and names as the reports print them. What could not be read is "unknown", never zero."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from ssd_runtime.hardware.machine import counted
+
+UNKNOWN = "unknown"
+
+
+def number(value: float | None) -> str:
+    """Three significant digits or more, and never an exponent."""
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    rounded = float(f"{value:.3g}")
+    decimals = 2 - math.floor(math.log10(abs(rounded))) if rounded else 0
+    return f"{value:,.{min(max(decimals, 0), 4)}f}"
+
+
+def _scaled(value: float | None, units: Sequence[tuple[float, str]]) -> str:
+    if value is None or not math.isfinite(value):
+        return UNKNOWN
+    size, unit = next((each for each in units if abs(value) >= each[0]), units[-1])
+    return f"{number(value / size)} {unit}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is not None and 120 <= seconds < math.inf:
+        return "{} min {} s".format(*divmod(round(seconds), 60))
+    return _scaled(seconds, [(1, "s"), (1e-3, "ms"), (1e-6, "µs")])
+
+
+def memory(size: float | None) -> str:
+    return _scaled(size, [(2**30, "GiB"), (2**20, "MiB")])
+
+
+def bandwidth(bytes_per_second: float | None) -> str:
+    return _scaled(bytes_per_second, [(1e9, "GB/s")])
+
+
+def multiply_rate(flops: float | None) -> str:
+    return _scaled(flops, [(1e12, "TFLOP/s"), (1e9, "GFLOP/s")])
+
+
+def percent(share: float | None) -> str:
+    return UNKNOWN if share is None or not math.isfinite(share) else f"{share:.0%}"
+
+
+def times(ratio: float | None) -> str:
+    return UNKNOWN if ratio is None or not math.isfinite(ratio) else f"{ratio:.2f}×"
+
+
+def whole(value: float | None, unit: str = "") -> str:
+    return UNKNOWN if value is None else f"{value:,.0f} {unit}".rstrip()
+
+
+def known(value: object) -> str:
+    return UNKNOWN if value is None else str(value)
+
+
+def runs(numbers: Iterable[int]) -> str:
+    """[0, 1, 2, 5] becomes "0–2, 5"."""
+    parts = []
+    for _, pairs in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+        run = [value for _, value in pairs]
+        parts += [f"{run[0]}–{run[-1]}"] if len(run) > 2 else map(str, run)
+    return ", ".join(parts)
+
+
+def subjects(labels: Iterable[str]) -> str:
+    """Devices and links in few words: "CPU, GPU 0–7, 28 links"."""
+    distinct = list(dict.fromkeys(labels))
+    gpus = [label for label in distinct if re.fullmatch(r"GPU \d+", label)]
+    links = [label for label in distinct if "↔" in label]
+    parts = [label for label in distinct if label not in gpus + links]
+    if gpus:
+        parts.append(f"GPU {runs(int(label.removeprefix('GPU ')) for label in gpus)}")
+    return ", ".join(parts + (links if len(links) < 3 else [counted(len(links), "link")]))
+
+
+def printable(text: str, limit: int) -> str:
+    """Text from outside, without control codes, and with its middle left out if it is too long."""
+    if len(text) > limit:
+        text = f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
+    return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
