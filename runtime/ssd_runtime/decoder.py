@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ssd_runtime.drafting.proposal import Proposal
 from ssd_runtime.drafting.speculation import Speculation
@@ -20,6 +20,7 @@ from ssd_runtime.timeline import Timeline
 
 log = logging.getLogger(__name__)
 _PLAIN, _NOTHING = Strategy("ar"), Proposal(())
+_PREFILLS_PER_TURN = 8  # a pass reads every weight, however short its prompt
 
 
 def count_accepted(drafted: Sequence[int], chosen: Sequence[int]) -> int:
@@ -43,12 +44,21 @@ class Decoder:
         self._timeline, self._drift = timeline, drift
         self._outbox: list[tuple[Request, Delta | EngineError]] = []
 
-    def prefill(self) -> None:
-        """One chunk of one prompt, so that running requests never wait for more."""
-        request = self._scheduler.next_prefill()
-        if request is None:
-            return
-        segment = request.segment(request.computed, request.computed + self._scheduler.prefill_chunk)
+    def turn(self) -> Iterator[None]:
+        """At most one chunk's worth of prompts, then a round for the batch. Yields after each pass."""
+        allowance = chunk = self._scheduler.prefill_chunk
+        while request := self._scheduler.next_prefill():
+            segment = request.segment(request.computed, request.computed + chunk)
+            allowance -= max(len(segment.tokens), -(-chunk // _PREFILLS_PER_TURN))
+            if allowance < 0:
+                break
+            self._prefill(request, segment)
+            yield
+        if batch := self._scheduler.next_batch():
+            self._decode(batch)
+            yield
+
+    def _prefill(self, request: Request, segment: Segment) -> None:
         if self._speculation and self.policy.at(len(self._scheduler.running)).lookahead:
             self._speculation.catch_up(request, segment.end)
         with self._timeline.span("target", "prefill", tokens=len(segment.tokens)):
@@ -66,11 +76,7 @@ class Decoder:
             request.transcript.rounds.append(Round(time.perf_counter(), 1, 0, 0, None))
         self._report(request)
 
-    def decode(self) -> None:
-        """One round for every request that has been prefilled."""
-        batch = self._scheduler.next_batch()
-        if not batch:
-            return
+    def _decode(self, batch: Sequence[Request]) -> None:
         strategy = self.policy.at(len(batch))
         offered = self._speculation.propose(batch, strategy) if self._speculation else {}
         proposals = [offered.get(request, _NOTHING) for request in batch]

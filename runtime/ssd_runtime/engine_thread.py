@@ -132,10 +132,12 @@ class EngineThread:
 
     def _turn(self, core: Core) -> None:
         self._drain(core, _IDLE_POLL if core.idle else 0)
-        for step in (core.poll, core.decoder.prefill, core.decoder.decode):
-            if not self._failure:
-                step()
-                self._publish(core)
+        if self._failure:
+            return
+        core.poll()
+        self._publish(core)
+        for _ in core.decoder.turn():
+            self._publish(core)
 
     def _drain(self, core: Core, wait: float) -> None:
         try:

@@ -13,6 +13,7 @@ from ssd_runtime.models.loading import check_ranks
 from ssd_runtime.placement import Binding
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
+from ssd_runtime.torchrun import job_for, share_job
 from ssd_runtime.validation import did_you_mean
 
 _CONFIG_KEYWORDS = ("allow", "mode", "model", "target", "draft", "max_context")
@@ -62,6 +63,8 @@ def plan_from_models(
 
 def prepare(spec: EngineSpec, binding: Binding | None) -> tuple[EngineSpec, Binding]:
     """Refuse what cannot work before any worker starts, and download once for all of them."""
+    if job_for(spec.placement.ranks):
+        share_job()
     config, placement = read_config(spec.target), spec.placement
     check_ranks(spec.target.name, config, placement.ranks)
     if spec.draft:

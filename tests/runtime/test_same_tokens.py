@@ -73,13 +73,14 @@ def test_rejection_is_greedy_matching_at_temperature_zero(engine, plain, mode):
 def test_the_policy_switches_in_mid_request_and_back(engine):
     policy = Policy((PolicyEntry(1, SSD), PolicyEntry(2, Strategy("sd", 2)), PolicyEntry(3, AR)))
     params = [exactly(120, temperature=0.8, seed=7), exactly(50), exactly(25)]
-    expected = ids(under(engine, AR).generate(PROMPTS[:3], params))
-    outputs = under(engine, policy).generate(PROMPTS[:3], params)
+    prompts = ["a" * 15, "b", "c"]  # the first fills a turn, and so starts alone
+    expected = ids(under(engine, AR).generate(prompts, params))
+    outputs = under(engine, policy).generate(prompts, params)
     assert ids(outputs) == expected
     lengths = [each.drafted for each in outputs[0].stats.history[:-1]]
     phases = [length for length, before in zip(lengths, [None, *lengths], strict=False) if length != before]
-    assert phases[0] == phases[-1] == 4
-    assert {2, 0} <= set(phases)
+    assert phases[:3] == [4, 0, 2]
+    assert phases[-1] == 4
     assert any(each.hit for each in outputs[0].stats.history[-8:])
 
 

@@ -36,8 +36,9 @@ def arrive(core, prompt, params, events):
 
 
 def turn(core):
-    for step in (core.poll, core.decoder.prefill, core.decoder.decode, core.decoder.deliver):
-        step()
+    core.poll()
+    list(core.decoder.turn())
+    core.decoder.deliver()
 
 
 def assert_pages_add_up(scheduler):
@@ -106,6 +107,15 @@ def test_a_long_prompt_does_not_stall_a_running_request(core, policy):
         assert long.computed == chunk * CAPACITY.prefill_chunk
         assert len(running.tokens) > before
     for request in (running, long):
+        core.decoder.cancel(request)
+
+
+def test_short_prompts_join_the_batch_in_one_turn(core):
+    core.reconfigure(core.planned(POLICIES["ar"], None))
+    requests = [arrive(core, [token] * 3, exactly(9), []) for token in range(3)]
+    turn(core)
+    assert [request.decoding for request in requests] == [True, True, False]
+    for request in requests:
         core.decoder.cancel(request)
 
 

@@ -15,19 +15,9 @@ from ssd_runtime import Engine, EngineError, InputError
 from ssd_runtime.drafting.remote import RemoteDraft
 from ssd_runtime.steps.target import TargetRunner
 from support.decoding import AR, SSD, eventually, exactly, ids, under
+from support.processes import children, gone
 
 PROMPT, PARAMS = "A long answer", exactly(200, temperature=1, seed=9)
-
-
-def gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def children():
-    return {child.pid for child in psutil.Process().children(recursive=True)}
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])

@@ -1,0 +1,1 @@
+"""The SSD paper's findings, measured on one model pair."""
