@@ -13,7 +13,7 @@ from ssd_runtime.policy import Mode
 from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_tune.compare.lineup import Lineup, place, sized_for
 from ssd_tune.compare.outside import run_outside
-from ssd_tune.compare.rounds import Dealer, Round
+from ssd_tune.compare.rounds import Dealer, Round, recorded_speeds, usual_rounds
 from ssd_tune.measure import Interval, Sample, Speed, alternate, speedup, summarize
 from ssd_tune.remote import RemoteServer
 from ssd_tune.search.site import device_count
@@ -46,7 +46,6 @@ class BenchResult:
     workload_digest: str
     max_tokens: int
     temperature: float
-    rounds: int
     rows: tuple[Row, ...]
     notes: tuple[str, ...]
 
@@ -68,7 +67,7 @@ def baseline_spec(opened: Opened, mode: Mode, draft: str | None, allow: Collecti
 def bench(
     opened: Opened,
     dealer: Dealer,
-    rounds: int,
+    rounds: int | None,
     options: Options,
     progress: Progress,
     *,
@@ -77,7 +76,8 @@ def bench(
     allow: Collection[str] = (),
 ) -> BenchResult:
     machine, workload, notes = probe_machine(), dealer.workload, []
-    dealt = [dealer.deal(concurrency, rounds) for concurrency in workload.concurrency]
+    recorded = recorded_speeds(opened.config)
+    dealt = [dealer.deal(level, rounds or usual_rounds(recorded, level)) for level in workload.concurrency]
     loads = [each.load for level in dealt for each in level]
     tuned = sized_for(opened.spec, loads)
     placed: dict[str, tuple[EngineSpec, Assignment]] = {
@@ -103,7 +103,7 @@ def bench(
             notes.append(
                 "The engines do not fit in memory together, so each took two turns of half the rounds."
             )
-        levels = _take_turns(runners, dealt, rounds if lineup.together else min(2, rounds), progress)
+        levels = _take_turns(runners, dealt, max(map(len, dealt)) if lineup.together else 2, progress)
     rows = []
     for samples in levels:
         samples = {name: samples.get(name, samples[TUNED]) for name in (*placed, *samples)}
@@ -113,7 +113,7 @@ def bench(
         for row in rows
         if not row.speed.tokens_per_second.value
     ]
-    settings = workload.name, workload.digest, workload.max_tokens, workload.temperature, rounds
+    settings = workload.name, workload.digest, workload.max_tokens, workload.temperature
     return BenchResult(opened.digest, str(machine), *settings, tuple(rows), tuple(dict.fromkeys(notes)))
 
 

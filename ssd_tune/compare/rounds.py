@@ -3,18 +3,19 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
 
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.frozen import FrozenConfig
 from ssd_runtime.spec import ModelSource
-from ssd_tune.measure import Load
+from ssd_tune.measure import Load, Speed
 from ssd_tune.search.evidence import Evidence, WorkloadSummary
+from ssd_tune.search.prompts import Prompts
 from ssd_tune.settings.presets import preset_names
 from ssd_tune.workloads import Prompt, Workload, WorkloadSettings, load_workload
 
 logger = logging.getLogger(__name__)
+DEFAULT_ROUNDS = 6
 
 
 @dataclass(frozen=True)
@@ -39,32 +40,37 @@ def choose_workload(given: WorkloadSettings | None, config: FrozenConfig) -> Wor
 
 
 def as_tuned(workload: Workload, tuned: WorkloadSummary) -> Workload:
-    """The same prompts, decoded as in the search."""
-    return replace(
-        workload, max_tokens=tuned.output_tokens, temperature=tuned.temperature, concurrency=tuned.concurrency
-    )
+    """The same prompts, decoded as in the search's confirm pass."""
+    length = tuned.measured_tokens or tuned.output_tokens
+    return replace(workload, max_tokens=length, temperature=tuned.temperature, concurrency=tuned.concurrency)
+
+
+def recorded_speeds(config: FrozenConfig) -> list[Speed]:
+    """The tuned config's, by rising concurrency."""
+    evidence = Evidence.from_json(config.evidence)
+    winner = evidence.contender("winner") if evidence else None
+    return [result.speed for result in winner.results] if winner else []
+
+
+def usual_rounds(recorded: Sequence[Speed], concurrency: int) -> int:
+    """As many as the search ran, since other prompts alone would move the speed."""
+    counts = (speed.samples for speed in recorded if speed.concurrency == concurrency and speed.samples > 1)
+    return next(counts, DEFAULT_ROUNDS)
 
 
 class Dealer:
-    """Deals a workload's prompts out to rounds, those that the search never saw first."""
+    """Deals a workload's held-out prompts out to rounds, as the confirm pass does."""
 
     def __init__(self, workload: Workload, target: ModelSource) -> None:
         self.workload, self.tokenizer = workload, Tokenizer.find(target)
-        self._vocabulary, self._random = read_config(target).vocabulary, target.weights == "random"
+        vocabulary = read_config(target).vocabulary
+        ids = [tuple(prompt.token_ids(self.tokenizer, vocabulary)) for prompt in workload.held_out]
+        self._prompt_of: dict[Sequence[int], Prompt] = dict(zip(ids, workload.held_out, strict=True))
+        self._prompts = Prompts((), ids, (), workload.max_tokens, workload.temperature, workload.concurrency)
 
     def deal(self, concurrency: int, rounds: int) -> Sequence[Round]:
-        workload, dealt = self.workload, []
-        supply = cycle(workload.held_out + workload.search)
-        for number in range(rounds):
-            prompts = tuple(islice(supply, concurrency))
-            load = Load(
-                prompts=[prompt.token_ids(self.tokenizer, self._vocabulary) for prompt in prompts],
-                max_tokens=workload.max_tokens,
-                concurrency=concurrency,
-                temperature=workload.temperature,
-                seed=number * concurrency,
-                ignore_eos=self._random,
-                cold=True,
-            )
-            dealt.append(Round(prompts, load))
-        return dealt
+        length = self.workload.max_tokens
+        loads = (
+            self._prompts.for_confirming(number, concurrency, length, cold=True) for number in range(rounds)
+        )
+        return [Round(tuple(self._prompt_of[ids] for ids in load.prompts), load) for load in loads]

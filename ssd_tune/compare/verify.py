@@ -12,15 +12,14 @@ from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Options
 from ssd_tune.compare.lineup import Lineup, place, sized_for
-from ssd_tune.compare.rounds import Dealer, as_tuned
+from ssd_tune.compare.rounds import Dealer, as_tuned, recorded_speeds, usual_rounds
 from ssd_tune.measure import Load, Speed, summarize
+from ssd_tune.search.agreement import NEAR_TIE
 from ssd_tune.search.evidence import Evidence
 from ssd_tune.workloads import Workload
 
 Status = Literal["pass", "fail", "skipped"]
 Answer = tuple[Status, str]
-NEAR_TIE = 0.1
-"""Without deterministic numerics, two tokens whose log probabilities are this close may swap."""
 _TOKEN_ROUNDS, _TOKEN_LIMIT = 3, 64
 
 
@@ -41,8 +40,9 @@ def check_machine(path: Any, **selection: Any) -> tuple[Check, Opened | None]:
         waived = [name for name in selection["allow"] if name != "random_weights"]
         detail = f"The file loads here. It was tuned on {opened.config.hardware}."
         return Check("machine", "pass", detail + f" Waived: {', '.join(waived)}." * bool(waived)), opened
+    selection["allow"] = WAIVERS
     try:
-        return failed, open_config(path, **selection | {"allow": WAIVERS})
+        return failed, open_config(path, **selection)
     except (InputError, EngineError):
         return failed, None
 
@@ -50,7 +50,7 @@ def check_machine(path: Any, **selection: Any) -> tuple[Check, Opened | None]:
 def check_running(
     opened: Opened,
     workload: Workload,
-    rounds: int,
+    rounds: int | None,
     tolerance: float,
     options: Options,
     note: Callable[[str], None],
@@ -58,10 +58,9 @@ def check_running(
     """The tokens and the speed, on one engine."""
     spec, evidence = opened.spec, Evidence.from_json(opened.config.evidence)
     workload = as_tuned(workload, evidence.workload) if evidence else workload
-    winner = evidence.contender("winner") if evidence else None
-    recorded = [result.speed for result in winner.results] if winner else []
-    dealer = Dealer(workload, spec.target)
-    timed = [[each.load for each in dealer.deal(speed.concurrency, rounds)] for speed in recorded]
+    dealer, recorded = Dealer(workload, spec.target), recorded_speeds(opened.config)
+    counts = {each.concurrency: rounds or usual_rounds(recorded, each.concurrency) for each in recorded}
+    timed = [[each.load for each in dealer.deal(level, count)] for level, count in counts.items()]
     compared = _token_loads(dealer, spec.policy, spec.capacity.max_batch, spec.numerics.deterministic)
     spec = sized_for(spec, [*compared, *(load for level in timed for load in level)])
     assignment = place(spec, probe_machine(), opened.config.hardware)

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ssd_runtime.hardware.defaults import MOST_DRAFT_CORES, spare_cores, tensor_parallel_degrees
+from ssd_runtime.hardware.defaults import MOST_DRAFT_CORES, gpu_targets, with_draft_worker
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.placement import Placement
+from ssd_runtime.torchrun import current_job
 
 _MANY_CORES = 8  # from here on, half the cores may already fill the memory bus
 
@@ -16,22 +17,16 @@ def candidates(
 ) -> list[Placement]:
     """`max_devices` counts GPUs, or cores on a machine with none. AR and SD may use every device."""
     if machine.gpus:
-        found = _on_gpus(target, machine, min(len(machine.gpus), max_devices or len(machine.gpus)))
+        found = _on_gpus(target, machine)
     else:
         found = _on_cores(target, machine, min(machine.cpu.fast_cores, max_devices or machine.cpu.fast_cores))
-    return list(dict.fromkeys(each for each in found if drafted or each.draft == "none"))
+    capped = (each for each in found if max_devices is None or (each.gpus or each.cores) <= max_devices)
+    return list(dict.fromkeys(each for each in capped if drafted or each.draft == "none"))
 
 
-def _on_gpus(target: ModelConfig, machine: Machine, gpus: int) -> Iterator[Placement]:
-    for ranks in tensor_parallel_degrees(target, machine):
-        alone = Placement("gpu", ranks)
-        if ranks <= gpus:
-            yield alone
-            yield replace(alone, draft="shared")
-            if ranks < machine.cpu.usable_cores:
-                yield replace(alone, draft="cpu", draft_cores=spare_cores(machine, ranks))
-        if ranks < gpus:
-            yield replace(alone, draft="gpu")
+def _on_gpus(target: ModelConfig, machine: Machine) -> Iterator[Placement]:
+    for alone in gpu_targets(target, machine):
+        yield from (alone, replace(alone, draft="shared"), *with_draft_worker(alone, machine))
 
 
 def _on_cores(target: ModelConfig, machine: Machine, cores: int) -> Iterator[Placement]:
@@ -41,6 +36,9 @@ def _on_cores(target: ModelConfig, machine: Machine, cores: int) -> Iterator[Pla
     nodes = len(machine.cpu.numa_nodes)
     if nodes > 1 and cores == machine.cpu.physical_cores and target.splits_over(nodes):
         wholes.append(Placement("cpu", nodes, cores // nodes))  # each rank reads its own node's memory
+    job = current_job()
+    if job and job.nodes > 1 and target.splits_over(job.size):
+        wholes.append(Placement("cpu", job.size, max(1, cores // job.local_size)))
     for alone in wholes:
         yield alone
         yield replace(alone, draft="shared")

@@ -20,7 +20,12 @@ KERNELS_PER_LAYER = 8
 KERNEL_SECONDS = 2e-6
 """The fixed cost of a kernel in a replayed step."""
 
-LINK_FIGURES = {"nvlink": (10e-6, 200e9), "pcie": (30e-6, 20e9), "cpu": (100e-6, 3e9)}
+LINK_FIGURES = {
+    "nvlink": (10e-6, 200e9),
+    "pcie": (30e-6, 20e9),
+    "network": (50e-6, 20e9),
+    "cpu": (100e-6, 3e9),
+}
 """Seconds for a small collective, and bytes per second into one rank."""
 CORE_BANDWIDTH = 20e9
 SOCKET_BANDWIDTH = 100e9

@@ -61,7 +61,7 @@ class Option:
     speeds: dict[Mode, float]
     replicas: int
     idle_gpus: int
-    """With all replicas running."""
+    """On this node, with all replicas running."""
 
     @property
     def mode(self) -> Mode:
@@ -136,7 +136,7 @@ def make_plan(
             modes=modes,
             speeds=predict(assignment, verifier, drafter, traffic, figures),
             replicas=replicas,
-            idle_gpus=len(machine.gpus) - replicas * placement.gpus,
+            idle_gpus=(len(machine.gpus) - replicas * len(assignment.gpus)),
         )
         options.append(option)
     options.sort(key=lambda option: -(option.speed or 0))
@@ -164,7 +164,9 @@ def _memory(assignment: Assignment, needs: Needs, pages: int) -> tuple[DeviceMem
 def _replicas(assignment: Assignment, needs: Needs) -> int:
     """How many such engines the machine holds, each on devices of its own."""
     placement, machine = assignment.placement, assignment.machine
-    most = max(1, machine.cpu.usable_cores // (placement.cores + placement.gpus))
+    most = (
+        max(1, machine.cpu.usable_cores // (placement.cores + placement.gpus)) if assignment.nodes == 1 else 1
+    )
     for count in range(1, most):
         host = sum(use.footprint.total(needs.least_pages) for use in assignment.uses(needs) if not use.gpu)
         machine = replace(

@@ -56,24 +56,33 @@ class ModelTimer:
         return seconds
 
 
+def timers(
+    assignment: Assignment, target: Resident, draft: Resident | None, traffic: Traffic, figures: Figures
+) -> tuple[ModelTimer | None, ModelTimer | None]:
+    """The target's and the draft's. None where there is no draft, or no figures for the device."""
+    placement = assignment.placement
+    first_gpu = assignment.target_gpus[0] if assignment.target_gpus else None
+    rates = _rates(assignment, first_gpu, placement.target_cores, figures)
+    verifier = (
+        ModelTimer(target, rates, traffic, placement.ranks, _link(assignment, figures)) if rates else None
+    )
+    if placement.draft_is_worker:
+        rates = _rates(assignment, assignment.draft_gpu, placement.draft_cores, figures)
+    return verifier, ModelTimer(draft, rates, traffic) if draft and rates else None
+
+
 def predict(
     assignment: Assignment, target: Resident, draft: Resident | None, traffic: Traffic, figures: Figures
 ) -> dict[Mode, float]:
     """Tokens per second over all streams for each mode that can be predicted, at its best K and budget."""
-    placement = assignment.placement
-    first_gpu = assignment.target_gpus[0] if assignment.target_gpus else None
-    rates = _rates(assignment, first_gpu, placement.target_cores, figures)
-    if rates is None:
+    verifier, drafter = timers(assignment, target, draft, traffic, figures)
+    if verifier is None:
         return {}
-    verifier = ModelTimer(target, rates, traffic, placement.ranks, _link(assignment, figures))
     speeds: dict[Mode, float] = {"ar": 1 / verifier.seconds(1)}
-    if placement.draft_is_worker:
-        rates = _rates(assignment, assignment.draft_gpu, placement.draft_cores, figures)
-    if draft is not None and rates is not None:
-        drafter = ModelTimer(draft, rates, traffic)
+    if drafter is not None:
         tokens = {k: sum(traffic.acceptance**n for n in range(k + 1)) for k in DRAFT_LENGTHS}
         speeds["sd"] = max(tokens[k] / (verifier.seconds(k + 1) + k * drafter.seconds(1)) for k in tokens)
-        if placement.draft_is_worker:
+        if assignment.placement.draft_is_worker:
             speeds["ssd"] = max(
                 tokens[k] / _ssd_round(verifier, drafter, k, budget)
                 for k in tokens
@@ -93,7 +102,7 @@ def _rates(assignment: Assignment, gpu: Gpu | None, cores: int, figures: Figures
     if gpu is None:
         sockets = max(1, len(assignment.machine.cpu.numa_nodes))
         whole = figures.cpu_bandwidth or stated.SOCKET_BANDWIDTH * sockets
-        each = min(figures.core_bandwidth or stated.CORE_BANDWIDTH, whole / assignment.placement.cores)
+        each = min(figures.core_bandwidth or stated.CORE_BANDWIDTH, whole / assignment.local.cores)
         return Rates(each * cores, (figures.core_flops or stated.CORE_FLOPS) * cores)
     sheet = gpu_sheet(gpu.name)
     bandwidth = figures.gpu_bandwidth or (sheet.bandwidth * stated.SHEET_BANDWIDTH_SHARE if sheet else None)
@@ -102,9 +111,8 @@ def _rates(assignment: Assignment, gpu: Gpu | None, cores: int, figures: Figures
 
 
 def _link(assignment: Assignment, figures: Figures) -> tuple[float, float]:
-    kind = "cpu"
-    if assignment.target_gpus:
-        weakest = link_class(assignment.machine.weakest_link(assignment.target_gpus))
-        kind = "nvlink" if weakest == "nvlink" else "pcie"
-    latency, bandwidth = stated.LINK_FIGURES[kind]
+    kind = link_class(assignment) if assignment.target_gpus else "cpu"
+    latency, bandwidth = stated.LINK_FIGURES.get(kind, stated.LINK_FIGURES["pcie"])
+    if assignment.nodes > 1:  # bring-up measures the links inside a node
+        return latency, bandwidth
     return figures.all_reduce_seconds or latency, figures.link_bandwidth or bandwidth

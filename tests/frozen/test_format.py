@@ -61,7 +61,7 @@ def test_writing_and_reading_keep_every_value(save):
 
 @SEEDED
 @given(
-    st.randoms(),
+    st.randoms(use_true_random=True),
     st.sampled_from(ENCODINGS),
     st.sampled_from([None, 0, 4, "\t"]),
     st.sampled_from(["\n", "\r\n"]),
@@ -83,9 +83,13 @@ def test_any_way_of_saving_gives_the_same_config(save, random, encoding, indent,
 
 def test_an_edit_of_any_value_is_refused_with_its_section(save):
     for path in places(document()):
-        if path[0] not in ("kind", "format", "section_digests"):
+        if path[0] not in ("kind", "format", "created", "section_digests"):
             with pytest.raises(InputError, match=rf'frozen, in: {path[0]}\. .*allow=\["digest"\]'):
                 read_frozen(save(edited(path, 12345)))
+
+
+def test_a_date_in_another_time_zone_is_no_edit(save):
+    assert read_frozen(save(edited(["created"], "2026-12-25T10:27:45+01:00"))).digest == document()["digest"]
 
 
 def test_a_waived_edit_takes_effect_under_a_new_digest(save, caplog):
@@ -113,7 +117,7 @@ def test_damage_never_gives_other_values(save, start, length, garbage):
     data = FIXTURE.read_bytes()
     file = save(data[:start] + garbage + data[start + length :])
     try:
-        assert read_frozen(file) == read_frozen(FIXTURE)
+        assert replace(read_frozen(file), created="") == replace(read_frozen(FIXTURE), created="")
     except InputError as error:
         assert str(file) in str(error)
 

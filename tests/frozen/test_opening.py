@@ -49,7 +49,7 @@ def rewrite(file, **changes):
 def test_the_format_1_fixture_opens(models):
     """Never regenerate this fixture: users hold files like it."""
     opened = open_config(FIXTURE, target=models[0].name, draft=models[1].name, allow=["tiles"])
-    assert opened.digest == "sha256:f982401d8257d1e297d47e95ef19556a2b194de83e735841f10d00705bd91380"
+    assert opened.digest == "sha256:ea4b7bd6981cc5b321f174c4e5645295183b1bb0966c817311ebd1f2412b5896"
     assert opened.spec.placement == Placement("gpu", 4, 1, "gpu", 0)
     assert opened.spec.capacity == Capacity(32, 4096, 8192, 16, 128)
     assert opened.spec.draft.int8

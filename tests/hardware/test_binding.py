@@ -111,6 +111,16 @@ def test_default_placement(monkeypatch, fake, preset, policy, expected):
     assert spec.numerics.backend == ("triton" if fake.gpus else "cpu")
 
 
+def test_under_torchrun_only_this_nodes_ranks_need_its_gpus(monkeypatch):
+    install(monkeypatch, l40s_node(2))
+    names = ("TORCHELASTIC_RUN_ID", "RANK", "LOCAL_RANK", "GROUP_RANK", "MASTER_ADDR")
+    for name, value in (dict.fromkeys(names, "0") | {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}).items():
+        monkeypatch.setenv(name, value)
+    assignment = assign_spec(default_spec(*preset_sources("llama3-70b"), SD))
+    assert [each.name for each in assignment.binding.ranks] == ["cuda:0", "cuda:1"] * 2
+    assert str(hardware_key(assignment)) == f"4 x {L40S} over network"
+
+
 def test_a_cpu_back_end_stays_off_the_gpus(monkeypatch):
     install(monkeypatch, h100_node())
     assert default_spec(*preset_sources("smollm2"), SD, numerics=Numerics("reference")).placement.gpus == 0

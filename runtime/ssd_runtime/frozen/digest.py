@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-SEAL_KEYS = ("digest", "section_digests")
+_UNCOVERED = ("digest", "section_digests", "created")  # some JSON tools rewrite dates in local time
 _SECTION_DIGITS = 8
 
 
@@ -33,7 +33,7 @@ def edited_sections(document: Mapping[str, Any]) -> list[str]:
 
 
 def _values(document: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in document.items() if key not in SEAL_KEYS}
+    return {key: value for key, value in document.items() if key not in _UNCOVERED}
 
 
 def _hash(value: Any) -> str:

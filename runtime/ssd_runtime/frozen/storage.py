@@ -21,8 +21,7 @@ _ENVELOPE = ("kind", "format", "section_digests")
 
 def to_document(config: FrozenConfig) -> dict[str, Any]:
     """The file's JSON, with fresh digests."""
-    head = {"kind": KIND, "format": FORMAT}
-    document = head | json.loads(_ADAPTER.dump_json(config))
+    document: dict[str, Any] = {"kind": KIND, "format": FORMAT} | json.loads(_ADAPTER.dump_json(config))
     return document | {"digest": digest_of(document), "section_digests": section_digests(document)}
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, cycle, islice
 
 from ssd_runtime.errors import InputError, OutOfMemory
@@ -11,6 +11,7 @@ from ssd_runtime.hardware.machine import GIB, LINKS, Gpu, Machine, counted, gibi
 from ssd_runtime.hardware.memory import Footprint, Needs, usable
 from ssd_runtime.hardware.probe import UNPINNED, probe_machine
 from ssd_runtime.placement import Binding, Device, Placement
+from ssd_runtime.torchrun import job_for
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +31,20 @@ class Use:
 
 @dataclass(frozen=True)
 class Assignment:
+    """Under torchrun it covers the ranks on this node, the first. The other nodes are taken to be alike."""
+
     placement: Placement
     machine: Machine
     target_gpus: tuple[Gpu, ...] = ()
     draft_gpu: Gpu | None = None
+
+    @property
+    def local(self) -> Placement:
+        return local_part(self.placement)
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.placement.ranks // self.local.ranks)
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
@@ -42,7 +53,7 @@ class Assignment:
     @property
     def binding(self) -> Binding:
         """Roles get cores in order, the target first. Warns if they cannot be pinned."""
-        placement, cpu = self.placement, self.machine.cpu
+        placement, cpu = self.local, self.machine.cpu
         crowded = placement.cores > cpu.usable_cores
         if crowded:
             logger.warning(
@@ -61,16 +72,15 @@ class Assignment:
             return Device("cpu", tuple(islice(cores, count)), pin)
 
         ranks = tuple(device(gpu, placement.target_cores) for gpu in self._rank_gpus)
-        return Binding(
-            ranks, device(self.draft_gpu, placement.draft_cores) if placement.draft_is_worker else None
-        )
+        draft = device(self.draft_gpu, placement.draft_cores) if placement.draft_is_worker else None
+        return Binding(tuple(islice(cycle(ranks), self.placement.ranks)), draft)
 
     @property
     def _rank_gpus(self) -> tuple[Gpu | None, ...]:
-        return self.target_gpus or (None,) * self.placement.ranks
+        return self.target_gpus or (None,) * self.local.ranks
 
     def uses(self, needs: Needs) -> list[Use]:
-        roles = list(zip(self._rank_gpus, needs.ranks, strict=True))
+        roles = list(zip(self._rank_gpus, needs.ranks, strict=False))
         if needs.draft is not None:
             roles.append((self.draft_gpu, needs.draft))
         uses, host = [], Footprint()
@@ -104,6 +114,12 @@ class Assignment:
             )
 
 
+def local_part(placement: Placement) -> Placement:
+    """What this node holds of it."""
+    job = job_for(placement.ranks)
+    return replace(placement, ranks=job.local_size) if job else placement
+
+
 def assign(
     placement: Placement,
     machine: Machine | None = None,
@@ -114,9 +130,10 @@ def assign(
     machine = machine or probe_machine()
     choices = list(_choices(placement, machine))
     if not choices:
-        alike = ", the target's of one kind" * (len(machine.gpus) >= placement.gpus)
+        wanted = local_part(placement).gpus
+        alike = ", the target's of one kind" * (len(machine.gpus) >= wanted)
         raise InputError(
-            f'The placement "{placement}" needs {counted(placement.gpus, "GPU")}{alike}, and this machine '
+            f'The placement "{placement}" needs {counted(wanted, "GPU")}{alike}, and this machine '
             f"has {machine}. {' '.join((*machine.notes, 'Show it more GPUs, or tune for this machine.'))}",
             "placement",
         )
@@ -128,7 +145,7 @@ def bind(placement: Placement, machine: Machine | None = None, needs: Needs | No
 
 
 def _choices(placement: Placement, machine: Machine) -> Iterator[Assignment]:
-    for group in combinations(machine.gpus, placement.ranks * (placement.target == "gpu")):
+    for group in combinations(machine.gpus, local_part(placement).ranks * (placement.target == "gpu")):
         if len({gpu.name for gpu in group}) > 1:
             continue
         if placement.draft != "gpu":
@@ -145,7 +162,7 @@ def _drawbacks(choice: Assignment, needs: Needs | None, prefer: HardwareKey | No
     unlike = 0
     if prefer is not None:
         unlike += bool(target) and target[0].name != prefer.target.name
-        unlike += link_class(weakest) != prefer.link
+        unlike += link_class(choice) != prefer.link
         unlike += bool(choice.draft_gpu and prefer.draft and choice.draft_gpu.name != prefer.draft.name)
     return (
         unlike,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ssd_kernels.numerics import FloatType, Numerics
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.hardware.binding import Assignment, assign
+from ssd_runtime.hardware.binding import Assignment, assign, local_part
 from ssd_runtime.hardware.host import probe_cpu
 from ssd_runtime.hardware.key import HardwareKey
 from ssd_runtime.hardware.machine import Machine
@@ -14,6 +14,7 @@ from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource
+from ssd_runtime.torchrun import current_job
 
 MOST_DRAFT_CORES = 16
 """Beyond this, a small model's threads mostly wait for each other."""
@@ -99,23 +100,25 @@ def _cpu_placement(machine: Machine, policy: Policy, drafted: bool) -> Placement
 def _gpu_placements(config: ModelConfig, machine: Machine, policy: Policy, drafted: bool) -> list[Placement]:
     """Fewest GPUs first. For SSD the draft gets a spare GPU, or else CPU cores."""
     placements = []
-    for ranks in tensor_parallel_degrees(config, machine):
-        if not drafted or "ssd" not in policy.modes:
-            placements.append(Placement("gpu", ranks, draft="shared" if drafted else "none"))
-            continue
-        if ranks < len(machine.gpus):
-            placements.append(Placement("gpu", ranks, draft="gpu"))
-        placements.append(Placement("gpu", ranks, draft="cpu", draft_cores=spare_cores(machine, ranks)))
+    for alone in gpu_targets(config, machine):
+        if drafted and "ssd" in policy.modes:
+            placements += with_draft_worker(alone, machine)
+        else:
+            placements.append(replace(alone, draft="shared") if drafted else alone)
     return placements
 
 
-def tensor_parallel_degrees(config: ModelConfig, machine: Machine) -> list[int]:
-    """Those that the model splits over, up to the largest number of GPUs of one kind."""
-    names = [gpu.name for gpu in machine.gpus]
+def gpu_targets(config: ModelConfig, machine: Machine) -> list[Placement]:
+    """Each degree that the model splits over, on this node's GPUs of one kind or over a torchrun job."""
+    names, job = [gpu.name for gpu in machine.gpus], current_job()
     most = max(map(names.count, names), default=0)
-    return [ranks for ranks in range(1, most + 1) if config.splits_over(ranks)]
+    degrees = [*range(1, most + 1), *([job.size] if job and job.local_size <= most < job.size else [])]
+    return [Placement("gpu", ranks) for ranks in degrees if config.splits_over(ranks)]
 
 
-def spare_cores(machine: Machine, ranks: int) -> int:
-    """Cores for a draft beside a GPU target, each of whose ranks keeps one busy."""
-    return max(1, min(machine.cpu.fast_cores - ranks, MOST_DRAFT_CORES))
+def with_draft_worker(alone: Placement, machine: Machine) -> list[Placement]:
+    """On a spare GPU if there is one, and on spare cores. Each rank of the GPU target keeps one core busy."""
+    ranks = local_part(alone).ranks
+    cores = max(1, min(machine.cpu.fast_cores - ranks, MOST_DRAFT_CORES))
+    on_gpu = [replace(alone, draft="gpu")] if ranks < len(machine.gpus) else []
+    return [*on_gpu, replace(alone, draft="cpu", draft_cores=cores)]

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ssd_runtime.hardware.machine import Cpu, Link, counted
+from ssd_runtime.hardware.machine import Cpu, counted
 
 if TYPE_CHECKING:
     from ssd_runtime.hardware.binding import Assignment
 
-LinkClass = Literal["none", "nvlink", "pcie", "unknown"]
+LinkClass = Literal["none", "nvlink", "pcie", "network", "unknown"]
 _INSTRUCTION_LEVELS = ("avx512_bf16", "avx512f", "avx2", "sve", "asimd")
 
 
@@ -50,7 +50,10 @@ class HardwareKey:
         return [f"{part}: tuned on {old}, here {new}" for part, (old, new) in parts.items() if old != new]
 
 
-def link_class(link: Link | None) -> LinkClass:
+def link_class(assignment: Assignment) -> LinkClass:
+    if assignment.target_gpus and assignment.nodes > 1:
+        return "network"
+    link = assignment.machine.weakest_link(assignment.target_gpus)
     if link is None or link == "unknown":
         return link or "none"
     return "pcie" if link.startswith("pcie") else "nvlink"
@@ -60,14 +63,14 @@ def hardware_key(assignment: Assignment) -> HardwareKey:
     placement, machine, gpus = assignment.placement, assignment.machine, assignment.target_gpus
     cores = machine.cpu.usable_cores  # a machine with too few gets the key of those that it has
     if gpus:
-        target = DeviceKey("gpu", gpus[0].name, len(gpus))
+        target = DeviceKey("gpu", gpus[0].name, placement.ranks)
     else:
-        target = _cpu_key(machine.cpu, min(placement.ranks * placement.target_cores, cores))
-        cores -= target.count
+        taken = min(assignment.local.ranks * placement.target_cores, cores)
+        target, cores = _cpu_key(machine.cpu, taken * assignment.nodes), cores - taken
     draft = _cpu_key(machine.cpu, min(placement.draft_cores, cores)) if placement.draft == "cpu" else None
     if assignment.draft_gpu is not None:
         draft = DeviceKey("gpu", assignment.draft_gpu.name, 1)
-    return HardwareKey(target, link_class(machine.weakest_link(gpus)), draft)
+    return HardwareKey(target, link_class(assignment), draft)
 
 
 def _cpu_key(cpu: Cpu, cores: int) -> DeviceKey:

@@ -12,6 +12,7 @@ from ssd_runtime.hardware.machine import Gpu
 @contextmanager
 def session() -> Iterator[str | None]:
     """Yields None if NVML is up, or else why it is not. NVML counts sessions, so they may nest."""
+    problem: str | None = None
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -19,8 +20,6 @@ def session() -> Iterator[str | None]:
         problem = (
             "No NVIDIA driver is installed." if absent else f"The NVIDIA driver does not answer: {error}."
         )
-    else:
-        problem = None
     try:
         yield problem
     finally:

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 class Settings(ConfigSettings):
     workload: Annotated[WorkloadSettings | None, Group()] = None
     """The prompts and how they are decoded. By default, what was tuned for."""
-    rounds: int = 6
-    """How often each contender runs at each concurrency."""
+    rounds: int | None = None
+    """How often each contender runs at each concurrency. By default, as in the search, or else 6."""
     against: str | None = None
     """The URL of an OpenAI-compatible server to measure too. It is sent the workload's prompts."""
     against_model: str | None = None
@@ -38,7 +38,8 @@ class Settings(ConfigSettings):
     """A file with its API key. By default, the variable OPENAI_API_KEY."""
 
     def __post_init__(self) -> None:
-        check_number("rounds", self.rounds, 2, 1000, whole=True)
+        if self.rounds is not None:
+            check_number("rounds", self.rounds, 2, 1000, whole=True)
         if self.against is None and (self.against_model or self.api_key_file):
             raise InputError("against_model and api_key_file are for a server. Add against=URL.", "against")
 
@@ -70,7 +71,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
     terminal.show(
         f"{opened.spec.target.name}. This machine has {result.machine}.",
         f"Workload {result.workload}: up to {result.max_tokens} tokens, temperature {result.temperature:g}.",
-        f"{result.rounds} rounds in alternation. Decode only, with 95% intervals.",
+        f"{result.rows[0].speed.samples} rounds in alternation. Decode only, with 95% intervals.",
         _table(result.rows),
         *result.notes,
     )

@@ -22,12 +22,13 @@ class Settings(ConfigSettings):
     concurrency are the file's."""
     tolerance: float = 0.15
     """The share of the recorded speed that may be lost."""
-    rounds: int = 6
-    """Timed runs at each concurrency."""
+    rounds: int | None = None
+    """Timed runs at each concurrency. By default, as in the search, or else 6."""
 
     def __post_init__(self) -> None:
         check_number("tolerance", self.tolerance, 0, 0.99)
-        check_number("rounds", self.rounds, 1, 1000, whole=True)
+        if self.rounds is not None:
+            check_number("rounds", self.rounds, 1, 1000, whole=True)
 
 
 def run(settings: Settings, terminal: Terminal) -> int:

@@ -1,0 +1,121 @@
+import json
+import threading
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from ssd_runtime.placement import Placement
+from ssd_runtime.policy import Policy, Strategy
+from ssd_tune.compare import lineup
+from ssd_tune.compare.outside import as_sample
+from ssd_tune.remote import RemoteMeasurement, Reply
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Streams five tokens to any chat, and keeps the requests."""
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer(json.dumps({"data": [{"id": "peer"}]}))
+
+        def do_POST(self):
+            asked.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            events = [{"choices": [{"delta": {"content": "x"}}]}] * 5
+            events.append({"choices": [{"finish_reason": "stop"}], "usage": {"completion_tokens": 5}})
+            self.answer("".join(f"data: {json.dumps(event)}\n\n" for event in events))
+
+        def answer(self, text):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.02,)).start()
+        yield f"http://127.0.0.1:{httpd.server_port}", asked
+        httpd.shutdown()
+
+
+@pytest.fixture
+def turns(monkeypatch):
+    """Each run's contender, its prompts, and how many engines were loaded."""
+    seen, run = [], lineup.Lineup.run
+
+    def spy(self, name, load):
+        sample = run(self, name, load)
+        seen.append((name, load.prompts, len(self._engines)))
+        return sample
+
+    monkeypatch.setattr(lineup.Lineup, "run", spy)
+    return seen
+
+
+def own(prompts_file):
+    return f"workload.path={prompts_file}", "workload.max_tokens=12"
+
+
+def test_every_contender_runs_the_same_prompts_in_alternation(
+    cli, tuned, sd_spec, prompts_file, server, turns
+):
+    ssd = replace(
+        sd_spec, placement=Placement("cpu", 1, 1, "cpu", 1), policy=Policy.always(Strategy("ssd", 2))
+    )
+    sd = replace(sd_spec, policy=Policy.always(Strategy("sd", 5)))
+    url, asked = server
+    words = *own(prompts_file), "workload.concurrency=[1,2]", f"against={url}", "json=true"
+    result = cli("bench", tuned(baselines={"sd": sd, "ssd": ssd}), *words, "rounds=2")
+    assert result.status == 0, result.err
+    rows = {(row["name"], row["speed"]["concurrency"]): row for row in result.json["rows"]}
+    names = ["tuned", "ar", "sd", "ssd"]
+    assert list(rows) == [(name, level) for level in (1, 2) for name in (*names, "against")]
+    assert [name for name, _, _ in turns[::2]] == names + names[::-1]
+    assert len({str([prompts for name, prompts, _ in turns if name == each]) for each in names}) == 1
+    assert max(engines for _, _, engines in turns) == 2
+    assert "K=5" in rows["sd", 1]["setting"]
+    assert rows["ar", 1]["speed"]["tokens_per_round"] == 1 < rows["tuned", 1]["speed"]["tokens_per_round"]
+    assert [name for name in names if rows[name, 1]["speed"]["hit_rate"] is not None] == ["ssd"]
+    speed, plain = (rows[name, 1]["speed"]["tokens_per_second"] for name in ("ssd", "ar"))
+    assert speed["low"] < speed["value"] < speed["high"]
+    assert rows["ssd", 1]["speedup"]["value"] == pytest.approx(speed["value"] / plain["value"])
+    assert rows["ssd", 1]["tokens_per_second_per_device"] == speed["value"] / 2
+    assert rows["against", 1]["setting"] == f"peer at {url}/v1"
+    assert [(each["max_tokens"], each["messages"][0]["content"][:8]) for each in asked] == [
+        (12, "Question")
+    ] * 6
+
+
+def test_engines_that_do_not_fit_together_take_two_turns(
+    cli, tuned, sd_spec, prompts_file, turns, monkeypatch
+):
+    monkeypatch.setattr(lineup, "usable", lambda free: 0)
+    plain = replace(sd_spec.without_draft(), placement=Placement("cpu", 1, 2))
+    too_wide = replace(sd_spec, placement=Placement("gpu", 64, draft="gpu"))
+    result = cli("bench", tuned(baselines={"ar": plain, "ssd": too_wide}), *own(prompts_file), "rounds=4")
+    assert [name for name, _, _ in turns] == ["tuned"] * 2 + ["ar"] * 4 + ["tuned"] * 2
+    assert {engines for _, _, engines in turns} == {1}
+    for text in ("4 rounds", "2 cores", "Over AR", "two turns", "SSD was not measured", "needs 65 GPUs"):
+        assert text in result.out
+
+
+def test_by_default_it_repeats_the_confirm_pass(cli, tuned):
+    result = cli("bench", tuned(), "json=true")
+    assert (result.json["max_tokens"], result.json["rows"][0]["speed"]["samples"]) == (12, 2)
+    assert "not the prompts that were tuned on (own.jsonl)" in result.err
+
+
+def test_a_bad_url_is_refused_before_any_load(cli, tuned, prompts_file, turns):
+    result = cli("bench", tuned(), *own(prompts_file), "against=ftp://127.0.0.1")
+    assert (result.status, turns) == (2, [])
+
+
+def test_a_servers_speed_counts_only_the_full_batch():
+    replies = (Reply(0, 1, 5, 41, 40, ""), Reply(0, 3, 9, 31, 30, ""), Reply(0, 4, 4, 9, 0, ""))
+    sample = as_sample(RemoteMeasurement(replies), 2)
+    assert (sample.decode_tokens, sample.decode_seconds) == (20 + 10, 2)
+    assert as_sample(RemoteMeasurement(replies[2:]), 1).tokens_per_second == 0
