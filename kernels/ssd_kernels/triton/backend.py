@@ -1,0 +1,77 @@
+"""Joins the ops, the tile rules and a launcher into a back end."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.backend import Step
+from ssd_kernels.numerics import Numerics
+from ssd_kernels.operands import TORCH_TYPES, LayerCache, Rows, Weight
+from ssd_kernels.tiles import LinearShape, Shape, Tile
+from ssd_kernels.triton import tiling
+from ssd_kernels.triton.launcher import DryLauncher, Launch, Launcher
+from ssd_kernels.triton.layers import TritonLayers
+from ssd_kernels.triton.resources import resources
+from ssd_kernels.triton.sampling import TritonSampling
+
+
+class TritonBackend(TritonLayers, TritonSampling):
+    def __init__(self, numerics: Numerics, launcher: Launcher) -> None:
+        self.numerics = numerics
+        self.launcher = launcher
+        self.device = launcher.device
+        self.buffer_type = TORCH_TYPES[numerics.activations]
+
+    def claim_thread(self) -> None:
+        self.launcher.claim_thread()
+
+    def capture(self, step: Step) -> Step:
+        return self.launcher.capture(step)
+
+    def call_torch(self, step: Step) -> None:
+        self.launcher.submit(step)
+
+    def synchronize(self) -> None:
+        self.launcher.synchronize()
+
+    def close(self) -> None:
+        self.launcher.close()
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        buffer = super().zeros(shape, dtype)
+        self.synchronize()  # another thread, with another stream, may be the first to use it
+        return buffer
+
+    def tile_choices(self, shape: Shape) -> Mapping[str, Sequence[int]]:
+        return tiling.choices(shape, self.numerics)
+
+    def default_tile(self, shape: Shape, rows: int) -> Tile:
+        return tiling.default(shape, rows, self.numerics)
+
+    def order_parameters(self, shape: Shape) -> Sequence[str]:
+        return tiling.order_parameters(shape)
+
+    def tile_problem(self, shape: Shape, rows: int, tile: Tile) -> str | None:
+        """On a GPU this compiles the tile, to see its shared memory and spills."""
+        problem, architecture = super().tile_problem(shape, rows, tile), self.launcher.architecture
+        if problem or architecture is None:
+            return problem
+        dry = TritonBackend(self.numerics, DryLauncher())
+        for work in dry.launcher.record(lambda: dry._call_on_blanks(shape, rows, tile)):
+            if isinstance(work, Launch) and (problem := resources(work, architecture).problem):
+                return problem
+        return None
+
+    def _call_on_blanks(self, shape: Shape, rows: int, tile: Tile) -> None:
+        if isinstance(shape, LinearShape):
+            count = tiling.weight_rows(shape)
+            scale = self.zeros((count,), torch.float32) if shape.format == "int8" else None
+            weight = Weight(shape, self.zeros((count, shape.inputs), TORCH_TYPES[shape.format]), None, scale)
+            out = self.zeros((rows, shape.outputs), self.buffer_type if shape.gated else torch.float32)
+            self.linear(self.zeros((rows, shape.inputs), self.buffer_type), weight, out, tile)
+            return
+        queries = self.zeros((rows, shape.heads * shape.head_dim), self.buffer_type)
+        pool = self.zeros((shape.kv_heads, 1024, shape.head_dim), TORCH_TYPES[self.numerics.kv])
+        where = Rows(rows, self.zeros((rows,), torch.int32), self.zeros((1, 64), torch.int32), page_size=16)
+        self.attention(shape, queries, where, LayerCache(pool, pool), queries, tile)

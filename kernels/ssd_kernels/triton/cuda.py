@@ -1,0 +1,134 @@
+"""Streams and CUDA graphs: the only part of the back end that needs a GPU to run."""
+
+import gc
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+import triton
+
+from ssd_kernels.backend import Step
+from ssd_kernels.errors import BackendUnavailable, InvalidTile
+from ssd_kernels.triton.launcher import Launcher
+from ssd_kernels.triton.programs.language import INTERPRETED
+
+_OLDEST_ARCHITECTURE = 80
+_CAPTURE = threading.Lock()  # torch allows one capture at a time in a process
+
+
+def _check_device(device: torch.device) -> None:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device.type != "cuda" or (device.index or 0) >= count:
+        raise BackendUnavailable(
+            f'The triton back end cannot use "{device}": torch {torch.__version__} sees {count} CUDA devices. '
+            "Check the driver, CUDA_VISIBLE_DEVICES and that torch is a CUDA build, or use the cpu back end."
+        )
+    if INTERPRETED:
+        raise BackendUnavailable("TRITON_INTERPRET is set, so kernels would not run on the GPU. Unset it.")
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Collecting an old graph or event calls CUDA in ways that would spoil a capture in progress."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+class _Graph:
+    def __init__(self, graph: torch.cuda.CUDAGraph, recorded: list[Step], launcher: Launcher) -> None:
+        self.graph = graph
+        self._operands = recorded  # the graph holds only their addresses
+        self._launcher = launcher
+
+    def __call__(self) -> None:
+        self._launcher.execute(self.graph.replay)
+
+
+class CudaLauncher(Launcher):
+    """Work goes to the calling thread's current stream, so it stays in order with that thread's copies.
+
+    On a claimed thread that is the launcher's own stream. No other thread's device or stream is left changed.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        _check_device(device)
+        super().__init__(torch.device("cuda", device.index or 0))
+        major, minor = torch.cuda.get_device_capability(self.device)
+        self.architecture = 10 * major + minor
+        if self.architecture < _OLDEST_ARCHITECTURE:
+            raise BackendUnavailable(
+                f"{self.device} has compute capability {major}.{minor}, and the triton back end needs 8.0. "
+                "Use an Ampere or newer GPU, or the cpu back end."
+            )
+        try:
+            with torch.cuda.device(self.device):
+                triton.runtime.driver.active.get_current_target()
+        except Exception as error:
+            raise BackendUnavailable(
+                f"Triton cannot start on {self.device} ({error}). It builds a small launcher on first use: "
+                "install a C compiler and Python's development headers."
+            ) from error
+        self._stream = torch.cuda.Stream(self.device)
+        self._graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
+
+    def claim_thread(self) -> None:
+        torch.cuda.set_device(self.device)
+        self.synchronize()
+        torch.cuda.set_stream(self._stream)
+
+    def execute(self, work: Step) -> None:
+        try:
+            with torch.cuda.device(self.device):
+                work()
+        except triton.runtime.errors.OutOfResources as error:
+            raise InvalidTile(f"A tile does not fit {self.device}: {error}") from error
+
+    def synchronize(self) -> None:
+        # Waiting for the whole device would break a capture on another thread.
+        torch.cuda.current_stream(self.device).synchronize()
+        self._stream.synchronize()
+
+    def capture(self, step: Step) -> Step:
+        self.synchronize()
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            recorded = self.record(step)
+            # Compiling, loading, and cuBLAS's and NCCL's first call cannot happen inside a capture.
+            for work in recorded:
+                self.execute(work)
+            self.synchronize()
+            with _CAPTURE, _collector_paused():
+                graph = _Graph(self._captured(recorded), recorded, self)
+        self._graphs.add(graph)
+        return graph
+
+    def _captured(self, recorded: list[Step]) -> torch.cuda.CUDAGraph:
+        # A pool dies with its last graph and its handle must not be used again, so borrow a live graph's.
+        sibling = next(iter(self._graphs), None)
+        pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.graph.pool()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        try:
+            for work in recorded:
+                self.execute(work)
+        except BaseException:
+            with suppress(RuntimeError):  # the stream must leave capture mode, and the first error says why
+                graph.capture_end()
+            raise
+        graph.capture_end()
+        return graph
+
+    def close(self) -> None:
+        """Graphs go first: NCCL will not shut down while one still holds a collective."""
+        with suppress(RuntimeError):  # after a device fault every call fails, and closing must not
+            self.synchronize()
+        for captured in list(self._graphs):
+            captured.graph.reset()
+        self._graphs.clear()
+        super().close()

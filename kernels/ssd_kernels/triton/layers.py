@@ -1,0 +1,155 @@
+"""Launches the ops of a transformer layer."""
+
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.errors import InvalidTile
+from ssd_kernels.operands import TORCH_TYPES, HeadNorm, LayerCache, Rows, Weight, quantize_int8
+from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
+from ssd_kernels.triton.addressing import slot_arguments
+from ssd_kernels.triton.launcher import Launcher
+from ssd_kernels.triton.programs import attention, linear, rowwise
+from ssd_kernels.triton.tiling import operand_type, weight_rows
+
+_TRITON_TYPES = {"fp32": tl.float32, "bf16": tl.bfloat16, "fp16": tl.float16}
+
+
+def _multiply(x: Tensor, weight: Tensor, sums: Tensor) -> None:
+    """sums (fp32) = x @ weight.T by torch. Only cuBLAS takes 16-bit operands to an fp32 result."""
+    if x.device.type == "cpu":
+        torch.mm(x.to(weight.dtype).float(), weight.float().T, out=sums)
+    else:
+        torch.mm(x.to(weight.dtype), weight.T, out_dtype=torch.float32, out=sums)
+
+
+class TritonLayers(Backend):
+    launcher: Launcher
+
+    def pack(self, shape: LinearShape, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        def placed(values: Tensor, dtype: torch.dtype) -> Tensor:
+            """Gate and up rows alternate, so that one program holds both."""
+            copy = values.to(self.device, dtype, copy=True).contiguous()
+            return torch.stack(copy.chunk(2), dim=1).flatten(0, 1) if shape.gated else copy
+
+        data, scale = quantize_int8(matrix) if shape.format == "int8" else (matrix, None)
+        vectors = [None if vector is None else placed(vector, torch.float32) for vector in (bias, scale)]
+        weight = Weight(shape, placed(data, TORCH_TYPES[shape.format]), *vectors)
+        self.synchronize()  # another thread, with another stream, may be the first to use it
+        return weight
+
+    def embed(self, table: Weight, tokens: Tensor, out: Tensor, first_token: int = 0) -> None:
+        hidden, block = table.shape.inputs, 1024
+        self.launcher.launch(
+            rowwise.embed, (len(tokens), cdiv(hidden, block)),
+            table=table.data, scale=table.scale, tokens=tokens, out=out, first_token=first_token,
+            table_rows=table.shape.outputs, hidden=hidden, out_stride=out.stride(0), BLOCK=block,
+        )  # fmt: skip
+
+    def add_rms_norm(
+        self, parts: Tensor, residual: Tensor, gain: Tensor, eps: float, out: Tensor, *, first: bool = False
+    ) -> None:
+        rows, hidden = residual.shape
+        block = next_power_of_2(hidden)
+        self.launcher.launch(
+            rowwise.add_rms_norm, (rows,),
+            parts=parts, residual=residual, gain=gain, out=out, part_count=len(parts), first=int(first),
+            eps=float(eps), hidden=hidden, residual_stride=residual.stride(0), out_stride=out.stride(0),
+            BLOCK=block, num_warps=min(max(block // 256, 1), 16),
+        )  # fmt: skip
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
+        shape, rows, columns = weight.shape, len(x), weight_rows(weight.shape)
+        self._check_tile(shape, rows, tile)
+        if tile["cublas"]:
+            self._cublas_linear(x, weight, out)
+            return
+        span = cdiv(cdiv(shape.inputs, tile["splits"]), tile["block_k"]) * tile["block_k"]
+        splits = cdiv(shape.inputs, span)
+        grid = (cdiv(rows, tile["block_m"]), cdiv(columns, tile["block_n"]), splits)
+        self.launcher.launch(
+            linear.linear, grid,
+            x=x, weight=weight.data, scale=weight.scale, bias=weight.bias, out=out,
+            partials=self.launcher.workspace("sums", splits * rows * columns if splits > 1 else 1),
+            arrivals=self.launcher.workspace("arrivals", grid[0] * grid[1], torch.int32),
+            rows=rows, inputs=shape.inputs, columns=columns, x_stride=x.stride(0), out_stride=out.stride(0),
+            span=span, splits=splits, GATED=shape.gated, ACTIVATION=_TRITON_TYPES[self.numerics.activations],
+            OPERAND=_TRITON_TYPES[operand_type(shape, self.numerics)],
+            BLOCK_M=tile["block_m"], BLOCK_N=tile["block_n"], BLOCK_K=tile["block_k"],
+            num_warps=tile["warps"], num_stages=tile["stages"],
+        )  # fmt: skip
+
+    def _cublas_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
+        rows, columns = len(x), weight_rows(weight.shape)
+        plain = weight.bias is None and not weight.shape.gated
+        if plain and out.dtype == torch.float32 and out.is_contiguous():
+            self.call_torch(lambda: _multiply(x, weight.data, out))
+            return
+        sums = self.launcher.workspace("sums", rows * columns)[: rows * columns].view(rows, columns)
+        self.call_torch(lambda: _multiply(x, weight.data, sums))
+        self.launcher.launch(
+            linear.epilogue, (cdiv(rows, 4), cdiv(columns, 256)),
+            sums=sums, bias=weight.bias, out=out, rows=rows, columns=columns, out_stride=out.stride(0),
+            GATED=weight.shape.gated, BLOCK_M=4, BLOCK_N=256,
+        )  # fmt: skip
+
+    def rope_write(
+        self,
+        shape: AttentionShape,
+        qkv: Tensor,
+        rows: Rows,
+        rope: Tensor,
+        cache: LayerCache,
+        norm: HeadNorm | None = None,
+    ) -> None:
+        half, block_heads = shape.head_dim // 2, 16
+        self.launcher.launch(
+            rowwise.rope_write, (len(qkv), cdiv(shape.heads + 2 * shape.kv_heads, block_heads)),
+            qkv=qkv, rope=rope, keys=cache.keys, values=cache.values,
+            query_gain=norm.query if norm else None, key_gain=norm.key if norm else None,
+            eps=float(norm.eps) if norm else 0.0, heads=shape.heads, kv_heads=shape.kv_heads,
+            qkv_stride=qkv.stride(0), head_stride=cache.keys.stride(0), **slot_arguments(rows),
+            HALF=half, BLOCK_HEADS=block_heads, BLOCK_HALF=next_power_of_2(half),
+        )  # fmt: skip
+
+    def attention(
+        self, shape: AttentionShape, queries: Tensor, rows: Rows, cache: LayerCache, out: Tensor, tile: Tile
+    ) -> None:
+        count = len(queries)
+        self._check_tile(shape, count, tile)
+        splits, block_heads = tile["splits"], 4
+        parts = count * shape.heads * splits
+        common = {
+            "sums": self.launcher.workspace("sums", parts * shape.head_dim),
+            "peaks": self.launcher.workspace("peaks", parts),
+            "masses": self.launcher.workspace("masses", parts),
+            "heads": shape.heads,
+            "DIM": shape.head_dim,
+            "BLOCK_N": tile["block_n"],
+            "BLOCK_D": max(16, next_power_of_2(shape.head_dim)),
+        }
+        tiles = cdiv(rows.width * shape.heads // shape.kv_heads, tile["block_m"])
+        reachable = rows.tables.shape[1] * rows.page_size + (rows.scratch.stride if rows.scratch else 0)
+        grid = (count // rows.width * tiles, shape.kv_heads, min(splits, cdiv(reachable, tile["block_n"])))
+        self.launcher.launch(
+            attention.attend, grid,
+            queries=queries, keys=cache.keys, values=cache.values, kv_heads=shape.kv_heads, splits=splits,
+            scale=shape.head_dim**-0.5 * math.log2(math.e), query_stride=queries.stride(0),
+            head_stride=cache.keys.stride(0), **slot_arguments(rows), **common,
+            OPERAND=_TRITON_TYPES[operand_type(shape, self.numerics)], BLOCK_M=tile["block_m"],
+            num_warps=tile["warps"], num_stages=tile["stages"],
+        )  # fmt: skip
+        self.launcher.launch(
+            attention.merge_splits, (count, cdiv(shape.heads, block_heads)),
+            out=out, positions=rows.positions, offset=rows.offset, out_stride=out.stride(0), **common,
+            BLOCK_HEADS=block_heads, SPLITS=splits, num_warps=8,
+        )  # fmt: skip
+
+    def _check_tile(self, shape: Shape, rows: int, tile: Tile) -> None:
+        problem = Backend.tile_problem(self, shape, rows, tile)  # the values alone: this compiles nothing
+        if problem:
+            raise InvalidTile(f"The tile for {shape.key} cannot run: {problem}.")

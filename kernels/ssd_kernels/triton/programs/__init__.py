@@ -1,0 +1,4 @@
+"""The code that runs on the device. Arguments in capitals are fixed when a kernel is compiled.
+
+A scalar condition never meets a block in `&` or `|`: the interpreter would turn the mask into integers.
+"""

@@ -1,0 +1,52 @@
+"""What every kernel is written with: its decorator, number conversions and slot addressing."""
+
+import inspect
+
+import triton
+import triton.language as tl
+
+# Settled by TRITON_INTERPRET when Triton's own library functions were first imported.
+INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.runtime.JITFunction))
+NOTHING = tl.constexpr(float("-inf"))
+NEVER = tl.constexpr(2**30)  # a position that no token has
+
+# Arguments that change from step to step. Triton would build another binary whenever one of them is 1, a
+# multiple of 16 or aligned; one binary for every step compiles less and cannot differ in its bits.
+_GENERAL = {
+    *("rows", "positions", "tables", "width", "offset", "pages", "scratch_slot", "scratch_stride"),
+    *("settings", "tokens", "counts", "guesses", "guess_positions", "budget", "top", "first_token"),
+    *("heads", "kv_heads", "splits", "part_count", "first", "private", "table_rows"),
+}
+
+
+def kernel(function):
+    general = [name for name in inspect.signature(function).parameters if name in _GENERAL]
+    return triton.jit(function, do_not_specialize=general, do_not_specialize_on_alignment=general)
+
+
+@triton.jit
+def convert(x, TYPE: tl.constexpr):
+    """Round to the nearest value of TYPE. The interpreter's own conversion to bf16 truncates."""
+    if INTERPRETED and TYPE.is_bf16():
+        bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(TYPE)
+
+
+@triton.jit
+def dot(a, b, total, OPERAND: tl.constexpr):
+    """total + a @ b in fp32, never through TF32. The interpreter cannot multiply bf16, so there it widens."""
+    if INTERPRETED:
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    else:
+        return tl.dot(a.to(OPERAND), b.to(OPERAND), total, input_precision="ieee")
+
+
+@triton.jit
+def slot_of(position, wanted, row, start, table, scratch_slot, scratch_stride, PAGE: tl.constexpr):
+    """Where `row`, which forked at `start` if it has scratch slots, keeps `position`. See `Rows`."""
+    own = position >= tl.where(scratch_stride > 0, start, NEVER)
+    page = tl.load(table + position // PAGE, mask=wanted & ~own, other=0)
+    paged = page.to(tl.int64) * PAGE + position % PAGE
+    return tl.where(own, (scratch_slot + row * scratch_stride + position - start).to(tl.int64), paged)

@@ -1,0 +1,95 @@
+"""Embedding, residual and RMSNorm, RoPE and the KV write: kernels in which a program sees one row."""
+
+import triton.language as tl
+
+from ssd_kernels.triton.programs.language import convert, kernel, slot_of
+
+
+@kernel
+def embed(table, scale, tokens, out, first_token, table_rows, hidden, out_stride, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    wanted = tl.load(tokens + row).to(tl.int64) - first_token
+    held = (wanted >= 0) & (wanted < table_rows)
+    values = tl.load(table + wanted * hidden + i, mask=i < tl.where(held, hidden, 0), other=0).to(tl.float32)
+    if scale is not None:
+        values *= tl.load(scale + wanted, mask=held, other=0.0)
+    tl.store(out + row * out_stride + i, values, mask=i < hidden)
+
+
+@kernel
+def add_rms_norm(
+    parts, residual, gain, out, part_count, first, eps, hidden, residual_stride, out_stride, BLOCK: tl.constexpr
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    i = tl.arange(0, BLOCK)
+    inside = i < hidden
+    gains = tl.load(gain + i, mask=inside, other=0.0)
+    total = tl.load(residual + row * residual_stride + i, mask=i < tl.where(first == 0, hidden, 0), other=0.0)
+    total += tl.load(parts + row * hidden + i, mask=i < tl.where(part_count > 0, hidden, 0), other=0.0)
+    for part in range(1, part_count):
+        total += tl.load(parts + (part * tl.num_programs(0) + row) * hidden + i, mask=inside, other=0.0)
+    normal = total * tl.rsqrt(tl.sum(total * total, 0) / hidden + eps) * gains
+    tl.debug_barrier()  # in a short row several threads read the element that one of them overwrites
+    tl.store(residual + row * residual_stride + i, total, mask=inside)
+    tl.store(out + row * out_stride + i, convert(normal, out.dtype.element_ty), mask=inside)
+
+
+@kernel
+def rope_write(
+    qkv, rope, keys, values, query_gain, key_gain, eps, heads, kv_heads, qkv_stride, head_stride,
+    positions, tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
+    HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+):  # fmt: skip
+    """Heads are numbered as in `qkv`: queries, then keys, then values."""
+    row = tl.program_id(0)
+    start = tl.load(positions + row)
+    if start >= 0:
+        position = start + offset
+        table = tables + (row // width) * pages
+        slot = slot_of(position, start >= 0, row, start, table, scratch_slot, scratch_stride, PAGE)
+        head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+        i = tl.arange(0, BLOCK_HALF)[None, :]
+        inside = (head < heads + 2 * kv_heads) & (i < HALF)
+        is_query, is_value = head < heads, head >= heads + kv_heads
+        source = qkv + row.to(tl.int64) * qkv_stride + head * (2 * HALF) + i
+        raw_low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
+        raw_high = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
+        low, high = raw_low, raw_high
+        if query_gain is not None:
+            inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
+            low *= inverse * tl.where(
+                is_query, tl.load(query_gain + i, mask=i < HALF), tl.load(key_gain + i, mask=i < HALF)
+            )
+            high *= inverse * tl.where(
+                is_query,
+                tl.load(query_gain + HALF + i, mask=i < HALF),
+                tl.load(key_gain + HALF + i, mask=i < HALF),
+            )
+        angles = rope + position.to(tl.int64) * (2 * HALF) + i
+        cos, sin = tl.load(angles, mask=i < HALF), tl.load(angles + HALF, mask=i < HALF)
+        new_low = tl.where(is_value, raw_low, low * cos - high * sin)
+        new_high = tl.where(is_value, raw_high, high * cos + low * sin)
+
+        tl.debug_barrier()  # queries are rotated in place
+        tl.store(source, convert(new_low, qkv.dtype.element_ty), mask=inside & is_query)
+        tl.store(source + HALF, convert(new_high, qkv.dtype.element_ty), mask=inside & is_query)
+        kv_head = head - tl.where(is_value, heads + kv_heads, heads)
+        place = kv_head.to(tl.int64) * head_stride + slot * (2 * HALF) + i
+        kept_low, kept_high = convert(new_low, keys.dtype.element_ty), convert(new_high, keys.dtype.element_ty)
+        tl.store(keys + place, kept_low, mask=inside & ~is_query & ~is_value)
+        tl.store(keys + place + HALF, kept_high, mask=inside & ~is_query & ~is_value)
+        tl.store(values + place, kept_low, mask=inside & is_value)
+        tl.store(values + place + HALF, kept_high, mask=inside & is_value)
+
+
+@kernel
+def note_tokens(
+    tokens, history, rows, positions, tables, width, offset, pages, scratch_slot, scratch_stride,
+    PAGE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    start = tl.load(positions + row, mask=row < rows, other=-1)
+    table = tables + (row // width) * pages
+    slot = slot_of(start + offset, start >= 0, row, start, table, scratch_slot, scratch_stride, PAGE)
+    tl.store(history + slot, tl.load(tokens + row, mask=start >= 0), mask=start >= 0)

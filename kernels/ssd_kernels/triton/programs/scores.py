@@ -1,0 +1,149 @@
+"""From logits to scores: bans, penalties, temperature and the filters. Nothing is sorted."""
+
+import triton
+import triton.language as tl
+
+from ssd_kernels.triton.programs.language import NOTHING, kernel, slot_of
+from ssd_kernels.triton.programs.settings import (
+    BAN_UNTIL,
+    BANNED,
+    BANNED_COUNT,
+    FREQUENCY,
+    MIN_P,
+    PRESENCE,
+    PROMPT_LENGTH,
+    REPETITION,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    real,
+)
+
+_IN_PROMPT = tl.constexpr(1 << 30)  # a flag above the count of a token's uses in the output
+_TEXT_BLOCK = tl.constexpr(1024)
+
+
+@kernel
+def adjust(
+    logits, scores, tallies, history, settings, vocabulary, logit_stride, score_stride, settings_stride,
+    positions, tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    """Bans, penalties and temperature for one chunk of a row.
+
+    `tallies` is `scores` seen as int32: until the result is ready, the chunk counts its tokens' uses there.
+    """
+    row = tl.program_id(0)
+    lowest = tl.program_id(1) * CHUNK
+    token = lowest + tl.arange(0, CHUNK)
+    inside = token < vocabulary
+    line = tl.load(logits + row.to(tl.int64) * logit_stride + token, mask=inside, other=0.0)
+    start = tl.load(positions + row)
+    if start >= 0:
+        own = settings + (row // width) * settings_stride
+        length = start + offset + 1
+        if length < tl.load(own + BAN_UNTIL):
+            for index in range(tl.load(own + BANNED_COUNT)):
+                line = tl.where(token == tl.load(own + BANNED + index), NOTHING, line)
+
+        repetition, presence, frequency = real(own, REPETITION), real(own, PRESENCE), real(own, FREQUENCY)
+        if (repetition != 1) | (presence != 0) | (frequency != 0):
+            tally = tallies + row.to(tl.int64) * score_stride
+            table = tables + (row // width) * pages
+            prompt_length = tl.load(own + PROMPT_LENGTH)
+            tl.debug_barrier()
+            tl.store(tally + token, 0, mask=inside)
+            tl.debug_barrier()
+            for begin in range(0, length, _TEXT_BLOCK):
+                at = begin + tl.arange(0, _TEXT_BLOCK)
+                slot = slot_of(at, at < length, row, start, table, scratch_slot, scratch_stride, PAGE)
+                used = tl.load(history + slot, mask=at < length, other=-1)
+                here = (used >= lowest) & (used < tl.minimum(lowest + CHUNK, vocabulary))
+                ones = tl.full((_TEXT_BLOCK,), 1, tl.int32)
+                tl.atomic_or(tally + used, ones * _IN_PROMPT, mask=here & (at < prompt_length), sem="relaxed")
+                tl.atomic_add(tally + used, ones, mask=here & (at >= prompt_length), sem="relaxed")
+            tl.debug_barrier()
+            uses = tl.load(tally + token, mask=inside, other=0, cache_modifier=".cg")
+            written = uses & (_IN_PROMPT - 1)
+            lowered = tl.where(line > 0, tl.div_rn(line, repetition), line * repetition)
+            line = tl.where(uses > 0, lowered, line) - frequency * written.to(tl.float32)
+            line -= tl.where(written > 0, presence, 0.0)
+
+        temperature = real(own, TEMPERATURE)
+        if temperature > 0:
+            line = tl.div_rn(line, temperature)
+    tl.debug_barrier()
+    tl.store(scores + row.to(tl.int64) * score_stride + token, line, mask=inside)
+
+
+@triton.jit
+def _survey(line, vocabulary, pivot, peak, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """The count or mass of the finite scores from `pivot` up, the least of them, and the best of the rest."""
+    weight = tl.full((BLOCK,), 0, tl.float32)
+    above = tl.full((BLOCK,), -NOTHING, tl.float32)
+    below = tl.full((BLOCK,), NOTHING, tl.float32)
+    for begin in range(0, vocabulary, BLOCK):
+        token = begin + tl.arange(0, BLOCK)
+        score = tl.load(line + token, mask=token < vocabulary, other=NOTHING)
+        kept = (score >= pivot) & (score > NOTHING)
+        if BY_MASS:
+            weight += tl.where(kept, tl.exp(score - peak), 0.0)
+        else:
+            weight += kept.to(tl.float32)
+        above = tl.where(kept, tl.minimum(above, score), above)
+        below = tl.where(score < pivot, tl.maximum(below, score), below)
+    return tl.sum(weight, 0), tl.min(above, 0), tl.max(below, 0)
+
+
+@triton.jit
+def _threshold(line, vocabulary, low, peak, wanted, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """The highest score in [low, peak] from which the count or mass reaches `wanted`; else `low`.
+
+    A bisection whose ends move to scores that occur, so it stops as soon as no score lies between them.
+    """
+    high = peak
+    while low < high:
+        middle = 0.5 * low + 0.5 * high
+        weight, above, below = _survey(line, vocabulary, tl.where(middle > low, middle, high), peak, BY_MASS, BLOCK)
+        low, high = tl.where(weight >= wanted, above, low), tl.where(weight >= wanted, high, below)
+    return low
+
+
+@kernel
+def truncate(scores, settings, positions, width, vocabulary, score_stride, settings_stride, BLOCK: tl.constexpr):
+    """Min-p, top-k and top-p, in one program for each row. Greedy and unfiltered rows return at once."""
+    row = tl.program_id(0)
+    own = settings + (row // width) * settings_stride
+    min_p, top_k, top_p = real(own, MIN_P), tl.load(own + TOP_K), real(own, TOP_P)
+    sampled = (tl.load(positions + row) >= 0) & (real(own, TEMPERATURE) > 0)
+    if sampled & ((min_p > 0) | (top_k > 0) | (top_p < 1)):
+        line = scores + row.to(tl.int64) * score_stride
+        _, _, peak = _survey(line, vocabulary, -NOTHING, 0.0, False, BLOCK)
+        _, floor, _ = _survey(line, vocabulary, peak + tl.log(min_p), peak, False, BLOCK)
+        if top_k > 0:
+            floor = _threshold(line, vocabulary, floor, peak, top_k.to(tl.float32), False, BLOCK)
+        if top_p < 1:
+            mass, _above, _below = _survey(line, vocabulary, floor, peak, True, BLOCK)
+            floor = _threshold(line, vocabulary, floor, peak, top_p * mass, True, BLOCK)
+        tl.debug_barrier()
+        for begin in range(0, vocabulary, BLOCK):
+            token = begin + tl.arange(0, BLOCK)
+            score = tl.load(line + token, mask=token < vocabulary)
+            tl.store(line + token, tl.where(score < floor, NOTHING, score), mask=token < vocabulary)
+
+
+@kernel
+def damp_top(
+    scores, settings, positions, top, shift, width, vocabulary, score_stride, settings_stride, BLOCK: tl.constexpr
+):  # fmt: skip
+    row = tl.program_id(0)
+    own = settings + (row // width) * settings_stride
+    if (tl.load(positions + row) >= 0) & (real(own, TEMPERATURE) > 0):
+        line = scores + row.to(tl.int64) * score_stride
+        _, _, peak = _survey(line, vocabulary, -NOTHING, 0.0, False, BLOCK)
+        _, floor, _ = _survey(line, vocabulary, NOTHING, peak, False, BLOCK)
+        floor = _threshold(line, vocabulary, floor, peak, top.to(tl.float32), False, BLOCK)
+        for begin in range(0, vocabulary, BLOCK):
+            token = begin + tl.arange(0, BLOCK)
+            score = tl.load(line + token, mask=token < vocabulary)
+            tl.debug_barrier()
+            tl.store(line + token, tl.where(score >= floor, score + shift, score), mask=token < vocabulary)

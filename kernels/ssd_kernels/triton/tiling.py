@@ -1,0 +1,80 @@
+"""Tile parameters: the values that each accepts, and defaults that need no search."""
+
+from collections.abc import Mapping, Sequence
+
+from ssd_kernels.numerics import BYTES, FloatType, Numerics
+from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
+
+_SPLITS = (1, 2, 4, 8, 16)
+_FULL_GRID = 256  # programs that keep a large GPU's memory system busy
+_MOST_SPLIT_PROGRAMS = 1024  # beyond this a split only costs workspace
+_SHORTEST_SPAN = 256
+
+
+def operand_type(shape: Shape, numerics: Numerics) -> FloatType:
+    """The type that a product runs in: the activations', unless that would round the other operand."""
+    other = shape.format if isinstance(shape, LinearShape) else numerics.kv
+    return numerics.activations if other in ("int8", numerics.activations) else "fp32"
+
+
+def weight_rows(shape: LinearShape) -> int:
+    return shape.outputs * (1 + shape.gated)
+
+
+def _programs(shape: LinearShape, splits: int) -> int:
+    return -(-weight_rows(shape) // 64) * splits
+
+
+def choices(shape: Shape, numerics: Numerics) -> Mapping[str, Sequence[int]]:
+    wide = operand_type(shape, numerics) == "fp32"
+    if isinstance(shape, AttentionShape):
+        return {
+            "block_m": (16, 32, 64),
+            "block_n": (16, 32, 64, 128),
+            "splits": (*_SPLITS, 32),
+            "warps": (4, 8),
+            "stages": (1, 2, 3, 4),
+        }
+    # cuBLAS picks its order of summation by row count, and its fp32 obeys the caller's TF32 setting.
+    cublas = not numerics.deterministic and not wide and shape.format != "int8"
+    return {
+        "block_m": (16, 32, 64, 128),
+        "block_n": (64, 128),  # fewer would switch Hopper and Blackwell to another matrix instruction
+        "block_k": (16, 32, 64) if wide else (32, 64, 128, 256),
+        "splits": [n for n in _SPLITS if n == 1 or _programs(shape, n) <= _MOST_SPLIT_PROGRAMS],
+        "warps": (4, 8),
+        "stages": (2, 3, 4, 5, 6, 8),
+        "cublas": (0, 1) if cublas else (0,),
+    }
+
+
+def order_parameters(shape: Shape) -> Sequence[str]:
+    if isinstance(shape, AttentionShape):
+        return ("block_m", "block_n", "splits", "warps")  # a sum across keys follows the threads' layout
+    return ("block_k", "splits")
+
+
+def default(shape: Shape, rows: int, numerics: Numerics) -> Tile:
+    """Fits the smallest shared memory of any supported GPU."""
+    wide = operand_type(shape, numerics) == "fp32"
+    if isinstance(shape, LinearShape):
+        return _default_linear(shape, rows, wide)
+    if wide:
+        return {"block_m": 16, "block_n": 16, "splits": 16, "warps": 4, "stages": 1}
+    # A verify's rows share each load in a tall tile. A draft's branches take turns in one, so keep it short.
+    block_m = 64 if numerics.deterministic and shape.head_dim <= 128 else 16
+    block_n = 64 if shape.head_dim <= 64 else 32
+    return {"block_m": block_m, "block_n": block_n, "splits": 16, "warps": 4, "stages": 3}
+
+
+def _default_linear(shape: LinearShape, rows: int, wide: bool) -> Tile:
+    possible = [n for n in _SPLITS if n == 1 or shape.inputs >= n * _SHORTEST_SPAN]
+    splits = next((n for n in possible if _programs(shape, n) >= _FULL_GRID), possible[-1])
+    tile = {"block_n": 64, "block_k": 128 // BYTES[shape.format], "splits": splits, "warps": 4, "cublas": 0}
+    if wide:
+        return {**tile, "block_m": 16 if rows <= 16 else 32, "block_k": 16, "stages": 3}
+    if rows <= 16:  # a program keeps several 8 KiB loads in flight, yet four programs share a multiprocessor
+        return {**tile, "block_m": 16, "stages": 5}
+    if rows <= 64 or shape.format == "int8":
+        return {**tile, "block_m": 64, "stages": 4}
+    return {**tile, "block_m": 128, "block_n": 128, "warps": 8, "stages": 3}
