@@ -84,13 +84,13 @@ class Api:
         return tokenizer
 
     def _model(self, asked: str | None) -> ServedModel:
-        token_bytes, engine = self._tokenizer.token_bytes, self._engine.engine
+        tokenizer, engine = self._tokenizer, self._engine.engine
         name = self._served_name or engine.spec.target.name
         if asked not in (None, name):
             raise ApiError(
                 404, f"This server has the model {name!r}, not {asked!r}.", "model", "model_not_found"
             )
-        return ServedModel(name, engine.digest, token_bytes)
+        return ServedModel(name, engine.digest, tokenizer)
 
     def _card(self, asked: str | None) -> Json:
         return {

@@ -6,14 +6,14 @@ from dataclasses import fields
 from difflib import get_close_matches
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from ssd_runtime.sampling_params import MAX_LOGPROBS, SamplingParams
 from ssd_tune.serve.errors import ApiError
 from ssd_tune.serve.limits import MAX_STOP_CHARACTERS, MAX_STOPS
 
-_Ids = Annotated[list[int], FailFast()]
+_Ids = Annotated[list[int], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 _Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _Count = Annotated[int, Field(ge=1)]
@@ -69,7 +69,7 @@ class Body(_Object):
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS), FailFast()] | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)] | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     top_k: int = 0
@@ -126,7 +126,12 @@ class CompletionBody(Body):
     labels = frozenset({"user"})
     harmless = {"logit_bias": ({},), "suffix": ("",)}
 
-    prompt: str | _Ids | Annotated[list[str], FailFast()] | Annotated[list[_Ids], FailFast()]
+    prompt: (
+        str
+        | _Ids
+        | Annotated[list[str], Field(fail_fast=True)]
+        | Annotated[list[_Ids], Field(fail_fast=True)]
+    )
     max_tokens: _Count = 16
     logprobs: _Alternatives | None = None
     echo: bool = False
@@ -196,7 +201,7 @@ class ChatBody(Body):
         "tools": ([],),
     }
 
-    messages: Annotated[list[Message], Field(min_length=1), FailFast()]
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _Alternatives = 0

@@ -23,7 +23,8 @@ class ApiError(Exception):
             case ApiError():
                 return error
             case InputError():
-                return cls(400, str(error), error.field)
+                named = error.field is None or error.field in str(error)
+                return cls(400, str(error) if named else f"{error.field}: {error}", error.field)
             case Overloaded():
                 return cls(429, str(error), code="queue_full")
             case EngineError():

@@ -1,14 +1,14 @@
 """One request's answer in OpenAI's shapes, whole or as the chunks of a stream."""
 
-import codecs
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ssd_runtime.checkpoint.tokenizer import TextStream, Tokenizer
 from ssd_runtime.outputs import Delta, Output, TokenLogprobs
 from ssd_tune.serve.bodies import Body
 
@@ -20,11 +20,11 @@ _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON la
 class ServedModel:
     name: str
     fingerprint: str | None
-    token_bytes: Callable[[int], bytes]
+    tokenizer: Tokenizer
 
     def token_text(self, token: int) -> str:
         """Part of a character is spelt out in bytes, so that no two tokens look alike."""
-        data = self.token_bytes(token)
+        data = self.tokenizer.token_bytes(token)
         try:
             return data.decode()
         except UnicodeDecodeError:
@@ -104,9 +104,7 @@ class CompletionReply(Reply):
         super().__init__(model, body, prompt_tokens)
         self._echoes = echoes
         self._offsets: dict[int, int] = defaultdict(int)
-        self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
-            lambda: codecs.getincrementaldecoder("utf-8")("replace")
-        )
+        self._texts: dict[int, TextStream] = defaultdict(model.tokenizer.stream)
 
     def _text(self, index: int, text: str, first: bool, streamed: bool) -> Json:
         return {"text": self._echoes[index // self._body.n] + text if first else text}
@@ -114,8 +112,11 @@ class CompletionReply(Reply):
     def _logprobs(self, index: int, tokens: Sequence[TokenLogprobs]) -> Json:
         offsets = []
         for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(self._decoders[index].decode(self._model.token_bytes(token.token_id)))
+            added = len(self._texts[index].push(token.token_id))
+            own = min(added, len(self._model.tokenizer.token_bytes(token.token_id).decode(errors="ignore")))
+            # The rest of what it added is earlier tokens' bytes, completed or now known to be broken.
+            offsets.append(self._offsets[index] + (added - own if own else 0))
+            self._offsets[index] += added
         return {
             "tokens": [self._model.token_text(token.token_id) for token in tokens],
             "token_logprobs": [max(_LOWEST_LOGPROB, token.logprob) for token in tokens],
@@ -152,6 +153,6 @@ class ChatReply(Reply):
     def _entry(self, token: int, logprob: float) -> Json:
         return {
             "token": self._model.token_text(token),
-            "bytes": list(self._model.token_bytes(token)),
+            "bytes": list(self._model.tokenizer.token_bytes(token)),
             "logprob": max(_LOWEST_LOGPROB, logprob),
         }

@@ -1,0 +1,1 @@
+"""Our engine beside llama.cpp, vLLM, transformers and any server: `python -m benchmarks.peers --help`."""

@@ -1,0 +1,71 @@
+"""The prompts that every engine gets, as the same token ids."""
+
+from dataclasses import dataclass
+from itertools import chain, cycle, islice
+
+from ssd_runtime import InputError
+from ssd_runtime.checkpoint.tokenizer import Tokenizer
+from ssd_tune.workloads import Workload
+
+Batch = list[list[int]]
+_CONTEXT_BLOCK = 128
+_DRAFT_ROOM = 32
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The defaults fit a 1.7B model on two cores into about twelve minutes, the first sweep included."""
+
+    decode_rounds: int = 3
+    decode_tokens: int = 48
+    prefill_rounds: int = 2
+    prefill_tokens: int = 512
+    batch_rounds: int = 2
+    batch: int = 8
+    batch_tokens: int = 32
+    longest_prompt: int = 128
+
+
+@dataclass(frozen=True)
+class Stage:
+    batches: list[Batch]
+    """One for each round. No prompt comes twice."""
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Course:
+    workload: str
+    sizes: Sizes
+    stages: dict[str, Stage]
+
+    @classmethod
+    def lay_out(cls, workload: Workload, tokenizer: Tokenizer, sizes: Sizes) -> "Course":
+        """Prompts that a search on this workload never saw come first."""
+        everything = [prompt.token_ids(tokenizer) for prompt in workload.held_out + workload.search]
+        short = [ids for ids in everything if len(ids) <= sizes.longest_prompt]
+        needed = sizes.decode_rounds + sizes.batch_rounds * sizes.batch
+        if len(short) < needed:
+            raise InputError(
+                f"The workload has {len(short)} prompts of up to {sizes.longest_prompt} tokens, and {needed} "
+                "are needed. Give more prompts, or raise --longest-prompt."
+            )
+        prompts, text = iter(short), cycle(chain.from_iterable(reversed(everything)))
+        decode = [[next(prompts)] for _ in range(sizes.decode_rounds)]
+        prefill = [[list(islice(text, sizes.prefill_tokens))] for _ in range(sizes.prefill_rounds)]
+        batch = [list(islice(prompts, sizes.batch)) for _ in range(sizes.batch_rounds)]
+        stages = {
+            "decode": Stage(decode, sizes.decode_tokens),
+            "prefill": Stage(prefill, 1),
+            "batch": Stage(batch, sizes.batch_tokens),
+        }
+        return cls(workload.name, sizes, stages)
+
+    @property
+    def context(self) -> int:
+        longest = max(
+            len(prompt) + stage.max_tokens
+            for stage in self.stages.values()
+            for prompt in chain.from_iterable(stage.batches)
+        )
+        return -(-(longest + _DRAFT_ROOM) // _CONTEXT_BLOCK) * _CONTEXT_BLOCK

@@ -1,0 +1,201 @@
+"""Every contender: how it starts, with which flags, and what its sweep may vary."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from ctypes.util import find_library
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from benchmarks.peers.installation import LLAMA_CPP_PYTHON, Installation
+from benchmarks.peers.runners import Child, Runner, ServerRunner, WorkerRunner
+from ssd_runtime import InputError
+from ssd_runtime.checkpoint.locate import fetch, read_config
+from ssd_runtime.hardware.machine import Cpu
+from ssd_runtime.spec import ModelSource
+from ssd_tune.remote import RemoteServer
+
+Setting = Mapping[str, str | int | float]
+TUNED, PLAIN = "ssd-tune, tuned", "ssd-tune, AR"
+_DRAFT_LENGTHS = (2, 4, 3)
+_TORCH_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    start: Callable[[Setting], Runner]
+    choices: Mapping[str, Sequence[str | int | float]] = field(default_factory=dict)
+    """What the sweep varies. It starts from each list's last value, the likeliest winner."""
+    inherits: str | None = None
+    """The contender whose best setting supplies the keys that `choices` lacks."""
+    measures: Sequence[str] = ("decode", "prefill", "batch")
+
+
+def ours(config: Path, installation: Installation, plain: bool) -> Contender:
+    def start(setting: Setting) -> Runner:
+        log = installation.log("ours-ar" if plain else "ours-tuned")
+        return WorkerRunner(sys.executable, "run_ours", {"config": str(config), "plain": plain}, log, {})
+
+    return Contender(PLAIN, start, measures=("decode",)) if plain else Contender(TUNED, start)
+
+
+def at_url(server: RemoteServer) -> Contender:
+    return Contender(f"{server.model} at {server.url}", lambda _: ServerRunner(server, "not reported"))
+
+
+@dataclass(frozen=True)
+class Peers:
+    """Each method installs what it needs, and gives one engine's contenders, plain before speculative."""
+
+    installation: Installation
+    target: ModelSource
+    draft: ModelSource
+    cpu: Cpu
+    context: int
+    batch: int
+
+    def llama_cpp(self) -> list[Contender]:
+        """BF16 stands beside F16 where the processor multiplies it natively."""
+        forms = ("f16", "bf16") if "avx512_bf16" in self.cpu.features else ("f16",)
+        files = {form: self.installation.gguf(self.target, form) for form in forms}
+        start = partial(
+            self._start_llama,
+            self.installation.llama_server(),
+            files,
+            self.installation.gguf(self.draft, "q8_0"),
+        )
+        first = "llama.cpp, F16"
+        speculative = {"target": forms, "draft_length": _DRAFT_LENGTHS, "min_confidence": (0.5, 0.0)}
+        return [
+            Contender(first, start, {"target": ("f16",), "threads": self._threads}),
+            *(Contender("llama.cpp, BF16", start, {"target": (form,)}, first) for form in forms[1:]),
+            Contender(
+                "llama.cpp, Q8_0 draft",
+                start,
+                {**speculative, "draft_threads": self._threads},
+                first,
+                ("decode", "batch"),
+            ),
+        ]
+
+    def vllm(self) -> list[Contender]:
+        zentorch = self.installation.zentorch()
+        start = partial(self._start_vllm, self.installation.vllm_python(), zentorch)
+        choices = {"kernels": ("stock", "zentorch") if zentorch else ("stock",), "threads": self._threads}
+        return [
+            Contender("vLLM", start, {**choices, "dtype": self._types}),
+            Contender("vLLM, draft", start, {"draft_length": _DRAFT_LENGTHS}, "vLLM", ("decode", "batch")),
+        ]
+
+    def transformers(self) -> list[Contender]:
+        """Assisted generation takes one request at a time, so it has no batch figure."""
+        start, assisted = (
+            self._start_transformers,
+            {"draft_length": _DRAFT_LENGTHS, "min_confidence": (0.0, 0.4)},
+        )
+        return [
+            Contender("transformers", start, {"threads": self._threads, "dtype": self._types}),
+            Contender("transformers, assisted", start, assisted, "transformers", ("decode",)),
+        ]
+
+    @property
+    def _threads(self) -> list[int]:
+        cores = self.cpu.fast_cores
+        return list(dict.fromkeys([max(1, cores // 2), *{self.cpu.usable_cores} - {cores}, cores]))
+
+    @property
+    def _types(self) -> list[str]:
+        """Without native bf16, torch can be faster in fp32."""
+        stored = _TORCH_TYPES[read_config(self.target).dtype]
+        return [stored] if "avx512_bf16" in self.cpu.features else list(dict.fromkeys(["float32", stored]))
+
+    def _start_llama(
+        self, server: Path, targets: Mapping[str, Path], draft: Path, setting: Setting
+    ) -> Runner:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        flags: list[object] = [
+            *("--model", targets[str(setting["target"])], "--threads", setting["threads"]),
+            *("--parallel", self.batch, "--ctx-size", self.batch * self.context),
+            *("--no-cache-prompt", "--cache-ram", 0, "--load-mode", "mmap+mlock"),
+            *("--host", "127.0.0.1", "--port", port, "--offline"),
+        ]
+        if "draft_length" in setting:
+            flags += ["--spec-type", "draft-simple", "--spec-draft-model", draft]
+            flags += [
+                "--spec-draft-n-max",
+                setting["draft_length"],
+                "--spec-draft-p-min",
+                setting["min_confidence"],
+            ]
+            flags += [
+                "--spec-draft-threads",
+                setting["draft_threads"],
+                "--spec-draft-threads-batch",
+                setting["threads"],
+            ]
+        about = subprocess.run([server, "--version"], capture_output=True, text=True, check=False)
+        build = (about.stderr + about.stdout).partition("version: ")[2].partition("\n")[0]
+        log = self.installation.log(f"llama.cpp-{setting['target']}" + "-draft" * ("draft_length" in setting))
+        child = Child([str(server), *map(str, flags)], log, {}, piped=False)
+        try:
+            while child.process.poll() is None:
+                try:
+                    remote = RemoteServer(f"http://127.0.0.1:{port}", extra={"repeat_penalty": 1.0})
+                    return ServerRunner(
+                        remote, f"llama.cpp {build} from llama-cpp-python {LLAMA_CPP_PYTHON}", child
+                    )
+                except InputError:  # still loading
+                    time.sleep(0.2)
+            raise child.failure()
+        except BaseException:
+            child.signal_all("kill")
+            raise
+
+    def _start_vllm(self, python: Path, zentorch: Path | None, setting: Setting) -> Runner:
+        kv_bytes = sum(
+            read_config(model)
+            .shapes()
+            .kv_bytes_per_token("fp32" if setting["dtype"] == "float32" else "bf16")
+            for model in (self.target, self.draft)
+        )
+        arguments: dict[str, object] = {
+            "model": str(fetch(self.target)),
+            "dtype": setting["dtype"],
+            "enforce_eager": True,
+            "enable_prefix_caching": False,
+            "max_model_len": self.context,
+            "max_num_seqs": self.batch,
+            "max_num_batched_tokens": 2048,
+            "kv_cache_memory_bytes": kv_bytes * self.context * (self.batch + 1),
+        }
+        if "draft_length" in setting:
+            draft = {"model": str(fetch(self.draft)), "num_speculative_tokens": setting["draft_length"]}
+            arguments["speculative_config"] = {"method": "draft_model", **draft}
+        cores = ",".join(map(str, self.cpu.cores[: int(setting["threads"])]))
+        # The allocator, OpenMP library and binding that vLLM asks for, and sets up for its own workers.
+        preloads = [find_library("tcmalloc_minimal"), *python.parents[1].glob("lib/libiomp5.so")]
+        environment = {
+            "LD_PRELOAD": ":".join(str(library) for library in preloads if library),
+            "OMP_NUM_THREADS": str(setting["threads"]),
+            "KMP_AFFINITY": f"granularity=fine,explicit,proclist=[{cores}]",
+            "KMP_BLOCKTIME": "5",
+            "KMP_TPAUSE": "0",
+            "PYTHONPATH": str(zentorch) if setting["kernels"] == "zentorch" else "",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_NO_USAGE_STATS": "1",
+        }
+        log = self.installation.log("vllm" + "-draft" * ("draft_length" in setting))
+        return WorkerRunner(str(python), "run_vllm", arguments, log, environment)
+
+    def _start_transformers(self, setting: Setting) -> Runner:
+        assisted = "draft_length" in setting
+        models = {"target": str(fetch(self.target)), "draft": str(fetch(self.draft)) if assisted else None}
+        log = self.installation.log("transformers" + "-assisted" * assisted)
+        return WorkerRunner(sys.executable, "run_transformers", {**setting, **models}, log, {})

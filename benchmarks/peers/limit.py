@@ -1,0 +1,69 @@
+"""The speed that this machine's memory and multipliers allow, were nothing else to cost anything."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+from ssd_kernels.numerics import BYTES
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.frozen import Opened
+from ssd_runtime.spec import ModelSource, Options
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One model's pass over its weights."""
+
+    read_seconds: float
+    row_seconds: float
+    prompt_row_seconds: float  # a prompt's rows skip the head
+
+    def seconds(self, rows: int) -> float:
+        return max(self.read_seconds, rows * self.row_seconds)
+
+
+@dataclass(frozen=True)
+class Limit:
+    bandwidth: float
+    multiply_rate: float
+    target: Pass
+    draft: Pass | None
+    draft_length: int
+
+    @property
+    def plain(self) -> float:
+        return 1 / self.target.seconds(1)
+
+    @property
+    def prefill(self) -> float:
+        return 1 / self.target.prompt_row_seconds
+
+    def speculative(self, tokens_per_round: float) -> float:
+        """Draft and target read one memory, so their times add up even where they overlap."""
+        drafting = self.draft_length * self.draft.seconds(1) if self.draft else 0
+        return tokens_per_round / (self.target.seconds(self.draft_length + 1) + drafting)
+
+
+def measure_limit(opened: Opened) -> Limit:
+    """On all the cores that the config uses."""
+    from ssd_kernels.profiling import multiply_rate, read_bandwidth
+    from ssd_runtime.placement import Device
+    from ssd_runtime.steps.loading import open_device
+
+    spec, binding = opened.spec, opened.binding
+    devices = [*binding.ranks, *filter(None, [binding.draft])]
+    cores = tuple(dict.fromkeys(core for device in devices for core in device.cores))
+    with closing(open_device(spec.numerics, Device("cpu", cores, devices[0].pin), Options())) as backend:
+        bandwidth = read_bandwidth(backend, seconds=1)
+
+        def one_pass(model: ModelSource) -> Pass:
+            shapes = read_config(model).shapes(int8=model.int8)
+            rate, weights = (
+                multiply_rate(backend, shapes.head.format),
+                shapes.streamed_bytes / BYTES[shapes.head.format],
+            )
+            layers = weights - shapes.head.inputs * shapes.head.outputs
+            return Pass(shapes.streamed_bytes / bandwidth, 2 * weights / rate, 2 * layers / rate)
+
+        rate = multiply_rate(backend, read_config(spec.target).dtype)
+        draft = one_pass(spec.draft) if spec.draft else None
+        return Limit(bandwidth, rate, one_pass(spec.target), draft, spec.policy.at(1).lookahead)

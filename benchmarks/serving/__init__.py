@@ -1,0 +1,1 @@
+"""The server under load, and how soon it answers: `python -m benchmarks.serving --help`."""

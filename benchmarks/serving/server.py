@@ -1,0 +1,52 @@
+"""`ssd-tune serve` as a child process, on a free loopback port."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http.client import HTTPConnection
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from ssd_runtime import EngineError
+
+NAME = "benchmarked"
+
+
+@dataclass(frozen=True)
+class RunningServer:
+    url: str
+    pid: int
+
+    def connect(self) -> HTTPConnection:
+        return HTTPConnection(urlsplit(self.url).netloc, timeout=300)
+
+    def metrics(self) -> dict[str, float]:
+        """Those without labels."""
+        connection = self.connect()
+        connection.request("GET", "/metrics")
+        families = list(text_string_to_metric_families(connection.getresponse().read().decode()))
+        connection.close()
+        return {each.name: each.value for family in families for each in family.samples if not each.labels}
+
+    def memory(self) -> int:
+        """Bytes that no file backs, in the server and its workers. Mapped libraries come and go."""
+        root = psutil.Process(self.pid)
+        usage = [member.memory_info() for member in (root, *root.children(recursive=True))]
+        return sum(each.rss - getattr(each, "shared", 0) for each in usage)
+
+
+@contextmanager
+def running_server(config: Path) -> Iterator[RunningServer]:
+    command = [sys.executable, "-m", "ssd_tune", "serve", f"config={config}", "port=0", f"served_name={NAME}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            if not (line := next(process.stdout or iter(()), "")):
+                raise EngineError("The server did not start.")
+            yield RunningServer(line.split()[-1], process.pid)
+        finally:
+            process.terminate()

@@ -1,0 +1,72 @@
+"""The peers benchmark's own logic, on stand-in engines of known speed."""
+
+import pytest
+
+from benchmarks.peers.course import Course, Sizes, Stage
+from benchmarks.peers.engines import TUNED, Contender
+from benchmarks.peers.heats import Track
+from benchmarks.peers.report import END, START, publish
+from benchmarks.peers.results import Results
+from benchmarks.peers.runners import Run, Runner
+from benchmarks.peers.sweep import Sweep
+from ssd_runtime import EngineError
+from ssd_tune.cache import PassCache
+
+
+class Steady(Runner):
+    version = "1"
+
+    def __init__(self, speed):
+        self.speed = speed
+
+    def generate(self, prompts, max_tokens):
+        tokens = max_tokens * len(prompts)
+        return Run(tokens, tokens / self.speed, tokens - 1, (tokens - 1) / self.speed, ["text"])
+
+
+@pytest.mark.parametrize("peak", [1, 3, 7])
+def test_a_sweep_finds_a_best_draft_length_outside_its_list_and_remembers(tmp_path, peak):
+    started = []
+
+    def start(setting):
+        started.append(setting)
+        return Steady(setting["threads"] * (20 - abs(setting["draft_length"] - peak)))
+
+    contender = Contender("peer", start, {"draft_length": (2, 4, 3), "threads": (4, 2)})
+    for expect_starts in (True, False):
+        started.clear()
+        best = Sweep(contender, [[1], [2]], PassCache(tmp_path), "key").best({"inherited": "x"})
+        assert (best, bool(started)) == (
+            {"draft_length": peak, "threads": 4, "inherited": "x"},
+            expect_starts,
+        )
+
+
+def test_ratios_stay_within_a_heat_and_only_the_marked_section_changes(tmp_path):
+    def broken(setting):
+        raise EngineError("It would not start.")
+
+    course = Course("w", Sizes(), {"decode": Stage([[[1]], [[2]]], 9)})
+    results = Results("key", "a machine", "A config.", "w", course.sizes, None)
+    # The machine is twice as fast in the second heat, where the faster peer is the weaker one.
+    for heat, ours, theirs in (("a", 30, 20), ("b", 60, 30)):
+        track = Track(course, Steady(ours), PassCache(tmp_path), "key")
+        contenders = [
+            Contender(f"broken {heat}", broken),
+            Contender(heat, lambda _, speed=theirs: Steady(speed)),
+        ]
+        track.run_heat(contenders, lambda done, heat=heat: results.heats.update({heat: done}))
+    results.write(tmp_path / "results.json")
+    results = Results.read(tmp_path / "results.json")
+    peer, ratio = results.closest(TUNED, ["a", "b"], "decode")
+    assert (peer, ratio.value) == ("a", pytest.approx(1.5))
+
+    page = tmp_path / "benchmarks.md"
+    page.write_text(f"before\n{START}\nstale\n{END}\nafter\n")
+    publish(results, tmp_path)
+    text = page.read_text()
+    assert (
+        text.startswith(f"before\n{START}\n") and text.endswith(f"\n{END}\nafter\n") and "stale" not in text
+    )
+    assert "| 1.50× | a |" in text.replace(" (1.50–1.50)", "") and "Not measured. It would not start." in text
+    assert (tmp_path / "images" / "peers.png").read_bytes().startswith(b"\x89PNG")

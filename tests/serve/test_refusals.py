@@ -1,0 +1,130 @@
+"""What the server cannot do gets the right status, OpenAI's error body, and the name of what is to blame."""
+
+import json
+from typing import get_type_hints
+
+import openai
+import pytest
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_create_params
+from openai.types.shared import ErrorObject
+
+from ssd_runtime import SamplingParams
+from support.serving import PATIENCE, held, wait_until
+
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+BASE = {
+    TEXT: {"prompt": "x", "max_tokens": 2},
+    CHAT: {"messages": [{"role": "user", "content": "x"}], "max_tokens": 2},
+}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+
+
+def refusal(site, path, body, status=400):
+    found, answer = site.ask(path, body)
+    assert found == status, answer
+    return ErrorObject.model_validate(answer["error"], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        (TEXT, {"logit_bias": {"5": 10}}, "logit_bias"),
+        (TEXT, {"suffix": "end"}, "suffix"),
+        (TEXT, {"best_of": 3}, "best_of"),
+        (TEXT, {"echo": True, "logprobs": 1}, "echo"),
+        (TEXT, {"temprature": 0}, "temprature"),
+        (TEXT, {"temperature": 2.5}, "temperature"),
+        (TEXT, {"temperature": "hot"}, "temperature"),
+        (TEXT, {"presence_penalty": 3}, "presence_penalty"),
+        (TEXT, {"max_tokens": 0}, "max_tokens"),
+        (TEXT, {"max_tokens": True}, "max_tokens"),
+        (TEXT, {"max_tokens": 255}, "max_tokens"),
+        (TEXT, {"min_tokens": 3}, "min_tokens"),
+        (TEXT, {"seed": 2**70}, "seed"),
+        (TEXT, {"logprobs": 21}, "logprobs"),
+        (TEXT, {"n": 0}, "n"),
+        (TEXT, {"n": 10**9}, "n"),
+        (TEXT, {"n": 3, "prompt": ["a", "b", "c"]}, "n"),
+        (TEXT, {"stop": ""}, "stop"),
+        (TEXT, {"stop": ["a"] * 33}, "stop"),
+        (TEXT, {"prompt": None}, "prompt"),
+        (TEXT, {"prompt": []}, "prompt"),
+        (TEXT, {"prompt": [1, "a"]}, "prompt"),
+        (TEXT, {"prompt": [-1, 2**80], "echo": True}, "prompt"),
+        (TEXT, {"prompt": "x" * 255, "stream": True}, "prompt"),
+        (TEXT, {"stream_options": {"include_obfuscation": True}}, "include_obfuscation"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"max_completion_tokens": 250}, "max_completion_tokens"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": ["hello"]}, "messages[0]"),
+        (CHAT, {"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
+        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]"),
+        (CHAT, {"messages": [{"role": "user", "content": "x" * 300}]}, "messages"),
+    ],
+)
+def test_a_400_names_the_parameter(site, path, fields, param):
+    error = refusal(site, path, BASE[path] | fields)
+    assert (error.type, error.param) == ("invalid_request_error", param)
+    assert param in error.message
+
+
+@pytest.mark.parametrize(("path", "module"), [(TEXT, completion_create_params), (CHAT, chat_create_params)])
+def test_no_field_of_the_official_client_is_ignored_but_its_labels(site, path, module):
+    labels = {"user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
+    for name in get_type_hints(module.CompletionCreateParamsStreaming).keys() - labels:
+        assert refusal(site, path, BASE[path] | {name: [[["nonsense"]]]}).param.startswith(name)
+
+
+def test_values_that_ask_for_nothing_are_accepted(site):
+    fields = {
+        "tools": [],
+        "tool_choice": "none",
+        "response_format": {"type": "text"},
+        "store": False,
+        "user": "u",
+    }
+    assert site.ask(CHAT, BASE[CHAT] | fields)[0] == 200
+    assert site.ask(TEXT, BASE[TEXT] | {"logit_bias": {}, "best_of": 1, "max_tokens": 254})[0] == 200
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"{", b"[]", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": "x", "top_p": NaN}', b"[" * 20_000],
+    ids=lambda body: ascii(body[:20]),
+)
+def test_a_malformed_body(site, body):
+    assert "JSON" in refusal(site, TEXT, body).message
+
+
+def test_unknown_paths_and_methods(site):
+    refusal(site, "/v1/embeddings", {}, 404)
+    refusal(site, TEXT, None, 405)
+
+
+def test_a_large_body_is_refused_whether_or_not_its_length_is_declared(site):
+    connection = site.connect()
+    connection.request("POST", TEXT, headers={"Content-Length": str(10**12)})  # none of it is ever sent
+    assert connection.getresponse().status == 413
+    connection.close()
+    exact = json.dumps(BASE[TEXT]).encode().ljust(50_000)
+    assert site.ask(TEXT, iter([exact]))[0] == 200
+    assert refusal(site, TEXT, iter([exact, b" "]), 413).code == "body_too_large"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_is_a_429_and_then_clears(client, engine, stream):
+    with held(engine) as hold:
+        ticket = engine.submit(["x"] * 12, SamplingParams(max_tokens=50, ignore_eos=True), lambda *_: None)
+        assert hold.reached.wait(PATIENCE)
+        with pytest.raises(openai.RateLimitError) as caught:
+            client.completions.create(model="tiny", prompt="x", stream=stream)
+        assert caught.value.response.headers["retry-after"] == "1"
+        ticket.cancel()
+    wait_until(lambda: len(hold.outputs) == 12)
+    assert client.completions.create(model="tiny", prompt="x").choices
