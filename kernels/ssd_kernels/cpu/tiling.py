@@ -16,25 +16,25 @@ class CpuTiling(CpuRunner):
     def tile_choices(self, shape: Shape) -> Mapping[str, Sequence[int]]:
         """In the order of the C structs' fields. docs/kernels.md says what each means."""
         if not isinstance(shape, LinearShape):
-            return {"queries": (6, 12, 24, 48, 96), "values": (16, 32, 64, 128), "prefetch": (0, 16, 32, 64)}
+            return {"queries": (6, 12, 24, 48, 96), "values": (16, 32, 64, 128), "prefetch": (0, 16, 32, 64, 128)}
         panels = self.instructions.panel_counts
         return {
             "rows": range(1, min(_MAX_BLOCK_ROWS, self.instructions.block_limit // panels[0]) + 1),
             "panels": panels,
             "depth": (_INT8_DEPTH,) if shape.format == "int8" else (32, 64, 128, 256, 512, 1024, 2048),
-            "prefetch": (0, 256, 512, 1024, 2048, 4096, 8192),
+            "prefetch": (0, 256, 512, 1024, 2048, 4096, 8192, 16384),
         }
 
     def default_tile(self, shape: Shape, rows: int) -> Tile:
         if not isinstance(shape, LinearShape):
-            return {"queries": 48, "values": 64, "prefetch": 32}
+            return {"queries": 96, "values": 64, "prefetch": 64}
         limit, counts = self.instructions.block_limit, self.instructions.panel_counts
         panels = max((count for count in counts if count * rows <= limit), default=counts[0])
         return {
             "rows": min(_MAX_BLOCK_ROWS, limit // panels),
             "panels": panels,
-            "depth": _INT8_DEPTH if shape.format == "int8" else 128 if rows <= 64 else 512,
-            "prefetch": 1024,
+            "depth": _INT8_DEPTH if shape.format == "int8" else 1024,
+            "prefetch": 4096,
         }
 
     def tile_problem(self, shape: Shape, rows: int, tile: Tile) -> str | None:

@@ -1,0 +1,86 @@
+"""All the row counts of one shape, which must agree on the order of their sums."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ssd_kernels.profiling import ShapeBench
+from ssd_kernels.tiles import Tile
+from ssd_tune.tiles.space import Choices
+from ssd_tune.tiles.study import Ranking, run_study, usable
+
+_FEWEST_SAMPLES = 40  # a study with time for fewer could not finish a final
+
+
+@dataclass(frozen=True)
+class Finding:
+    tile: Tile
+    runner_up: Tile
+    default_seconds: float
+    tuned_seconds: float
+    trials: int
+
+
+class ShapeTuner:
+    def __init__(self, bench: ShapeBench, choices: Choices, known: Mapping[int, Finding], seed: int) -> None:
+        self._bench, self._choices, self._seed = bench, choices, seed
+        backend = bench.backend
+        self._order_names = backend.order_parameters(bench.shape) if backend.numerics.deterministic else ()
+        self.findings = dict(known)
+        """By row count. Each is added as soon as it is found."""
+
+    def tune(self, row_counts: Sequence[int], deadline: float) -> None:
+        """Study the counts that are not known, fewest rows first, each for an equal share of the time left."""
+        missing = sorted(set(row_counts) - set(self.findings))
+        for done, rows in enumerate(missing):
+            if time.monotonic() >= deadline:
+                return
+            order = next((self._order_of(found.tile) for found in self.findings.values()), {})
+            baseline = self._default(rows, order)
+            if not usable(self._bench, rows, baseline):
+                continue
+            sample = _duration_of_sample(self._bench, rows, baseline)
+            seconds = (deadline - time.monotonic()) / (len(missing) - done)
+            if seconds < _FEWEST_SAMPLES * sample:
+                continue
+            choices = {**self._choices, **{name: [value] for name, value in order.items()}}
+            ranking = run_study(self._bench, rows, choices, baseline, seconds, self._seed)
+            self.findings[rows] = self._conclude(rows, ranking, baseline, [n for n in missing if n != rows])
+
+    def _conclude(self, rows: int, ranking: Ranking, baseline: Tile, other_counts: Sequence[int]) -> Finding:
+        best = next(
+            each
+            for each in ranking.finalists
+            if self._order_of(each.tile) == self._order_of(baseline)
+            or self._order_pays(
+                self._order_of(each.tile), each.seconds / ranking.baseline_seconds, other_counts
+            )
+        )
+        alike = [each for each in ranking.finalists if self._order_of(each.tile) == self._order_of(best.tile)]
+        runner_up = min(
+            (each for each in alike if each is not best), key=lambda each: each.seconds, default=best
+        )
+        is_default = baseline == self._default(rows, {})
+        default_seconds = ranking.baseline_seconds if is_default else self._bench.seconds(rows)
+        return Finding(best.tile, runner_up.tile, default_seconds, best.seconds, ranking.trials)
+
+    def _order_pays(self, order: Tile, ratio: float, other_counts: Sequence[int]) -> bool:
+        """A new order binds every row count, so it must run at all of them and gain on the whole."""
+        for rows in other_counts:
+            tile = self._default(rows, order)
+            if not usable(self._bench, rows, tile):
+                return False
+            ratio *= self._bench.seconds(rows, tile, samples=3) / self._bench.seconds(rows, samples=3)
+        return ratio < 1
+
+    def _default(self, rows: int, order: Tile) -> Tile:
+        return {**self._bench.backend.default_tile(self._bench.shape, rows), **order}
+
+    def _order_of(self, tile: Tile) -> Tile:
+        return {name: tile[name] for name in self._order_names}
+
+
+def _duration_of_sample(bench: ShapeBench, rows: int, tile: Tile) -> float:
+    timer, start = bench.timer(rows, tile), time.monotonic()
+    timer()
+    return time.monotonic() - start
