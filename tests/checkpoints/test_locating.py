@@ -73,6 +73,15 @@ def test_a_cached_model_loads_offline_without_the_files_it_never_had(hub, monkey
     assert "generation_config.json" in caplog.text
 
 
+def test_a_cached_gated_model_loads_without_a_token_and_asks_once(hub):
+    folder = fetch(TINY)
+    (folder / "generation_config.json").unlink()
+    hub.gated.add(TINY.name)
+    hub.requests.clear()
+    assert fetch(TINY) == fetch(TINY) == folder
+    assert hub.requests == [("HEAD", "generation_config.json")]
+
+
 def test_offline_and_not_cached_says_what_to_do(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match=r"not cached.*hf download acme/tiny"):
@@ -91,12 +100,14 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
     [
         (ModelSource("acme/tinny"), "named 'acme/tinny'. Check the spelling"),
         (ModelSource("acme/secret"), "acme/secret is gated.*hf auth login"),
+        (ModelSource("acme/blocked"), "refused access to 'acme/blocked'. Check the spelling"),
         (ModelSource("acme/tiny", "v9"), "no revision 'v9'"),
         (ModelSource("acme/a--b"), "named 'acme/a--b'"),
     ],
 )
 def test_hub_refusals_are_named(hub, source, message):
     hub.gated.add("acme/secret")
+    hub.blocked.add("acme/blocked")
     with pytest.raises(InputError, match=message):
         fetch(source)
 

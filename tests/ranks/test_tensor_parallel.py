@@ -4,7 +4,6 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,16 +15,12 @@ from ssd_runtime.policy import Strategy
 from support.checkpoints import make_checkpoint
 from support.decoding import AR, SD, SSD, exactly, ids, under
 from support.logits import our_logits, segment, target_runner
+from support.processes import listeners
 
 PROMPTS = ["Why is the sky blue?", "a", "A prompt that is longer than one page of the cache."]
 PARAMS = [exactly(20), exactly(20, temperature=0.8, seed=1), exactly(20, temperature=1, top_k=9, seed=2)]
 TOKENS = np.random.default_rng(0).integers(0, 261, 16).tolist()
 FP32 = Numerics("cpu")
-
-
-def listeners(*pids):
-    connections = [each for pid in pids for each in psutil.Process(pid).net_connections("inet")]
-    return {each.laddr for each in connections if each.status == psutil.CONN_LISTEN}
 
 
 @pytest.fixture(scope="module")

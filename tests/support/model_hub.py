@@ -13,7 +13,7 @@ class ModelHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.models = {}  # id -> folder
-        self.gated = set()
+        self.gated, self.blocked = set(), set()
         self.requests = []  # (method, file name)
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -30,6 +30,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.requests.append((self.command, filename))
         if repo in self.server.gated:
             return self._answer(403, {"X-Error-Code": "GatedRepo"})
+        if repo in self.server.blocked:
+            return self._answer(403, {})
         if repo not in self.server.models:
             return self._answer(404, {"X-Error-Code": "RepoNotFound"})
         if revision not in ("main", COMMIT):

@@ -12,6 +12,8 @@ from ssd_runtime.spec import ModelSource
 
 logger = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_unobtainable: set[Path] = set()
+"""Optional files that the hub could not be asked about. Its client retries for long on each attempt."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,14 @@ class ModelFiles:
 
     def find_optional(self, filename: str) -> Path | None:
         """For a file that many models lack, so that a cached model still loads with no hub."""
-        if self.commit is None:
-            return self.find(filename)
-        from ssd_runtime.checkpoint.hub import HubUnreachable
-
+        path = self.folder / filename
+        if path in _unobtainable and not path.is_file():
+            return None
         try:
             return self.find(filename)
-        except HubUnreachable:
-            logger.warning("Going on without %s of %s: it is not cached or reachable.", filename, self.name)
+        except InputError as error:
+            logger.warning("Going on without %s, which the model may not have. %s", filename, error)
+            _unobtainable.add(path)
             return None
 
 

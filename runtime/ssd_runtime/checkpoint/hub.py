@@ -9,10 +9,6 @@ from huggingface_hub import constants, errors
 from ssd_runtime.errors import InputError
 
 
-class HubUnreachable(InputError):
-    """The file is not cached, and the hub gave no answer about it."""
-
-
 def hub_file(repo: str, filename: str, revision: str | None) -> Path | None:
     """The file's place in the cache, after downloading it if need be; None if the model has no such file."""
     try:
@@ -40,7 +36,8 @@ def _explain(error: Exception, repo: str, filename: str, revision: str | None) -
             f"There is no folder or Hugging Face model named {repo!r}. Check the spelling; "
             f"if the model is private, {log_in}."
         )
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+    answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
+    if any(answer.response.status_code in (401, 403) for answer in answers):
         return InputError(
             f"The hub refused access to {repo!r}. Check the spelling; if the model is private or gated, "
             f"{log_in}."
@@ -52,12 +49,12 @@ def _explain(error: Exception, repo: str, filename: str, revision: str | None) -
             f"Free some space, or {move_cache}."
         )
     if code in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
-        return HubUnreachable(
+        return InputError(
             f"Cannot store {filename} of {repo} in {constants.HF_HUB_CACHE}: it cannot be written. "
             f"Give a folder that holds the model, or {move_cache}."
         )
     cause = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-    return HubUnreachable(
+    return InputError(
         f"{filename} of {repo!r} is not cached, and the model hub did not provide it ({cause}). "
         f"Check the name and the connection, or run `hf download {repo} --local-dir DIR` on a connected "
         "machine and give that folder."

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch.distributed import Store
 
 from ssd_runtime.spec import Options
 
@@ -19,10 +18,13 @@ _LEAST_CONNECT_SECONDS = 30
 
 
 class Collectives:
-    """A failed op raises RuntimeError under gloo. Under NCCL it hangs on the device until `abort`."""
+    """A failed op raises RuntimeError under gloo. Under NCCL it hangs on the device until `abort`.
+
+    Build it on a thread that the engine owns.
+    """
 
     def __init__(
-        self, store: Store, rank: int, size: int, device: torch.device, address: str, options: Options
+        self, store: c10d.Store, rank: int, size: int, device: torch.device, address: str, options: Options
     ) -> None:
         self._on_gpu = device.type == "cuda"
         self._aborting = threading.Thread(target=self._abort, name="ssd-abort", daemon=True)
@@ -30,18 +32,20 @@ class Collectives:
         self._gather_options, self._reduce_options = c10d.AllgatherOptions(), c10d.AllreduceOptions()
         self._gather_options.asyncOp = self._reduce_options.asyncOp = False  # on the caller's stream
         self._group: Any
+        patience = timedelta(seconds=options.load_timeout + options.rank_timeout)
         if self._on_gpu:
+            torch.cuda.set_device(device)
             # Its timeout ends the whole process and cannot see into a graph, so ours must strike first.
             settings = c10d.ProcessGroupNCCL.Options()
-            settings._timeout = timedelta(seconds=options.load_timeout + options.rank_timeout)
+            settings._timeout = patience
             self._group = c10d.ProcessGroupNCCL(store, rank, size, settings)
         else:
             self._group = _gloo(store, rank, size, address, max(options.rank_timeout, _LEAST_CONNECT_SECONDS))
         probe = torch.zeros(1, dtype=torch.float32, device=device)
         self.all_reduce(probe)  # NCCL connects on first use
         probe.item()
-        if not self._on_gpu:
-            self._group._set_default_timeout(timedelta(seconds=options.rank_timeout))
+        if not self._on_gpu:  # rank 0 alone decides that a step has waited too long
+            self._group._set_default_timeout(patience if rank else timedelta(seconds=options.rank_timeout))
 
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
         _finish(self._group._allgather_base(parts.view(-1), part.view(-1), self._gather_options))
@@ -65,7 +69,7 @@ class Collectives:
         self._group.abort()
 
 
-def _gloo(store: Store, rank: int, size: int, address: str, timeout: float) -> Any:
+def _gloo(store: c10d.Store, rank: int, size: int, address: str, timeout: float) -> Any:
     gloo: Any = c10d.ProcessGroupGloo
     settings = gloo._Options()
     settings._devices = [gloo.create_device(hostname=address, lazy_init=False)]  # not the host name's address

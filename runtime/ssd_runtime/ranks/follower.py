@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 from torch import Tensor
-from torch.distributed import Store
+from torch._C._distributed_c10d import Store
 
 from ssd_runtime.checkpoint.locate import identify
 from ssd_runtime.errors import EngineError, InputError
@@ -45,7 +45,7 @@ class Follower:
             resources.callback(self.close)
             spec, fingerprint = self._assignment.spec, self._assignment.fingerprint
             if fingerprint is not None and identify(spec.target).fingerprint != fingerprint:
-                raise InputError(f"Its copy of {spec.target.name} differs from rank 0's. Copy it again.")
+                raise InputError(f"Its copy of the model {spec.target.name} is not rank 0's. Copy it again.")
             runner = TargetRunner(spec, self._assignment.device, self._assignment.options, self)
             resources.callback(runner.backend.close)
             resources.callback(self._collectives.abort)  # or closing could wait for a step that cannot end

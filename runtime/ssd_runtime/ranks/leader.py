@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import torch
 from torch import Tensor
-from torch.distributed import Store
+from torch._C._distributed_c10d import Store
 
 from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Device
@@ -123,6 +123,7 @@ class Leader:
     def _collect(self, operation: Callable[[Collectives], None]) -> None:
         if self._collectives is None:
             raise EngineError("The target ranks must pass a barrier before their first step.")
+        self._watch.check()
         try:
             operation(self._collectives)
         except RuntimeError as error:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch.distributed import FileStore, Store
+from torch._C._distributed_c10d import FileStore, Store
 
 from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Binding

@@ -21,7 +21,9 @@ from functools import cache
 from typing import NoReturn
 
 import torch
-from torch.distributed import DistError, PrefixStore, Store, rendezvous
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import DistError
+from torch.distributed.rendezvous import rendezvous
 
 from ssd_runtime.checkpoint.locate import identify
 from ssd_runtime.errors import EngineError
@@ -196,8 +198,8 @@ def _dial_lifeline(job: Job, port: int) -> socket.socket:
         raise
     except OSError as error:
         raise EngineError(
-            f"Rank {job.rank} cannot reach rank 0 at {job.first_node}:{port} ({error}). Allow TCP connections "
-            "between the nodes on every port."
+            f"Rank {job.rank} cannot reach rank 0 at {job.first_node}:{port} ({error}). Allow TCP "
+            "connections between the nodes on every port."
         ) from None
 
 

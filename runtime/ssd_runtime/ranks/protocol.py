@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol
 
-from torch.distributed import Store
+from torch._C._distributed_c10d import Store
 
 from ssd_runtime.placement import Device
 from ssd_runtime.spec import EngineSpec, Options

@@ -37,7 +37,7 @@ class Watch:
             raise self._failure
 
     def fail(self, error: Exception, grace: float = 0) -> Exception:
-        """The group's failure: `error`, unless its cause is known or comes to light within `grace` seconds."""
+        """The group's failure: `error`, unless its cause is known, or is found within `grace` seconds."""
         with self._changed:
             self._changed.wait_for(lambda: self._failure is not None, grace)
             self._failure = failure = self._failure or error

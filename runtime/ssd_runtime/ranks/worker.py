@@ -3,8 +3,8 @@
 import torch
 
 from ssd_runtime.ranks.follower import Follower
-from ssd_runtime.ranks.protocol import LOOPBACK, Assignment
 from ssd_runtime.ranks.local import open_file_store
+from ssd_runtime.ranks.protocol import LOOPBACK, Assignment
 from ssd_runtime.workers.link import Link
 from ssd_runtime.workers.messages import from_json
 from ssd_runtime.workers.process import worker_main
