@@ -16,7 +16,7 @@ class ConfigSettings:
     config: Annotated[Path, Positional()]
     """A tuned.json, or a folder of them from which this hardware's is chosen."""
     allow: tuple[str, ...] = ()
-    """Checks to waive, such as [hardware]."""
+    """Checks of the file to waive, such as hardware or [hardware,models]."""
     model: str | None = None
     """Which model's file to take, if the folder holds several."""
     target: str | None = None

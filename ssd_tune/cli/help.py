@@ -44,7 +44,7 @@ def _rows(schema: Any, prefix: str = "", from_preset: bool = False) -> list[str]
     rows, docs = [], _docstrings(schema)
     for name, setting in settings_of(schema).items():
         section = section_of(setting.type)
-        notes = [docs.get(name, "")]
+        notes = [docs.get(setting.attribute, "")]
         if setting.group:
             notes.append(f"One of {', '.join(preset_names(name))}, or a YAML file.")
         if not from_preset:
@@ -85,7 +85,7 @@ def _spelling(kind: Any) -> str:
 
 
 def _default(setting: Setting) -> str:
-    value = setting.group.default if setting.group else setting.default
+    value: Any = setting.group.default if setting.group else setting.default
     if value in (None, (), {}, ""):
         return ""
     if isinstance(value, bool):
@@ -100,7 +100,8 @@ def _default(setting: Setting) -> str:
 def _docstrings(schema: Any) -> dict[str, str]:
     """The string that follows each field. Python keeps it only in the source."""
     docs = {}
-    for owner in filter(dataclasses.is_dataclass, reversed(schema.__mro__)):
+    owners: list[Any] = [owner for owner in reversed(schema.__mro__) if dataclasses.is_dataclass(owner)]
+    for owner in owners:
         (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
         for pair in pairwise(ast.iter_child_nodes(definition)):
             match pair:

@@ -84,7 +84,7 @@ def _dispatch(words: list[str]) -> int:
     common = load_settings(CommonSettings, shared)
     settings = load_settings(command.Settings, [w for w in words if w not in shared], common.config_dir)
     typed = shlex.join(["ssd-tune", name, *words])
-    terminal = Terminal(sys.stdout, sys.stderr, json=common.json, command=typed)
+    terminal = Terminal(sys.stdout, sys.stderr, json=common.json, command=typed, config_dir=common.config_dir)
     # Whatever a library prints must not land among the results.
     with plain_notices(terminal), redirect_stdout(sys.stderr):
         if name in TORCHRUN_COMMANDS:

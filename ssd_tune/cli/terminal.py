@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Protocol, TextIO
 
 from rich.console import Console, RenderableType
@@ -35,8 +36,17 @@ def _console(stream: TextIO) -> Console:
 class Terminal:
     """A command calls both `show` and `document`; `json=` decides which of the two reaches stdout."""
 
-    def __init__(self, stdout: TextIO, stderr: TextIO, *, json: bool = False, command: str = "") -> None:
+    def __init__(
+        self,
+        stdout: TextIO,
+        stderr: TextIO,
+        *,
+        json: bool = False,
+        command: str = "",
+        config_dir: Path | None = None,
+    ) -> None:
         self.json = json
+        self.config_dir = config_dir
         self.command = command
         """The command line as typed, quoted for a shell. It may hold a password."""
         self.out = _console(stdout)

@@ -151,15 +151,16 @@ def _section(value: Any, schema: Any, key: str) -> Any:
     if isinstance(value, Typed) and value.startswith("{"):
         value = _untyped(value, key)
     prefix, settings, fields = f"{key}." if key else "", settings_of(schema), {}
-    for name, item in _mapping(value, key).items():
+    for attribute, item in _mapping(value, key).items():
+        name = str(attribute).removesuffix("_")
         if name not in settings:
-            hint = did_you_mean(str(name).lower(), settings)
+            hint = did_you_mean(name.lower(), settings)
             raise InputError(f"Unknown setting '{prefix}{name}'. {hint}", f"{prefix}{name}")
         default = settings[name].default
         if dataclasses.is_dataclass(default) and isinstance(item, Mapping):
-            item = {inner: getattr(default, inner) for inner in settings_of(type(default))} | dict(item)
+            item = vars(default) | dict(item)
         fields[name] = convert(item, settings[name].type, prefix + name)
     for name, setting in settings.items():
         if name not in fields and setting.default is MISSING:
             raise InputError(f"{prefix}{name} is required. Add {prefix}{name}=VALUE.", prefix + name)
-    return schema(**fields)
+    return schema(**{settings[name].attribute: item for name, item in fields.items()})

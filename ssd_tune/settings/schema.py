@@ -24,7 +24,8 @@ class Positional:
 
 @dataclass(frozen=True)
 class Setting:
-    name: str
+    name: str  # as typed
+    attribute: str  # the same, but `from_` for a keyword such as `from`
     type: Any
     default: Any  # dataclasses.MISSING if there is none
     group: Group | None
@@ -42,7 +43,8 @@ def settings_of(schema: Any) -> dict[str, Setting]:
         kind, *marks = get_args(hint) if get_origin(hint) is Annotated else (hint,)
         default = field.default if field.default_factory is MISSING else field.default_factory()
         group = next((mark for mark in marks if isinstance(mark, Group)), None)
-        settings[field.name] = Setting(field.name, kind, default, group, Positional() in marks)
+        name = field.name.removesuffix("_")
+        settings[name] = Setting(name, field.name, kind, default, group, Positional() in marks)
     return settings
 
 

@@ -116,7 +116,7 @@ def _turn(message: Any, number: int) -> tuple[str, str]:
     if content is None and "tool_calls" in fields:
         content = json.dumps(fields["tool_calls"], sort_keys=True)
     if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else part for part in content]
+        parts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in content]
         content = "\n".join(parts) if all(isinstance(part, str) for part in parts) else None
     if not isinstance(content, str):
         raise RowError(f"message {number} has no content, or content that is not text. Remove it")

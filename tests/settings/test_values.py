@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from ssd_runtime import InputError
 from ssd_tune.settings import Duration, Positional, load_settings
+from ssd_tune.settings.schema import settings_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Limits:
 class Example:
     file: Annotated[Path | None, Positional()] = None
     prompt: str = ""
+    from_: int = 0
     budget: Duration = 600.0
     count: int | None = 1
     share: float = 0.5
@@ -89,6 +91,10 @@ def test_values(word, value):
     assert name != "count" or type(result) is type(value)
 
 
+def test_a_key_may_be_a_python_keyword():
+    assert load_settings(Example, ["from=2"]) == load_settings(Example, {"from_": 2}) == Example(from_=2)
+
+
 def test_hydra_habits():
     assert load_settings(Example, ["count=2", "+count=3", "++share=1"]) == Example(count=3, share=1)
 
@@ -125,7 +131,7 @@ def test_mistakes(words, message):
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
-@given(st.sampled_from(list(Example.__annotations__)), st.text("01.e-ms[]{},:'\"$~!&* é\n", max_size=8))
+@given(st.sampled_from(list(settings_of(Example))), st.text("01.e-ms[]{},:'\"$~!&* é\n", max_size=8))
 def test_any_value_is_converted_or_refused_under_its_key(key, text):
     try:
         assert load_settings(Example, [f"{key}={text}", f"prompt={text}"]).prompt == text
