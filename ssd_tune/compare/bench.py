@@ -11,7 +11,7 @@ from ssd_runtime.hardware.binding import Assignment
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Mode
 from ssd_runtime.spec import EngineSpec, Options, Tiles
-from ssd_tune.compare.lineup import Lineup, place, sized_for
+from ssd_tune.compare.lineup import Lineup, disturbances, place, sized_for
 from ssd_tune.compare.outside import run_outside
 from ssd_tune.compare.rounds import Dealer, Round, recorded_speeds, usual_rounds
 from ssd_tune.measure import Interval, Sample, Speed, alternate, speedup, summarize
@@ -104,6 +104,7 @@ def bench(
                 "The engines do not fit in memory together, so each took two turns of half the rounds."
             )
         levels = _take_turns(runners, dealt, max(map(len, dealt)) if lineup.together else 2, progress)
+    notes += disturbances([sample for level in levels for samples in level.values() for sample in samples])
     rows = []
     for samples in levels:
         samples = {name: samples.get(name, samples[TUNED]) for name in (*placed, *samples)}

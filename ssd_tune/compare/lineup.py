@@ -1,6 +1,5 @@
 """Keeps the engines of several specs, loading as few as will do."""
 
-import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,8 +13,8 @@ from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.hardware.memory import usable
 from ssd_runtime.spec import EngineSpec, Options
 from ssd_tune.measure import Load, Sample, run_load
+from ssd_tune.measure.interference import Watch
 
-logger = logging.getLogger(__name__)
 _WARM_UP_TOKENS = 8
 
 
@@ -40,10 +39,19 @@ def place(spec: EngineSpec, machine: Machine, prefer: HardwareKey | None = None)
     return assignment
 
 
+def disturbances(samples: Sequence[Sample]) -> list[str]:
+    """A sentence if other work shared the devices, or nothing."""
+    causes = [sample.disturbance for sample in samples if sample.disturbance]
+    return (
+        [f"In {len(causes)} of {len(samples)} runs {causes[0]}, so speeds may be too low."] if causes else []
+    )
+
+
 def _can_run(loaded: EngineSpec, wanted: EngineSpec) -> bool:
     """Whether a change of policy and tiles is enough."""
     host = loaded.without_draft() if wanted.draft is None else loaded
-    return replace(host, policy=wanted.policy, tiles=wanted.tiles) == wanted
+    fixed = ("draft", "placement", "numerics", "capacity")
+    return all(getattr(host, name) == getattr(wanted, name) for name in fixed)
 
 
 class Lineup:
@@ -58,8 +66,6 @@ class Lineup:
             able = (host for host in self._hosts.values() if _can_run(placed[host][0], spec))
             self._hosts[name] = next(able, name)
         self.together = self._fit_together()
-        for gpu in dict.fromkeys(gpu for _, each in placed.values() for gpu in each.gpus if gpu.processes):
-            logger.warning("Another process is using GPU %d, so speeds may be too low.", gpu.index)
 
     def engine(self, name: str) -> Engine:
         """Set up as that spec says."""
@@ -80,7 +86,9 @@ class Lineup:
             short = [prompt[:_WARM_UP_TOKENS] for prompt in load.prompts[:1]]
             run_load(engine, Load(short, min(load.max_tokens, _WARM_UP_TOKENS), ignore_eos=True))
             self._warm[host] = name
-        return run_load(engine, load)
+        watch = Watch(engine.binding, self._placed[name][1].gpus, len(self._engines))
+        sample = run_load(engine, load)
+        return replace(sample, disturbance=watch.disturbance())
 
     def close(self) -> None:
         self._warm.clear()

@@ -11,7 +11,7 @@ from ssd_runtime.frozen.waivers import WAIVERS
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Options
-from ssd_tune.compare.lineup import Lineup, place, sized_for
+from ssd_tune.compare.lineup import Lineup, disturbances, place, sized_for
 from ssd_tune.compare.rounds import Dealer, as_tuned, recorded_speeds, usual_rounds
 from ssd_tune.measure import Load, Speed, summarize
 from ssd_tune.search.agreement import NEAR_TIE
@@ -67,9 +67,10 @@ def check_running(
     with Lineup({"tuned": (spec, assignment), "ar": (spec.without_draft(), assignment)}, options) as lineup:
 
         def speed() -> Answer:
-            measured = [summarize([lineup.run("tuned", load) for load in level]) for level in timed]
+            samples = [[lineup.run("tuned", load) for load in level] for level in timed]
             same_prompts = evidence is not None and evidence.workload.digest == workload.digest
-            return judge_speed(measured, recorded, tolerance, same_prompts)
+            status, detail = judge_speed(list(map(summarize, samples)), recorded, tolerance, same_prompts)
+            return status, " ".join([detail, *disturbances([each for level in samples for each in level])])
 
         note("Comparing tokens with AR's")
         tokens = _answer(lineup, lambda: _compare_tokens(lineup, compared))

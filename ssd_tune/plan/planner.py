@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.hardware.binding import Assignment, assign
-from ssd_runtime.hardware.defaults import default_kv, draft_kv
+from ssd_runtime.hardware.defaults import PREFILL_CHUNKS, default_kv, draft_kv
 from ssd_runtime.hardware.machine import Machine, gibibytes
 from ssd_runtime.hardware.memory import Needs, Resident, memory_needs
 from ssd_runtime.models.config import ModelConfig
@@ -33,6 +33,7 @@ class Demand:
 
     def __post_init__(self) -> None:
         check_number("concurrency", self.concurrency, 1, whole=True)
+        check_number("max_batch", self.max_batch, 1, whole=True)
         check_number("acceptance", self.acceptance, 0, 1)
         if self.max_devices is not None:
             check_number("max_devices", self.max_devices, 1, whole=True)
@@ -115,7 +116,8 @@ def make_plan(
     figures: Figures | None = None,
 ) -> Plan:
     demand, figures = demand or Demand(), figures or Figures()
-    capacity = Capacity(max(demand.max_batch, demand.concurrency), demand.max_context)
+    chunk = PREFILL_CHUNKS["gpu" if machine.gpus else "cpu"]
+    capacity = Capacity(max(demand.max_batch, demand.concurrency), demand.max_context, prefill_chunk=chunk)
     traffic = Traffic(demand.concurrency, min(TYPICAL_CONTEXT, demand.max_context), demand.acceptance)
     options, rejected = [], []
     for placement in candidates(target, draft is not None, machine, demand.max_devices):

@@ -18,6 +18,7 @@ from ssd_runtime.torchrun import current_job
 
 MOST_DRAFT_CORES = 16
 """Beyond this, a small model's threads mostly wait for each other."""
+PREFILL_CHUNKS = {"cpu": Capacity.prefill_chunk, "gpu": 1024}
 
 
 def default_numerics(device_name: str, dtype: FloatType) -> Numerics:
@@ -50,7 +51,7 @@ def default_spec(
 ) -> EngineSpec:
     """Fills in what is not given. Raises OutOfMemory if one request of the longest context cannot fit."""
     machine = machine or probe_machine()
-    config, limits = read_config(target), Capacity(**capacity)
+    config = read_config(target)
     if placement is not None:
         placements = [placement]
     elif machine.gpus and (numerics is None or numerics.backend == "triton"):
@@ -58,6 +59,7 @@ def default_spec(
     else:
         placements = [_cpu_placement(machine, policy, draft is not None)]
     for each in placements:
+        limits = Capacity(**{"prefill_chunk": PREFILL_CHUNKS[each.target], **capacity})
         device = machine.gpus[0].device if each.target == "gpu" and machine.gpus else "cpu"
         spec = EngineSpec(
             target, draft, each, numerics or default_numerics(device, config.dtype), policy, limits
