@@ -38,6 +38,7 @@ from ssd_runtime.workers.messages import from_json
 log = logging.getLogger(__name__)
 _POLL = 0.1
 _CONNECT_SECONDS = 30
+_STORE_SECONDS = 120  # it is up before any rank starts, so a long silence means that the job is over
 _TICKET_BYTES = 16
 
 
@@ -116,7 +117,7 @@ class JobCrew:
 @cache
 def _store(job: Job) -> Store:
     try:
-        store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=Options().load_timeout)))
+        store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=_STORE_SECONDS)))
     except DistError as error:
         raise EngineError(f"Cannot reach torchrun's store at {job.first_node}: {error}") from None
     return PrefixStore(f"ssd/{job.attempt}", store)
