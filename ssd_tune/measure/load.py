@@ -65,7 +65,9 @@ def run_load(engine: Engine, load: Load) -> Sample:
         submit(load.concurrency + len(outputs), 1)
         outputs[index] = result
     seconds, joules_after = time.perf_counter() - start, read_joules(engine.binding)
-    sample = Sample.of_outputs([outputs[index] for index in sorted(outputs)], load.concurrency, seconds)
+    sample = Sample.of_outputs(
+        [outputs[index] for index in sorted(outputs)], load.concurrency, seconds, load.cold
+    )
     if joules_before is None or joules_after is None or joules_after <= joules_before:
         return sample
     return replace(sample, joules=joules_after - joules_before)

@@ -15,7 +15,7 @@ class RequestTiming:
     decode_seconds: float
     """From the first token to the last."""
     cached: bool = False
-    """Whether the prefix cache shortened the wait for the first token."""
+    """Whether an earlier run's prefix cache may have shortened the wait for the first token."""
     token_ids: tuple[int, ...] = ()
 
     @property
@@ -43,6 +43,8 @@ class Sample:
     cache_lookups: int = 0
     cache_hits: int = 0
     joules: float | None = None
+    disturbance: str | None = None
+    """What else used the devices meanwhile, where that was watched."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -54,7 +56,9 @@ class Sample:
         return self.decode_seconds * self.concurrency / max(1, self.decode_rounds)
 
     @classmethod
-    def of_outputs(cls, outputs: Sequence[Output], concurrency: int, wall_seconds: float) -> "Sample":
+    def of_outputs(
+        cls, outputs: Sequence[Output], concurrency: int, wall_seconds: float, cold: bool
+    ) -> "Sample":
         stats = [output.stats for output in outputs]
         history = [each for stat in stats for each in stat.history]
         lives = [(s.first_token_time, s.history[-1].time) for s in stats if s.history and s.first_token_time]
@@ -67,7 +71,7 @@ class Sample:
                     tokens=len(output.token_ids),
                     first_token_seconds=output.stats.time_to_first_token or 0.0,
                     decode_seconds=output.stats.decode_seconds,
-                    cached=output.stats.cached_tokens > 0,
+                    cached=not cold and output.stats.cached_tokens > 0,
                     token_ids=tuple(output.token_ids),
                 )
                 for output in outputs
@@ -79,7 +83,7 @@ class Sample:
             rounds=len(history),
             drafted=sum(each.drafted for each in history),
             accepted=sum(each.accepted for each in history),
-            rejections=sum(each.accepted < min(each.drafted, each.tokens) for each in history),
+            rejections=sum(each.accepted < each.drafted for each in history),
             cache_lookups=sum(stat.cache_lookups for stat in stats),
             cache_hits=sum(stat.cache_hits for stat in stats),
         )

@@ -19,6 +19,8 @@ class Interval:
 
     def text(self, digits: int = 1, unit: str = "") -> str:
         bounds = "" if self.low is None else f" ({self.low:.{digits}f}–{self.high:.{digits}f})"
+        if self.high is not None and self.high > 10 * self.value:
+            bounds = " (too few rounds to bound)"
         return f"{self.value:.{digits}f}{unit}{bounds}"
 
 
@@ -80,7 +82,7 @@ def pooled_speed(samples: Sequence[Sample]) -> float:
 
 
 def speedup(samples: Sequence[Sample], baseline: Sequence[Sample]) -> Interval:
-    """The ratio of two contenders' speeds. Their rounds are paired, which cancels drift and prompt effects."""
+    """The ratio of two contenders' speeds. Pairing their rounds cancels drift and prompt effects."""
     pairs = [(a, b) for a, b in zip(samples, baseline, strict=False) if a.decode_tokens and b.decode_tokens]
     value = _share(pooled_speed([a for a, _ in pairs]), pooled_speed([b for _, b in pairs])) or 0.0
     return interval_around(value, [math.log(a.tokens_per_second / b.tokens_per_second) for a, b in pairs])

@@ -57,6 +57,9 @@ class WorkloadSummary:
     output_tokens: int
     temperature: float
     concurrency: tuple[int, ...]
+    measured_tokens: int = 0
+    """The output length that the confirm pass had time for. Its round r at concurrency c took held-out
+    prompts r * c onward."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,2 @@
+# The fastest decoding of each stream.
+kind: latency

@@ -1,0 +1,14 @@
+# Everything that keeps a seeded request's text the same in every mode.
+mode: [ar, sd, ssd]
+draft_length: [1, 2, 3, 4, 5, 6, 7, 8]
+fan_out: [adaptive, geometric, uniform]
+fan_out_budget: [2, 4, 6, 8, 12, 16, 24, 32, 48]
+sharpness: [1.0, 0.7, 1.5]
+geometric_a: null # fitted from the workload, like geometric_r
+geometric_r: null
+fallback: [draft, ngram]
+acceptance: [coupled]
+int8_draft: [true, false]
+draft_placement: [shared, cpu, gpu]
+ranks: null # each tensor-parallel degree that fits
+tiles: [tuned, runner_up, default]

@@ -1,0 +1,96 @@
+"""`ssd-tune search`: tune, freeze, and show the table."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from typing import TYPE_CHECKING
+
+from rich.table import Column, Table
+
+from ssd_runtime.policy import Strategy
+from ssd_tune.cli.terminal import Terminal
+from ssd_tune.search.settings import SearchSettings
+from ssd_tune.search.space import describe
+
+if TYPE_CHECKING:
+    from ssd_tune.measure import Percentiles
+    from ssd_tune.search.evidence import Evidence
+    from ssd_tune.search.record import SearchRecord
+
+Settings = SearchSettings
+_OUTPUTS = {"equal": "= AR", "near_tie": "near-tie", "diverged": "DIFFER", "not_compared": "-"}
+
+
+def run(settings: Settings, terminal: Terminal) -> int:
+    started = time.monotonic()
+    with terminal.progress("Planning") as update:
+        from ssd_tune.search.pipeline import run_search
+
+        record = run_search(settings, terminal.command, update, terminal.config_dir, started)
+    for warning in record.evidence.warnings:
+        terminal.note(f"warning: {warning}")
+    for index, level in enumerate(record.evidence.workload.concurrency if record.evidence.contenders else ()):
+        terminal.show(_table(record.evidence, index, level), "")
+    terminal.show(record.evidence.verdict, "", *_next_steps(record, settings))
+    terminal.document(record)
+    return int(record.interrupted or record.limits_met is False)
+
+
+def _table(evidence: Evidence, index: int, level: int) -> Table:
+    from ssd_tune.search.evidence import ROLE_NAMES
+
+    rows = [(each, each.results[index]) for each in evidence.contenders]
+    limited = any(each.meets_limits is not None for each, _ in rows)
+    metered = any(result.speed.joules_per_token for _, result in rows)
+    timed = any(result.speed.samples for _, result in rows)
+    headers = ["tok/s", "× AR", "per device"] + ["p99 TTFT", "p99 TPOT"] * limited + ["J/token"] * metered
+    table = Table(
+        *(Column(header, overflow="fold") for header in ("", "Config", "Devices")),
+        *(Column(header, justify="right", overflow="fold") for header in (*headers, "Output")),
+        title=f"Concurrency {level}: " + ("held-out prompts, 95% intervals" if timed else "from the trials"),
+        title_justify="left",
+        box=None,
+    )
+    for each, result in rows:
+        speed = result.speed
+        cells = [speed.tokens_per_second.text(), result.speedup.text(2) if result.speedup else "-"]
+        if each.role == "ar":
+            cells[1] = "1.00"
+        cells.append(f"{result.tokens_per_second_per_device:.1f}")
+        cells += [_p99(speed.ttft), _p99(speed.tpot)] * limited
+        cells += [f"{speed.joules_per_token:.2f}" if speed.joules_per_token else "-"] * metered
+        label = _label(each.policy.at(level), each.draft, len({c.draft for c, _ in rows} - {None}) > 1)
+        style = "bold" if each.role == "winner" else None
+        table.add_row(
+            ROLE_NAMES[each.role], label, str(each.placement), *cells, _OUTPUTS[each.outputs], style=style
+        )
+    return table
+
+
+def _label(strategy: Strategy, draft: str | None, drafts_differ: bool) -> str:
+    if draft is None or not strategy.lookahead:
+        return describe(strategy)
+    return describe(strategy) + (
+        f", {draft.rpartition('/')[2]}" if drafts_differ else ", int8" * draft.endswith("(int8)")
+    )
+
+
+def _p99(seconds: Percentiles | None) -> str:
+    return f"{1000 * seconds.p99:.1f} ms" if seconds else "-"
+
+
+def _next_steps(record: SearchRecord, settings: Settings) -> list[str]:
+    lines = [f"Report: {settings.out / 'report.html'}"]
+    if record.interrupted:
+        lines.insert(0, "The search was interrupted. The same command resumes it.")
+    if record.config_path:
+        lines.append(f"Config: {record.config_path}" + " (unconfirmed)" * (not record.evidence.confirmed))
+    if record.config_path and not record.random_weights:
+        config = shlex.quote(f"config={record.config_path}")
+        lines.append(f'Try it: ssd-tune generate {config} prompt="Why is the sky blue?"')
+    if (record.nondeterministic_gain or 1) >= 1.005:
+        lines.append(f"Predicted with deterministic=false: {record.nondeterministic_gain:.2f}× this speed.")
+    if record.vllm_flags:
+        lines.append(f"The equivalent in vLLM (not measured): {record.vllm_flags}")
+    return lines

@@ -1,0 +1,56 @@
+"""Notices other processes on the devices that are being timed."""
+
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+import psutil
+
+from ssd_runtime.hardware.activity import other_processes
+from ssd_runtime.hardware.machine import Gpu
+from ssd_runtime.placement import Binding
+
+_FOREIGN_SHARE = 0.15
+_FOREIGN_SECONDS = 0.08  # the kernel counts in ticks of 10 ms, so less than this may be rounding
+
+
+class Watch:
+    """Made before a timed run and asked after it. This process and all its descendants count as ours."""
+
+    def __init__(self, binding: Binding, gpus: Sequence[Gpu] = (), engines: int = 1) -> None:
+        """`engines` is how many of ours are loaded on those GPUs."""
+        devices = [device for device in (*binding.ranks, binding.draft) if device and device.name == "cpu"]
+        self._cores = {core for device in devices for core in device.cores}
+        self._pinned = all(device.pin for device in devices)
+        self._gpus, self._engines = gpus, engines
+        self._ours = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        self._start, self._before = time.monotonic(), self._foreign_seconds()
+
+    def disturbance(self) -> str | None:
+        for index, pids in other_processes(self._gpus, [each.pid for each in self._ours]).items():
+            if self._engines == 1 or len(pids) > self._engines:  # in a container, ours go by other ids
+                return f"another process was computing on GPU {index} (pids {', '.join(map(str, pids))})"
+        seconds, foreign = time.monotonic() - self._start, self._foreign_seconds() - self._before
+        if not self._pinned:  # the scheduler gives others the cores that we leave free
+            foreign -= seconds * max(0, (psutil.cpu_count() or 0) - len(self._cores))
+        available = seconds * len(self._cores)
+        if self._cores and foreign > max(_FOREIGN_SECONDS, _FOREIGN_SHARE * available):
+            return f"other processes took {min(1, foreign / available):.0%} of the cores' time"
+        return None
+
+    def _foreign_seconds(self) -> float:
+        own = 0.0
+        for process in self._ours:
+            with suppress(psutil.Error):
+                own += sum(process.cpu_times()[:2])
+        return _busy_seconds(self._cores if self._pinned else None) - own
+
+
+def _busy_seconds(cores: Collection[int] | None) -> float:
+    kinds = ("user", "nice", "system", "steal")
+    return sum(
+        getattr(times, kind, 0.0)
+        for core, times in enumerate(psutil.cpu_times(percpu=True))
+        for kind in kinds
+        if cores is None or core in cores
+    )

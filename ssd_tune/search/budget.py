@@ -1,0 +1,43 @@
+"""Shares the search's time among its passes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+TILES, TRACE, CONFIRM = 0.14, 0.15, 0.36
+"""The most of the budget that each pass gets. Loading and trials get the rest; confirm, what they leave."""
+_FREEZE_SECONDS = 3.0
+
+
+class Budget:
+    def __init__(self, seconds: float, clock: Callable[[], float], spent: float = 0.0) -> None:
+        self.seconds = seconds
+        self.by_pass: dict[str, float] = defaultdict(float)
+        self._clock = clock
+        self._start = clock() - spent
+        self.end = self._start + seconds - min(_FREEZE_SECONDS, seconds / 10)
+        """When measuring must be over."""
+
+    @property
+    def elapsed(self) -> float:
+        return self._clock() - self._start
+
+    @property
+    def left(self) -> float:
+        return self.end - self._clock()
+
+    @property
+    def left_for_trials(self) -> float:
+        return self.left - CONFIRM * self.seconds
+
+    def forgo(self, seconds: float) -> None:
+        """Time that a cache has saved goes back to the user, not to the later passes."""
+        self.end -= seconds
+
+    @contextmanager
+    def spending(self, name: str) -> Iterator[None]:
+        start = self._clock()
+        try:
+            yield
+        finally:
+            self.by_pass[name] += self._clock() - start

@@ -1,0 +1,92 @@
+"""The `objective` group: what "best" means."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import Literal
+
+from ssd_runtime.errors import InputError
+from ssd_runtime.validation import check_number
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What an objective judges: one config at one concurrency."""
+
+    tokens_per_second: float
+    """All streams together, decode only."""
+    prefill_seconds_per_token: float
+    """The time spent on prompts, for each token of output."""
+    ttft: float
+    """Seconds, at the objective's percentile, like `tpot`."""
+    tpot: float
+    devices: int
+
+
+@dataclass(frozen=True)
+class Merit:
+    speed: float
+    excess: float = 0.0
+    """By what share the worst limit is missed; 0 if all hold."""
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Higher is better. No speed makes up for a missed limit."""
+        return -self.excess, self.speed
+
+    @classmethod
+    def over(cls, merits: Sequence["Merit"]) -> "Merit":
+        """Across concurrencies: each counts alike, and the limits must hold at all of them."""
+        speed = geometric_mean([max(merit.speed, 1e-12) for merit in merits])
+        return cls(speed, max(merit.excess for merit in merits))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    kind: Literal["latency", "throughput", "goodput"] = "latency"
+    """latency is decode speed. throughput counts prefill too. goodput is throughput within limits."""
+    ttft_ms: float | None = None
+    """The limit on time to first token."""
+    tpot_ms: float | None = None
+    """The limit on time per output token after the first."""
+    percentile: float = 99.0
+    """The share of requests, in percent, that must keep to the limits."""
+    max_devices: int | None = None
+    """The most GPUs that one engine may use, or cores where there is no GPU."""
+    per_device: bool = False
+    """Divide the speed by the devices used: the right measure for filling a fleet with replicas."""
+
+    def __post_init__(self) -> None:
+        for name in ("ttft_ms", "tpot_ms"):
+            if getattr(self, name) is not None:
+                check_number(f"objective.{name}", getattr(self, name), 0, above=True)
+        check_number("objective.percentile", self.percentile, 0, 100, above=True)
+        if self.max_devices is not None:
+            check_number("objective.max_devices", self.max_devices, 1, whole=True)
+        if self.kind == "goodput" and not self.has_limits:
+            raise InputError(
+                "objective=goodput needs a limit. Add objective.ttft_ms=N or objective.tpot_ms=N."
+            )
+
+    @property
+    def has_limits(self) -> bool:
+        return self.ttft_ms is not None or self.tpot_ms is not None
+
+    def judge(self, figures: Figures) -> Merit:
+        speed = figures.tokens_per_second
+        if self.kind != "latency" and speed:
+            speed = 1 / (1 / speed + figures.prefill_seconds_per_token)
+        shares = [
+            1000 * figures.ttft / (self.ttft_ms or math.inf),
+            1000 * figures.tpot / (self.tpot_ms or math.inf),
+        ]
+        return Merit(speed / (figures.devices if self.per_device else 1), max(0.0, max(shares) - 1))
+
+    def __str__(self) -> str:
+        limits = [(name, ms) for name, ms in (("TTFT", self.ttft_ms), ("TPOT", self.tpot_ms)) if ms]
+        return ", ".join(
+            [self.kind + " per device" * self.per_device]
+            + [f"p{self.percentile:g} {name} at most {ms:g} ms" for name, ms in limits]
+            + [f"at most {self.max_devices} devices"] * (self.max_devices is not None)
+        )
