@@ -134,12 +134,13 @@ class DeviceFigures:
         return several / one if one and several else None
 
     @property
-    def free_rows(self) -> int | None:
+    def free_tokens(self) -> int | None:
+        """Drafted tokens that a verify checks at next to no cost: its free rows beyond the first."""
         free = None
         for rows in sorted(self.row_seconds):
             if (self.row_cost(rows) or 0) > FREE_ROW_COST:
                 break
-            free = rows
+            free = rows - 1
         return free
 
 

@@ -48,9 +48,10 @@ def bring_up(request: Request, announce: Announce) -> BringupRecord:
     checks = run_checks(Case(facts, request.level, request.expected_gpus, request.baseline))
     figures = outlook.planning_figures(facts)
     prospects = _prospects(request, facts.machine, figures)
+    status = overall_status(checks)
     return BringupRecord(
         format=FORMAT,
-        status=overall_status(checks),
+        status=status,
         verdict=verdict(checks, facts),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         command=request.command,
@@ -58,7 +59,7 @@ def bring_up(request: Request, announce: Announce) -> BringupRecord:
         seconds=time.monotonic() - began,
         checks=checks,
         outlook=prospects,
-        outlook_basis=outlook.basis(facts, figures),
+        outlook_basis=outlook.basis(facts, figures, status == "fail"),
         figures=figures,
         facts=facts,
     )

@@ -58,10 +58,12 @@ def prospect(name: str, plan: Plan, arguments: str) -> Prospect:
     )
 
 
-def basis(facts: Facts, figures: Figures) -> str:
+def basis(facts: Facts, figures: Figures, failed: bool) -> str:
     measured = figures.gpu_bandwidth if facts.machine.gpus else figures.cpu_bandwidth
     source = "the rates just measured" if measured else "stated rates, since none could be measured"
     return (
         f"Predicted for one stream from {source}, assuming that the target keeps "
         f"{percent(Demand.acceptance)} of drafted tokens. A search measures the real speed."
+        + " Put the failed checks right first."
+        * failed
     )

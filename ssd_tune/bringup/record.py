@@ -5,16 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
-from ssd_runtime.errors import InputError
 from ssd_tune.bringup.facts import Facts
 from ssd_tune.plan import Figures
-from ssd_tune.text_files import MIB, read_text
+from ssd_tune.records import read_versioned
 
 FORMAT = 1
 FILE_NAME = "bringup.json"
-MAX_BYTES = 16 * MIB
 
 Level = Literal["quick", "full"]
 Status = Literal["fail", "warn", "pass", "skipped"]
@@ -91,19 +89,4 @@ def read_record(path: Path) -> BringupRecord:
     """`path` is bringup.json or the folder that holds it."""
     path = path / FILE_NAME if path.is_dir() else path
     remedy = f"Give the {FILE_NAME} that `ssd-tune bringup` wrote on a good machine."
-    text = read_text(path, MAX_BYTES)
-    try:
-        document = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: this is not JSON ({error.msg}). {remedy}") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{path} is nested too deeply, or holds a huge number. {remedy}") from None
-    found = document.get("format") if isinstance(document, dict) else None
-    if isinstance(found, int | float) and found > FORMAT:
-        raise InputError(f"{path} has format {found}, but this release reads {FORMAT}. Upgrade ssd-tune.")
-    try:
-        return TypeAdapter(BringupRecord).validate_python(document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the top level"
-        raise InputError(f"{path} is no bring-up record ({where}: {first['msg']}). {remedy}") from None
+    return read_versioned(path, BringupRecord, FORMAT, "bring-up record", remedy)

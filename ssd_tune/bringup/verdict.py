@@ -1,4 +1,4 @@
-"""The checks in one sentence."""
+"""The checks in a sentence or two."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from ssd_tune.bringup.facts import Facts
 from ssd_tune.bringup.record import Check, Status
 from ssd_tune.report.wording import subjects
 
-_MOST_NAMED = 3
+_MOST_NAMED = 4
 
 
 def overall_status(checks: Sequence[Check]) -> Status:
@@ -19,11 +19,11 @@ def overall_status(checks: Sequence[Check]) -> Status:
 def verdict(checks: Sequence[Check], facts: Facts) -> str:
     counts = Counter(check.status for check in checks)
     if counts["fail"]:
-        sentence = f"Not healthy. Failed: {_named(checks, 'fail')}."
+        sentence = f"Not healthy: {counted(counts['fail'], 'check')} failed. {_named(checks, 'fail')}."
     elif counts["warn"]:
-        sentence = f"Usable, with {counted(counts['warn'], 'warning')}: {_named(checks, 'warn')}."
+        sentence = f"Usable, with {counted(counts['warn'], 'warning')}. {_named(checks, 'warn')}."
     elif counts["skipped"]:
-        sentence = f"Healthy: {counted(counts['pass'], 'check')} passed, and {counts['skipped']} skipped."
+        sentence = f"Healthy: {counted(counts['pass'], 'check')} passed, with {counts['skipped']} skipped."
     else:
         sentence = f"Healthy: all {counted(counts['pass'], 'check')} passed."
     return sentence + ("" if facts.machine.gpus else " No GPU is usable, so this report is about the CPU.")

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 from ssd_runtime.files import write_atomically
 from ssd_runtime.hardware.machine import Gpu
@@ -56,6 +57,9 @@ def bringup_page(record: BringupRecord) -> str:
         rows=_rows(record),
         slowest=_slowest(main),
         statuses=statuses,
+        throttled=_statuses(record, ("throttling",)),
+        narrowed=_statuses(record, ("pcie",)),
+        kernels=_kernels(record),
         topology=gpu_boxes(facts.machine, chip),
         pairs={link.gpus: link for link in facts.links if len(link.gpus) == 2},
         plots={
@@ -65,7 +69,7 @@ def bringup_page(record: BringupRecord) -> str:
             "flops": device_plots.matrix_throughput(
                 drawn, _statuses(record, ("matrix_throughput", "siblings"))
             ),
-            "rows": device_plots.row_cost(facts.devices),
+            "rows": device_plots.row_cost([*drawn, *facts.devices[:1]] if facts.machine.gpus else drawn),
         },
         free_row_cost=FREE_ROW_COST,
         link_names=LINK_NAMES,
@@ -82,21 +86,19 @@ def bringup_summary(record: BringupRecord) -> list[str]:
     for row in _problems(record):
         values = "; ".join(f"{who}: {value}" for who, value in row.values[:4])
         more = f"; and {len(row.values) - 4} more" * (len(row.values) > 4)
-        lines += [
-            f"  {row.status.upper()}  {row.title}. {values}{more}",
-            f"        Threshold: {row.threshold}",
-            f"        Remedy: {row.remedy}",
-        ]
+        lines.append(f"  {row.status.upper()}  {row.title}. {values}{more} (threshold: {row.threshold})")
+        lines.append(f"        {row.remedy}")
     if slowest := _slowest(_main_devices(record)):
         lines.append(
             f"Measured on {slowest.label}{', the slowest' * (len(facts.machine.gpus) > 1)}: "
             f"{bandwidth(slowest.bandwidth)}, {multiply_rate(slowest.flops)}, "
-            f"rows for about the price of one: {known(slowest.free_rows)}."
+            f"free tokens in a verify: {known(slowest.free_tokens)}."
         )
     lines.append("Predicted for one stream:")
     width = min(40, max((len(each.model) for each in record.outlook), default=0))
     lines += [f"  {each.model:<{width}}  {_expectation(each)}" for each in record.outlook]
-    lines += [f"Next: {each.command}" for each in record.outlook[:1]]
+    after = ", once the failures are put right" * (record.status == "fail")
+    lines += [f"Next{after}: {each.command}" for each in record.outlook[:1]]
     return [printable(line, 1000).replace("\n", " ") for line in lines]
 
 
@@ -127,12 +129,22 @@ def _statuses(record: BringupRecord, checks: Collection[str] | None = None) -> d
     }
 
 
+def _kernels(record: BringupRecord) -> dict[str, bool]:
+    """Each kernel, and whether it passed on every device."""
+    passed: dict[str, bool] = {}
+    for device in record.facts.devices:
+        for trial in device.kernels:
+            passed[trial.name] = passed.get(trial.name, True) and trial.passed
+    return passed
+
+
 def _rows(record: BringupRecord) -> list[Row]:
     rows = []
     for check in record.checks:
         groups: dict[tuple[Status, str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for each in check.findings:
-            groups[each.status, each.threshold, each.remedy][each.value].append(each.subject)
+        for each in sorted(check.findings, key=lambda finding: get_args(Status).index(finding.status)):
+            remedy = each.remedy if each.status in ("fail", "warn") else ""
+            groups[each.status, each.threshold, remedy][each.value].append(each.subject)
         for key, by_value in groups.items():
             labels = [label for group in by_value.values() for label in group]
             values = [(subjects(group), value) for value, group in by_value.items()]

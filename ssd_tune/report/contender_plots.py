@@ -1,5 +1,6 @@
 """The figures that compare a search's contenders."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from ssd_tune.report import figures
 from ssd_tune.report.wording import number, times
 from ssd_tune.search.evidence import ROLE_NAMES, Contender, Evidence, Result, Role
 
+NAMES: dict[Role, str] = {**ROLE_NAMES, "winner": "Tuned", "winner_default_tiles": "Tuned, default tiles"}
 _COLOURS: dict[Role, str] = {
     **{"ar": figures.GREY, "sd": figures.ORANGE, "ssd": figures.BLUE, "winner": figures.GREEN},
     **{"hand_set_ssd": "#8db4e6", "winner_default_tiles": "#8fcdb3"},
@@ -51,7 +53,10 @@ def engine_speed(bars: Sequence[Bar]) -> Markup | None:
             text += f", {number(speed.stream_tokens_per_second)} a stream"
         if gain and bar.contender.role != "ar":
             text += f"  ({times(gain.value)})"
-        return f"{bar.contender.label} on {bar.contender.placement}", speed.tokens_per_second, text
+        detail = f"{bar.contender.label} on {bar.contender.placement}"
+        if bar.contender.role != "winner":  # the others' names already give their mode
+            detail = re.sub(r"^(AR on|S?SD) ", "", detail)
+        return detail, speed.tokens_per_second, text
 
     return _bar_chart("Measured speed of each contender", bars, row, solid=True)
 
@@ -77,9 +82,8 @@ def _bar_chart(
             weight = "bold" if role == "winner" else "normal"
             fill = _COLOURS[role], 1.0 if solid else 0.3
             axes.barh(place, speed.value, 0.4, facecolor=fill, edgecolor=_COLOURS[role])
-            name = ROLE_NAMES[role] if role != "winner" else "Tuned"
-            title = f"{name}: {detail.removeprefix('AR on ')}"
-            axes.text(0, place - 0.29, figures.label(title, 62), fontweight=weight, fontsize=9)
+            title = f"{NAMES[role]}: {detail}"
+            axes.text(0, place - 0.31, figures.label(title, 62), fontweight=weight, fontsize=9)
             if speed.low is not None and speed.high is not None:
                 axes.plot([speed.low, speed.high], [place] * 2, "|-", color=figures.INK, lw=1, markersize=6)
             end = speed.high or speed.value, place
@@ -91,7 +95,7 @@ def _bar_chart(
         axes.spines["left"].set_visible(False)
         axes.grid(False)
 
-    return figures.draw(description, paint, height=0.55 + 0.44 * len(rows)) if rows else None
+    return figures.draw(description, paint, height=0.55 + 0.46 * len(rows)) if rows else None
 
 
 def latency_against_throughput(evidence: Evidence) -> Markup | None:
@@ -111,7 +115,7 @@ def latency_against_throughput(evidence: Evidence) -> Markup | None:
                 [y for _, y in points],
                 "o--" if ring else "o-",
                 color=_COLOURS[role],
-                label="Tuned" if ring else ROLE_NAMES[role],
+                label=NAMES[role],
                 markersize=10 if ring else 5,
                 markerfacecolor="none" if ring else _COLOURS[role],
             )

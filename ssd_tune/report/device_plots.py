@@ -67,7 +67,7 @@ def row_cost(devices: Sequence[DeviceFigures]) -> Markup | None:
         axes.set_xscale("log")
         axes.set_xticks(ticks, map(str, ticks))
         axes.xaxis.set_minor_locator(NullLocator())
-        axes.set(xlabel="rows in the pass", ylabel="time, in passes over one row", ylim=(0, _HIGHEST_COST))
+        axes.set(xlabel="rows in the pass", ylabel="time, relative to one row", ylim=(0, _HIGHEST_COST))
         axes.text(0.985, 0.04, "nearly free", transform=axes.transAxes, ha="right", color=figures.GREEN)
         figures.legend_above(axes)
 

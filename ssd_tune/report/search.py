@@ -11,7 +11,7 @@ from ssd_tune.report import contender_plots, figures, search_plots
 from ssd_tune.report.page import render
 from ssd_tune.report.topology import machine_in_brief, placed_on
 from ssd_tune.report.wording import duration, number, printable, times
-from ssd_tune.search.evidence import ROLE_NAMES, Agreement
+from ssd_tune.search.evidence import Agreement
 from ssd_tune.search.record import SearchRecord, TrialRecord
 
 FILE_NAME = "report.html"
@@ -60,7 +60,7 @@ def search_page(record: SearchRecord) -> str:
         machine=machine_in_brief(record.machine),
         winner=winner,
         failures=_failures_by_cause(record.trials),
-        role_names={**ROLE_NAMES, "winner": "Tuned", "winner_default_tiles": "Tuned, default tiles"},
+        role_names=contender_plots.NAMES,
         agreement=_AGREEMENT,
     )
 
@@ -72,7 +72,7 @@ def search_summary(record: SearchRecord) -> list[str]:
     for bar in contender_plots.headline_bars(evidence):
         contender, result = bar.contender, bar.result
         lines.append(
-            f"  {ROLE_NAMES[contender.role]:<13}{number(result.speed.tokens_per_second.value):>7} tok/s"
+            f"  {contender_plots.NAMES[contender.role]:<13}{number(result.speed.tokens_per_second.value):>7} tok/s"
             f"{times(result.speedup.value) if result.speedup else '':>8}"
             f"  {contender.label} on {contender.placement}"
         )

@@ -14,6 +14,8 @@ from ssd_tune.bringup.measure import devices, links, protocol, sensors
 from ssd_tune.plan.sheets import gpu_sheet
 from support import nvml
 
+_take_sample = sensors._sample
+
 
 @dataclass
 class Condition:
@@ -187,15 +189,16 @@ def inspect(monkeypatch, node, *, visible=None, host=None, **request):
 def install_scripted(monkeypatch, node, *, visible=None, host=None):
     install_machine(monkeypatch, node, visible=visible)
     nvml.install_host(monkeypatch, **{"features": ("avx2", "fma"), **(host or {})})
-    take_sample, measure_links = sensors._sample, links.measure_links
+    for condition in node.conditions.values():
+        condition.loaded, condition.sampled = False, threading.Event()
 
     def sample(handle):
-        reading = take_sample(handle)
+        reading = _take_sample(handle)
         node.conditions[handle].sampled.set()
         return reading
 
     def measure_with_labels(machine, measured, pace, announce):
-        return measure_links(machine, measured, pace, lambda text: setattr(node, "announced", text))
+        return links.measure_links(machine, measured, pace, lambda text: setattr(node, "announced", text))
 
     monkeypatch.setattr(sensors, "_sample", sample)
     monkeypatch.setattr(sensors, "_core_clocks", lambda cores: [(2900.0, 3500.0)])
@@ -205,6 +208,14 @@ def install_scripted(monkeypatch, node, *, visible=None, host=None):
     monkeypatch.setattr(links, "_time_socket", lambda worker, pace: {"latency": 11e-6, "bandwidth": 2.1e9})
     for module in (devices, links):
         monkeypatch.setattr(module, "WorkerProcess", lambda *a, **k: ScriptedWorker(node, *a, **k))
+
+
+def problems(record):
+    return {(check.name, each.subject, each.status) for check, each in record.findings("fail", "warn")}
+
+
+def findings_of(record, name):
+    return {each.subject: each for check in record.checks if check.name == name for each in check.findings}
 
 
 def sick_node():

@@ -6,38 +6,47 @@ from ssd_tune.bringup.checks.case import Case
 from ssd_tune.bringup.facts import UnderLoad
 from ssd_tune.bringup.measure.sensors import HARDWARE_SLOWDOWNS, POWER_CAP, THERMAL_CAP
 from ssd_tune.bringup.record import Finding, Status
-from ssd_tune.report.wording import UNKNOWN
+from ssd_tune.report.wording import UNKNOWN, whole
 
 LEAST_CLOCK, LEAST_MEMORY_CLOCK = 0.7, 0.9
 LEAST_CAPPED_CLOCK = 0.5
 """A healthy GPU meets its power cap in a dense multiply, and a processor's maximum is for one core."""
-THRESHOLD = (
-    f"no hardware slowdown; warn at a thermal cap, or below {LEAST_CLOCK:.0%} of the top clock "
-    f"({LEAST_CAPPED_CLOCK:.0%} at the power cap or on a CPU, {LEAST_MEMORY_CLOCK:.0%} for memory)"
-)
-REMEDY = (
+GPU_REMEDY = (
     "Check the fans, the airflow, the inlet temperature and the power cables. "
-    "Undo locked clocks with `nvidia-smi -i N -rgc` and `-rmc`; on a CPU, use the performance governor."
+    "Undo locked clocks with `nvidia-smi -i N -rgc` and `-rmc`."
 )
+CPU_REMEDY = "Check the cooling, and select the performance governor."
 
 
 def findings(case: Case) -> Iterator[Finding]:
     for device in case.facts.devices:
-        if device.load or device.gpu is not None:
-            load = device.load or UnderLoad()
-            yield Finding(device.label, _grade(load, device.gpu is None), _describe(load), THRESHOLD, REMEDY)
+        on_gpu, load = device.gpu is not None, device.load or UnderLoad()
+        if on_gpu or device.load:
+            least = (
+                LEAST_CLOCK
+                if on_gpu and POWER_CAP not in (load.throttle_reasons or ())
+                else LEAST_CAPPED_CLOCK
+            )
+            threshold = (
+                "no hardware slowdown; " * on_gpu + f"warn if hot, or below {least:.0%} of the top clock"
+            )
+            remedy = GPU_REMEDY if on_gpu else CPU_REMEDY
+            yield Finding(device.label, _grade(load, least), _describe(load), threshold, remedy)
 
 
-def _grade(load: UnderLoad, on_cpu: bool) -> Status:
-    def below(clock: float | None, top: float | None, least: float) -> bool:
-        return clock is not None and top is not None and clock < least * top
+def _below(clock: float | None, top: float | None, least: float) -> bool:
+    return clock is not None and top is not None and clock < least * top
 
+
+def _slow_memory(load: UnderLoad) -> bool:
+    return _below(load.memory_clock_mhz, load.max_memory_clock_mhz, LEAST_MEMORY_CLOCK)
+
+
+def _grade(load: UnderLoad, least: float) -> Status:
     reasons = load.throttle_reasons or ()
     if any(reason in HARDWARE_SLOWDOWNS for reason in reasons):
         return "fail"
-    least = LEAST_CAPPED_CLOCK if on_cpu or POWER_CAP in reasons else LEAST_CLOCK
-    slow_memory = below(load.memory_clock_mhz, load.max_memory_clock_mhz, LEAST_MEMORY_CLOCK)
-    if THERMAL_CAP in reasons or slow_memory or below(load.clock_mhz, load.max_clock_mhz, least):
+    if THERMAL_CAP in reasons or _slow_memory(load) or _below(load.clock_mhz, load.max_clock_mhz, least):
         return "warn"
     judged = load.throttle_reasons is not None or (load.clock_mhz and load.max_clock_mhz)
     return "pass" if judged else "skipped"
@@ -46,11 +55,10 @@ def _grade(load: UnderLoad, on_cpu: bool) -> Status:
 def _describe(load: UnderLoad) -> str:
     parts = list(load.throttle_reasons or ())
     if load.clock_mhz:
-        top = f" of {load.max_clock_mhz:,.0f} MHz" if load.max_clock_mhz else " MHz, maximum unknown"
-        parts.append(f"{load.clock_mhz:,.0f}{top}")
-    memory, top_memory = load.memory_clock_mhz, load.max_memory_clock_mhz
-    if memory and top_memory and memory < LEAST_MEMORY_CLOCK * top_memory:
-        parts.append(f"memory at {memory:,.0f} of {top_memory:,.0f} MHz")
+        parts.append(f"{whole(load.clock_mhz)} MHz of {whole(load.max_clock_mhz)}")
+    if _slow_memory(load):
+        clock, top = whole(load.memory_clock_mhz), whole(load.max_memory_clock_mhz)
+        parts.append(f"memory at {clock} MHz of {top} (below {LEAST_MEMORY_CLOCK:.0%})")
     if load.celsius is not None:
-        parts.append(f"{load.celsius:.0f} °C")
+        parts.append(whole(load.celsius, "°C"))
     return ", ".join(parts) or (UNKNOWN if load.throttle_reasons is None else "not throttled")

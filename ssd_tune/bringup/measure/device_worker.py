@@ -3,6 +3,8 @@
 import statistics
 import time
 
+import torch
+
 from ssd_kernels.backend import Backend
 from ssd_kernels.profiling import check_ops, multiply_rate, open_bench, read_bandwidth
 from ssd_kernels.profiling.timing import uncached_bytes
@@ -70,6 +72,7 @@ def _measure(link: Link, job: DeviceJob) -> None:
         from ssd_tune.selftest import run_selftest
 
         link.send_json(STAGE, "running the self-test")
+        torch.cuda.empty_cache()  # it runs in processes of its own
         results = run_selftest(device.name, on_result=lambda _: report())  # each one is a sign of life
         judged = [each for each in results if each.status in ("pass", "fail")]
         report(selftest=[Trial(f"{each.stage}: {each.name}", each.passed, each.detail) for each in judged])

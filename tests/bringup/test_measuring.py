@@ -1,0 +1,121 @@
+"""The real workers. Stand-in GPUs run on the CPU, so this is the code that a GPU would run."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from ssd_runtime.errors import EngineError
+from ssd_runtime.hardware.probe import probe_machine
+from ssd_runtime.workers.process import WorkerProcess
+from ssd_tune.bringup import inspection
+from ssd_tune.bringup.facts import DeviceFigures
+from ssd_tune.bringup.measure import devices, link_worker, links
+from ssd_tune.bringup.measure.protocol import LinkJob, Pace
+from support import nvml
+from support.bringup import HealthNvml, install_machine
+
+BRISK = Pace(timing=0.01, link_timing=0.01, cpu_load=0.05, gpu_load=0.05)
+
+
+def ignore(text):
+    pass
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The workers that a test starts. None may outlive it."""
+    workers = []
+
+    def start(*arguments, **options):
+        workers.append(WorkerProcess(*arguments, **options))
+        return workers[-1]
+
+    for module in (devices, links):
+        monkeypatch.setattr(module, "WorkerProcess", start)
+    yield workers
+    assert [worker.pid for worker in workers if psutil.pid_exists(worker.pid)] == []
+
+
+def stand_in(monkeypatch, gpus, **options):
+    install_machine(monkeypatch, nvml.h100_node(gpus, kind=HealthNvml), **options)
+    nvml.install_host(monkeypatch, cores=1, memory_gib=0.5, can_pin=False)
+    return probe_machine()
+
+
+def test_every_device_and_link_is_measured(monkeypatch, started):
+    stand_in(monkeypatch, 2, on_cpu=True)
+    facts = inspection.gather_facts("quick", BRISK, ignore)
+    assert [(each.label, each.error) for each in facts.devices] == [
+        ("CPU", None),
+        ("GPU 0", None),
+        ("GPU 1", None),
+    ]
+    for device in facts.devices:
+        assert min(device.bandwidth, device.flops, *(device.row_seconds[rows] for rows in (1, 4, 16))) > 0
+        assert {"linear bf16", "attention", "sample"} <= {each.name for each in device.kernels}
+        assert all(each.passed for each in device.kernels)
+    assert facts.devices[1].load.max_pcie_width == 16
+    labels = ["Target ↔ draft", "Host ↔ GPU 0", "Host ↔ GPU 1", "GPU 0 ↔ 1"]
+    assert [(each.label, each.error) for each in facts.links] == [(label, None) for label in labels]
+    assert all(each.latency > 0 and each.bandwidth > 0 for each in facts.links)
+    assert facts.links[-1].all_reduce > 0
+
+
+def test_with_no_gpu_the_socket_and_gloo_are_measured(monkeypatch, started):
+    socket, gloo = links.measure_links(stand_in(monkeypatch, 0), [], BRISK, ignore)
+    assert (socket.error, gloo.error) == (None, None)
+    assert min(socket.latency, socket.bandwidth, gloo.latency, gloo.bandwidth, gloo.all_reduce) > 0
+
+
+def test_a_gpu_that_cuda_cannot_open_is_a_finding(monkeypatch, started):
+    (gpu,) = devices.measure_gpus(stand_in(monkeypatch, 1), False, BRISK, ignore)
+    assert gpu.error.startswith("While opening the device: BackendUnavailable")
+    assert gpu.bandwidth is None
+
+
+@pytest.mark.parametrize(
+    ("blow", "message"), [(signal.SIGSTOP, "was silent for 0.2 s"), (signal.SIGKILL, "pid")]
+)
+def test_a_worker_that_hangs_or_dies_is_a_finding(monkeypatch, started, blow, message):
+    start = devices.WorkerProcess
+
+    def start_and_strike(*arguments, **options):
+        worker = start(*arguments, **options)
+        os.kill(worker.pid, blow)
+        return worker
+
+    for module in (devices, links):
+        monkeypatch.setattr(module, "WorkerProcess", start_and_strike)
+    machine, impatient = stand_in(monkeypatch, 1), Pace(patience=0.2)
+    (gpu,) = devices.measure_gpus(machine, False, impatient, ignore)
+    assert message in gpu.error
+    monkeypatch.setattr(links, "_time_socket", lambda worker, pace: {})
+    _, host = links.measure_links(machine, [DeviceFigures("GPU 0", "", 0)], impatient, ignore)
+    assert "GPU 0" in host.error
+
+
+def test_a_link_that_corrupts_data_is_caught(monkeypatch):
+    class Corrupting:
+        def __init__(self, *arguments):
+            pass
+
+        def all_reduce(self, part):
+            part.mul_(2)
+
+        def all_gather(self, parts, part):
+            parts[0], parts[1] = part, part + 1
+            parts[1, -1] += 1
+
+    monkeypatch.setattr(link_worker, "Collectives", Corrupting)
+    monkeypatch.setattr(link_worker, "open_file_store", lambda name: None)
+    with pytest.raises(EngineError, match="not the data that was sent"):
+        link_worker._time_group(LinkJob("cpu", 0, 2, "", 0.001, 10))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "free"), [({1: 8, 2: 8, 4: 10, 8: 11, 16: 9}, 3), ({1: 1, 2: 2}, 0), ({}, None)]
+)
+def test_free_tokens_end_at_the_first_dear_row_count(seconds, free):
+    assert DeviceFigures("CPU", "", row_seconds=seconds).free_tokens == free

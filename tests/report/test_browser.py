@@ -1,0 +1,79 @@
+"""A real Chromium opens both reports, with hostile text wherever a name, a path or an error goes."""
+
+from dataclasses import replace
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from ssd_runtime.errors import EngineError
+from ssd_tune.report.bringup import write_bringup_report
+from ssd_tune.report.search import write_report
+from support.bringup import inspect, sick_node
+from support.search_records import search_record
+
+# Its start is short enough to be shown whole inside a plot.
+MARKUP = "$x^$<b>&amp;"
+HOSTILE = (
+    f"{MARKUP}</text></svg></style></title>\"'><script>alert(1)</script>"
+    "<img src=missing.png onerror=alert(2)>"
+    f"{{{{ 7 * 7 }}}} `a` 模型\x1b[31m\x00{'w' * 150}"
+)
+
+
+@pytest.fixture(scope="module")
+def browser(system_program):
+    path = system_program("chromium")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    folder, node = tmp_path_factory.mktemp("reports"), sick_node()
+    node.gpus[0].name += f" {HOSTILE}"
+    node[2].error = node.link_speeds["GPU 6 ↔ 7"] = EngineError(HOSTILE)
+    with pytest.MonkeyPatch.context() as patch:
+        record = inspect(patch, node, host={"name": HOSTILE})
+    prospect = replace(record.outlook[0], model=HOSTILE, command=HOSTILE)
+    record = replace(
+        record, command=HOSTILE, outlook=(prospect,), facts=replace(record.facts, hostname=HOSTILE)
+    )
+    return {
+        "bringup": write_bringup_report(record, folder),
+        "search": write_report(search_record(HOSTILE), folder),
+    }
+
+
+@pytest.mark.parametrize(("name", "plots"), [("bringup", 3), ("search", 11)])
+def test_it_opens_offline_with_no_error_and_text_stays_text(browser, reports, name, plots):
+    page, events = browser.new_page(), []
+    for kind in ("console", "pageerror", "dialog", "request"):
+        page.on(kind, lambda event, kind=kind: events.append((kind, getattr(event, "url", event))))
+    page.goto(reports[name].as_uri())
+    assert page.locator("script, img, link[href^=http], svg b").count() == 0
+    assert page.locator("h1").inner_text().startswith(f"{MARKUP}</text></svg></style></title>")
+    assert page.title().count(MARKUP) == 1
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.locator("svg:visible").count() == plots
+    assert page.pdf().startswith(b"%PDF")
+    assert events == [("request", reports[name].as_uri())]
+    page.close()
+
+
+def test_a_dollar_sign_in_a_plot_is_no_formula(browser, reports):
+    page = browser.new_page()
+    page.goto(reports["search"].as_uri())
+    labels = page.get_by_role("img", name="Importance of each parameter").locator("text").all_text_contents()
+    assert sum(label.startswith(MARKUP) for label in labels) == 1
+    page.close()
+
+
+def test_the_first_screen_of_a_search_holds_the_verdict_the_bars_and_the_load_lines(browser, tmp_path):
+    page = browser.new_page(viewport={"width": 1280, "height": 720})
+    page.goto(write_report(search_record(), tmp_path).as_uri())
+    for text in ("SSD won on", "Hand-set SSD: K=7", "250  (4.55×)", "Speed per node", "Engine.from_config"):
+        box = page.get_by_text(text).first.bounding_box()
+        assert box["y"] + box["height"] < 720, text
+    page.close()

@@ -1,0 +1,95 @@
+"""What the search report shows, and `ssd-tune report`."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from ssd_tune.report import contender_plots, search_plots
+from ssd_tune.report.search import search_page, search_summary
+from ssd_tune.search.record import SearchRecord, write_record
+from support.search_records import search_record
+
+
+def labels(svg):
+    return re.findall(r">([^<>]+)</text>", svg)
+
+
+def bare_record(**changes):
+    """As a search leaves it when it is stopped at once."""
+    full = search_record(trials=0)
+    evidence = replace(full.evidence, contenders=(), confirmed=False)
+    given = full.created, full.command, full.target, (), False, full.machine, 600.0, evidence
+    return replace(SearchRecord(*given), **changes)
+
+
+def test_the_bars_give_each_contenders_speed_per_stream_and_per_node():
+    bars = contender_plots.headline_bars(search_record().evidence)
+    speeds = labels(contender_plots.engine_speed(bars))
+    assert {"55.0", "160  (2.91×)", "221  (4.02×)", "250  (4.55×)"} <= set(speeds)
+    assert "Tuned: SSD K=5 adaptive 24 on 4 GPUs + 1 GPU" in speeds
+    per_node = labels(contender_plots.node_speed(bars))
+    assert {"AR: 2 replicas", "110", "320", "Tuned: 1 replica", "221"} <= set(per_node)
+
+
+def test_a_throughput_search_is_shown_at_its_highest_concurrency():
+    evidence = replace(search_record().evidence, objective="throughput")
+    assert {bar.result.speed.concurrency for bar in contender_plots.headline_bars(evidence)} == {16}
+
+
+def test_a_wide_grid_is_thinned_but_keeps_its_best_point():
+    point = search_record().surface[-1]
+    points = [
+        replace(point, fan_out_budget=budget, predicted=10 + 67 * (budget == 2)) for budget in range(99)
+    ]
+    shown = labels(search_plots.surface(points))
+    assert ("77.0" in shown, len(shown) < 30) == (True, True)
+
+
+def test_a_huge_search_stays_under_2_mb():
+    record = search_record("é<" * 2000, trials=20_000, concurrency=(1, 2, 4, 8, 16, 32, 64), kernels=200)
+    page = search_page(record)
+    assert len(page.encode()) < 2_000_000
+    assert "1146 more causes in report.json" in page
+
+
+def test_a_search_that_was_stopped_at_once_still_has_a_report():
+    page = search_page(bare_record(interrupted=True))
+    assert "<svg" not in page
+    for text in ("The search was interrupted.", "Unconfirmed", "Nothing was measured.", "froze no config"):
+        assert text in page
+
+
+def test_a_config_of_random_weights_is_not_offered_for_serving():
+    page = search_page(bare_record(random_weights=True, config_path="my run/tuned.json"))
+    assert "ssd-tune bench &#39;config=my run/tuned.json&#39;" in page
+    assert ("Random weights" in page, "ssd-tune serve" in page) == (True, False)
+
+
+def test_the_summary_passes_no_control_code_to_the_terminal():
+    assert "\x1b" not in "".join(search_summary(search_record("\x1b[2J")))
+
+
+def test_the_command_rebuilds_the_same_page(cli, tmp_path):
+    record = search_record(concurrency=(1,))
+    write_record(record, tmp_path)
+    result = cli("report", tmp_path)
+    assert result.status == 0
+    assert result.out.startswith(record.evidence.verdict)
+    assert (tmp_path / "report.html").read_text() == search_page(record)
+
+
+def test_the_command_writes_elsewhere_and_prints_the_json_twin(cli, tmp_path):
+    path = write_record(bare_record(), tmp_path)
+    result = cli("report", path, f"out={tmp_path / 'copy'}", "json=true")
+    assert (result.json["format"], (tmp_path / "copy/report.html").exists()) == (1, True)
+
+
+@pytest.mark.parametrize("content", [None, "{", '{"format": 99}', '{"format": 1}'])
+def test_a_bad_record_is_refused_and_the_old_page_stays(cli, tmp_path, content):
+    (tmp_path / "report.html").write_text("old")
+    if content:
+        (tmp_path / "report.json").write_text(content)
+    result = cli("report", tmp_path)
+    assert (result.status, "report.json" in result.err) == (2, True)
+    assert (tmp_path / "report.html").read_text() == "old"
