@@ -59,8 +59,8 @@ def _rows(schema: Any, prefix: str = "", from_preset: bool = False) -> list[str]
 def _row(left: str, right: str) -> str:
     width = min(max(shutil.get_terminal_size((110, 24)).columns, 60), 120)
     lines = textwrap.wrap(right, width - _INDENT, break_on_hyphens=False)
-    if len(left) + 3 >= _INDENT:
-        lines.insert(0, "")
+    if len(left) + 4 > _INDENT:
+        return ("\n" + " " * _INDENT).join([f"  {left}", *lines])
     return (f"  {left:<{_INDENT - 2}}" + ("\n" + " " * _INDENT).join(lines)).rstrip()
 
 

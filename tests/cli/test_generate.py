@@ -67,7 +67,7 @@ def test_no_template_and_no_speculation(cli, config, engine):
 
 def test_an_edited_file_needs_a_waiver(cli, config, tmp_path):
     content = json.loads(config.read_text())
-    content["policy"][0]["draft_length"] = 3
+    content["capacity"]["max_batch"] = 2
     (tmp_path / "edited.json").write_text(json.dumps(content))
     words = "generate", tmp_path / "edited.json", "prompt=a", "max_tokens=2"
     assert cli(*words).status == 2

@@ -22,8 +22,9 @@ def _check_device(device: torch.device) -> None:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if device.type != "cuda" or (device.index or 0) >= count:
         raise BackendUnavailable(
-            f'The triton back end cannot use "{device}": torch {torch.__version__} sees {count} CUDA devices. '
-            "Check the driver, CUDA_VISIBLE_DEVICES and that torch is a CUDA build, or use the cpu back end."
+            f'The triton back end cannot use "{device}": torch {torch.__version__} sees {count} CUDA '
+            "devices. Check the driver, CUDA_VISIBLE_DEVICES and that torch is a CUDA build, or use the cpu "
+            "back end."
         )
     if INTERPRETED:
         raise BackendUnavailable("TRITON_INTERPRET is set, so kernels would not run on the GPU. Unset it.")

@@ -142,6 +142,7 @@ class TritonLayers(Backend):
             head_stride=cache.keys.stride(0), **slot_arguments(rows), **common,
             OPERAND=_TRITON_TYPES[operand_type(shape, self.numerics)], BLOCK_M=tile["block_m"],
             num_warps=tile["warps"], num_stages=tile["stages"],
+            maxnreg=255,  # or the assembler may spill to fit one more program
         )  # fmt: skip
         self.launcher.launch(
             attention.merge_splits, (count, cdiv(shape.heads, block_heads)),

@@ -67,11 +67,13 @@ class Specialisation:
 
 
 def specialise(launch: Launch, architecture: int) -> Specialisation:
-    """Binds the arguments with Triton's own launch code, so that types and alignment hints are the real ones."""
+    """Binds the arguments with Triton's own launch code, to get the real types and alignment hints."""
     kernel, target = launch.kernel, GPUTarget("cuda", architecture, 32)
     compiler = make_backend(target)
     arguments = {**launch.arguments, "debug": triton.knobs.runtime.debug}
-    bound, kinds, given = create_function_from_signature(kernel.signature, kernel.params, compiler)(**arguments)
+    bound, kinds, given = create_function_from_signature(kernel.signature, kernel.params, compiler)(
+        **arguments
+    )
     options, signature, constants, hints = kernel._pack_args(compiler, arguments, bound, kinds, given)
     key = (kernel.__name__, str(architecture), str(kinds), str(given))
     return Specialisation(key, ASTSource(kernel, signature, constants, hints), target, options.__dict__)

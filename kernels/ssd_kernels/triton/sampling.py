@@ -15,7 +15,7 @@ from ssd_kernels.triton.programs import draw, fork, rowwise
 from ssd_kernels.triton.programs import scores as scoring
 
 _CHUNK = 4096  # tokens for each program
-_SURVEY = {"BLOCK": 8192, "num_warps": 16}  # one program reads a whole row
+_SURVEY = {"BLOCK": 8192, "num_warps": 16, "maxnreg": 128}  # one program reads a whole row
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,11 @@ class _Chunks:
 
     @property
     def matrix(self) -> dict[str, object]:
-        return {"scores": self.scores, "vocabulary": self.scores.shape[1], "score_stride": self.scores.stride(0)}
+        return {
+            "scores": self.scores,
+            "vocabulary": self.scores.shape[1],
+            "score_stride": self.scores.stride(0),
+        }
 
     @property
     def arguments(self) -> dict[str, object]:

@@ -62,8 +62,8 @@ def default(shape: Shape, rows: int, numerics: Numerics) -> Tile:
     if wide:
         return {"block_m": 16, "block_n": 16, "splits": 16, "warps": 4, "stages": 1}
     # A verify's rows share each load in a tall tile. A draft's branches take turns in one, so keep it short.
-    block_m = 64 if numerics.deterministic and shape.head_dim <= 128 else 16
-    block_n = 64 if shape.head_dim <= 64 else 32
+    block_m = 32 if numerics.deterministic and shape.head_dim <= 128 else 16
+    block_n = 64 if shape.head_dim <= 128 else 32
     return {"block_m": block_m, "block_n": block_n, "splits": 16, "warps": 4, "stages": 3}
 
 

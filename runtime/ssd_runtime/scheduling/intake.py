@@ -88,7 +88,7 @@ class Intake:
         wanted = min(in_context, params.max_tokens or max(in_pool, 1))
         if wanted > in_pool:
             raise InputError(
-                f"A prompt of {prompt} tokens and an output of {wanted} can never fit the KV pool of {slots}. "
+                f"{prompt} prompt tokens and an output of {wanted} can never fit the KV pool of {slots}. "
                 "Shorten the prompt, lower max_tokens or raise kv_pages.",
                 "max_tokens" if in_pool > 0 else "prompt",
             )

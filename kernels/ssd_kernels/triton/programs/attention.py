@@ -15,7 +15,8 @@ _FLOOR = tl.constexpr(-1e30)  # below every score, yet finite, so that a block w
 def attend(
     queries, keys, values, sums, peaks, masses, scale, heads, kv_heads, splits, query_stride, head_stride,
     positions, tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
-    DIM: tl.constexpr, OPERAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    DIM: tl.constexpr, OPERAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     """One split of the keys, for BLOCK_M (row, head) pairs that share a request and a KV head.
 
@@ -59,7 +60,9 @@ def attend(
             fork = tl.where(shared, NEVER, owner_start)
             end = tl.where(shared, last, tl.where(owner_start >= 0, owner_start + offset, -1))
             page = tl.load(tables + request * pages + key // PAGE, mask=key < paged_end, other=0)
-            slot = tl.where(key < fork, page * PAGE + key % PAGE, scratch_slot + owner * scratch_stride + key - fork)
+            slot = tl.where(
+                key < fork, page * PAGE + key % PAGE, scratch_slot + owner * scratch_stride + key - fork
+            )
             place = kv_head.to(tl.int64) * head_stride + slot.to(tl.int64)[:, None] * DIM + d
             present = (key <= end)[:, None] & (d < DIM)
             k = tl.load(keys + place, mask=present, other=0.0)
@@ -83,8 +86,8 @@ def attend(
 
 @kernel
 def merge_splits(
-    sums, peaks, masses, out, positions, offset, heads, out_stride,
-    DIM: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_HEADS: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr,
+    sums, peaks, masses, out, positions, offset, heads, out_stride, DIM: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)

@@ -29,7 +29,9 @@ _ACCEPTED = tl.constexpr(2)
 def load_chunk(scores, stride, vocabulary, CHUNK: tl.constexpr):
     """This program's token ids, their scores, and its place in a [rows, chunks] array."""
     token = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    line = tl.load(scores + tl.program_id(0).to(tl.int64) * stride + token, mask=token < vocabulary, other=NOTHING)
+    line = tl.load(
+        scores + tl.program_id(0).to(tl.int64) * stride + token, mask=token < vocabulary, other=NOTHING
+    )
     return token, line, tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
 
 
@@ -60,7 +62,17 @@ def _probabilities(line, peaks, masses, CHUNKS: tl.constexpr):
 
 
 @kernel
-def softmax(scores, peaks, masses, out, vocabulary, score_stride, out_stride, CHUNK: tl.constexpr, CHUNKS: tl.constexpr):
+def softmax(
+    scores,
+    peaks,
+    masses,
+    out,
+    vocabulary,
+    score_stride,
+    out_stride,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+):
     token, line, _ = load_chunk(scores, score_stride, vocabulary, CHUNK)
     p = _probabilities(line, peaks, masses, CHUNKS)
     tl.debug_barrier()  # `out` may be `scores`
@@ -69,8 +81,8 @@ def softmax(scores, peaks, masses, out, vocabulary, score_stride, out_stride, CH
 
 @kernel
 def perturb(
-    scores, peaks, winners, settings, positions, width, offset, private, vocabulary, score_stride, settings_stride,
-    CHUNK: tl.constexpr,
+    scores, peaks, winners, settings, positions, width, offset, private, vocabulary, score_stride,
+    settings_stride, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """Adds the noise and finds each chunk's best token."""
     row = tl.program_id(0)
@@ -111,9 +123,13 @@ def reject(
         proposed = tl.load(q + row.to(tl.int64) * q_stride + token, mask=token < q_columns, other=0.0)
         if REWRITE:
             chunk = tl.arange(0, CHUNKS)
-            given = tl.load(verdicts + row * tl.num_programs(1) + chunk, mask=chunk < tl.num_programs(1), other=0)
+            given = tl.load(
+                verdicts + row * tl.num_programs(1) + chunk, mask=chunk < tl.num_programs(1), other=0
+            )
             stands = tl.max(given, 0) != _RESIDUAL
-            line = tl.where(stands, tl.where(token == drafted, 0.0, NOTHING), tl.log(tl.maximum(p - proposed, 0.0)))
+            line = tl.where(
+                stands, tl.where(token == drafted, 0.0, NOTHING), tl.log(tl.maximum(p - proposed, 0.0))
+            )
             tl.debug_barrier()
             tl.store(scores + row.to(tl.int64) * score_stride + token, line, mask=token < vocabulary)
         else:

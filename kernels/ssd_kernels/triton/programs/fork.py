@@ -30,7 +30,8 @@ def shortlist(
 @kernel
 def merge_lists(
     scores, tokens, counts, positions, listed_scores, listed_tokens, peaks, masses, guesses, guess_positions,
-    sharpness, width, offset, budget, chunks, vocabulary, score_stride, DEPTHS: tl.constexpr, CHUNKS: tl.constexpr,
+    sharpness, width, offset, budget, chunks, vocabulary, score_stride, DEPTHS: tl.constexpr,
+    CHUNKS: tl.constexpr,
 ):  # fmt: skip
     """Takes the best head of any list, `budget` times. Lists are laid out [depth, chunk]."""
     request = tl.program_id(0)
@@ -58,7 +59,9 @@ def merge_lists(
     name = depth[:, None] * CHUNKS + chunk[None, :]
     taken = tl.full((DEPTHS, CHUNKS), 0, tl.int32)
     for place in range(budget):
-        odds = tl.load(listed_scores + part * budget + taken, mask=lists & (quota > 0)[:, None], other=NOTHING)
+        odds = tl.load(
+            listed_scores + part * budget + taken, mask=lists & (quota > 0)[:, None], other=NOTHING
+        )
         if counts is None:
             odds = odds * sharpness + shift[:, None]
         best = tl.max(tl.max(odds, 1), 0)

@@ -29,9 +29,9 @@ def _finish(total, scale, bias, out, rows, columns, out_stride, GATED: tl.conste
 
 @kernel
 def linear(
-    x, weight, scale, bias, out, partials, arrivals, rows, inputs, columns, x_stride, out_stride, span, splits,
-    GATED: tl.constexpr, ACTIVATION: tl.constexpr, OPERAND: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    x, weight, scale, bias, out, partials, arrivals, rows, inputs, columns, x_stride, out_stride, span,
+    splits, GATED: tl.constexpr, ACTIVATION: tl.constexpr, OPERAND: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """One program sums `span` inputs for a block of rows and weight rows ("columns" of the result).
 
@@ -69,14 +69,17 @@ def linear(
             tl.store(counter, 0)
             total = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
             for split in range(splits):
-                total += tl.load(partials + split * plane + place, mask=inside, other=0.0, cache_modifier=".cg")
+                total += tl.load(
+                    partials + split * plane + place, mask=inside, other=0.0, cache_modifier=".cg"
+                )
     if last:
         _finish(total, scale, bias, out, rows, columns, out_stride, GATED)
 
 
 @kernel
 def epilogue(
-    sums, bias, out, rows, columns, out_stride, GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+    sums, bias, out, rows, columns, out_stride, GATED: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """Finishes a product that cuBLAS left in `sums`."""
     row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)

@@ -19,7 +19,8 @@ def embed(table, scale, tokens, out, first_token, table_rows, hidden, out_stride
 
 @kernel
 def add_rms_norm(
-    parts, residual, gain, out, part_count, first, eps, hidden, residual_stride, out_stride, BLOCK: tl.constexpr
+    parts, residual, gain, out, part_count, first, eps, hidden, residual_stride, out_stride,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     i = tl.arange(0, BLOCK)
@@ -37,9 +38,9 @@ def add_rms_norm(
 
 @kernel
 def rope_write(
-    qkv, rope, keys, values, query_gain, key_gain, eps, heads, kv_heads, qkv_stride, head_stride,
-    positions, tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
-    HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    qkv, rope, keys, values, query_gain, key_gain, eps, heads, kv_heads, qkv_stride, head_stride, positions,
+    tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr, HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
     """Heads are numbered as in `qkv`: queries, then keys, then values."""
     row = tl.program_id(0)
@@ -76,7 +77,10 @@ def rope_write(
         tl.store(source + HALF, convert(new_high, qkv.dtype.element_ty), mask=inside & is_query)
         kv_head = head - tl.where(is_value, heads + kv_heads, heads)
         place = kv_head.to(tl.int64) * head_stride + slot * (2 * HALF) + i
-        kept_low, kept_high = convert(new_low, keys.dtype.element_ty), convert(new_high, keys.dtype.element_ty)
+        kept_low, kept_high = (
+            convert(new_low, keys.dtype.element_ty),
+            convert(new_high, keys.dtype.element_ty),
+        )
         tl.store(keys + place, kept_low, mask=inside & ~is_query & ~is_value)
         tl.store(keys + place + HALF, kept_high, mask=inside & ~is_query & ~is_value)
         tl.store(values + place, kept_low, mask=inside & is_value)

@@ -26,7 +26,8 @@ _TEXT_BLOCK = tl.constexpr(1024)
 @kernel
 def adjust(
     logits, scores, tallies, history, settings, vocabulary, logit_stride, score_stride, settings_stride,
-    positions, tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr, CHUNK: tl.constexpr,
+    positions, tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
+    CHUNK: tl.constexpr,
 ):  # fmt: skip
     """Bans, penalties and temperature for one chunk of a row.
 
@@ -103,13 +104,17 @@ def _threshold(line, vocabulary, low, peak, wanted, BY_MASS: tl.constexpr, BLOCK
     high = peak
     while low < high:
         middle = 0.5 * low + 0.5 * high
-        weight, above, below = _survey(line, vocabulary, tl.where(middle > low, middle, high), peak, BY_MASS, BLOCK)
+        weight, above, below = _survey(
+            line, vocabulary, tl.where(middle > low, middle, high), peak, BY_MASS, BLOCK
+        )
         low, high = tl.where(weight >= wanted, above, low), tl.where(weight >= wanted, high, below)
     return low
 
 
 @kernel
-def truncate(scores, settings, positions, width, vocabulary, score_stride, settings_stride, BLOCK: tl.constexpr):
+def truncate(
+    scores, settings, positions, width, vocabulary, score_stride, settings_stride, BLOCK: tl.constexpr
+):
     """Min-p, top-k and top-p, in one program for each row. Greedy and unfiltered rows return at once."""
     row = tl.program_id(0)
     own = settings + (row // width) * settings_stride
@@ -133,7 +138,8 @@ def truncate(scores, settings, positions, width, vocabulary, score_stride, setti
 
 @kernel
 def damp_top(
-    scores, settings, positions, top, shift, width, vocabulary, score_stride, settings_stride, BLOCK: tl.constexpr
+    scores, settings, positions, top, shift, width, vocabulary, score_stride, settings_stride,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     own = settings + (row // width) * settings_stride

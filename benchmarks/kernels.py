@@ -1,0 +1,171 @@
+"""Times real passes on the cpu back end against the machine's limits. Needs a quiet machine; about a minute."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from benchmarks.prompts import smollm2
+from ssd_kernels.backend import Step
+from ssd_kernels.cpu import CpuBackend, create
+from ssd_kernels.cpu.instructions import supported_sets
+from ssd_kernels.profiling import multiply_rate, read_bandwidth
+from ssd_kernels.profiling.timing import time_step
+from ssd_kernels.settings import pack_settings
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.drafting.proposal import Query
+from ssd_runtime.drafting.sd import SdProposer
+from ssd_runtime.hardware.binding import bind
+from ssd_runtime.hardware.defaults import default_numerics
+from ssd_runtime.models.forward import Model
+from ssd_runtime.models.kv_cache import KVCache
+from ssd_runtime.models.tiling import Tiling
+from ssd_runtime.placement import Device, Placement
+from ssd_runtime.policy import Strategy
+from ssd_runtime.spec import Capacity, ModelSource
+from ssd_runtime.steps.inputs import StepInputs
+from ssd_runtime.steps.loading import load_model
+from ssd_runtime.steps.segment import Segment
+from ssd_runtime.timeline import Timeline
+
+_CAPACITY = Capacity(max_batch=32, max_context=4096, kv_pages=512)
+_MOST_ROWS = 512
+_CONTEXT = 128
+
+
+@dataclass(frozen=True)
+class Pass:
+    requests: int = 1
+    width: int = 1
+    context: int = _CONTEXT
+    """Positions that each request holds after the pass."""
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.width >= _CONTEXT
+
+    def segments(self) -> list[Segment]:
+        pages = -(-(self.context + 16) // _CAPACITY.page_size)
+        tables = [range(request * pages, (request + 1) * pages) for request in range(self.requests)]
+        tokens = range(100, 100 + self.width)
+        return [Segment(tokens, self.context - self.width, table, pack_settings()) for table in tables]
+
+
+PASSES = {
+    "rows": [Pass(width=width) for width in (1, 2, 4, 6, 8, 12, 16, 24)],
+    "batch": [Pass(), Pass(8), Pass(8, 4), Pass(32)],
+    "context": [Pass(), *(Pass(1, width, context) for context in (1000, 4000) for width in (1, 4))],
+    "prefill": [Pass(), Pass(1, 128, 128), Pass(1, 512, 512), Pass(1, 128, 4000)],
+}
+
+
+def open_model(source: ModelSource, device: Device, instructions: str) -> tuple[CpuBackend, Model]:
+    numerics = default_numerics("cpu", read_config(source).dtype)
+    if instructions != "avx512_bf16":
+        numerics = replace(numerics, activations="fp32")
+    backend = create(numerics, cores=device.cores, pin=device.pin, instructions=instructions)
+    loaded = load_model(source, backend, _CAPACITY)
+    cache = KVCache(backend, loaded.weights.shapes, _CAPACITY.kv_pages * _CAPACITY.page_size)
+    for layer in cache.layers:  # memory that was never written is all one page, and always in cache
+        layer.keys.fill_(0.01)
+        layer.values.fill_(0.01)
+    backend.claim_thread()
+    return backend, Model(loaded, cache, Tiling(backend, loaded.weights.shapes, {}), _MOST_ROWS, 32)
+
+
+def capture(model: Model, one: Pass) -> Step:
+    inputs = StepInputs(model.backend, _CAPACITY, one.requests, one.width)
+    inputs.fill(one.segments())
+
+    def run() -> None:
+        states = model.forward(inputs.tokens, inputs.rows)
+        model.logits(inputs.last(states) if one.is_prefill else states)
+
+    return model.backend.capture(run)
+
+
+def profile(backend: CpuBackend, step: Step) -> dict[str, float]:
+    with backend.timed_ops() as seconds:
+        total = time_step(backend, step)
+    return {**seconds, "total": total}
+
+
+def alternate(
+    measures: Sequence[Callable[[], Mapping[str, float]]], seconds: float
+) -> list[Mapping[str, float]]:
+    """Each measure's round of median total. They take turns for at least three rounds."""
+    rounds: list[list[Mapping[str, float]]] = []
+    deadline = time.monotonic() + seconds
+    while len(rounds) < 3 or time.monotonic() < deadline:
+        rounds.append([measure() for measure in measures])
+    return [sorted(own, key=lambda each: each["total"])[len(own) // 2] for own in zip(*rounds, strict=True)]
+
+
+def print_passes(
+    backend: CpuBackend, model: Model, source: ModelSource, passes: Sequence[Pass], seconds: float
+) -> None:
+    shapes = read_config(source).shapes(int8=source.int8)
+    steps = [capture(model, one) for one in passes]
+    before = read_bandwidth(backend)
+    results = alternate([partial(profile, backend, step) for step in steps], seconds)
+    bandwidth, peak = (before + read_bandwidth(backend)) / 2, multiply_rate(backend, shapes.head.format)
+    print(f"\nBandwidth {bandwidth / 1e9:.1f} GB/s; multiply rate {peak / 1e9:.0f} GFLOP/s.\n")
+    print(
+        "| Requests × rows | Context | ms | Over 1 row | Rows/s | Of bandwidth | Linear ms | Attention ms |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for one, spent in zip(passes, results, strict=True):
+        read = shapes.streamed_bytes + one.requests * one.context * shapes.kv_bytes_per_token(
+            backend.numerics.kv
+        )
+        total = spent["total"]
+        print(
+            f"| {one.requests} × {one.width} | {one.context} | {1e3 * total:.2f} "
+            f"| {total / results[0]['total']:.2f} | {one.requests * one.width / total:.1f} "
+            f"| {read / total / bandwidth:.0%} | {1e3 * spent['linear']:.2f} | {1e3 * spent['attention']:.2f} |"
+        )
+
+
+def print_draft_step(backend: CpuBackend, model: Model, length: int = 4) -> None:
+    """The proposer's whole call: filling its inputs, K passes with their sampling, and reading the tokens."""
+    proposer = SdProposer(model, Strategy("sd", draft_length=length), _CAPACITY, 1, Timeline())
+    queries = [Query(0, segment) for segment in Pass(width=2).segments()]
+
+    def propose() -> None:
+        proposer.propose(queries)
+
+    runs = [profile(backend, propose) for _ in range(21)]
+    outside = statistics.median(2 - sum(run.values()) / run["total"] for run in runs)
+    total = statistics.median(run["total"] for run in runs)
+    print(f"\nDrafting {length} tokens takes {1e3 * total:.2f} ms, {outside:.1%} of it outside kernels.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", default=smollm2("1.7B"))
+    parser.add_argument("--draft", default=smollm2("135M"), help="is quantised to int8")
+    parser.add_argument("--cores", type=int, default=2)
+    parser.add_argument("--instructions", choices=supported_sets(), default=next(iter(supported_sets())))
+    parser.add_argument("--only", nargs="+", choices=[*PASSES, "draft"], default=[*PASSES, "draft"])
+    parser.add_argument("--seconds", type=float, default=5, help="for each table")
+    arguments = parser.parse_args()
+    tables = [name for name in arguments.only if name in PASSES]
+    target, draft = ModelSource(arguments.target), ModelSource(arguments.draft, int8=True)
+    sources = [source for source, used in ((target, tables), (draft, "draft" in arguments.only)) if used]
+    device = bind(Placement(target_cores=arguments.cores)).ranks[0]
+    for source in sources:
+        backend, model = open_model(source, device, arguments.instructions)
+        print(
+            f"\n## {source.name}{' (int8)' * source.int8}, {arguments.cores} cores, {arguments.instructions}"
+        )
+        for name in ["rows"] if source is draft else tables:
+            print_passes(backend, model, source, PASSES[name], arguments.seconds)
+        if source is draft:
+            print_draft_step(backend, model)
+        backend.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""What the self-test finds."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Status = Literal["pass", "fail", "skip", "info"]
+
+
+class Finding(NamedTuple):
+    name: str
+    status: Status
+    detail: str
+
+
+def judge(name: str, passed: bool, detail: str) -> Finding:
+    return Finding(name, "pass" if passed else "fail", detail)
+
+
+@dataclass(frozen=True)
+class Result:
+    stage: str
+    name: str
+    status: Status
+    """`info` is a measurement, including a speed target that was missed."""
+    detail: str
+    seconds: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        return self.status != "fail"
+
+    def __str__(self) -> str:
+        return f"{self.status.upper():4}  {self.stage:7}  {self.name}: {self.detail}"
+
+
+def summary(results: Sequence[Result]) -> str:
+    counts = Counter(result.status for result in results)
+    return f"{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped."

@@ -1,0 +1,89 @@
+"""The device, types and model sizes that a self-test covers."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.numerics import Numerics
+from ssd_kernels.registry import open_backend
+from ssd_runtime.errors import InputError
+from ssd_runtime.placement import Binding, Device, Placement
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.spec import Capacity, EngineSpec, ModelSource
+
+CAPACITY = Capacity(max_batch=4, max_context=1024, kv_pages=256, page_size=16, prefill_chunk=128)
+
+
+@dataclass(frozen=True)
+class Scope:
+    device: str
+    numerics: Numerics
+    """For the models. The kernels are checked under `other_numerics` too."""
+    other_numerics: tuple[Numerics, ...]
+    small: ModelSource
+    """The model that is checked for equal bits and tokens."""
+    timed_target: ModelSource
+    timed_draft: ModelSource
+    search_seconds: int
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def cold_bytes(self) -> int | None:
+        """How much a timing reads in turn. The CPU's run only exercises the code, so it reads little."""
+        return None if self.on_gpu else 1 << 20
+
+    def open(self, *, deterministic: bool = True) -> Backend:
+        return open_backend(replace(self.numerics, deterministic=deterministic), self.device)
+
+    def spec(self, target: ModelSource, draft: ModelSource, strategy: Strategy) -> EngineSpec:
+        placement = Placement("gpu", draft="gpu") if self.on_gpu else Placement(draft="cpu", draft_cores=1)
+        return EngineSpec(target, draft, placement, self.numerics, Policy.always(strategy), CAPACITY)
+
+    @property
+    def binding(self) -> Binding:
+        """The draft worker shares the one device: slow, but every line of SSD runs."""
+        return Binding((Device(self.device),), Device(self.device))
+
+
+def llama(
+    name: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocabulary: int
+) -> ModelSource:
+    config = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "torch_dtype": "bfloat16",
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500000.0,
+        "tie_word_embeddings": False,
+        "eos_token_id": 0,
+    }
+    return ModelSource(f"selftest/{name}", weights="random", config_json=json.dumps(config))
+
+
+def scope_for(device: str) -> Scope:
+    if device == "cpu":
+        small, draft = llama("small", 2, 64, 128, 4, 2, 500), llama("draft", 1, 64, 128, 4, 2, 500)
+        return Scope(device, Numerics("cpu", "fp32", "bf16"), (), small, small, draft, search_seconds=20)
+    named = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", device)
+    if named is None:
+        raise InputError(f'The device must be "cuda:N" or "cpu", not {device!r}.', "device")
+    return Scope(
+        f"cuda:{int(named[1] or 0)}",
+        Numerics("triton", "bf16", "bf16"),
+        (Numerics("triton", "fp16", "fp16"), Numerics("triton", "fp32", "fp32")),
+        small=llama("small", 4, 2048, 5632, 16, 4, 151_936),
+        timed_target=llama("8B", 32, 4096, 14336, 32, 8, 128_256),
+        timed_draft=llama("1B", 16, 2048, 8192, 32, 8, 128_256),
+        search_seconds=100,
+    )

@@ -1,0 +1,4 @@
+"""One module for each stage, with `run(scope) -> Iterator[Finding]`."""
+
+TIMED_STAGES = ("speed", "search")
+STAGES = ("kernels", "bits", "replay", "modes", *TIMED_STAGES)

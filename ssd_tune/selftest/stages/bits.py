@@ -1,0 +1,82 @@
+"""A row's bits must not depend on the rows beside it, on where its keys lie, or on a free tile parameter."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.operands import Rows, Scratch
+from ssd_kernels.profiling import layer_cases
+from ssd_kernels.profiling.inputs import Inputs
+from ssd_kernels.tiles import LinearShape, Shape, Tile
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.models.forward import Model
+from ssd_tune.selftest.passes import MOST_ROWS, differing_bits, open_model
+from ssd_tune.selftest.result import Finding, judge
+from ssd_tune.selftest.scope import CAPACITY, Scope
+
+_LENGTH = 4 * MOST_ROWS + 2  # its last tokens cross a page and a block of keys
+_PAGES = -(-_LENGTH // CAPACITY.page_size)
+_ROW_COUNTS = (1, 2, 3, 8, 16, 17, 40, 64, 65, 128)
+
+
+def run(scope: Scope) -> Iterator[Finding]:
+    with closing(scope.open()) as backend:
+        yield from _logits(open_model(scope.small, backend))
+        shapes = read_config(scope.small).shapes()
+        for shape in (shapes.attention, shapes.down):
+            yield _tiles(backend, shape)
+
+
+def _logits(model: Model) -> Iterator[Finding]:
+    device, generator = model.backend.device, torch.Generator().manual_seed(0)
+    text = torch.randint(model.vocabulary, (_LENGTH,), generator=generator, dtype=torch.int32).to(device)
+    table = torch.randperm(_PAGES, generator=generator, dtype=torch.int32)[None].to(device)
+
+    def logits(positions: range, offset: int = 0, scratch: Scratch | None = None) -> Tensor:
+        starts = torch.tensor(positions, dtype=torch.int32, device=device)
+        rows = Rows(len(starts), starts, table, CAPACITY.page_size, offset, scratch)
+        return model.logits(model.forward(text[starts + offset], rows)).clone()
+
+    for end in range(2, _LENGTH + 1, MOST_ROWS):
+        expected = logits(range(max(0, end - MOST_ROWS), end))
+    for count in _ROW_COUNTS:
+        wrong = differing_bits(logits(range(_LENGTH - count, _LENGTH)), expected[-count:])
+        yield judge(f"logits of {count} rows against {MOST_ROWS}", not wrong, f"{wrong} values differ")
+
+    depths, scratch = 3, Scratch(_PAGES * CAPACITY.page_size, 3)
+    forks = range(_LENGTH - depths - 5, _LENGTH - depths + 1)
+    on_branches = [logits(forks, depth, scratch) for depth in range(depths)][-1]
+    wrong = differing_bits(on_branches, expected[-len(forks) :])
+    yield judge("logits on branches against pages", not wrong, f"{wrong} values differ")
+
+
+def _tiles(backend: Backend, shape: Shape) -> Finding:
+    def result(tile: Tile) -> Tensor:
+        inputs = Inputs(backend, backend.buffer_type, seed=0)
+        if not isinstance(shape, LinearShape):
+            return layer_cases.attention(inputs, shape, tile=tile)[0]
+        weight, out = (
+            backend.pack(shape, inputs.normal(shape.outputs, shape.inputs)),
+            inputs.matrix(rows, shape.outputs),
+        )
+        backend.linear(
+            inputs.buffer(rows, shape.inputs), weight, out, tile
+        )  # in fp32, which hides no last bit
+        return out
+
+    rows = 12
+    default, fixed = backend.default_tile(shape, rows), backend.order_parameters(shape)
+    changes = [
+        {name: value}
+        for name, values in backend.tile_choices(shape).items()
+        for value in sorted({min(values), max(values)} - {default[name]})
+        if name not in fixed and backend.tile_problem(shape, rows, {**default, name: value}) is None
+    ]
+    expected = result(default)
+    wrong = [change for change in changes if differing_bits(result({**default, **change}), expected)]
+    return judge(
+        f"{shape.key} under {len(changes)} other tiles", not wrong, f"bits change with {wrong or 'none'}"
+    )

@@ -1,0 +1,53 @@
+"""Every kernel against the reference: ragged operands with canaries, then a model's own shapes."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.profiling import Check, check_case, check_ops, open_bench, sampling_cases
+from ssd_kernels.registry import open_backend
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.models.config import ModelShapes
+from ssd_tune.selftest.result import Finding, judge
+from ssd_tune.selftest.scope import Scope
+
+_SAMPLING_TOLERANCE = 1e-4
+_SAMPLING_CASES = {
+    "process_logits": sampling_cases.process_logits,
+    "damp_top": sampling_cases.damp_top,
+    "softmax": sampling_cases.softmax,
+    "reject": sampling_cases.reject,
+    "sample": sampling_cases.sample,
+    "fork": sampling_cases.fork,
+}
+
+
+def run(scope: Scope) -> Iterator[Finding]:
+    config = read_config(scope.small)
+    for numerics in (scope.numerics, *scope.other_numerics):
+        with closing(open_backend(numerics, scope.device)) as backend:
+            for check in check_ops(backend):
+                yield _finding(f"{check.name}, {numerics.activations} activations", check)
+    with closing(scope.open(deterministic=False)) as backend:
+        for name, case in _SAMPLING_CASES.items():
+            error = check_case(backend, partial(case, vocabulary=config.vocabulary))
+            yield _finding(
+                f"{name} over {config.vocabulary:,} tokens", Check(name, error, _SAMPLING_TOLERANCE)
+            )
+        yield from _model_shapes(backend, config.shapes())
+
+
+def _model_shapes(backend: Backend, shapes: ModelShapes) -> Iterator[Finding]:
+    for shape in (shapes.attention, *shapes.linear_calls):
+        bench = open_bench(backend, shape, cold_bytes=1, context=1100)
+        worst = max((bench.check(rows) for rows in (1, 8, 40, 130)), key=lambda check: check.error)
+        yield _finding(f"{shape.key} at 1 to 130 rows", worst)
+        if 1 in backend.tile_choices(shape).get("cublas", ()):
+            yield _finding(
+                f"{shape.key} by cuBLAS", bench.check(8, {**backend.default_tile(shape, 8), "cublas": 1})
+            )
+
+
+def _finding(name: str, check: Check) -> Finding:
+    return judge(name, check.ok, f"error {check.error:.1e}, allowed {check.tolerance:.0e}")

@@ -1,0 +1,66 @@
+"""AR, SD and SSD must give the same tokens, alone and in a batch. The draft is the target in int8."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ssd_runtime import Engine, SamplingParams
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.spec import Options
+from ssd_tune.selftest.result import Finding, judge
+from ssd_tune.selftest.scope import Scope
+
+_PLAIN = SamplingParams(max_tokens=48, ignore_eos=True, temperature=0)
+_REQUESTS = (  # prompt length, settings
+    (16, _PLAIN),
+    (150, replace(_PLAIN, repetition_penalty=1.5, frequency_penalty=0.5)),
+    (1, replace(_PLAIN, temperature=0.7, seed=1)),
+    (61, replace(_PLAIN, temperature=1.0, top_k=40, top_p=0.9, seed=2)),
+)
+_STRATEGIES = {
+    "SD": Strategy("sd", 4),
+    "SSD": Strategy("ssd", 3, sharpness=30),  # random weights give flat probabilities
+    "SSD with the rejection rule": Strategy("ssd", 2, "geometric", acceptance="rejection", saguaro_c=0.5),
+}
+
+
+def run(scope: Scope) -> Iterator[Finding]:
+    chance, vocabulary = random.Random(0), read_config(scope.small).vocabulary
+    prompts = [[chance.randrange(vocabulary) for _ in range(length)] for length, _ in _REQUESTS]
+    params = [each for _, each in _REQUESTS]
+    spec = scope.spec(scope.small, replace(scope.small, int8=True), Strategy("ar"))
+    with Engine(spec, binding=scope.binding, options=Options(prefix_cache=False, draft_timeout=60)) as engine:
+        backend = engine.backend_name
+        yield judge("back end in use", backend == scope.numerics.backend, backend)
+        alone = [
+            engine.generate([prompt], each)[0].token_ids for prompt, each in zip(prompts, params, strict=True)
+        ]
+        together = [output.token_ids for output in engine.generate(prompts, params)]
+        yield judge("AR in a batch equals AR alone", together == alone, _agreement(together, alone))
+
+        for name, strategy in _STRATEGIES.items():
+            engine.reconfigure(Policy.always(strategy))
+            outputs = engine.generate(prompts, params)
+            # Under the rejection rule only greedy text is promised; sampled text has the same distribution.
+            promised = [
+                n for n, each in enumerate(params) if strategy.acceptance == "coupled" or not each.temperature
+            ]
+            found, expected = [outputs[n].token_ids for n in promised], [alone[n] for n in promised]
+            yield judge(f"{name} equals AR", found == expected, _agreement(found, expected))
+            drafted, accepted, hits = (
+                sum(getattr(output.stats, count) for output in outputs)
+                for count in ("drafted", "accepted", "cache_hits")
+            )
+            works = (
+                accepted > drafted / 3
+                and (hits > 0 or not strategy.branches)
+                and not engine.status().draft_restarts
+            )
+            yield judge(
+                f"{name} speculates", works, f"{accepted} of {drafted} tokens accepted, {hits} cache hits"
+            )
+
+
+def _agreement(found: list[tuple[int, ...]], expected: list[tuple[int, ...]]) -> str:
+    return f"{sum(a == b for a, b in zip(found, expected, strict=True))} of {len(expected)} outputs are equal"

@@ -1,0 +1,66 @@
+"""A step that was captured on padding must, on any later inputs, give the bits of running it afresh."""
+
+import random
+from collections.abc import Iterator
+from contextlib import closing
+
+import torch
+
+from ssd_kernels.settings import pack_settings
+from ssd_runtime.models.forward import Model
+from ssd_runtime.steps.inputs import StepInputs
+from ssd_runtime.steps.segment import Segment
+from ssd_tune.selftest.passes import differing_bits, open_model
+from ssd_tune.selftest.result import Finding, judge
+from ssd_tune.selftest.scope import CAPACITY, Scope
+
+_TURNS = 24  # also enough to meet a race between programs
+
+
+def run(scope: Scope) -> Iterator[Finding]:
+    with closing(scope.open()) as backend:
+        backend.claim_thread()
+        model = open_model(scope.small, backend)
+        # The smallest comes first, so that its graph must outlive the workspaces that it began with.
+        steps = [_Step(model, requests, width) for requests, width in ((1, 1), (4, 5), (1, 40))]
+        for step in steps:
+            wrong = sum(step.differences(turn) > 0 for turn in range(_TURNS))
+            name = f"{step.inputs.requests} x {step.inputs.width} rows, replay against eager"
+            yield judge(name, not wrong, f"{wrong} of {_TURNS} turns differ")
+
+
+class _Step:
+    def __init__(self, model: Model, requests: int, width: int) -> None:
+        self._model, self.inputs = model, StepInputs(model.backend, CAPACITY, requests, width)
+        self._tokens = model.backend.zeros((requests * width,), torch.int32)
+        self._replay = model.backend.capture(self._run)
+
+    def _run(self) -> None:
+        model, inputs = self._model, self.inputs
+        logits = model.logits(model.forward(inputs.tokens, inputs.rows))
+        self._scores = model.scores(logits, inputs.rows, inputs.settings)
+        model.backend.sample(self._scores, inputs.rows, inputs.settings, self._tokens)
+
+    def differences(self, turn: int) -> int:
+        chance, width = random.Random(turn), self.inputs.width
+        pages = CAPACITY.kv_pages // self.inputs.requests
+        settings = pack_settings(
+            temperature=turn % 2, top_p=0.9, top_k=50 * (turn % 3), repetition=1.1, seed=turn
+        )
+        self.inputs.fill(
+            [
+                Segment(
+                    [chance.randrange(self._model.vocabulary) for _ in range(width)],
+                    turn * width,
+                    range(request * pages, request * pages + CAPACITY.max_context // CAPACITY.page_size),
+                    settings,
+                )
+                for request in range(self.inputs.requests)
+            ]
+        )
+        self._replay()
+        replayed = self._scores.clone(), self._tokens.clone()
+        self._scores.fill_(torch.nan)
+        self._tokens.fill_(-1)
+        self._run()
+        return differing_bits(replayed[0], self._scores) + differing_bits(replayed[1], self._tokens)

@@ -1,0 +1,58 @@
+"""A short search on random weights, through the command line, on the tested device alone."""
+
+import io
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+
+from ssd_tune.selftest.result import Finding, judge
+from ssd_tune.selftest.scope import Scope
+
+_NAME = "search on random weights"
+_NEEDS = ("hydra", "optuna", "pydantic", "scipy", "matplotlib", "jinja2", "rich", "pynvml")
+
+
+def run(scope: Scope) -> Iterator[Finding]:
+    if missing := [name for name in _NEEDS if find_spec(name) is None]:
+        yield Finding(_NAME, "skip", f"needs {', '.join(missing)}: install ssd-tune with its dependencies")
+        return
+    from ssd_runtime.frozen import read_frozen
+    from ssd_tune.cli.main import main
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = _visible_name(scope)  # this process is the stage's own
+    with tempfile.TemporaryDirectory(prefix="ssd-selftest-") as folder:
+        preset, out = Path(folder, "model.yaml"), Path(folder, "out")
+        preset.write_text(json.dumps(_preset(scope)))
+        words = ["search", f"model={preset}", "space=quick", f"budget={scope.search_seconds}s", f"out={out}"]
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as said:
+            status = main([*words, "workload.max_tokens=32", f"cache_dir={Path(folder, 'cache')}"])
+        if status:
+            yield judge(_NAME, False, f"status {status}: " + "\n".join(said.getvalue().splitlines()[-12:]))
+            return
+        spec = read_frozen(out / "tuned.json").spec
+        right = spec.numerics.backend == scope.numerics.backend
+        yield judge(
+            _NAME, right, f"froze {'/'.join(spec.policy.modes)} on {spec.placement}, {spec.numerics.backend}"
+        )
+
+
+def _visible_name(scope: Scope) -> str:
+    if not scope.on_gpu:
+        return ""
+    index, visible = scope.device.partition(":")[2], os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[int(index)] if visible else index
+
+
+def _preset(scope: Scope) -> dict[str, object]:
+    target = json.loads(scope.small.config_json or "")
+    dimensions = {"selftest/target": target, "selftest/draft": target | {"num_hidden_layers": 1}}
+    return {
+        "target": "selftest/target",
+        "draft": "selftest/draft",
+        "weights": "random",
+        "dimensions": dimensions,
+    }

@@ -1,0 +1,141 @@
+"""Each step's and each kernel's share of the memory bandwidth measured here, with default tiles."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.profiling import open_bench, read_bandwidth
+from ssd_kernels.profiling.timing import time_step
+from ssd_kernels.settings import pack_settings
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.drafting.local import LocalDraft, load_draft
+from ssd_runtime.drafting.proposal import Query
+from ssd_runtime.policy import Strategy
+from ssd_runtime.spec import EngineSpec, ModelSource, Options
+from ssd_runtime.steps.segment import Segment
+from ssd_runtime.steps.target import TargetRunner
+from ssd_runtime.timeline import Timeline
+from ssd_tune.selftest.result import Finding
+from ssd_tune.selftest.scope import CAPACITY, Scope
+
+_CONTEXT = 512
+_SSD = Strategy("ssd", draft_length=7, fan_out_budget=24)
+_AR_SHARE, _VERIFY_RATIO = 0.8, 1.1  # the targets for an H100 at 8B shapes
+_HEADROOM = 6 << 30  # for the draft, the KV pools and the graphs
+
+
+def run(scope: Scope) -> Iterator[Finding]:
+    with closing(scope.open()) as backend:
+        bandwidth = read_bandwidth(backend, nbytes=scope.cold_bytes)
+        name = torch.cuda.get_device_name(scope.device) if scope.on_gpu else "one core, from cache"
+        yield Finding("read bandwidth", "info", f"{bandwidth / 1e9:.0f} GB/s on {name}")
+        yield from _kernels(scope, backend, bandwidth)
+    spec = scope.spec(_fitted(scope), scope.timed_draft, _SSD)
+    spec = replace(spec, capacity=replace(CAPACITY, max_batch=1))
+    judged = "H100" in name and spec.target == scope.timed_target
+    yield from _target_steps(scope, spec, bandwidth, judged)
+    yield from _draft_steps(scope, spec, bandwidth)
+
+
+def _kernels(scope: Scope, backend: Backend, bandwidth: float) -> Iterator[Finding]:
+    shapes = read_config(scope.timed_target).shapes()
+    for shape in (*shapes.linear_calls, shapes.attention):
+        bench = open_bench(backend, shape, cold_bytes=scope.cold_bytes, context=_CONTEXT)
+        one, eight = bench.seconds(1), bench.seconds(8)
+        share = bench.nbytes / one / bandwidth
+        yield Finding(
+            shape.key, "info", f"{one * 1e6:.1f} µs, {share:.0%} of bandwidth; 8 rows take {eight / one:.2f}x"
+        )
+
+
+def _fitted(scope: Scope) -> ModelSource:
+    """The timed target, with as many of its layers as the free memory holds."""
+    if not scope.on_gpu:
+        return scope.timed_target
+    torch.cuda.empty_cache()
+    shapes, free = read_config(scope.timed_target).shapes(), torch.cuda.mem_get_info(scope.device)[0]
+    fitting = (
+        n for n in range(shapes.layers, 1, -1) if replace(shapes, layers=n).weight_bytes + _HEADROOM < free
+    )
+    layers = next(fitting, 1)
+    if layers == shapes.layers:
+        return scope.timed_target
+    config = json.loads(scope.timed_target.config_json or "") | {"num_hidden_layers": layers}
+    return ModelSource(
+        f"{scope.timed_target.name}-{layers}-layers", weights="random", config_json=json.dumps(config)
+    )
+
+
+def _segment(start: int, count: int) -> Segment:
+    table = range(CAPACITY.max_context // CAPACITY.page_size)
+    return Segment(
+        [1 + position % 400 for position in range(start, start + count)], start, table, pack_settings()
+    )
+
+
+def _fill_context(prefill: Callable[[Segment], object]) -> None:
+    for start in range(0, _CONTEXT, CAPACITY.prefill_chunk):
+        prefill(_segment(start, CAPACITY.prefill_chunk))
+
+
+def _medians(backend: Backend, *steps: Callable[[], object]) -> list[float]:
+    """By the wall clock, with each step's copies to and from the device. The steps take turns."""
+
+    def once(step: Callable[[], object]) -> None:
+        step()
+
+    turns = [[time_step(backend, partial(once, step)) for step in steps] for _ in range(31)]
+    return [statistics.median(seconds) for seconds in zip(*turns, strict=True)]
+
+
+def _pass_bytes(source: ModelSource, scope: Scope) -> int:
+    shapes = read_config(source).shapes()
+    return shapes.streamed_bytes + _CONTEXT * shapes.kv_bytes_per_token(scope.numerics.kv)
+
+
+def _timing(name: str, seconds: float, nbytes: int, bandwidth: float) -> Finding:
+    return Finding(name, "info", f"{seconds * 1e3:.2f} ms, {nbytes / seconds / bandwidth:.0%} of bandwidth")
+
+
+def _target_steps(scope: Scope, spec: EngineSpec, bandwidth: float, judged: bool) -> Iterator[Finding]:
+    target, nbytes = TargetRunner(spec, scope.binding.ranks[0], Options()), _pass_bytes(spec.target, scope)
+    with closing(target.backend):
+        _fill_context(target.prefill)
+        one, eight, chunk = _medians(
+            target.backend,
+            partial(target.verify, [_segment(_CONTEXT, 1)], Strategy("ar"), {}),
+            partial(target.verify, [_segment(_CONTEXT, 8)], _SSD, {}),
+            partial(target.prefill, _segment(_CONTEXT, CAPACITY.prefill_chunk)),
+        )
+    for step, seconds in (("AR step", one), ("verify of 8 rows", eight), ("prefill of 128 rows", chunk)):
+        yield _timing(f"{spec.target.name} {step}", seconds, nbytes, bandwidth)
+    share = nbytes / one / bandwidth
+    for name, met, value in (
+        (f"AR at {_AR_SHARE:.0%} of bandwidth", share >= _AR_SHARE, f"{share:.1%}"),
+        (f"8 rows at most {_VERIFY_RATIO}x one row", eight <= _VERIFY_RATIO * one, f"{eight / one:.3f}x"),
+    ):
+        verdict = ("met" if met else "MISSED") if judged else "it applies to 8B shapes on an H100 only"
+        yield Finding(f"target: {name}", "pass" if met and judged else "info", f"{value}; {verdict}")
+
+
+def _draft_steps(scope: Scope, spec: EngineSpec, bandwidth: float) -> Iterator[Finding]:
+    with closing(scope.open(deterministic=False)) as backend:
+        draft, queries = (
+            LocalDraft(load_draft(spec, backend), spec, Timeline()),
+            [Query(0, _segment(_CONTEXT, 1))],
+        )
+        _fill_context(draft.prefill)
+        proposer = draft.proposers[_SSD]
+        sent = proposer.propose(queries)
+        chain, branches = _medians(
+            backend, partial(proposer.propose, queries), partial(proposer.look_ahead, queries, sent)
+        )
+    name, nbytes, length = scope.timed_draft.name, _pass_bytes(scope.timed_draft, scope), _SSD.draft_length
+    yield _timing(f"{name} chain of {length} tokens", chain, length * nbytes, bandwidth)
+    yield _timing(f"{name} round of {_SSD.branches} branches", branches, (length + 1) * nbytes, bandwidth)

@@ -1,0 +1,107 @@
+"""RoPE and attention: true to the reference, and the same bits wherever a key lies."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from ssd_kernels.operands import LayerCache, Rows, Scratch
+from ssd_kernels.profiling import check_case, layer_cases
+from ssd_kernels.profiling.inputs import Inputs
+from ssd_kernels.tiles import AttentionShape
+from support.cpu_backends import cpu_backend, every_instruction_set
+
+every_kv_type = pytest.mark.parametrize("kv", ["fp32", "bf16", "fp16"])
+SHAPES = [AttentionShape(*sizes) for sizes in ((1, 1, 2), (4, 4, 64), (7, 1, 22), (6, 2, 80), (16, 2, 128))]
+
+
+def attend(backend, shape, queries, rows, cache, tile=None):
+    out = torch.full_like(queries, torch.nan)
+    backend.attention(shape, queries, rows, cache, out, tile or backend.default_tile(shape, len(queries)))
+    return out
+
+
+@every_instruction_set
+@every_kv_type
+def test_attention_matches_the_reference(instructions, kv):
+    backend = cpu_backend(instructions, kv=kv)
+    layouts = [
+        {},
+        {"positions": [[0], [15], [-1], [16], [63], [64], [600]]},
+        {"positions": [[*range(50, 69), -1]], "page_size": 7},
+        {"positions": [[3, 4]], "page_size": 1, "offset": 3},
+        {"positions": [[-1, -1]]},
+        {"positions": [[0, 63, -1, 60, 64], [5, 5, 6, 8, 7]], "page_size": 2, "offset": 4, "branches": True},
+        {"positions": [[0, 0]], "offset": 70, "branches": True},
+    ]
+    for shape, layout in itertools.product(SHAPES, layouts):
+        assert check_case(backend, partial(layer_cases.attention, shape=shape, **layout)) < 5e-6, (
+            shape,
+            layout,
+        )
+
+
+@every_instruction_set
+@every_kv_type
+def test_rope_matches_the_reference(instructions, kv):
+    backend, last_place = cpu_backend(instructions, kv=kv), {"fp32": 1e-6, "bf16": 2**-7, "fp16": 2**-10}[kv]
+    for shape, norm, branches in itertools.product(SHAPES, (False, True), (False, True)):
+        case = partial(layer_cases.rope_write, shape=shape, norm=norm, branches=branches)
+        assert check_case(backend, case) < last_place, shape
+
+
+@every_instruction_set
+@every_kv_type
+@pytest.mark.parametrize("shape", SHAPES[1:4], ids=lambda shape: shape.key)
+def test_bits_depend_on_neither_rows_nor_tile_nor_threads(instructions, kv, shape):
+    alone, team = (cpu_backend(instructions, kv=kv, threads=n) for n in (1, 4))
+    inputs = Inputs(team, torch.float32, seed=0)
+    rows, slots = inputs.rows([list(range(110, 140))], 16)
+    cache, queries = (
+        layer_cases.random_cache(inputs, shape, slots),
+        inputs.normal(30, shape.heads * shape.head_dim),
+    )
+    singles = [replace(rows, width=1, positions=position[None]) for position in rows.positions]
+    expected = torch.cat(
+        [attend(alone, shape, q[None], row, cache) for q, row in zip(queries, singles, strict=True)]
+    )
+    batch = replace(rows, width=3, tables=rows.tables.repeat(10, 1))
+    assert torch.equal(attend(team, shape, queries, batch, cache), expected)
+    default = team.default_tile(shape, 30)
+    for name, values in team.tile_choices(shape).items():
+        for value in values:
+            assert torch.equal(attend(team, shape, queries, rows, cache, {**default, name: value}), expected)
+
+
+@every_instruction_set
+@every_kv_type
+@pytest.mark.parametrize("offset", [0, 3, 17])
+def test_a_branch_has_the_bits_of_the_same_keys_in_pages(instructions, kv, offset):
+    backend, shape, forks = (
+        cpu_backend(instructions, kv=kv),
+        AttentionShape(6, 2, 64),
+        [61, 62, 64, 0, 65, 61],
+    )
+    inputs, table = Inputs(backend, torch.float32, seed=1), torch.arange(8, dtype=torch.int32)[None]
+    cache, queries = layer_cases.random_cache(inputs, shape, 128 + 6 * 20), inputs.normal(6, 384)
+    branches = Rows(6, torch.tensor(forks, dtype=torch.int32), table, 16, offset, Scratch(128, 20))
+    together = attend(backend, shape, queries, branches, cache)
+    for row, fork in enumerate(forks):
+        paged = LayerCache(cache.keys.clone(), cache.values.clone())
+        for part in (paged.keys, paged.values):
+            part[:, fork : fork + offset + 1] = part[:, 128 + 20 * row :][:, : offset + 1]
+        plain = Rows(1, torch.tensor([fork + offset], dtype=torch.int32), table, 16)
+        assert torch.equal(attend(backend, shape, queries[row, None], plain, paged)[0], together[row])
+
+
+@every_instruction_set
+def test_slots_and_pages_that_no_row_sees_are_never_read(instructions):
+    backend, shape = cpu_backend(instructions), AttentionShape(2, 1, 64)
+    keys, values = torch.randn(2, 1, 32, 64)
+    keys[:, 19:], values[:, 19:] = torch.nan, torch.nan
+    tables = torch.tensor([[0, 1, 2**30], [2**30] * 3], dtype=torch.int32)
+    rows = Rows(2, torch.tensor([17, 18, -1, -1], dtype=torch.int32), tables, 16)
+    out = attend(backend, shape, 100 * torch.randn(4, 128), rows, LayerCache(keys, values))
+    assert out.isfinite().all() and out[:2].all() and not out[2:].any()

@@ -1,0 +1,9 @@
+import pytest
+
+from ssd_tune.search.study import quiet_optuna
+
+
+@pytest.fixture(autouse=True)
+def _quiet_optuna():
+    with quiet_optuna():
+        yield

@@ -1,0 +1,191 @@
+"""`ssd-tune search` from end to end, on tiny models. No test here judges a speed."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from ssd_runtime import Engine, InputError, SamplingParams
+from ssd_runtime.frozen import read_frozen
+from ssd_tune.search import search
+from ssd_tune.search.record import read_record
+from ssd_tune.search.worker_rig import WorkerRig
+
+SECRET = "the merger closes on Friday"
+
+
+@pytest.fixture(scope="module")
+def words(tiny_target, tiny_draft, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("search")
+    (folder / "prompts.txt").write_text("".join(f"Note {n}: {SECRET}\n" for n in range(12)))
+    return [
+        *(
+            f"model.target={tiny_target}",
+            f"model.draft={tiny_draft}",
+            f"workload.path={folder / 'prompts.txt'}",
+        ),
+        *("workload.max_tokens=16", "max_batch=2", f"cache_dir={folder / 'cache'}", "trial_timeout=120"),
+    ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _an_idle_machine():
+    """Other tests may be running, which a search would rightly call a disturbance."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(WorkerRig, "_watch", lambda rig, site: lambda: None)
+        yield
+
+
+@pytest.fixture(scope="module")
+def searched(cli, words, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    result = cli("search", *words, "workload.concurrency=[1,2]", "budget=12s", f"out={out}")
+    assert result.status == 0, result.err
+    return result, out
+
+
+def test_the_table_and_the_files(searched):
+    result, out = searched
+    record = read_record(out)
+    for text in (
+        "AR",
+        "Best SD",
+        "Winner, default tiles",
+        "per device",
+        "Concurrency 2",
+        record.evidence.verdict,
+    ):
+        assert text in result.out
+    assert ("not measured" in result.out) == (record.vllm_flags is not None)
+    assert record.evidence.confirmed and {each.outputs for each in record.evidence.contenders} == {"equal"}
+    assert all(each.speedup.value >= 1 for each in record.evidence.contender("winner").results)
+    assert record.trace.tokens and record.surface and record.timeline.spans
+    assert {trial.concurrency for trial in record.trials} == {1, 2}
+    files = [path for path in out.rglob("*") if path.is_file()]
+    assert {"tuned.json", "report.html", "report.json", "study.log"} <= {path.name for path in files}
+    assert not any(SECRET.encode() in path.read_bytes() for path in files)
+
+
+def test_the_frozen_file_is_the_winner_and_decodes_ars_text(searched, tiny_target):
+    _, out = searched
+    winner, config = read_record(out).evidence.contender("winner"), read_frozen(out / "tuned.json")
+    params = SamplingParams(max_tokens=24, temperature=0)
+    with (
+        Engine.from_config(out / "tuned.json") as tuned,
+        Engine.from_models(tiny_target, tiles=config.tiles) as plain,
+    ):
+        assert (tuned.spec.policy, tuned.spec.placement) == (winner.policy, winner.placement)
+        assert tuned.generate("Hello", params)[0].token_ids == plain.generate("Hello", params)[0].token_ids
+    assert config.baselines["sd"].policy == read_record(out).evidence.contender("sd").policy.entries
+
+
+def test_retuning_starts_from_the_old_file_and_unmet_limits_exit_1_and_keep_it(
+    searched, cli, words, tmp_path
+):
+    old = (searched[1] / "tuned.json").read_bytes()
+    (tmp_path / "tuned.json").write_bytes(old)
+    limits = "objective=goodput", "objective.ttft_ms=0.0001", "space.mode=sd", "json=true"
+    result = cli(
+        "search", *words[2:], f"from={tmp_path / 'tuned.json'}", *limits, "budget=7s", f"out={tmp_path}"
+    )
+    assert result.status == 1 and result.json["evidence"]["verdict"].startswith("Nothing meets the limits")
+    assert (tmp_path / "tuned.json").read_bytes() == old
+    assert result.json["config_path"] == str(tmp_path / "nearest" / "tuned.json")
+    hinted = read_record(searched[1]).evidence.contender("sd").policy.at(1)
+    assert hinted in [trial.strategy for trial in read_record(tmp_path).trials]
+
+
+def test_random_weights_time_the_steps_and_cannot_be_served(words, tmp_path):
+    lines = []
+    record = search(
+        [
+            *words,
+            "model.weights=random",
+            "space.mode=sd",
+            "space.draft_placement=shared",
+            "space.tiles=default",
+        ],
+        space="quick",
+        budget=6,
+        out=tmp_path,
+        progress=lambda text, share: lines.append(text),
+    )
+    assert "acceptance is assumed" in record.evidence.verdict and record.trace is None
+    assert any("best" in line and "tok/s" in line for line in lines)
+    assert read_frozen(record.config_path).models.random and not record.evidence.confirmed
+    assert "model.weights=random" in record.command and "budget=6" in record.command
+
+
+def observations(out):
+    journal = out / "study.log"
+    return journal.read_text().count('"observation"') if journal.exists() else 0
+
+
+def interrupt(words, out, number, trials):
+    """Signals a search once its journal holds this many trials, and waits for its workers to go."""
+    space = "space=quick", "space.draft_placement=shared", "space.tiles=default"
+    command = [
+        sys.executable,
+        "-m",
+        "ssd_tune",
+        "search",
+        *words,
+        *space,
+        "budget=1h",
+        f"out={out}",
+        "json=true",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            while observations(out) < trials:
+                assert process.poll() is None
+                time.sleep(0.005)
+            workers = psutil.Process(process.pid).children(recursive=True)
+            process.send_signal(number)
+            printed = process.communicate(timeout=120)[0]
+        finally:
+            process.kill()
+    deadline = time.monotonic() + 60
+    while any(each.is_running() and each.status() != "zombie" for each in workers):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return process.returncode, printed
+
+
+def test_kill_9_then_the_same_command_resumes_and_sigterm_freezes_the_best_so_far(words, tmp_path, caplog):
+    assert interrupt(words, tmp_path, signal.SIGKILL, trials=3) == (-9, "")
+    assert not (tmp_path / "tuned.json").exists()
+    before = observations(tmp_path)
+    status, printed = interrupt(words, tmp_path, signal.SIGTERM, trials=before + 1)
+    record = json.loads(printed)
+    assert status == 1 and record["interrupted"] and len(record["trials"]) > before - 1 >= 2
+    with Engine.from_config(tmp_path / "tuned.json"):
+        assert "unconfirmed" in caplog.text.lower() or "not confirmed" in caplog.text.lower()
+
+
+def test_an_earlier_file_is_never_lost(searched, tmp_path):
+    from ssd_tune.search.freezing import destination, write_config
+
+    config, path = read_frozen(searched[1] / "tuned.json"), tmp_path / "tuned.json"
+    assert destination(tmp_path, confirmed=False, limits_met=None) == path
+    write_config(config, path)
+    old = path.read_bytes()
+    assert destination(tmp_path, confirmed=False, limits_met=None) == tmp_path / "unconfirmed" / "tuned.json"
+    write_config(replace(config, workload_digest="other"), destination(tmp_path, True, True))
+    assert path.read_bytes() != old and [each.read_bytes() for each in (tmp_path / "earlier").iterdir()] == [
+        old
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("{", "not JSON"), ('{"format": 99}', "Upgrade"), ("[]", "no search record")]
+)
+def test_a_damaged_record_is_bad_input(tmp_path, text, message):
+    (tmp_path / "report.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_record(tmp_path)

@@ -1,0 +1,96 @@
+"""Replaying a trace against the real runtime."""
+
+import itertools
+
+import pytest
+
+from ssd_runtime import Engine, SamplingParams
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.tracing import DraftTracer
+from ssd_tune.search.replay import Replayer, is_exact
+from ssd_tune.search.trace import TracedOutput, assumed_trace, fit_geometric
+from ssd_tune.search.worker import ngram_matches
+
+PROMPTS = [
+    [256, *text] for text in (b"Why is the sky blue?", b"def add(a, b):", b"2 + 2", b"Once upon a time")
+]
+LENGTHS = (61, 1, 2, 90)
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_target, tiny_draft):
+    with Engine.from_models(
+        tiny_target, tiny_draft, max_batch=4, max_context=256, draft_timeout=120
+    ) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module", params=[0.0, 1.0], ids=["greedy", "sampled"])
+def traced(request, engine):
+    params = [
+        SamplingParams(max_tokens=length, temperature=request.param, seed=index, ignore_eos=index > 0)
+        for index, length in enumerate(LENGTHS)
+    ]
+    engine.reconfigure(Policy.always(Strategy("ar")))
+    outputs = []
+    with DraftTracer(engine.spec, engine.binding.draft) as tracer:
+        for prompt, each, output in zip(PROMPTS, params, engine.generate(PROMPTS, params), strict=True):
+            trace = tracer.trace(prompt, output.token_ids, each)
+            outputs.append(
+                TracedOutput(trace.ranks, trace.top_logprobs, ngram_matches(prompt, output.token_ids))
+            )
+    return params, Replayer(outputs)
+
+
+def counts(engine, params, strategy):
+    engine.reconfigure(Policy.always(strategy))
+    engine.clear_prefix_cache()
+    stats = [output.stats for output in engine.generate(PROMPTS, params)]
+    names = ("decode_tokens", "rounds", "accepted", "cache_lookups", "cache_hits")
+    return tuple(sum(getattr(each, name) for each in stats) for name in names)
+
+
+def replayed(replayer, strategy):
+    found = replayer.replay(strategy)
+    return found.tokens, found.rounds, found.accepted, found.cache_lookups, found.cache_hits
+
+
+def test_rounds_accepted_counts_and_hits_are_exactly_the_runtimes(engine, traced):
+    params, replayer = traced
+    fixed = itertools.product((1, 3, 6), ("uniform", "geometric"), (2, 11))
+    strategies = [Strategy("ar"), Strategy("sd", 1), Strategy("sd", 5), Strategy("ssd", 2, (0, 3, 1))]
+    strategies += [Strategy("ssd", *choice) for choice in fixed]
+    for strategy in strategies:
+        assert is_exact(strategy, params[0].temperature)
+        assert replayed(replayer, strategy) == counts(engine, params, strategy), strategy
+    some = replayer.replay(Strategy("ssd", 3, "uniform", 2))
+    assert 0 < some.cache_hits < some.cache_lookups and 0 < some.accepted < 3 * some.rounds
+
+
+@pytest.mark.parametrize(
+    "strategy", [Strategy("ssd", 3, "adaptive", 6), Strategy("ssd", 3, "uniform", 4, fallback="ngram")]
+)
+def test_the_other_strategies_are_close_estimates(engine, traced, strategy):
+    params, replayer = traced
+    tokens, rounds, _, lookups, hits = counts(engine, params, strategy)
+    assert not is_exact(strategy, params[0].temperature)
+    assert replayer.replay(strategy).tokens_per_round == pytest.approx(tokens / rounds, rel=0.1)
+    assert replayer.replay(strategy).hit_rate == pytest.approx(hits / lookups, abs=0.12)
+
+
+def test_rejection_is_exact_only_when_greedy():
+    strategy = Strategy("sd", acceptance="rejection")
+    assert is_exact(strategy, 0) and not is_exact(strategy, 0.7)
+
+
+@pytest.mark.parametrize(("a", "r"), [(0.8, 0.5), (0.5, 1.2)])
+def test_a_and_r_are_recovered_from_a_trace(a, r):
+    # Ranks beyond F have the chance (F + 1)^-r there, which over F = 1..16 falls a little slower than F^-r.
+    assert fit_geometric(assumed_trace(a, r, 50_000)) == (
+        pytest.approx(a, abs=0.01),
+        pytest.approx(0.82 * r, rel=0.1),
+    )
+
+
+def test_ngram_matches_count_the_tokens_that_a_repeat_gets_right():
+    assert ngram_matches([1, 2, 3, 1], [2, 3, 1, 9]) == [3, 2, 1, 0]

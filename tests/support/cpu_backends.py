@@ -1,0 +1,13 @@
+"""The cpu back end on each instruction set that this machine runs."""
+
+import pytest
+
+from ssd_kernels.cpu import create
+from ssd_kernels.cpu.instructions import supported_sets
+from ssd_kernels.numerics import Numerics
+
+every_instruction_set = pytest.mark.parametrize("instructions", list(supported_sets()))
+
+
+def cpu_backend(instructions=None, *, activations="fp32", kv="fp32", threads=3, **more):
+    return create(Numerics("cpu", activations, kv), cores=range(threads), instructions=instructions, **more)

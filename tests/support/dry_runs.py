@@ -1,0 +1,95 @@
+"""The runtime's own steps on a Triton back end that launches nothing, so that any size costs no memory."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import torch
+
+from ssd_kernels.numerics import Numerics
+from ssd_kernels.operands import HeadNorm
+from ssd_kernels.triton.backend import TritonBackend
+from ssd_runtime.drafting.local import LocalDraft
+from ssd_runtime.models.forward import LoadedModel
+from ssd_runtime.models.weights import LayerWeights, ModelWeights
+from ssd_runtime.placement import Device, Placement
+from ssd_runtime.policy import Policy, PolicyEntry, Strategy
+from ssd_runtime.spec import EngineSpec, ModelSource, Options
+from ssd_runtime.steps import target
+from ssd_runtime.timeline import Timeline
+
+EVERY_STEP = Policy(
+    (
+        PolicyEntry(1, Strategy("ssd", 3, "adaptive", 12)),
+        PolicyEntry(2, Strategy("ssd", 2, "geometric", 6, acceptance="rejection", saguaro_c=0.5)),
+        PolicyEntry(3, Strategy("sd", 4)),
+        PolicyEntry(4, Strategy("ar")),
+    )
+)
+"""Between them, these strategies use every op."""
+
+
+class LoneRank:
+    """Rank 0 of a group whose collectives only copy."""
+
+    rank = 0
+
+    def __init__(self, size):
+        self.size = size
+
+    def all_gather(self, parts, part):
+        parts.copy_(part)
+
+    def all_reduce(self, part):
+        part.mul_(self.size)
+
+    def barrier(self):
+        pass
+
+    def await_step(self):
+        pass
+
+    def send(self, kind, *parts):
+        pass
+
+
+def blank_model(config, backend, ranks=1, int8=False):
+    """One layer of the model, which launches all that the others would."""
+    config = replace(config, layers=1)
+    shapes = config.shapes(ranks, int8)
+
+    def gain(size=config.hidden):
+        return backend.zeros((size,), torch.float32)
+
+    def weight(shape, biased=False):
+        count = shape.outputs * (1 + shape.gated)
+        return backend.pack(
+            shape, backend.zeros((count, shape.inputs), torch.float32), gain(count) if biased else None
+        )
+
+    head_norm = HeadNorm(gain(config.head_dim), gain(config.head_dim), 1e-6) if config.head_norm else None
+    qkv, head = weight(shapes.qkv, config.qkv_bias), weight(shapes.head)
+    layer = LayerWeights(
+        gain(), qkv, head_norm, weight(shapes.output), gain(), weight(shapes.gate_up), weight(shapes.down)
+    )
+    weights = ModelWeights(config, shapes, head, (layer,), gain(), head)
+    rope = backend.zeros((config.context, config.head_dim), torch.float32)
+    return LoadedModel(backend, weights, rope, config.vocabulary, LoneRank(ranks) if ranks > 1 else None)
+
+
+def _spec(config, capacity, deterministic):
+    numerics, model = Numerics("triton", config.dtype, config.dtype, deterministic), ModelSource("blank")
+    return EngineSpec(model, model, Placement("gpu", draft="gpu"), numerics, EVERY_STEP, capacity)
+
+
+def dry_target(config, launcher, capacity, ranks=1, deterministic=True):
+    spec = _spec(config, capacity, deterministic)
+    loaded = blank_model(config, TritonBackend(spec.numerics, launcher), ranks)
+    with patch.multiple(target, open_device=lambda *_: loaded.backend, load_model=lambda *_: loaded):
+        return target.TargetRunner(spec, Device(), Options(), loaded.group)
+
+
+def dry_draft(config, launcher, capacity, int8=False, deterministic=False):
+    spec = _spec(config, capacity, deterministic)
+    return LocalDraft(
+        blank_model(config, TritonBackend(spec.numerics, launcher), int8=int8), spec, Timeline()
+    )

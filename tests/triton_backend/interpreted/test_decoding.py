@@ -1,0 +1,54 @@
+"""A small model on Triton's kernels, through the whole engine. The draft worker inherits the interpreter."""
+
+import pytest
+
+from ssd_kernels.numerics import Numerics
+from ssd_runtime import Engine, SamplingParams
+from ssd_runtime.placement import Binding, Device, Placement
+from ssd_runtime.policy import Policy, Strategy
+from support.checkpoints import make_checkpoint
+
+PROMPTS = [[256, *b"Why is the sky"], [256, *b"1 + 1"]]
+PARAMS = [
+    SamplingParams(max_tokens=7, temperature=0, ignore_eos=True),
+    SamplingParams(max_tokens=5, temperature=0.8, top_k=3, seed=5, ignore_eos=True, repetition_penalty=1.2),
+]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    target = make_checkpoint(
+        tmp_path_factory.mktemp("target"), dtype="fp32", num_hidden_layers=1, intermediate_size=64,
+        hidden_size=32, num_attention_heads=2, num_key_value_heads=1,
+    )  # fmt: skip
+    return target, make_checkpoint(tmp_path_factory.mktemp("draft"), seed=1, like=target, noise=0.1)
+
+
+def open_engine(models, backend, **settings):
+    capacity = {"max_batch": 2, "max_context": 64, "kv_pages": 16, "page_size": 8, "prefill_chunk": 8}
+    return Engine.from_models(*models, numerics=Numerics(backend), prefix_cache=False, **capacity, **settings)
+
+
+@pytest.fixture(scope="module")
+def expected(models):
+    with open_engine(models, "reference", mode="ar") as engine:
+        outputs = engine.generate(PROMPTS, PARAMS)
+    return [output.token_ids for output in outputs]
+
+
+@pytest.fixture(scope="module")
+def engine(models):
+    devices = {"placement": Placement(draft="cpu", draft_cores=1), "binding": Binding((Device(),), Device())}
+    with open_engine(models, "triton", mode="ar", draft_timeout=600, **devices) as engine:
+        assert engine.backend_name == "triton"
+        yield engine
+
+
+@pytest.mark.parametrize("mode", ["ar", "sd", "ssd"])
+def test_each_mode_gives_the_references_tokens(engine, expected, mode):
+    engine.reconfigure(Policy.always(Strategy(mode, draft_length=2, fan_out_budget=4)))
+    outputs = engine.generate(PROMPTS, PARAMS)
+    assert [output.token_ids for output in outputs] == expected
+    assert (sum(output.stats.accepted for output in outputs) > 0) == (mode != "ar")
+    assert (sum(output.stats.cache_hits for output in outputs) > 0) == (mode == "ssd")
+    assert engine.status().draft_restarts == 0

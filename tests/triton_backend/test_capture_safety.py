@@ -1,0 +1,158 @@
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+pytest.importorskip("triton")
+
+from ssd_kernels.numerics import Numerics
+from ssd_kernels.settings import pack_settings
+from ssd_kernels.triton.backend import TritonBackend
+from ssd_runtime.drafting.proposal import Proposal, Query
+from ssd_runtime.models.config import ModelConfig, Rope
+from ssd_runtime.policy import Strategy
+from ssd_runtime.spec import Capacity
+from ssd_runtime.steps.segment import Segment
+from support.capture_safety import CheckingLauncher, UnsafeStep
+from support.dry_runs import EVERY_STEP, dry_draft, dry_target
+
+CONFIG = ModelConfig(
+    "qwen3", 1, 32, 64, 4, 2, 16, 100, 64, 1e-6, Rope(1e4), "bf16", qkv_bias=True, head_norm=True
+)
+CAPACITY = Capacity(max_batch=4, max_context=64, kv_pages=16, prefill_chunk=8)
+TARGETS = [{"ranks": 1}, {"ranks": 4}, {"ranks": 2, "deterministic": False}]
+
+
+class HostReads(TorchFunctionMode):
+    """Counts the calls that would wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in {"tolist", "item", "cpu", "__int__", "__bool__", "__index__"}
+        return function(*args, **(kwargs or {}))
+
+
+def reads(action, *arguments):
+    with HostReads() as seen:
+        action(*arguments)
+    return seen.count
+
+
+def segments(count, width, turn):
+    """Each turn has other tokens, positions, pages and sampling settings."""
+    settings = pack_settings(temperature=turn, top_k=3 * turn, seed=turn, repetition=1 + turn)
+    return [
+        Segment([turn + 1] * width, 1 + 20 * turn + n, [n, 5, 9][: 2 + turn], settings) for n in range(count)
+    ]
+
+
+def owners(steps):
+    return Counter(type(step.__self__).__name__ for step in steps)
+
+
+def test_no_step_reads_the_device_or_has_a_shape_that_depends_on_it():
+    launcher = CheckingLauncher("meta")
+    for variant in TARGETS:
+        dry_target(CONFIG, launcher, CAPACITY, **variant)
+    dry_draft(CONFIG, launcher, CAPACITY)
+    assert set(owners(launcher.captured)) == {"TargetStep", "PrefillStep", "ChainStep", "BranchStep"}
+
+
+@pytest.mark.parametrize("variant", TARGETS, ids=str)
+def test_the_target_freezes_no_value_and_reads_once_a_round(variant):
+    launcher = CheckingLauncher("cpu")
+    target = dry_target(CONFIG, launcher, CAPACITY, **variant)
+    for turn in (0, 1):
+        for size in range(1, 9):
+            assert reads(target.prefill, *segments(1, size, turn)) == 1
+        for batch in range(1, 5):
+            for strategy in (EVERY_STEP.at(batch), Strategy("ar")):
+                q = (
+                    {0: torch.rand(strategy.lookahead, 100)}
+                    if turn and strategy.acceptance == "rejection"
+                    else {}
+                )
+                assert reads(target.verify, segments(batch, strategy.lookahead + 1, turn), strategy, q) == 1
+    assert set(launcher.replayed) == set(launcher.captured)
+
+
+def test_the_draft_freezes_no_value_and_its_round_is_one_replay():
+    launcher = CheckingLauncher("cpu")
+    draft = dry_draft(CONFIG, launcher, CAPACITY)
+    for turn in (0, 1):
+        for size in range(1, 9):
+            assert reads(draft.prefill, *segments(1, size, turn)) == 0
+        for largest, strategy in enumerate(draft.proposers, 1):
+            for batch in range(1, largest + 1):
+                queries = [Query(n, segment) for n, segment in enumerate(segments(batch, 1 + turn, turn))]
+                assert reads(draft.propose, queries, strategy) == 1
+                sent, before = [Proposal([turn] * strategy.lookahead)] * batch, len(launcher.replayed)
+                count = reads(draft.proposers[strategy].look_ahead, queries, sent)
+                assert count == len(launcher.replayed) - before == (strategy.mode == "ssd")
+    assert set(launcher.replayed) == set(launcher.captured)
+
+
+class Planted:
+    """A step of one op, with room for a fault."""
+
+    def __init__(self, device):
+        self.ops = TritonBackend(Numerics("triton"), CheckingLauncher(device))
+        self.scores, self.length = self.ops.zeros((4, 50), torch.float32), 2
+        self.positions = self.ops.zeros((4,), torch.int32)
+
+    def softmax(self, scores):
+        self.ops.softmax(scores, scores)
+
+    def in_torch(self, function):
+        self.ops.call_torch(lambda: function(self.scores))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param(lambda s: s.softmax(s.scores[: s.positions[0].item() + 1]), id="item"),
+        pytest.param(lambda s: s.softmax(s.scores[: len(s.positions.tolist())]), id="tolist"),
+        pytest.param(lambda s: s.in_torch(lambda x: x.zero_() if x.sum() > 0 else None), id="branch on data"),
+        pytest.param(lambda s: s.in_torch(lambda x: x[x > 0]), id="boolean mask"),
+        pytest.param(lambda s: s.in_torch(torch.unique), id="unique"),
+    ],
+)
+def test_a_host_read_or_data_dependent_shape_is_caught(fault):
+    planted = Planted("meta")
+    with pytest.raises(UnsafeStep, match="depends on the device's data"):
+        planted.ops.capture(lambda: fault(planted))
+
+
+def test_torch_code_outside_call_torch_is_caught():
+    planted = Planted("meta")
+    with pytest.raises(UnsafeStep, match="outside call_torch"):
+        planted.ops.capture(planted.scores.zero_)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param(lambda s: s.softmax(s.scores[: s.length]), id="row count"),
+        pytest.param(lambda s: s.softmax(s.scores[s.length :][:1]), id="address"),
+        pytest.param(lambda s: s.in_torch(lambda x: x.add_(s.length)), id="scalar"),
+        pytest.param(lambda s: [s.softmax(s.scores) for _ in range(s.length)], id="loop count"),
+    ],
+)
+def test_a_frozen_python_value_is_caught(fault):
+    planted = Planted("cpu")
+    replay = planted.ops.capture(lambda: fault(planted))
+    replay()
+    planted.length = 3
+    with pytest.raises(UnsafeStep, match="frozen"):
+        replay()
+
+
+def test_a_value_frozen_into_the_runtimes_own_step_is_caught():
+    target = dry_target(CONFIG, CheckingLauncher("cpu"), CAPACITY)
+    for step in target.steps.values():
+        step.inputs.rows = replace(step.inputs.rows, offset=5)  # as if a position were passed by value
+    with pytest.raises(UnsafeStep, match="frozen"):
+        target.prefill(*segments(1, 3, 0))

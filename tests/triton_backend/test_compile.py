@@ -1,0 +1,121 @@
+"""Compiles what the runtime would launch for each preset, for four generations of GPU, with no GPU."""
+
+import inspect
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+pytest.importorskip("triton")
+
+from ssd_kernels.numerics import Numerics
+from ssd_kernels.tiles import AttentionShape, LinearShape
+from ssd_kernels.triton.backend import TritonBackend
+from ssd_kernels.triton.launcher import DryLauncher, Launch
+from ssd_kernels.triton.programs import attention, draw, fork, linear, rowwise, scores
+from ssd_kernels.triton.resources import resources, specialise
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.spec import Capacity
+from ssd_tune.settings import ModelSettings, load_group
+from support.dry_runs import dry_draft, dry_target
+
+RANKS = {"llama3-70b": 4, "llama3-8b": 1, "qwen3-32b": 2, "qwen2.5-72b": 4}
+CAPACITY = Capacity(max_batch=4, kv_pages=1 << 14)
+BF16 = Numerics("triton", "bf16", "bf16")
+
+
+class Collector(DryLauncher):
+    """Keeps one launch for each binary."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches = {}
+
+    def capture(self, step):
+        for work in self.record(step):
+            if isinstance(work, Launch):
+                self.launches.setdefault(specialise(work, 90), work)
+        return step
+
+
+def preset(name):
+    models = load_group(ModelSettings, "model", name).for_planning()
+    return read_config(models.target_source), read_config(models.draft_sources[0])
+
+
+@pytest.fixture(scope="module")
+def launches():
+    collector = Collector()
+    for name, ranks in RANKS.items():
+        target, draft = preset(name)
+        dry_target(target, collector, CAPACITY, ranks)
+        dry_draft(draft, collector, CAPACITY)
+        dry_draft(draft, collector, CAPACITY, int8=True, deterministic=True)  # as beside the target, for SD
+    cublas = TritonBackend(replace(BF16, deterministic=False), collector)
+    shape = target.shapes().gate_up
+    collector.capture(
+        lambda: cublas._call_on_blanks(shape, 8, {**cublas.default_tile(shape, 8), "cublas": 1})
+    )
+    return list(collector.launches.values())
+
+
+def test_the_presets_launch_every_kernel(launches):
+    written = {
+        name
+        for module in (attention, draw, fork, linear, rowwise, scores)
+        for name in re.findall(r"@kernel\ndef (\w+)", inspect.getsource(module))
+    }
+    assert {launch.kernel.__name__ for launch in launches} == written
+
+
+@pytest.mark.parametrize("architecture", [80, 89, 90, 100])
+def test_default_tiles_fit_and_do_not_spill(launches, architecture):
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda launch: resources(launch, architecture).problem, launches)
+    constants = [
+        {name: value for name, value in each.arguments.items() if name.isupper()} for each in launches
+    ]
+    assert not [(problem, which) for problem, which in zip(found, constants, strict=True) if problem]
+
+
+def test_hopper_streams_weights_and_keys_in_the_background_to_its_matrix_units(launches):
+    for launch in launches:
+        ptx = resources(launch, 90).ptx
+        if launch.kernel in (linear.linear, attention.attend):
+            assert re.search(r"cp\.async\.cg\.shared\.global .*, (0x10|16)", ptx)
+        if launch.kernel is linear.linear:  # one kind of instruction at every row count
+            assert "wgmma.mma_async" in ptx and "mma.sync" not in ptx
+        assert "lg2.approx" not in ptx  # too coarse near 1 for the noise
+
+
+def test_one_attention_binary_serves_a_target_at_every_row_count():
+    collector = Collector()
+    dry_target(preset("llama3-8b")[0], collector, CAPACITY)
+    names = [launch.kernel.__name__ for launch in collector.launches.values()]
+    assert [names.count(name) for name in ("attend", "merge_splits", "add_rms_norm", "rope_write")] == [1] * 4
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+@pytest.mark.parametrize("op", ["linear", "attention"])
+def test_other_types_fit_and_avoid_tf32(dtype, op):
+    shape = LinearShape(4096, 4096, dtype) if op == "linear" else AttentionShape(32, 8, 128)
+    collector = Collector()
+    backend = TritonBackend(Numerics("triton", dtype, dtype), collector)
+    collector.capture(lambda: backend._call_on_blanks(shape, 32, backend.default_tile(shape, 32)))
+    for launch in collector.launches.values():
+        assert resources(launch, 89).problem is None
+        assert "tf32" not in resources(launch, 89).ptx
+
+
+def test_tiles_that_overflow_or_spill_are_named():
+    shape = LinearShape(4096, 4096, "bf16")
+    ada, hopper = (TritonBackend(BF16, DryLauncher(architecture)) for architecture in (89, 90))
+    deep = {**ada.default_tile(shape, 1), "block_k": 128, "stages": 8}
+    assert "shared memory" in ada.tile_problem(shape, 1, deep)
+    assert hopper.tile_problem(shape, 1, deep) is None
+    assert "splits=3" in hopper.tile_problem(shape, 1, {**deep, "splits": 3})
+    heads = AttentionShape(32, 8, 256)
+    assert "spills" in hopper.tile_problem(
+        heads, 1, {**ada.default_tile(heads, 1), "block_m": 64, "block_n": 64, "stages": 1}
+    )
