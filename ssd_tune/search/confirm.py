@@ -1,14 +1,15 @@
 """The confirm pass: the finalists and baselines by the wall clock, and the winner among them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from statistics import fmean
+from statistics import fmean, geometric_mean, harmonic_mean
 
 from ssd_runtime.errors import EngineError
 from ssd_tune.measure import Interval, Load, Percentiles, Sample, Speed, speedup, summarize
-from ssd_tune.measure.statistics import percentile, pooled_speed
+from ssd_tune.measure.statistics import interval_around, percentile, pooled_speed
 from ssd_tune.search.agreement import agreement, worst
 from ssd_tune.search.budget import Budget
 from ssd_tune.search.evidence import Agreement, Role
@@ -16,12 +17,15 @@ from ssd_tune.search.finalists import Finalists, on_default_tiles
 from ssd_tune.search.heats import Heats
 from ssd_tune.search.lineup import Judge, Lineup
 from ssd_tune.search.objective import Figures, Merit, Objective
+from ssd_tune.search.observation import Observation
+from ssd_tune.search.replay import accepts_as_traced
 from ssd_tune.search.rig import RunFailed
 from ssd_tune.search.site import Setup
 from ssd_tune.search.trials import Trials
 
 _HEATS_SHARE = 0.93  # the rest is for the longest request, and for default tiles if the winner changes
 _CLEAN_ROUNDS = 3
+_SEARCH_WEIGHT = 0.4
 
 
 @dataclass(frozen=True)
@@ -77,10 +81,14 @@ class Confirmation:
         self._heats = Heats(trials, objective.has_limits, say)
         self._warnings: list[str] = []
         self._dropped: set[tuple[int, int]] = set()  # (concurrency, round)
+        self._searched: dict[Setup, float] = {}
 
     def run(self, finalists: Finalists, tuned: Callable[[Lineup], bool]) -> Ranking:
         """`tuned` tells whether a config's tiles differ from the defaults."""
         entrants, favourite = finalists.entrants(), finalists.judge.winner()
+        tried = [each for each in entrants if finalists.speeds.get(each)]
+        for setup, predicted in zip(tried, self._trials.predictor.predict(tried), strict=True):
+            self._searched[setup] = math.sqrt(finalists.speeds[setup] * predicted)
         twin = on_default_tiles(favourite).setups if favourite and tuned(favourite) else ()
         self._heats.run(list(dict.fromkeys([*entrants, *twin])), _HEATS_SHARE * self._budget.left)
         undisturbed = self._drop_disturbed_rounds()
@@ -140,11 +148,43 @@ class Confirmation:
         paces = [each.seconds_per_token or 0.0 for sample in samples for each in sample.requests]
         prefill = fmean(map(max, waits)) / setup.concurrency / self._trials.prompts.max_tokens
         ttft = percentile([wait for round_ in waits for wait in round_], share)
-        figures = Figures(pooled_speed(samples), prefill, ttft, percentile(paces, share), setup.devices)
+        figures = Figures(self._expected_speed(setup), prefill, ttft, percentile(paces, share), setup.devices)
         return self._objective.judge(figures)
 
+    def _expected_speed(self, setup: Setup) -> float:
+        """The trace never lifts a config past an AR that beat it on these prompts."""
+        timed, level = pooled_speed(self._samples(setup)), setup.concurrency
+        plain = [s for s in self._heats.samples if s.concurrency == level and not s.strategy.lookahead]
+        if timed <= max((pooled_speed(self._samples(each)) for each in plain), default=0):
+            return timed
+        steady = harmonic_mean(self._steady_speeds(setup))
+        if setup not in self._searched:
+            return steady
+        # The search's trials cannot compare sites, but they count among the setups of one site and mode.
+        kind = (setup.site, level, setup.strategy.mode)
+        alike = [s for s in self._searched if (s.site, s.concurrency, s.strategy.mode) == kind]
+        measured = {each: speeds for each in alike if (speeds := self._steady_speeds(each))}
+        shift = geometric_mean(harmonic_mean(speeds) / self._searched[s] for s, speeds in measured.items())
+        return steady + _SEARCH_WEIGHT * (shift * self._searched[setup] - steady)
+
+    def _steady_speeds(self, setup: Setup) -> list[float]:
+        """Each round's time by the wall clock, with the acceptance of these prompts and the trace together.
+
+        On a few prompts alone, luck in acceptance outweighs the gap between neighbouring draft lengths.
+        """
+        predictor = self._trials.predictor
+        found = [Observation.of(setup).timed(each) for each in self._samples(setup) if each.decode_rounds]
+        if not accepts_as_traced(setup.strategy, self._trials.prompts.temperature):
+            return [each.raw for each in found]
+        traced = predictor.replay(setup.site, setup.strategy)
+        tokens, rounds = sum(each.tokens for each in found), sum(each.rounds for each in found)
+        pooled = (traced.tokens + tokens) / max(1, traced.rounds + rounds) / traced.tokens_per_round
+        return [pooled * predictor.measured(setup.site, each) for each in found]
+
     def _unsure(self, first: Setup, second: Setup) -> bool:
-        ratio = speedup(self._samples(first), self._samples(second))
+        pairs = zip(self._steady_speeds(first), self._steady_speeds(second), strict=False)
+        logs = [math.log(ours / theirs) for ours, theirs in pairs]
+        ratio = interval_around(math.exp(fmean(logs or [0])), logs)
         return ratio.low is None or ratio.high is None or ratio.low <= 1 <= ratio.high
 
     def _drop_disturbed_rounds(self) -> bool:

@@ -65,14 +65,16 @@ class Finalists:
         return list(dict.fromkeys([*(each for each in self.speeds if each in chosen), *hand_set]))
 
     def _runners_up(self, site: Site, leader: Setup) -> list[Setup]:
-        """The next best in each mode, where it is close."""
-        found: dict[str, Setup] = {}
+        """The next best in each mode, where it is close. The leader's own mode sends two."""
+        found: dict[str, dict[object, Setup]] = {}
         for setup, speed in self.speeds.items():
             here = setup.site == site or (setup.strategy.mode == "ar" and setup.site.has_target_of(site))
             close = speed >= _CLOSE_ON_ONE_SITE * self.speeds[leader]
             if here and close and setup.concurrency == leader.concurrency and setup.work != leader.work:
-                found.setdefault(setup.strategy.mode, setup)
-        return list(found.values())
+                rivals = found.setdefault(setup.strategy.mode, {})
+                if len(rivals) <= (setup.strategy.mode == leader.strategy.mode):
+                    rivals.setdefault(setup.work, setup)
+        return [setup for rivals in found.values() for setup in rivals.values()]
 
 
 def is_reference_for(plain: Setup, setup: Setup) -> bool:

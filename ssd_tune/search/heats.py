@@ -12,8 +12,8 @@ from ssd_tune.search.rig import RunFailed
 from ssd_tune.search.site import Setup, Site
 from ssd_tune.search.trials import Trials
 
-_FEWEST_ROUNDS, _WANTED_ROUNDS, _MOST_ROUNDS = 2, 8, 24
-_SHORTEST_OUTPUT = 24
+_FEWEST_ROUNDS, _WANTED_ROUNDS, _MOST_ROUNDS = 2, 6, 24
+_SHORTEST_OUTPUT, _LARGE_BATCH = 24, 8
 _STRAGGLER = 4
 """An entrant this many times slower than the median gets the fewest rounds: its defeat is beyond doubt."""
 
@@ -122,6 +122,7 @@ class Heats:
         prefill = sum(self._trials.prefill_seconds(site, level) for site in sites)
         length = prompts.max_tokens
         if not self._cold:
-            length = min(length, max(_SHORTEST_OUTPUT, int((seconds / _WANTED_ROUNDS - prefill) / token)))
+            shortest = _SHORTEST_OUTPUT // (2 if level >= _LARGE_BATCH else 1)
+            length = min(length, max(shortest, int((seconds / _WANTED_ROUNDS - prefill) / token)))
         rounds = int(seconds / (prefill + length * token))
         return Schedule(length, min(max(rounds, _FEWEST_ROUNDS), _MOST_ROUNDS), seconds, slow)

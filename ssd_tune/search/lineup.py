@@ -12,9 +12,7 @@ from ssd_tune.search.space import TileSet, describe
 
 _MODES: tuple[Mode, ...] = ("ar", "sd", "ssd")  # simplest first
 _ALWAYS_A_TIE = 0.99
-_TIE_IF_UNSURE = 0.97
-_TIE_IF_UNSURE_AND_ALIKE = 0.94
-"""Between draft lengths, a few prompts' luck is larger, and the search's long trace is the better judge."""
+_TIE_IF_UNSURE = 0.98
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,6 @@ class Lineup:
 @dataclass(frozen=True)
 class Judge:
     setups: Sequence[Setup]
-    """In the search's order of merit, which settles ties between configs that are equally simple."""
     merit_of: Callable[[Setup], Merit]
     unsure: Callable[[Setup, Setup], bool] = lambda first, second: False
     """Whether noise could explain the difference between two setups."""
@@ -111,17 +108,16 @@ class Judge:
         if not lineups:
             return None
         leader = max(lineups, key=lambda each: self.merit(each).rank)
-        return min((each for each in lineups if self._ties(each, leader)), key=lambda each: each.complexity)
+        tied = [each for each in lineups if self._ties(each, leader)]
+        return min(tied, key=lambda each: (each.complexity, -self.merit(each).speed))
 
     def _ties(self, lineup: Lineup, leader: Lineup) -> bool:
         ours, theirs = self.merit(lineup), self.merit(leader)
         if ours.excess > theirs.excess:
             return False
-        alike = (lineup.site, lineup.complexity) == (leader.site, leader.complexity)
         pairs = zip(lineup.setups, leader.setups, strict=True)
         unsure = all(first == second or self.unsure(first, second) for first, second in pairs)
-        bar = (_TIE_IF_UNSURE_AND_ALIKE if alike else _TIE_IF_UNSURE) if unsure else _ALWAYS_A_TIE
-        return ours.speed >= bar * theirs.speed
+        return ours.speed >= (_TIE_IF_UNSURE if unsure else _ALWAYS_A_TIE) * theirs.speed
 
 
 def _is_ar_for(setup: Setup, site: Site) -> bool:

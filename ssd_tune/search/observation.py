@@ -1,9 +1,11 @@
 """What one trial found. It is stored with the Optuna trial, so other workers and later runs can use it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ssd_runtime.policy import Strategy
+from ssd_tune.measure import Sample
 from ssd_tune.search.record import FailureKind
+from ssd_tune.search.rig import RunFailed
 from ssd_tune.search.site import Setup, Site
 from ssd_tune.search.space import TileSet
 
@@ -25,6 +27,23 @@ class Observation:
     rounds: int = 0
     tokens: int = 0
     hit_rate: float = 0.0
+
+    @classmethod
+    def of(cls, setup: Setup, predicted: float = 0.0) -> "Observation":
+        return cls(setup.site.name, setup.strategy, setup.concurrency, setup.tiles, 0, predicted)
+
+    def timed(self, sample: Sample) -> "Observation":
+        if not sample.decode_rounds:
+            raise RunFailed("invalid", "The trial decoded nothing that could be timed.")
+        # A lone request's first round waits for the draft, as a miss does.
+        lookups = sample.rounds if sample.concurrency == 1 else sample.cache_lookups
+        return replace(
+            self,
+            seconds_per_round=sample.seconds_per_round,
+            rounds=sample.decode_rounds,
+            tokens=sample.decode_tokens,
+            hit_rate=sample.cache_hits / max(1, lookups),
+        )
 
     def setup(self, site: Site) -> Setup:
         return Setup(site, self.strategy, self.concurrency, self.tiles)

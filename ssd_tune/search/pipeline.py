@@ -89,8 +89,8 @@ def open_tour(
         ) from None
     cache = PassCache(settings.cache_dir)
     options = Options(cache_dir=str(settings.cache_dir) if settings.cache_dir else None)
-    tile_job = partial(_tile_job, problem, options, cache, config_dir)
-    rig: Rig = WorkerRig(options, settings.trial_timeout, tile_job)
+    job = partial(tile_job, problem, options, cache, config_dir)
+    rig: Rig = WorkerRig(options, settings.trial_timeout, job)
     budget, real = Budget(settings.budget, rig.now, spent), problem.model.weights == "checkpoint"
     hardware = {str(site.placement): str(site.hardware) for site in sites}
     with open_storage(settings.storage, settings.out) as storage, closing(rig):
@@ -134,7 +134,7 @@ def _timeline(ranking: Ranking, tour: Tour) -> Timeline | None:
     return None
 
 
-def _tile_job(
+def tile_job(
     problem: Problem, options: Options, cache: PassCache, config_dir: Path | None, site: Site, seconds: float
 ) -> TileJob:
     """Tiles are tuned for the row counts of a plain pass, a verify and a fan-out, and for prefill."""

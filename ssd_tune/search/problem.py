@@ -28,6 +28,7 @@ from ssd_tune.workloads import Workload, load_workload
 
 logger = logging.getLogger(__name__)
 _FEWEST_PASSES = 400  # of the target: a short trace, a trial for each mode, and two rounds of confirming
+_FEWEST_ROWS = 300  # for each request of a batch: its prompts, those trials and those rounds
 _MOST_PROMPTS = 256  # of each part: more than any budget gets to
 
 
@@ -176,6 +177,8 @@ def _check_budget(settings: SearchSettings, sites: list[Site]) -> None:
         fastest[site.placement.draft_is_worker] = site
     loading = sum(site.load_seconds for site in fastest.values())
     timing = _FEWEST_PASSES * min(site.target_cost.stream_seconds for site in sites)
+    batched = sum(level - 1 for level in settings.workload.concurrency)
+    timing += _FEWEST_ROWS * batched * sum(site.target_cost.row_seconds for site in fastest.values())
     if settings.budget < (least := math.ceil(loading + timing)):
         raise InputError(
             f"budget={settings.budget:g}s is too small to load and measure these models here: loading takes "

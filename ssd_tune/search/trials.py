@@ -92,9 +92,9 @@ class Trials:
         (predicted,) = self.predictor.predict([setup])
 
         def measure() -> tuple[Observation, float]:
-            found = Observation(setup.site.name, setup.strategy, setup.concurrency, setup.tiles, 0, predicted)
+            found = Observation.of(setup, predicted)
             try:
-                found = _with_timing(found, run())
+                found = found.timed(run())
             except RunFailed as error:
                 self._warm = None
                 found = replace(
@@ -124,17 +124,3 @@ class Trials:
         if sample.disturbance:
             self.disturbances.append(sample.disturbance)
         return sample
-
-
-def _with_timing(observation: Observation, sample: Sample) -> Observation:
-    if not sample.decode_rounds:
-        raise RunFailed("invalid", "The trial decoded nothing that could be timed.")
-    # A lone request's first round waits for the draft, as a miss does.
-    lookups = sample.rounds if sample.concurrency == 1 else sample.cache_lookups
-    return replace(
-        observation,
-        seconds_per_round=sample.seconds_per_round,
-        rounds=sample.decode_rounds,
-        tokens=sample.decode_tokens,
-        hit_rate=sample.cache_hits / max(1, lookups),
-    )

@@ -72,11 +72,12 @@ def _defeat(ssd: Setup, winner: Setup, ranking: Ranking, tour: Tour) -> str:
     if _ratio(ssd, winner, ranking) >= 0.97:
         return f"it is not clearly ahead in {tour.objective}, and a tie goes to the simpler config"
     elsewhere = costs(winner.site).target_pass(ssd.concurrency * (ssd.strategy.lookahead + 1))
-    if not ssd.site.has_target_of(winner.site) and parts.verify - elsewhere > parts.drafting:
+    hidden = (speed.hit_rate or 0) * parts.drafting
+    if not ssd.site.has_target_of(winner.site) and parts.verify - elsewhere > hidden:
         fewer, more = (each.site.placement_for({"ar"}) for each in (ssd, winner))
         return (
             f"it leaves the target {fewer} in place of {more}, so a verify takes {verify} in place of "
-            f"{_ms(elsewhere)}, which costs more than the {drafting} of drafting that it hides"
+            f"{_ms(elsewhere)}, which costs more than the {_ms(hidden)} of drafting that it hides"
         )
     if parts.branches > parts.verify:
         return f"the draft needs {_ms(parts.branches)} for its branches, and a verify hides only {verify}"

@@ -48,7 +48,9 @@ class Visit:
             failures = 0 if trials.run(setup, length) else failures + 1
         ranked = self.ranking()
         ahead = self._run_off(ranked, length, deadline)
-        rest = {each: speed for each, speed in ranked.items() if each not in ahead}
+        # The others were timed earlier, perhaps on a faster machine: they keep their distance to the runners.
+        shifts = [speed / ranked[each] for each, speed in ahead.items() if speed and each in ranked]
+        rest = {each: speed * min(shifts, default=1) for each, speed in ranked.items() if each not in ahead}
         return {each: speed for each, speed in (ahead | rest).items() if not trials.has_failed(each)}
 
     def ranking(self) -> dict[Setup, float]:

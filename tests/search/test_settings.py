@@ -74,6 +74,7 @@ def test_objectives_rank_by_limits_then_speed():
     ("words", "message"),
     [
         ("budget=2s", "The minimum is budget="),
+        ("budget=5m workload.concurrency=[1,512]", "The minimum is budget="),
         ("objective=goodput", "needs a limit"),
         ("objective=latncy", "Did you mean 'latency'"),
         ("space.draft_length=[3,99]", "draft_length must be a whole number at least 1 and at most 16"),

@@ -1,0 +1,1 @@
+"""Checks the tuner's claims on real models."""

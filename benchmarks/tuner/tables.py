@@ -1,0 +1,17 @@
+"""Markdown output."""
+
+from collections.abc import Iterable, Sequence
+
+from ssd_tune.search.site import Setup
+from ssd_tune.search.space import describe
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)
+
+
+def name_of(setup: Setup) -> str:
+    where = setup.site.name if setup.strategy.lookahead else setup.site.placement_for({"ar"})
+    return f"{describe(setup.strategy)} on {where}"
