@@ -14,4 +14,4 @@ attention:
   block_n: [16, 32, 64, 128]
   splits: [8, 16, 32]  # fewer can win at the short context that is timed, and would starve a long one
   warps: [4, 8]
-  stages: [1, 2, 3, 4]
+  stages: [1, 2, 3, 5]

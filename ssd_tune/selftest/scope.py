@@ -74,7 +74,7 @@ def llama(
 def scope_for(device: str) -> Scope:
     if device == "cpu":
         small, draft = llama("small", 2, 64, 128, 4, 2, 500), llama("draft", 1, 64, 128, 4, 2, 500)
-        return Scope(device, Numerics("cpu", "fp32", "bf16"), (), small, small, draft, search_seconds=20)
+        return Scope(device, Numerics("cpu", "fp32", "bf16"), (), small, small, draft, search_seconds=10)
     named = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", device)
     if named is None:
         raise InputError(f'The device must be "cuda:N" or "cpu", not {device!r}.', "device")

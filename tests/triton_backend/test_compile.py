@@ -1,7 +1,10 @@
 """Compiles what the runtime would launch for each preset, for four generations of GPU, with no GPU."""
 
+import ast
 import inspect
+import os
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -69,10 +72,23 @@ def test_the_presets_launch_every_kernel(launches):
     assert {launch.kernel.__name__ for launch in launches} == written
 
 
+@pytest.fixture
+def compilers(monkeypatch):
+    """Threads for Triton. Python 3.11's parser fails now and then if two of them are inside it."""
+    parse, lock = ast.parse, threading.Lock()
+
+    def parse_alone(*arguments, **options):
+        with lock:
+            return parse(*arguments, **options)
+
+    monkeypatch.setattr(ast, "parse", parse_alone)
+    with ThreadPoolExecutor(min(os.cpu_count() + 1, 8)) as pool:
+        yield pool
+
+
 @pytest.mark.parametrize("architecture", [80, 89, 90, 100])
-def test_default_tiles_fit_and_do_not_spill(launches, architecture):
-    with ThreadPoolExecutor(4) as pool:
-        found = pool.map(lambda launch: resources(launch, architecture).problem, launches)
+def test_default_tiles_fit_and_do_not_spill(launches, compilers, architecture):
+    found = compilers.map(lambda launch: resources(launch, architecture).problem, launches)
     constants = [
         {name: value for name, value in each.arguments.items() if name.isupper()} for each in launches
     ]

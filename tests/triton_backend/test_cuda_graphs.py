@@ -36,11 +36,13 @@ class FakeCuda:
     def get_device_capability(self, device):
         return self.capability
 
-    def Stream(self, device, name="own"):
+    def Stream(self, device, name="own", priority=0):
         def synchronize():
             assert not self.capturing, "a capturing stream cannot be waited for"
 
-        return SimpleNamespace(index=device.index, name=name, synchronize=synchronize)
+        return SimpleNamespace(
+            index=device.index, name="urgent" if priority else name, synchronize=synchronize
+        )
 
     def current_stream(self, device):
         return self.streams.setdefault(device.index, self.Stream(device, "default"))
@@ -85,6 +87,8 @@ class FakeCuda:
 
     def begin(self, graph, pool):
         assert self.place[1] != "default", "the default stream cannot capture"
+        ran_on = {entry[1:] for entry in self.log}
+        assert self.place not in ran_on, "the graph would share a cuBLAS workspace from outside its pool"
         assert pool not in self._used_pools or any(each.handle == pool for each in self.graphs), "a dead pool"
         self.capturing, graph.handle = graph, pool
         self._used_pools.add(pool)

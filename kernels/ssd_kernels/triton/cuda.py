@@ -77,6 +77,10 @@ class CudaLauncher(Launcher):
                 "install a C compiler and Python's development headers."
             ) from error
         self._stream = torch.cuda.Stream(self.device)
+        # Destroying any graph frees the cuBLAS workspace of its capture stream, which other graphs still
+        # address. Nothing else runs on this one, so its workspace lies in the graphs' pool and stays theirs.
+        # The priority only takes it from another of torch's stream pools than the one above.
+        self._capture_stream = torch.cuda.Stream(self.device, priority=-1)
         self._graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
 
     def claim_thread(self) -> None:
@@ -104,7 +108,7 @@ class CudaLauncher(Launcher):
             for work in recorded:
                 self.execute(work)
             self.synchronize()
-            with _CAPTURE, _collector_paused():
+            with _CAPTURE, _collector_paused(), torch.cuda.stream(self._capture_stream):
                 graph = _Graph(self._captured(recorded), recorded, self)
         self._graphs.add(graph)
         return graph

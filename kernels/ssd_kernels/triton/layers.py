@@ -17,6 +17,19 @@ from ssd_kernels.triton.programs import attention, linear, rowwise
 from ssd_kernels.triton.tiling import operand_type, weight_rows
 
 _TRITON_TYPES = {"fp32": tl.float32, "bf16": tl.bfloat16, "fp16": tl.float16}
+_PIECE_ROWS = 512
+
+
+def _interleave(halves: Tensor, out: Tensor) -> Tensor:
+    """Gate and up rows alternate, so that one program holds both.
+
+    A strided copy passes through a temporary on the GPU. One of a layer's size would be cut up for the next
+    weights, and the allocator could never return what they left of it.
+    """
+    for first, half in enumerate(halves.chunk(2)):
+        for place, piece in zip(out[first::2].split(_PIECE_ROWS), half.split(_PIECE_ROWS), strict=True):
+            place.copy_(piece)
+    return out
 
 
 def _multiply(x: Tensor, weight: Tensor, sums: Tensor) -> None:
@@ -32,9 +45,8 @@ class TritonLayers(Backend):
 
     def pack(self, shape: LinearShape, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         def placed(values: Tensor, dtype: torch.dtype) -> Tensor:
-            """Gate and up rows alternate, so that one program holds both."""
-            copy = values.to(self.device, dtype, copy=True).contiguous()
-            return torch.stack(copy.chunk(2), dim=1).flatten(0, 1) if shape.gated else copy
+            copy = torch.empty(values.shape, dtype=dtype, device=self.device)
+            return _interleave(values, copy) if shape.gated else copy.copy_(values)
 
         data, scale = quantize_int8(matrix) if shape.format == "int8" else (matrix, None)
         vectors = [None if vector is None else placed(vector, torch.float32) for vector in (bias, scale)]

@@ -4,7 +4,7 @@ import re
 import subprocess
 import tempfile
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import triton
@@ -66,14 +66,18 @@ class Specialisation:
         )
 
 
+@cache
+def _binder(kernel: Any, target: Any) -> tuple[Any, Any]:
+    compiler = make_backend(target)
+    return compiler, create_function_from_signature(kernel.signature, kernel.params, compiler)
+
+
 def specialise(launch: Launch, architecture: int) -> Specialisation:
     """Binds the arguments with Triton's own launch code, to get the real types and alignment hints."""
     kernel, target = launch.kernel, GPUTarget("cuda", architecture, 32)
-    compiler = make_backend(target)
+    compiler, bind = _binder(kernel, target)
     arguments = {**launch.arguments, "debug": triton.knobs.runtime.debug}
-    bound, kinds, given = create_function_from_signature(kernel.signature, kernel.params, compiler)(
-        **arguments
-    )
+    bound, kinds, given = bind(**arguments)
     options, signature, constants, hints = kernel._pack_args(compiler, arguments, bound, kinds, given)
     key = (kernel.__name__, str(architecture), str(kinds), str(given))
     return Specialisation(key, ASTSource(kernel, signature, constants, hints), target, options.__dict__)

@@ -30,7 +30,7 @@ class _Chunks:
 
     @property
     def padded_count(self) -> int:
-        return int(next_power_of_2(self.count))
+        return max(64, int(next_power_of_2(self.count)))  # one binary for all common vocabularies
 
     @property
     def grid(self) -> tuple[int, int]:

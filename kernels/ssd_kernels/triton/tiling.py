@@ -33,7 +33,7 @@ def choices(shape: Shape, numerics: Numerics) -> Mapping[str, Sequence[int]]:
             "block_n": (16, 32, 64, 128),
             "splits": (*_SPLITS, 32),
             "warps": (4, 8),
-            "stages": (1, 2, 3, 4),
+            "stages": (1, 2, 3, 5),  # page numbers take half the stages, so 4 buffers no more keys than 3
         }
     # cuBLAS picks its order of summation by row count, and its fp32 obeys the caller's TF32 setting.
     cublas = not numerics.deterministic and not wide and shape.format != "int8"

@@ -20,13 +20,15 @@ def run(scope: Scope) -> Iterator[Finding]:
     if missing := [name for name in _NEEDS if find_spec(name) is None]:
         yield Finding(_NAME, "skip", f"needs {', '.join(missing)}: install ssd-tune with its dependencies")
         return
+    import yaml
+
     from ssd_runtime.frozen import read_frozen
     from ssd_tune.cli.main import main
 
     os.environ["CUDA_VISIBLE_DEVICES"] = _visible_name(scope)  # this process is the stage's own
     with tempfile.TemporaryDirectory(prefix="ssd-selftest-") as folder:
         preset, out = Path(folder, "model.yaml"), Path(folder, "out")
-        preset.write_text(json.dumps(_preset(scope)))
+        preset.write_text(yaml.safe_dump(_preset(scope)))
         words = ["search", f"model={preset}", "space=quick", f"budget={scope.search_seconds}s", f"out={out}"]
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as said:
             status = main([*words, "workload.max_tokens=32", f"cache_dir={Path(folder, 'cache')}"])

@@ -38,6 +38,8 @@ def pack_both(ours, oracle, guarded, shape, biased=False):
         ("fp32", LinearShape(70, 33, "bf16", gated=True), 19, True, {"splits": 4, "block_m": 16}),
         ("bf16", LinearShape(530, 65, "bf16"), 8, False, {}),
         ("bf16", LinearShape(96, 67, "bf16", gated=True), 17, False, {"splits": 16, "block_n": 128}),
+        ("bf16", LinearShape(16, 515, "bf16", gated=True), 1, True, {}),  # packed in two pieces
+        ("fp32", LinearShape(90, 9, "fp32"), 2, False, {"splits": 8}),  # six splits, added four at a time
         ("bf16", LinearShape(40, 20, "fp16"), 2, False, {}),
         ("fp16", LinearShape(130, 64, "fp16"), 131, True, {"splits": 2}),
         ("bf16", LinearShape(300, 35, "int8", gated=True), 3, True, {"splits": 2}),

@@ -68,10 +68,13 @@ def linear(
         if last:
             tl.store(counter, 0)
             total = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
-            for split in range(splits):
-                total += tl.load(
-                    partials + split * plane + place, mask=inside, other=0.0, cache_modifier=".cg"
-                )
+            # The whole step waits for this program, so a small tile has several loads in flight.
+            AT_ONCE: tl.constexpr = 4 if BLOCK_M * BLOCK_N <= 2048 else 1
+            for first in range(0, splits, AT_ONCE):
+                for ahead in tl.static_range(AT_ONCE):
+                    wanted = inside & (row < tl.where(first + ahead < splits, rows, 0))[:, None]
+                    source = partials + (first + ahead) * plane + place
+                    total += tl.load(source, mask=wanted, other=0.0, cache_modifier=".cg")
     if last:
         _finish(total, scale, bias, out, rows, columns, out_stride, GATED)
 
