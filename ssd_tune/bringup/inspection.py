@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.hardware import probe
+from ssd_runtime.hardware.host import probe_cpu, probe_memory
 from ssd_runtime.hardware.machine import Machine
+from ssd_runtime.hardware.probe import probe_machine
 from ssd_tune.bringup import inventory, outlook
 from ssd_tune.bringup.checks import run_checks
 from ssd_tune.bringup.checks.case import Case
@@ -86,9 +87,9 @@ def gather_facts(level: Level, pace: Pace, announce: Announce) -> Facts:
 
 
 def _survey(pace: Pace) -> tuple[Machine, Driver]:
-    host = Machine(probe.probe_cpu(), probe.probe_memory())
+    host = Machine(probe_cpu(), probe_memory())
     hung = Driver("broken", f"NVML gave no answer in {pace.patience:g} s")
-    asking = deadline.start(lambda: (probe.probe_machine(), inventory.read_driver()))
+    asking = deadline.start(lambda: (probe_machine(), inventory.read_driver()))
     return deadline.outcome(asking, pace.patience, (host, hung))
 
 

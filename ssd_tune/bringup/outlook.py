@@ -61,9 +61,11 @@ def prospect(name: str, plan: Plan, arguments: str) -> Prospect:
 def basis(facts: Facts, figures: Figures, failed: bool) -> str:
     measured = figures.gpu_bandwidth if facts.machine.gpus else figures.cpu_bandwidth
     source = "the rates just measured" if measured else "stated rates, since none could be measured"
+    main = [each for each in facts.devices if (each.gpu is not None) == bool(facts.machine.gpus)]
+    disturbed = bool(measured) and all(each.disturbed for each in main if each.bandwidth)
     return (
         f"Predicted for one stream from {source}, assuming that the target keeps "
         f"{percent(Demand.acceptance)} of drafted tokens. A search measures the real speed."
-        + " Put the failed checks right first."
-        * failed
+        + " Other work was running, so these may be too low." * disturbed
+        + " Put the failed checks right first." * failed
     )

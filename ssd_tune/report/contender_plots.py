@@ -19,6 +19,8 @@ _COLOURS: dict[Role, str] = {
     **{"hand_set_ssd": "#8db4e6", "winner_default_tiles": "#8fcdb3"},
 }
 _BAR_ROLES: tuple[Role, ...] = ("ar", "sd", "hand_set_ssd", "ssd", "winner")
+_WIDEST_INTERVAL = 1.4
+"""Times the longest bar. One noisy contender must not shrink every bar to a sliver."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ def _bar_chart(
     rows = [row(bar) for bar in bars]
 
     def paint(axes: Axes) -> None:
+        edge = _WIDEST_INTERVAL * max(speed.value for _, speed, _ in rows)
+        ends = [min(speed.high or speed.value, edge) for _, speed, _ in rows]
         for place, (bar, (detail, speed, text)) in enumerate(zip(bars, rows, strict=True)):
             role = bar.contender.role
             weight = "bold" if role == "winner" else "normal"
@@ -85,13 +89,14 @@ def _bar_chart(
             title = f"{NAMES[role]}: {detail}"
             axes.text(0, place - 0.31, figures.label(title, 62), fontweight=weight, fontsize=9)
             if speed.low is not None and speed.high is not None:
-                axes.plot([speed.low, speed.high], [place] * 2, "|-", color=figures.INK, lw=1, markersize=6)
-            end = speed.high or speed.value, place
+                axes.plot([speed.low, ends[place]], [place] * 2, "|-", c=figures.INK, lw=1, markevery=[0])
+                axes.plot(ends[place], place, ">" if speed.high > edge else "|", c=figures.INK)
+            end = ends[place], place
             axes.annotate(text, end, (5, 0), textcoords="offset points", va="center", fontweight=weight)
-        longest = max(speed.high or speed.value for _, speed, _ in rows) or 1.0
+        longest = max(ends) or 1.0
         room = 0.02 * max(len(text) for _, _, text in rows) + 0.02
         axes.set(xlim=(0, longest / (1 - room)), ylim=(len(rows) - 0.6, -0.7), yticks=[])
-        axes.set_xlabel("tokens per second")
+        axes.set_xlabel("tokens per second" + "  (▶: the interval goes further)" * (edge in ends))
         axes.spines["left"].set_visible(False)
         axes.grid(False)
 

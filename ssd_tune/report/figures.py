@@ -11,6 +11,7 @@ import matplotlib
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from ssd_tune.report.wording import printable
 
@@ -27,7 +28,7 @@ _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name with $ in it is not a formula
     "font.size": 9.5,
     "text.color": INK,
-    "axes.prop_cycle": matplotlib.cycler(color=SERIES),
+    "axes.prop_cycle": cycler(color=SERIES),
     "axes.edgecolor": GREY,
     "axes.labelcolor": MUTED,
     "axes.spines.top": False,

@@ -15,6 +15,7 @@ _FILTERS = (
     wording.duration,
     wording.known,
     wording.memory,
+    wording.moment,
     wording.multiply_rate,
     wording.number,
     wording.percent,

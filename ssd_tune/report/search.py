@@ -71,8 +71,9 @@ def search_summary(record: SearchRecord) -> list[str]:
     lines = [evidence.verdict, *(f"Caution: {caution}" for caution in _cautions(record))]
     for bar in contender_plots.headline_bars(evidence):
         contender, result = bar.contender, bar.result
+        speed = number(result.speed.tokens_per_second.value)
         lines.append(
-            f"  {contender_plots.NAMES[contender.role]:<13}{number(result.speed.tokens_per_second.value):>7} tok/s"
+            f"  {contender_plots.NAMES[contender.role]:<13}{speed:>7} tok/s"
             f"{times(result.speedup.value) if result.speedup else '':>8}"
             f"  {contender.label} on {contender.placement}"
         )

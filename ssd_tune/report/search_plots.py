@@ -104,12 +104,13 @@ def surface(points: Sequence[SurfacePoint]) -> Markup | None:
         if point.fan_out_budget in budgets:
             cell = lengths.index(point.draft_length), budgets.index(point.fan_out_budget)
             grid[cell] = np.fmax(grid[cell], point.predicted)
+    dark = 0.4 * np.nanmin(grid) + 0.6 * best.predicted
 
     def paint(axes: Axes) -> None:
-        mesh = axes.pcolormesh(np.ma.masked_invalid(grid), cmap="Blues", edgecolors="white", linewidth=1)
+        axes.pcolormesh(np.ma.masked_invalid(grid), cmap="Blues", edgecolors="white", linewidth=1)
         for row, column in np.argwhere(np.isfinite(grid)):
             speed = float(grid[row, column])
-            ink = "white" if mesh.norm(speed) > 0.6 else figures.INK
+            ink = "white" if speed > dark else figures.INK
             axes.text(column + 0.5, row + 0.5, number(speed), ha="center", va="center", c=ink, fontsize=8.5)
         corner = budgets.index(best.fan_out_budget), lengths.index(best.draft_length)
         axes.add_patch(Rectangle(corner, 1, 1, fill=False, ec=figures.ORANGE, lw=2, clip_on=False))

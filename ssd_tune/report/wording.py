@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 from itertools import groupby
 
 from ssd_runtime.hardware.machine import counted
@@ -28,8 +29,17 @@ def _scaled(value: float | None, units: Sequence[tuple[float, str]]) -> str:
 
 def duration(seconds: float | None) -> str:
     if seconds is not None and 120 <= seconds < math.inf:
-        return "{} min {} s".format(*divmod(round(seconds), 60))
+        return "{} min {} s".format(*divmod(round(seconds), 60)).removesuffix(" 0 s")
     return _scaled(seconds, [(1, "s"), (1e-3, "ms"), (1e-6, "µs")])
+
+
+def moment(iso: str) -> str:
+    """In UTC, whatever offset it was written with. Text that is no zoned time is shown as it is."""
+    try:
+        time = datetime.fromisoformat(iso)
+        return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC" if time.tzinfo else iso
+    except (ValueError, OverflowError):
+        return iso
 
 
 def memory(size: float | None) -> str:
@@ -37,7 +47,7 @@ def memory(size: float | None) -> str:
 
 
 def bandwidth(bytes_per_second: float | None) -> str:
-    return _scaled(bytes_per_second, [(1e9, "GB/s")])
+    return _scaled(bytes_per_second, [(1e9, "GB/s"), (1e6, "MB/s")])
 
 
 def multiply_rate(flops: float | None) -> str:
@@ -62,7 +72,7 @@ def known(value: object) -> str:
 
 def runs(numbers: Iterable[int]) -> str:
     """[0, 1, 2, 5] becomes "0–2, 5"."""
-    parts = []
+    parts: list[str] = []
     for _, pairs in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
         run = [value for _, value in pairs]
         parts += [f"{run[0]}–{run[-1]}"] if len(run) > 2 else map(str, run)

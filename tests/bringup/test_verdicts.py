@@ -81,6 +81,14 @@ def test_a_dead_nvlink(monkeypatch, node):
     assert findings_of(record, "nvlink")["GPU 1"].value == "17 of 18 up; down: link 7"
 
 
+@pytest.mark.parametrize(("name", "status"), [("NVIDIA H200", "fail"), ("NVIDIA H200 NVL", "warn")])
+def test_a_gpu_with_every_nvlink_down_fails_unless_it_is_a_card(monkeypatch, node, name, status):
+    for gpu in node.gpus:
+        gpu.name = name
+    node.gpus[1].nvlinks = [None] * 18
+    assert findings_of(inspect(monkeypatch, node), "nvlink")["GPU 1"].status == status
+
+
 def test_cards_with_no_bridge_have_no_dead_nvlink(monkeypatch):
     node = HealthNvml(nvml.FakeGpu("NVIDIA A100 80GB PCIe", nvlinks=[None] * 12) for _ in range(2))
     record = inspect(monkeypatch, node)
@@ -94,6 +102,13 @@ def test_a_busy_gpu_warns_but_is_not_failed_for_being_slow(monkeypatch, node):
     assert {subject for _, subject, _ in problems(record)} == {"GPU 0"}
     assert findings_of(record, "other_processes")["GPU 0"].value == "pid 4242, leaving 49.6 GiB free"
     assert record.figures.gpu_bandwidth > 2.9e12  # from the idle ones
+    assert "may be too low" not in record.outlook_basis
+
+
+def test_predictions_from_busy_gpus_alone_say_so(monkeypatch, node):
+    for gpu in node.gpus:
+        gpu.processes = {4242: 30 * GIB}
+    assert "may be too low" in inspect(monkeypatch, node).outlook_basis
 
 
 def test_a_full_gpu_is_left_alone(monkeypatch, node):

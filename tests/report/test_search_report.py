@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from ssd_tune.measure import Interval
 from ssd_tune.report import contender_plots, search_plots
 from ssd_tune.report.search import search_page, search_summary
-from ssd_tune.search.record import SearchRecord, write_record
+from ssd_tune.search.record import SearchRecord, record_json, write_record
 from support.search_records import search_record
 
 
@@ -30,6 +31,15 @@ def test_the_bars_give_each_contenders_speed_per_stream_and_per_node():
     assert "Tuned: SSD K=5 adaptive 24 on 4 GPUs + 1 GPU" in speeds
     per_node = labels(contender_plots.node_speed(bars))
     assert {"AR: 2 replicas", "110", "320", "Tuned: 1 replica", "221"} <= set(per_node)
+
+
+def test_one_huge_interval_does_not_set_the_scale_of_the_bars():
+    first, *others = contender_plots.headline_bars(search_record().evidence)
+    speed = replace(first.result.speed, tokens_per_second=Interval(55, 1, 600_000))
+    noisy = replace(first, result=replace(first.result, speed=speed))
+    shown = labels(contender_plots.engine_speed([noisy, *others]))
+    assert 250 <= max(int(label) for label in shown if label.isdigit()) <= 600
+    assert any("the interval goes further" in label for label in shown)
 
 
 def test_a_throughput_search_is_shown_at_its_highest_concurrency():
@@ -83,6 +93,15 @@ def test_the_command_writes_elsewhere_and_prints_the_json_twin(cli, tmp_path):
     path = write_record(bare_record(), tmp_path)
     result = cli("report", path, f"out={tmp_path / 'copy'}", "json=true")
     assert (result.json["format"], (tmp_path / "copy/report.html").exists()) == (1, True)
+
+
+def test_a_record_pasted_from_a_ticket_is_read_but_not_with_nan_in_it(cli, tmp_path):
+    path, text = tmp_path / "report.json", record_json(bare_record())
+    path.write_text(f"```json\n{text}\n```\n", encoding="utf-8-sig")
+    assert cli("report", path, "json=true").json["budget_seconds"] == 600
+    path.write_text(text.replace("600.0", "NaN"))
+    result = cli("report", path)
+    assert (result.status, "NaN is not a finite number" in result.err) == (2, True)
 
 
 @pytest.mark.parametrize("content", [None, "{", '{"format": 99}', '{"format": 1}'])

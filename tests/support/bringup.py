@@ -4,17 +4,21 @@ import json
 import threading
 from collections import deque
 from dataclasses import dataclass, field
+from functools import cache
 from types import SimpleNamespace
 
 import pynvml
 
+from ssd_runtime.hardware import probe
 from ssd_runtime.workers.link import Message
 from ssd_tune.bringup import inspection, inventory
 from ssd_tune.bringup.measure import devices, links, protocol, sensors
+from ssd_tune.plan import presets
 from ssd_tune.plan.sheets import gpu_sheet
 from support import nvml
 
 _take_sample = sensors._sample
+_load_preset_once = cache(presets.load_group)  # Hydra would take most of each test's time
 
 
 @dataclass
@@ -200,6 +204,8 @@ def install_scripted(monkeypatch, node, *, visible=None, host=None):
     def measure_with_labels(machine, measured, pace, announce):
         return links.measure_links(machine, measured, pace, lambda text: setattr(node, "announced", text))
 
+    monkeypatch.setattr(inspection, "probe_cpu", probe.probe_cpu)
+    monkeypatch.setattr(presets, "load_group", _load_preset_once)
     monkeypatch.setattr(sensors, "_sample", sample)
     monkeypatch.setattr(sensors, "_core_clocks", lambda cores: [(2900.0, 3500.0)])
     monkeypatch.setattr(sensors, "_thermal_events", lambda cores: 0)

@@ -8,7 +8,7 @@ from ssd_tune.bringup.checks.case import MACHINE, Case, Floor
 from ssd_tune.bringup.checks.comparison import compare_device, compare_link
 from ssd_tune.bringup.facts import Facts, gpu_label
 from ssd_tune.bringup.record import BringupRecord, Finding
-from ssd_tune.report.wording import known, memory
+from ssd_tune.report.wording import known, memory, moment
 
 FLOOR = Floor(warn=0.85, fail=0.65)
 REFERENCE = "the baseline"
@@ -31,7 +31,8 @@ def findings(case: Case) -> Iterator[Finding]:
 
 def _the_baseline_itself(baseline: BringupRecord) -> Iterator[Finding]:
     failed = baseline.status == "fail"
-    value = f"{baseline.facts.hostname} on {baseline.created[:10]}" + ", which failed its own checks" * failed
+    value = f"{baseline.facts.hostname}, {moment(baseline.created)}"
+    value += ", which failed its own checks" * failed
     yield Finding("Baseline", "warn" if failed else "pass", value, "did not fail", OTHER_BASELINE)
 
 

@@ -3,6 +3,7 @@
 A card reports the ports that no bridge joins as inactive too, so only its siblings can prove a link dead.
 """
 
+import re
 from collections.abc import Iterator
 
 from ssd_runtime.hardware.machine import Gpu
@@ -16,7 +17,7 @@ REMEDY = (
     "Read `nvidia-smi nvlink -s` and the Xid lines of `dmesg`, and check that nvidia-fabricmanager runs. "
     "If a reboot does not bring the link up, reseat the bridge or have the board serviced."
 )
-_ALWAYS_LINKED = ("SXM", "HBM3")  # in the names of modules that sit on an NVLink baseboard
+_ON_BASEBOARD = re.compile(r"SXM|HBM3|\b(H200|B200)\b(?! NVL)")  # modules, which are always linked
 
 
 def findings(case: Case) -> Iterator[Finding]:
@@ -33,7 +34,7 @@ def _judge(gpu: Gpu, health: GpuHealth, alike: list[int]) -> tuple[Status, str]:
     if up is None:
         return "skipped", "unknown, or this GPU has none"
     value = f"{up} of {up + len(down)} up" + (f"; down: link {runs(down)}" if up and down else "")
-    on_baseboard = any(mark in gpu.name for mark in _ALWAYS_LINKED)
+    on_baseboard = bool(_ON_BASEBOARD.search(gpu.name))
     if up < max(alike):
         return "fail" if up or on_baseboard else "warn", value
     if not up and not (on_baseboard and len(alike) > 1):

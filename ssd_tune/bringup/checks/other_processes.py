@@ -26,4 +26,4 @@ def findings(case: Case) -> Iterator[Finding]:
             status, value = "pass", "none"
         if status == "warn":
             value += f", leaving {memory(gpu.memory_free)} free"
-        yield Finding(gpu_label(gpu), status, value, "none", REMEDY)
+        yield Finding(gpu_label(gpu), status, value, "no other process", REMEDY)

@@ -55,7 +55,8 @@ def _grade(load: UnderLoad, least: float) -> Status:
 def _describe(load: UnderLoad) -> str:
     parts = list(load.throttle_reasons or ())
     if load.clock_mhz:
-        parts.append(f"{whole(load.clock_mhz)} MHz of {whole(load.max_clock_mhz)}")
+        top = f" of {whole(load.max_clock_mhz)}" if load.max_clock_mhz else ", top clock unknown"
+        parts.append(f"{whole(load.clock_mhz)} MHz{top}")
     if _slow_memory(load):
         clock, top = whole(load.memory_clock_mhz), whole(load.max_memory_clock_mhz)
         parts.append(f"memory at {clock} MHz of {top} (below {LEAST_MEMORY_CLOCK:.0%})")

@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -95,7 +96,8 @@ def _follow(
     announce: Announce,
 ) -> DeviceFigures:
     """Gathers figures until the worker ends, fails or falls silent."""
-    figures, stage, sampling = to_json(start), "starting", None
+    figures, stage = to_json(start), "starting"
+    sampling: Future[UnderLoad | None] | None = None
     load_ended = threading.Event()
     try:
         worker.send(JOB, json.dumps(to_json(job)).encode(), timeout=pace.patience)

@@ -18,13 +18,15 @@ class Settings:
 
 
 def run(settings: Settings, terminal: Terminal) -> int:
-    from ssd_tune.search.record import read_record, record_json
+    from ssd_tune.records import read_versioned
+    from ssd_tune.search.record import FILE_NAME, FORMAT, SearchRecord, record_json
 
-    record = read_record(settings.dir)
+    source = settings.dir / FILE_NAME if settings.dir.is_dir() else settings.dir
+    remedy = "Give the folder that `ssd-tune search` wrote, or search again."
+    record = read_versioned(source, SearchRecord, FORMAT, "search record", remedy)
     from ssd_tune.report.search import search_summary, write_report
 
-    folder = settings.out or (settings.dir if settings.dir.is_dir() else settings.dir.parent)
-    path = write_report(record, folder)
+    path = write_report(record, settings.out or source.parent)
     terminal.show(*search_summary(record), f"Report: {path}")
     terminal.document(json.loads(record_json(record)))
     return 0
