@@ -124,7 +124,7 @@ class Decoder:
             for request, event in events:
                 try:
                     request.deliver(event)
-                except Exception as error:
+                except BaseException as error:  # sys.exit() there would end the engine's thread
                     log.warning("A request is dropped because its receiver raised %r.", error)
                     self._scheduler.remove(request)
 

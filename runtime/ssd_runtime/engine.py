@@ -22,7 +22,7 @@ from ssd_runtime.policy import Policy
 from ssd_runtime.sampling_params import SamplingParams
 from ssd_runtime.scheduling.intake import Intake, Prompt
 from ssd_runtime.spec import EngineSpec, ModelSource, Options, Tiles
-from ssd_runtime.startup import plan_from_config, plan_from_models, prepare
+from ssd_runtime.startup import check_kinds, plan_from_config, plan_from_models, prepare
 from ssd_runtime.timeline import Span
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -163,6 +163,7 @@ class Engine:
 
         If the new steps cannot be captured, for lack of memory or a bad tile, the engine stops.
         """
+        check_kinds(policy=policy, tiles=tiles)
         refusals: list[InputError] = []
 
         def change(core: Core) -> EngineSpec:
@@ -224,8 +225,8 @@ class Engine:
 
 
 def as_prompts(prompts: Any) -> list[Prompt]:
-    """A string, or a flat list of token ids, is one prompt."""
-    if isinstance(prompts, str) or not hasattr(prompts, "__iter__"):
-        return [prompts]
-    items = list(prompts)
-    return [items] if items and isinstance(items[0], int) else items
+    """A string, or a flat list, array or tensor of token ids, is one prompt."""
+    several = hasattr(prompts, "__iter__") and not isinstance(prompts, str | bytes | Mapping)
+    given: Any = prompts if several else [prompts]
+    items = [each.tolist() if hasattr(each, "tolist") else each for each in given]
+    return [items] if several and items and isinstance(items[0], int) else items

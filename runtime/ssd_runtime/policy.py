@@ -1,6 +1,7 @@
 """How to decode at each batch size."""
 
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Literal, get_args
 
 from ssd_runtime.errors import InputError
@@ -51,6 +52,9 @@ class Strategy:
         else:
             check_choice("fan_out", self.fan_out, get_args(FanOutName))
         check_number("fan_out_budget", self.fan_out_budget, 1, MAX_FAN_OUT_BUDGET, whole=True)
+        for name, value in list(vars(self).items()):
+            if isinstance(value, Real):  # NumPy's numbers cannot be sent to a worker or frozen
+                object.__setattr__(self, name, int(value) if isinstance(value, Integral) else float(value))
 
     def _adopt_list(self, counts: tuple[int, ...]) -> None:
         if len(counts) != self.draft_length + 1:
@@ -61,7 +65,11 @@ class Strategy:
             )
         for count in counts:
             check_number("fan_out", count, 0, whole=True)
-        object.__setattr__(self, "fan_out", counts)
+        if not 1 <= sum(counts) <= MAX_FAN_OUT_BUDGET:
+            raise InputError(
+                f"fan_out adds up to {sum(counts)}. Give 1 to {MAX_FAN_OUT_BUDGET} guesses in all.", "fan_out"
+            )
+        object.__setattr__(self, "fan_out", tuple(map(int, counts)))
         object.__setattr__(self, "fan_out_budget", sum(counts))
 
     @property

@@ -44,6 +44,8 @@ class SamplingParams:
             check_number("seed", self.seed, -(2**63), 2**64 - 1, whole=True)
         if self.logprobs is not None:
             check_number("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
+        if self.ignore_eos not in (True, False):
+            raise InputError(f"ignore_eos must be True or False, not {self.ignore_eos!r}.", "ignore_eos")
         if not isinstance(self.stop_token_ids, Sequence | None):
             raise InputError("stop_token_ids must be a list of token ids.", "stop_token_ids")
         for token in self.stop_token_ids or ():

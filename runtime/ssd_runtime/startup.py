@@ -5,19 +5,27 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from ssd_kernels.numerics import Numerics
 from ssd_runtime.checkpoint.locate import fetch, read_config
 from ssd_runtime.checkpoint.tokenizer import check_pair
 from ssd_runtime.errors import InputError
 from ssd_runtime.hardware.defaults import assign_spec, default_spec
 from ssd_runtime.models.loading import check_ranks
-from ssd_runtime.placement import Binding
+from ssd_runtime.placement import Binding, Placement
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
 from ssd_runtime.torchrun import job_for, share_job
 from ssd_runtime.validation import did_you_mean
 
 _CONFIG_KEYWORDS = ("allow", "mode", "model", "target", "draft", "max_context")
-_MODEL_KEYWORDS = ("policy", "placement", "binding", "numerics", "tiles", "int8_draft")
+_MODEL_KEYWORDS: Mapping[str, type] = {
+    "policy": Policy,
+    "placement": Placement,
+    "binding": Binding,
+    "numerics": Numerics,
+    "tiles": Tiles,
+    "int8_draft": bool,
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ def plan_from_models(
     own, strategy, capacity, options = _sort_keywords(
         settings, _MODEL_KEYWORDS, _names(Strategy), _names(Capacity), _names(Options)
     )
+    check_kinds(**own)
     if strategy and own.get("policy"):
         raise InputError(f"Give either policy or {', '.join(strategy)}, which a policy already holds.")
     policy = own.get("policy") or Policy.always(Strategy(**{"mode": "ssd" if draft else "ar", **strategy}))
@@ -59,6 +68,15 @@ def plan_from_models(
     if _download(spec):  # the stored tensors' type sets the default numerics
         return plan_from_models(target, draft, **settings)
     return Plan(replace(spec, tiles=own.get("tiles") or Tiles()), own.get("binding"), Options(**options))
+
+
+def check_kinds(**settings: object) -> None:
+    for name, value in settings.items():
+        kind = _MODEL_KEYWORDS[name]
+        if value is not None and not isinstance(value, kind):
+            wanted = "True or False" if kind is bool else f"a {kind.__module__}.{kind.__name__}"
+            hint = " Pass Policy.always(strategy)." if isinstance(value, Strategy) else ""
+            raise InputError(f"{name} must be {wanted}, not a {type(value).__name__}.{hint}", name)
 
 
 def prepare(spec: EngineSpec, binding: Binding | None) -> tuple[EngineSpec, Binding]:

@@ -1,11 +1,13 @@
 """The library as a program meets it."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import torch
 
 from ssd_runtime import Engine, EngineError, InputError, Overloaded, SamplingParams
 from ssd_runtime.drift import WINDOW, DriftWatch
@@ -47,6 +49,22 @@ def test_one_prompt_needs_no_list(engine):
     assert engine.generate([]) == []
 
 
+def test_arrays_and_tensors_are_token_ids(engine):
+    for prompts in (np.array([4, 5]), [np.array([4, 5])], list(np.array([4, 5])), torch.tensor([[4, 5]])):
+        assert [each.prompt_token_ids for each in engine.generate(prompts, exactly(1))] == [[4, 5]]
+
+
+@pytest.mark.parametrize("prompt", [{"prompt": "hi"}, b"hi", 4])
+def test_a_lone_value_of_another_kind_is_not_taken_for_a_batch(engine, prompt):
+    with pytest.raises(InputError, match=f"not {type(prompt).__name__}"):
+        engine.generate(prompt)
+
+
+def test_a_strategy_may_hold_numpy_numbers(engine):
+    under(engine, Strategy("ssd", np.int64(2), list(np.arange(3)), sharpness=np.float32(1)))
+    assert engine.generate("hi", exactly(9))[0].stats.history[0].drafted == 2
+
+
 def test_closing_a_stream_cancels_its_request(tiny_target):
     with Engine.from_models(tiny_target, max_context=2048) as engine:
         stream = engine.stream("hello", exactly(2000))
@@ -58,11 +76,14 @@ def test_closing_a_stream_cancels_its_request(tiny_target):
         assert engine.status().generated_tokens <= generated + 2
 
 
-def test_a_receiver_that_raises_loses_only_its_own_request(engine, caplog):
-    engine.submit(["bad"], exactly(100), lambda *_: 1 / 0)
+@pytest.mark.parametrize(
+    ("receiver", "error"), [(lambda *_: 1 / 0, "ZeroDivisionError"), (lambda *_: sys.exit(), "SystemExit")]
+)
+def test_a_receiver_that_raises_loses_only_its_own_request(engine, caplog, receiver, error):
+    engine.submit(["bad"], exactly(100), receiver)
     assert len(engine.generate(["good"], exactly(20))[0].token_ids) == 20
     assert engine.status().running == 0
-    assert "ZeroDivisionError" in caplog.text
+    assert error in caplog.text
 
 
 def test_a_full_queue_refuses_and_closing_fails_what_is_left(tiny_target):
@@ -84,6 +105,8 @@ def test_a_refused_reconfiguration_leaves_the_engine_running(tiny_target, tiny_d
     with Engine.from_models(tiny_target, tiny_draft, mode="sd") as engine:
         with pytest.raises(InputError, match="device for the draft alone"):
             engine.reconfigure(Policy.always(SSD))
+        with pytest.raises(InputError, match=r"Pass Policy\.always"):
+            engine.reconfigure(AR)
         assert engine.generate(["hello"], exactly(9))[0].stats.drafted > 0
         with pytest.raises(InputError, match=r"attention/4x2x16 at .* cannot run"):
             engine.reconfigure(tiles=Tiles({"attention/4x2x16": {4: {"nonsense": 1}}}))
@@ -123,6 +146,7 @@ def test_bad_prompts(engine, prompt, message):
         {"stop": [""]},
         {"stop": 3},
         {"stop_token_ids": 3},
+        {"ignore_eos": "false"},
         {"logprobs": 21},
         {"repetition_penalty": 0},
         {"presence_penalty": 3},
@@ -149,6 +173,9 @@ def test_extreme_sampling_params_that_leave_one_token_are_greedy(engine):
         ({"mode": "sdd"}, "Unknown mode 'sdd'"),
         ({"mode": "sd"}, "need a draft model"),
         ({"fan_out": [1, 2]}, "lists 2 positions"),
+        ({"fan_out": [0, 0, 0, 0]}, "fan_out adds up to 0"),
+        ({"placement": "cpu"}, "Placement, not a str"),
+        ({"int8_draft": "false"}, "True or False"),
         ({"draft_timeout": 0}, "draft_timeout must be a number above 0"),
     ],
 )

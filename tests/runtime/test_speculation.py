@@ -8,6 +8,7 @@ from ssd_runtime import Engine
 from ssd_runtime.drafting.ngram import NgramIndex
 from ssd_runtime.drafting.remote import RemoteDraft
 from ssd_runtime.policy import Strategy
+from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import WAIT, Span, perfetto_json, waiting_share
 from support.checkpoints import make_checkpoint
 from support.decoding import AR, SD, SSD, exactly, ids, under
@@ -151,6 +152,25 @@ def test_the_timeline_holds_each_round_and_each_miss(engine):
     work = [(tracks[event["tid"]], event["name"]) for event in events if event["ph"] == "X"]
     assert work.count(("target", "verify")) == work.count(("draft", "branches")) == stats.rounds
     assert work.count(("draft", "miss")) == stats.cache_lookups - stats.cache_hits > 0
+
+
+def test_the_draft_finishes_its_branches_while_the_target_is_still_verifying(engine, monkeypatch):
+    workers, during, propose, verify = [], [], RemoteDraft.propose, TargetRunner.verify
+
+    def noted(self, *arguments):
+        workers.append(self)
+        return propose(self, *arguments)
+
+    def held(self, *arguments):
+        during.append([span.name for span in workers[-1].record(True)])  # answered once the worker is free
+        return verify(self, *arguments)
+
+    monkeypatch.setattr(RemoteDraft, "propose", noted)
+    monkeypatch.setattr(TargetRunner, "verify", held)
+    with under(engine, SSD).timeline():
+        stats = engine.generate(PROMPTS[:1], PARAMS[0])[0].stats
+    assert [names[-1] for names in during] == ["branches"] * stats.rounds
+    assert during.count(["branches"]) == stats.cache_hits > 0  # a hit costs the draft no pass
 
 
 def test_waiting_share_leaves_out_prefill_and_the_draft():
