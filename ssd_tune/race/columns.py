@@ -24,8 +24,9 @@ def columns(laps: Sequence[Lap], seconds: float, console: Console, lines: int | 
         table.add_column(Text(f"{lap.setting}\n{lap.placement}"), ratio=1, overflow="fold")
         done = moment is lap.moments[-1]
         figure = Text(f"{moment.tokens_per_second:.1f} tok/s", style="bold green" if done else "bold")
-        clock = f"{moment.tokens} tokens in {min(seconds, lap.moments[-1].seconds):.1f} s"
-        cache = f"{moment.hits} hits, {moment.misses} misses" if lap.mode == "ssd" else "no speculation cache"
+        clock = f"{_count(moment.tokens, 'token')} in {min(seconds, lap.moments[-1].seconds):.1f} s"
+        lookups = f"{_count(moment.hits, 'hit')}, {_count(moment.misses, 'miss', 'es')}"
+        cache = lookups if lap.mode == "ssd" else "no speculation cache"
         figures.append(Text.assemble(figure, f"\n{clock}\n{cache}"))
         answer = Text("".join(each if each.isprintable() or each in "\n\t" else "�" for each in moment.text))
         if lines is not None:
@@ -34,6 +35,10 @@ def columns(laps: Sequence[Lap], seconds: float, console: Console, lines: int | 
     table.add_row(*figures)
     table.add_row(*answers)
     return table
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number} {noun}{'' if number == 1 else plural}"
 
 
 def replay(

@@ -37,11 +37,14 @@ def test_three_modes_give_one_answer_and_a_timeline(cli, tmp_path, tiny_target, 
 
 
 def test_a_file_with_no_draft_races_alone_and_says_why(cli, tmp_path, tiny_target):
-    result = cli("race", frozen(tmp_path / "tuned.json", tiny_target, None, Strategy()), "prompt=hi")
+    config = frozen(tmp_path / "tuned.json", tiny_target, None, Strategy())
+    result = cli("race", config, "prompt=hi", f"timeline={tmp_path / 'timeline.json'}")
     assert result.status == 0
     assert "tok/s" in result.out
     assert "\x1b" not in result.out
     assert "SSD does not run" in result.err
+    assert "The AR timeline" in result.err
+    assert "The answers" not in result.out
 
 
 @pytest.mark.parametrize("setting", ["prompt=", "timeline=/no/such/folder/t.json", "max_tokens=0"])
@@ -59,9 +62,11 @@ def test_the_replay_shows_each_piece_at_its_true_time():
     screen, frames = io.StringIO(), []
 
     def sleep(_):
-        frames.append(re.findall(r"(\d) tokens", screen.getvalue())[-2:])
+        frames.append(re.findall(r"(\d) token", screen.getvalue())[-2:])
 
     console = Console(file=screen, force_terminal=True, width=80, height=30)
     replay([lap("ar", 1.0), lap("ssd", 0.5)], console, clock=lambda: float(len(frames)), sleep=sleep)
     assert frames == [["1", "1"], ["2", "3"], ["3", "5"], ["4", "5"]]
     assert "[red]xxx" in screen.getvalue()
+    assert "1 token in" in screen.getvalue()
+    assert "2 hits, 0 misses" in screen.getvalue()

@@ -52,11 +52,14 @@ def run(settings: Settings, terminal: Terminal) -> int:
 
     if settings.timeline:
         write_atomically(settings.timeline, perfetto_json(laps[-1].spans))
+        terminal.note(f"The {laps[-1].mode.upper()} timeline is in {settings.timeline}. Open it in Perfetto.")
     if terminal.out.is_terminal and not terminal.json:
         replay(laps, terminal.out)
     same = all(lap.token_ids == laps[0].token_ids for lap in laps)
     differ = "The answers differ: the modes use other numerics, or sample by the rejection rule."
-    terminal.show(columns(laps, math.inf, terminal.out), "The answers are the same." if same else differ)
+    terminal.show(columns(laps, math.inf, terminal.out))
+    if len(laps) > 1:
+        terminal.show("The answers are the same." if same else differ)
     terminal.document({"same_tokens": same, "laps": [_document(lap) for lap in laps]})
     return 0
 
