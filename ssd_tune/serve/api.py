@@ -18,6 +18,7 @@ from ssd_tune.serve.metrics import Metrics
 from ssd_tune.serve.replies import ChatReply, CompletionReply, Json, Reply, ServedModel
 
 _Body = TypeVar("_Body", bound=Body)
+_SAMPLE_CHARACTERS = 16  # for each token of the context: several times what a token of prose holds
 
 
 class Api:
@@ -39,6 +40,8 @@ class Api:
         self._check_count(body, len(body.prompts))
         prompts = []
         for prompt in body.prompts:
+            if isinstance(prompt, str):
+                await self._check_start("prompt", prompt)
             ids = await asyncio.to_thread(tokenizer.encode, prompt) if isinstance(prompt, str) else prompt
             self._check_length(body, "prompt", ids)
             prompts.append(ids)
@@ -51,7 +54,11 @@ class Api:
         body = await self._read(request, ChatBody)
         model = self._model(body.model)
         self._check_count(body, 1)
-        (prompt,) = await self._engine.chat_prompts(body.conversation, body.chat_template_kwargs)
+        conversation = body.conversation
+        # A template may drop what the assistant thought in earlier turns.
+        kept = [message["content"] for message in conversation if message["role"] != "assistant"]
+        await self._check_start("messages", "\n".join(kept))
+        (prompt,) = await self._engine.chat_prompts(conversation, body.chat_template_kwargs)
         self._check_length(body, "messages", prompt)
         return await self._answer(body, [prompt], ChatReply(model, body, len(prompt)))
 
@@ -113,6 +120,16 @@ class Api:
                 f"n times the number of prompts is {body.n * prompts}; the limit is {self._limits.max_n}."
             )
             raise ApiError(400, f"{message} Send several requests.", "n" if body.n > 1 else "prompt")
+
+    async def _check_start(self, param: str, text: str) -> None:
+        """Refuses a text whose start alone is far too long. All of a large body takes seconds to tokenise."""
+        context = self._engine.engine.max_context
+        size = _SAMPLE_CHARACTERS * context
+        while size < len(text):
+            if len(await asyncio.to_thread(self._tokenizer.encode, text[:size])) > 2 * context:
+                message = f"The context holds {context} tokens, and the prompt has over {2 * context}."
+                raise ApiError(400, f"{message} Shorten {param}.", param, "context_length_exceeded")
+            size *= 4
 
     def _check_length(self, body: Body, param: str, prompt: Sequence[int]) -> None:
         context = self._engine.engine.max_context

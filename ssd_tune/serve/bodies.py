@@ -213,6 +213,10 @@ class ChatBody(Body):
             raise ApiError(400, "top_logprobs needs logprobs set to true.", "top_logprobs")
         for name in _NOT_TEMPLATE_VARIABLES.intersection(self.chat_template_kwargs):
             raise _unsupported(f"chat_template_kwargs.{name}")
+        if self.chat_template_kwargs.get("continue_final_message"):
+            raise _unsupported(
+                "chat_template_kwargs.continue_final_message", "Send the text to /v1/completions."
+            )
         return self
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 from typing import get_type_hints
+from unittest import mock
 
 import openai
 import pytest
@@ -60,6 +61,11 @@ def refusal(site, path, body, status=400):
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"max_completion_tokens": 250}, "max_completion_tokens"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
+        (
+            CHAT,
+            {"chat_template_kwargs": {"continue_final_message": True}},
+            "chat_template_kwargs.continue_final_message",
+        ),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": ["hello"]}, "messages[0]"),
         (CHAT, {"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role"),
@@ -115,6 +121,23 @@ def test_a_large_body_is_refused_whether_or_not_its_length_is_declared(site):
     exact = json.dumps(BASE[TEXT]).encode().ljust(50_000)
     assert site.ask(TEXT, iter([exact]))[0] == 200
     assert refusal(site, TEXT, iter([exact, b" "]), 413).code == "body_too_large"
+
+
+@pytest.mark.parametrize(("path", "param"), [(TEXT, "prompt"), (CHAT, "messages")])
+def test_a_huge_prompt_is_refused_without_tokenising_all_of_it(site, engine, path, param):
+    text = "x" * 45_000
+    body = {"prompt": text} if path == TEXT else {"messages": [{"role": "user", "content": text}]}
+    with mock.patch.object(engine.tokenizer, "_encode", wraps=engine.tokenizer._encode) as encode:
+        error = refusal(site, path, body)
+    assert (error.param, error.code) == (param, "context_length_exceeded")
+    assert 0 < sum(len(call.args[0]) for call in encode.call_args_list) < len(text) / 10
+
+
+def test_a_long_text_of_few_tokens_is_served(site, engine):
+    """As with a vocabulary that has one token for a long run of spaces."""
+    with mock.patch.object(engine.tokenizer, "encode", lambda text: [32] * (len(text) // 200)):
+        status, answer = site.ask(TEXT, BASE[TEXT] | {"prompt": " " * 45_000})
+    assert (status, answer["usage"]["prompt_tokens"]) == (200, 225)
 
 
 @pytest.mark.parametrize("stream", [False, True])
