@@ -16,12 +16,15 @@ MAX_BYTES = MIB
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 _PASTED_SPACES = re.compile(r"(?:^|(?<=:)|(?<=-))[ \xa0]+", re.MULTILINE)  # web pages give no-break ones
+_EXPONENT_FORM = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,2}")
 
 
 class _Loader(yaml.SafeLoader):
-    """Keeps as text what YAML 1.1 would make a date, or a number in base 60 (1:30)."""
+    """Unlike YAML 1.1, keeps dates and 1:30 as text, and reads 1e-05 as the number that it is in JSON."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        if kind is yaml.ScalarNode and implicit[0] and _EXPONENT_FORM.fullmatch(value):
+            return "tag:yaml.org,2002:float"
         tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
         if tag.endswith((":timestamp", ":value")) or (tag.endswith((":int", ":float")) and ":" in value):
             return self.DEFAULT_SCALAR_TAG

@@ -124,6 +124,11 @@ def test_yaml_as_people_save_it(write, encoding):
     assert load_group(WorkloadSettings, "workload", "w.yaml") == expected
 
 
+def test_numbers_pasted_from_a_config_json_stay_numbers(write):
+    write("own.yaml", 'target: a\ndimensions: {a: {"eps": 1e-05, "theta": 1e6, "big": 1.5e3, "text": "1e6"}}')
+    assert model("model=own").dimensions == {"a": {"eps": 1e-5, "theta": 1e6, "big": 1500, "text": "1e6"}}
+
+
 ALIASES = "a0: &a0 [1,1,1,1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
 
 
