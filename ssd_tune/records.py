@@ -1,14 +1,13 @@
 """Reads the JSON twin of a report, however an editor has saved it since."""
 
 import json
-import math
-from collections import Counter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from ssd_runtime.errors import InputError
+from ssd_runtime.frozen.document import parse_strictly
 from ssd_tune.text_files import MIB, read_text
 
 T = TypeVar("T")
@@ -19,7 +18,7 @@ def read_versioned(path: Path, kind: type[T], newest: int, noun: str, remedy: st
     """`kind` is a dataclass with a `format` field, and `noun` is what messages call it."""
     text = read_text(path, MAX_BYTES)
     try:
-        document = json.loads(text, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
+        document = parse_strictly(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: this is not JSON ({error.msg}). {remedy}") from None
     except RecursionError:
@@ -35,15 +34,3 @@ def read_versioned(path: Path, kind: type[T], newest: int, noun: str, remedy: st
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "the top level"
         raise InputError(f"{path} is no {noun} ({where}: {first['msg']}). {remedy}") from None
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"the key {repeated[0]!r} appears twice in one object")
-    return dict(pairs)
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text[:20]} is not a finite number")
-    return number

@@ -146,7 +146,7 @@ def test_a_file_from_before_an_optional_field_keeps_its_digest(save):
         (b"\x89PNG\xff\xfe", "not UTF-8 or UTF-16"),
         (b"[]", "not a tuned config"),
         (b'{"format": 1, "trials": []}', "not a tuned config"),
-        (b'{"a": 1, "a": 2}', "'a' is repeated"),
+        (b'{"a": 1, "a": 2}', "'a' appears twice"),
         (b'{"a": NaN}', "not a finite number"),
         (b'{"a": 1e999}', "not a finite number"),
         (b"[" * 40 + b"]" * 40, "more than 32 levels"),

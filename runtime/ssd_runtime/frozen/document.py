@@ -20,7 +20,7 @@ def read_document(path: Path) -> Any:
     data = _read_bytes(path)
     too_deep = InputError(f"{path} is nested more than {MAX_DEPTH} levels deep. {RESTORE}", "config")
     try:
-        document = json.loads(data, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
+        document = parse_strictly(data)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise InputError(f"{path}, {place}: not valid JSON ({error.msg}). {RESTORE}", "config") from None
@@ -36,6 +36,11 @@ def read_document(path: Path) -> Any:
     if level:
         raise too_deep
     return document
+
+
+def parse_strictly(data: str | bytes) -> Any:
+    """As `json.loads`, but a repeated key or a number that is not finite is a ValueError."""
+    return json.loads(data, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
 
 
 def layout(value: Any, indent: str = "", taken: int = 0) -> str:
@@ -75,7 +80,8 @@ def _children(value: Any) -> list[Any]:
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
+        ((name, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {name!r} appears twice in one object")
     return values
 
 
