@@ -26,11 +26,16 @@ class Header:
     def names(self) -> list[str]:
         return [cell.strip() for cell in self.cells if cell.strip()]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether every cell is a word or two, as the names of columns are."""
+        return all(re.fullmatch(r"[\w#-]+( \w+)?", name) for name in self.names)
+
 
 def starts_as_table(text: str) -> bool:
     """Whether a file of no stated format has a header. "Problem, my car will not start" is none."""
     header = _find_header(text, None)
-    if header is None or not all(re.fullmatch(r"[\w#-]+( \w+)?", name) for name in header.names):
+    if header is None or not header.is_plain:
         return False
     return header.line == 1 or len(header.names) > 1
 
@@ -43,6 +48,15 @@ def _find_header(text: str, field: str | None) -> Header | None:
     ]
     adjoining = [each for each in headers if each.line <= headers[0].line + 2 and len(each.names) > 1]
     return next(iter(adjoining or headers), None)
+
+
+def _is_a_row_of_data(header: Header, text: str) -> bool:
+    """A cell may say "question" under a header that we do not know. A title is not as wide as its table."""
+    above = {each.line: each for each in _lines_as_headers(text) if len(each.names) == len(header.names) > 1}
+    first = header.line
+    while first - 1 in above:
+        first -= 1
+    return first < header.line and above[first].is_plain
 
 
 def _prompt_columns(field: str | None) -> set[str]:
@@ -65,7 +79,7 @@ def csv_rows(text: str, field: str | None, warn: Callable[[str], None]) -> Itera
     if not text.strip():
         return
     header = _find_header(text, field)
-    if header is None:
+    if header is None or (field is None and _is_a_row_of_data(header, text)):
         raise _no_header(text, field)
     lines = lines_of(text)
     above = [line for line in islice(lines, header.line - 1) if not _SEPARATOR_LINE.fullmatch(line)]

@@ -47,6 +47,7 @@ def load(path, content=None, **settings):
         ("csv", 'id,prompt\n1,a\n2,"b\n3,c\n', 3, "quote"),
         ("csv", "id,prompt\n1,a\n2,\n", 3, "is empty"),
         ("csv", "Title\nid,frage\n1,a\n", 2, "'frage'"),
+        ("csv", "id,body,kind\n1,Hello,greeting\n2,Why?,question\n3,a,b\n4,c,d\n", 1, "'body'"),
         ("csv", "prompt,prompt\na,b\n", 1, "two columns"),
         ("txt", b"a\n\x00\x01\x02\x00\x00", 2, "binary"),
     ],
