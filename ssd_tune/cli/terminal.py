@@ -12,6 +12,7 @@ from typing import Any, Protocol, TextIO
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
+from rich.text import Text
 
 _PIPED_WIDTH = 200  # wide enough that no table is cut
 _PIPED_PROGRESS_SECONDS = 5.0
@@ -56,7 +57,7 @@ class Terminal:
         """Results for people: lines of text, tables."""
         if not self.json:
             for part in parts:
-                self.out.print(part, soft_wrap=isinstance(part, str))
+                self.out.print(part, soft_wrap=isinstance(part, str | Text))
 
     def stream(self, text: str) -> None:
         """Text for people, at once and unchanged."""

@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from ssd_runtime.engine import Engine
 from ssd_runtime.errors import EngineError, InputError
-from ssd_runtime.frozen import Opened, open_config
-from ssd_runtime.frozen.waivers import WAIVERS
+from ssd_runtime.frozen import Opened, open_config, waivers
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Options
@@ -40,11 +39,14 @@ def check_machine(path: Any, **selection: Any) -> tuple[Check, Opened | None]:
         waived = [name for name in selection["allow"] if name != "random_weights"]
         detail = f"The file loads here. It was tuned on {opened.config.hardware}."
         return Check("machine", "pass", detail + f" Waived: {', '.join(waived)}." * bool(waived)), opened
-    selection["allow"] = WAIVERS
+    selection["allow"] = waivers.WAIVERS
+    waivers.logger.disabled = True  # these waivers are not the user's, so no warning may say that they are
     try:
         return failed, open_config(path, **selection)
     except (InputError, EngineError):
         return failed, None
+    finally:
+        waivers.logger.disabled = False
 
 
 def check_running(

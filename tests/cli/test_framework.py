@@ -135,6 +135,10 @@ def test_piped_output_is_plain(running, monkeypatch):
     assert "Working" not in result.out and "speed" not in result.out
 
 
+def test_a_styled_line_stays_one_line_when_piped(running):
+    assert running(lambda terminal: terminal.show(Text("long " * 60, "red"))).out.count("\n") == 1
+
+
 def test_a_terminal_gets_live_progress(monkeypatch):
     class Screen(io.StringIO):
         def isatty(self):

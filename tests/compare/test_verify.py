@@ -35,10 +35,11 @@ def test_lost_speed_fails_alone_and_other_work_is_named(verify, tuned, monkeypat
     assert "In 2 of 2 runs a neighbour ran" in details
 
 
-def test_other_hardware_fails_alone(verify, tuned):
+def test_other_hardware_fails_alone(verify, tuned, caplog):
     status, answers, details = verify(tuned(hardware=HardwareKey(DeviceKey("cpu", "Old chip", 1, "avx2"))))
     assert (status, answers) == (1, ["fail", "pass", "pass"])
     assert "tuned on 1 core of Old chip" in details
+    assert "'hardware' is allowed" not in caplog.text
 
 
 @pytest.mark.parametrize("deterministic", [True, False])
