@@ -42,7 +42,7 @@ def engine(tmp_path_factory):
         )
         for file in [*Path(folder).glob("tokenizer*"), *Path(folder).glob("generation_config.json")]:
             file.unlink()
-    with Engine.from_models(*folders, max_context=16, page_size=4, prefill_chunk=4) as engine:
+    with Engine.from_models(*folders, max_context=16, page_size=4, prefill_chunk=16, max_batch=32) as engine:
         yield engine
 
 
