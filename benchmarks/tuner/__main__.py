@@ -34,6 +34,7 @@ def main() -> None:
     sampling.add_argument("--budget", type=float, default=35, help="seconds for each of the runs")
     sampling.add_argument("--seeds", type=int, default=3)
     sampling.add_argument("--trial-tokens", type=int, default=24, help="in a plain method's trial")
+    sampling.add_argument("--cached-trace", action="store_true", help="reuse an earlier search's, for free")
     sampling.add_argument("--plot", type=Path, default=Path("docs/images/tuner.png"))
     for each in (on_grid, on_policy):
         each.add_argument("folder", type=Path, help="what `ssd-tune search` wrote")

@@ -23,8 +23,8 @@ from ssd_tune.search.trials import Trials
 Picks = list[tuple[float, Setup]]
 
 
-def ours(lab: Lab, seconds: float, seed: int) -> Picks:
-    """The search up to its confirm pass. It starts with no trace, and pays for making one."""
+def ours(lab: Lab, seconds: float, seed: int, cached_trace: bool) -> Picks:
+    """The search up to its confirm pass. It pays for any trace that it has to make."""
     problem, rig, picks = lab.problem, lab.rig, Picks()
     budget = Budget(seconds / (1 - shares.CONFIRM), rig.now)
     budget.end = rig.now() + budget.seconds  # nothing is frozen
@@ -37,8 +37,8 @@ def ours(lab: Lab, seconds: float, seed: int) -> Picks:
     studies = Studies(storage, {}, {"any": "this"}, problem.space, names, problem.prompts.concurrency)
     trials = Trials(rig, studies, Predictor(problem.prompts.temperature), problem.prompts, budget, pick)
     with tempfile.TemporaryDirectory() as empty:
-        share = shares.TRACE * budget.seconds
-        tracing = TracePass(rig, problem.prompts, PassCache(empty), problem.trace_keys, share)
+        cache = PassCache(problem.settings.cache_dir if cached_trace else empty)
+        tracing = TracePass(rig, problem.prompts, cache, problem.trace_keys, shares.TRACE * budget.seconds)
         tour = Tour(trials, problem.sites, problem.space, problem.settings.objective, budget, tracing, seed)
         tour.run()
     last = picks.pop()[0]  # its run-off is judged once the last trial is in

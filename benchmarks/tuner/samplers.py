@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
             first = Setup(site, Strategy(site.modes[-1]), level, problem.space.tiles[0])
             lab.rig.run(first, problem.prompts.for_trial(level, 2))
         for seed in range(arguments.seeds):
-            runs["ssd-tune"].append(ours(lab, seconds, seed))
+            runs["ssd-tune"].append(ours(lab, seconds, seed, arguments.cached_trace))
             for name, sampler in _PLAIN.items():
                 runs[name].append(black_box(lab, seconds, sampler(seed=seed), arguments.trial_tokens))
         moments = [seconds * (index + 1) / _MOMENTS for index in range(_MOMENTS)]
@@ -57,11 +57,12 @@ def run(arguments: argparse.Namespace) -> None:
         ],
     )
     print_table(
-        ["Mean tok/s of the pick", *(f"{at:.0f} s" for at in moments)],
+        ["Mean tok/s of the pick", *(f"{at:.3g} s" for at in moments)],
         [[name, *(f"{each:.1f}" for each in _means(seeds))] for name, seeds in curves.items()],
     )
+    trace = "reuses a cached trace at no charge" if arguments.cached_trace else "pays for a trace in each run"
     print(
-        "Engines stay loaded and run on default tiles. ssd-tune pays for its trace in every run, and gets "
+        f"Engines stay loaded and run on default tiles. ssd-tune {trace}, and gets "
         f"no confirm pass. A method with no pick yet counts as 0. {yardstick.note()}"
     )
     _plot(moments, curves, arguments.plot)

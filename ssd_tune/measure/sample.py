@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import median
 
-from ssd_runtime.outputs import Output
+from ssd_runtime.outputs import Output, Stats
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Sample:
     joules: float | None = None
     disturbance: str | None = None
     """What else used the devices meanwhile, where that was watched."""
+    hit_and_miss_seconds: tuple[float, float] | None = None
+    """The median round after a cache hit, and after a miss. Only where requests ran alone and met both."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -86,7 +89,14 @@ class Sample:
             rejections=sum(each.accepted < each.drafted for each in history),
             cache_lookups=sum(stat.cache_lookups for stat in stats),
             cache_hits=sum(stat.cache_hits for stat in stats),
+            hit_and_miss_seconds=_hit_and_miss_seconds(stats) if concurrency == 1 else None,
         )
+
+
+def _hit_and_miss_seconds(stats: Sequence[Stats]) -> tuple[float, float] | None:
+    rounds = [(b.hit, b.time - a.time) for stat in stats for a, b in pairwise(stat.history)]
+    hits, misses = ([seconds for hit, seconds in rounds if hit is kind] for kind in (True, False))
+    return (median(hits), median(misses)) if hits and misses else None
 
 
 def fullest_windows(lives: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:

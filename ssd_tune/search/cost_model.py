@@ -82,6 +82,7 @@ class Timing:
     setup: Setup
     hit_rate: float
     seconds_per_round: float
+    hit_and_miss_seconds: tuple[float, float] | None = None
 
 
 def fit_costs(prior: Costs, timings: Sequence[Timing]) -> Costs:
@@ -96,8 +97,13 @@ def fit_costs(prior: Costs, timings: Sequence[Timing]) -> Costs:
     centre = np.log(astuple(prior))
     centre[:-1] -= np.median(errors(prior))  # a machine that is simply slower says nothing against a term
 
+    # Within one trial, the ratio of a miss to a hit tells what drafting costs, whatever the machine's drift.
+    ratios = [(t.setup, pair[1] / pair[0]) for t in timings if (pair := t.hit_and_miss_seconds) and all(pair)]
+
     def residuals(logs: NDArray[np.float64]) -> NDArray[np.float64]:
-        misfit = errors(Costs(*np.exp(logs).tolist())) / _TRIAL_NOISE
+        costs = Costs(*np.exp(logs).tolist())
+        misses = [costs.round_seconds(s, 0) / costs.round_seconds(s, 1) / ratio for s, ratio in ratios]
+        misfit = np.concatenate([errors(costs), np.log(misses)]) / _TRIAL_NOISE
         return np.concatenate([misfit, (logs - centre) / _PRIOR_SPREAD])
 
     found = least_squares(residuals, centre, loss="soft_l1", bounds=(centre - 9, centre + 9), max_nfev=25)

@@ -12,7 +12,7 @@ from ssd_tune.search.space import TileSet, describe
 
 _MODES: tuple[Mode, ...] = ("ar", "sd", "ssd")  # simplest first
 _ALWAYS_A_TIE = 0.99
-_TIE_IF_UNSURE = 0.98
+_TIE_IF_UNSURE = 0.985
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class Observation:
     rounds: int = 0
     tokens: int = 0
     hit_rate: float = 0.0
+    hit_and_miss_seconds: tuple[float, float] | None = None
 
     @classmethod
     def of(cls, setup: Setup, predicted: float = 0.0) -> "Observation":
@@ -43,6 +44,7 @@ class Observation:
             rounds=sample.decode_rounds,
             tokens=sample.decode_tokens,
             hit_rate=sample.cache_hits / max(1, lookups),
+            hit_and_miss_seconds=sample.hit_and_miss_seconds,
         )
 
     def setup(self, site: Site) -> Setup:

@@ -50,7 +50,7 @@ class Predictor:
 
     def learn(self, site: Site, observations: Sequence[Observation]) -> None:
         timings = [
-            Timing(each.setup(site), each.hit_rate, each.seconds_per_round)
+            Timing(each.setup(site), each.hit_rate, each.seconds_per_round, each.hit_and_miss_seconds)
             for each in observations
             if each.site == site.name and not each.failure
         ]

@@ -15,7 +15,7 @@ from ssd_tune.search.space import SearchSpace, TileSet
 from ssd_tune.search.trials import Trials
 
 _TRIALS_IN_A_VISIT, _MOST_TRIALS, _MOST_FAILURES = 28, 60, 4
-_RUNNERS, _RUN_OFF_ROUNDS, _RUN_OFF_SHARE = 3, 4, 0.35
+_RUNNERS, _RUN_OFF_ROUNDS, _RUN_OFF_SHARE = 5, 4, 0.5
 _TILE_GAIN = 1.03
 """Other tiles must beat the tile pass's own choice by this much, which one run-off can tell from noise."""
 

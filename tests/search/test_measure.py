@@ -36,6 +36,13 @@ def test_prefill_between_lone_requests_is_not_decoding():
     assert (speed.tokens_per_round, speed.acceptance, speed.hit_rate) == (2, 3 / 5, 1)
 
 
+def test_rounds_after_hits_and_misses_are_timed_apart_for_a_lone_request():
+    rounds = [Round(time, 2, 3, 1, hit) for time, hit in [(9, None), (10, True), (13, False), (14, True)]]
+    alone = [Output("", [0] * 9, "length", [], Stats(0, 1, tuple(rounds)))]
+    assert Sample.of_outputs(alone, 1, 14, cold=False).hit_and_miss_seconds == (1, 3)
+    assert Sample.of_outputs(alone * 2, 2, 14, cold=False).hit_and_miss_seconds is None
+
+
 def test_an_output_of_one_token_has_no_decoding_speed():
     found = Sample.of_outputs([output(0, 1)], 1, 1.0, cold=True)
     assert (summarize([found]).tokens_per_second.value, summarize([found]).tpot) == (0, None)

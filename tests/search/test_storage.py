@@ -144,7 +144,7 @@ def test_a_real_search_on_postgresql_writes_no_password(url, cli, tiny_target, t
     assert not (tmp_path / JOURNAL).exists()
 
 
-def test_a_journal_survives_a_kill_in_mid_write_and_keeps_machines_apart(tmp_path):
+def test_a_journal_survives_a_kill_in_mid_write_and_keeps_machines_and_models_apart(tmp_path):
     with open_storage(None, tmp_path) as storage:
         make_tour(SimulatedRig(), storage=storage).trials.run(SETUP, 1)
         optuna.load_study(study_name=None, storage=storage).ask()
@@ -157,4 +157,5 @@ def test_a_journal_survives_a_kill_in_mid_write_and_keeps_machines_apart(tmp_pat
         states = [trial.state.name for trial in optuna.load_study(study_name=None, storage=storage).trials]
         assert states == ["COMPLETE", "FAIL"]
         assert len(make_tour(SimulatedRig(), storage=storage).trials.observations) == 1
-        assert make_tour(SimulatedRig(), storage=storage, hardware={"any": "other"}).trials.observations == []
+        for other in ({"hardware": {"any": "other"}}, {"question": {"target": "other"}}):
+            assert make_tour(SimulatedRig(), storage=storage, **other).trials.observations == []

@@ -193,12 +193,12 @@ def _long_trace(acceptance):
 def make_tour(
     rig, sites=(SHARED, SPLIT), *, seconds=300, concurrency=(1,), storage=None, space=SPACE, **fields
 ):
-    """`fields` are the objective's, `hardware` and `shared`."""
+    """`fields` are the objective's, `question`, `hardware` and `shared`."""
     ids = [[number] * 40 for number in range(128)]
     prompts = Prompts(ids[:96], ids[96:], [200] * 80, 128, 0.0, concurrency)
     hardware, names = fields.pop("hardware", {"any": "simulated"}), [site.name for site in sites]
     shared, storage = fields.pop("shared", False), storage or optuna.storages.InMemoryStorage()
-    studies = Studies(storage, {}, hardware, space, names, concurrency, shared)
+    studies = Studies(storage, fields.pop("question", {}), hardware, space, names, concurrency, shared)
     budget = Budget(seconds, rig.now)
     trials = Trials(rig, studies, Predictor(0.0), prompts, budget)
     keys = {site.draft: [site.draft, rig.acceptance.get(site.draft)] for site in sites}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import signal
 import time
 from typing import TYPE_CHECKING
 
@@ -34,7 +35,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
         terminal.show(_table(record.evidence, index, level), "")
     terminal.show(record.evidence.verdict, "", *_next_steps(record, settings))
     terminal.document(record)
-    return int(record.interrupted or record.limits_met is False)
+    return 128 + signal.SIGINT if record.interrupted else int(record.limits_met is False)
 
 
 def _table(evidence: Evidence, index: int, level: int) -> Table:
