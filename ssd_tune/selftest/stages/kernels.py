@@ -7,6 +7,7 @@ from functools import partial
 from ssd_kernels.backend import Backend
 from ssd_kernels.profiling import Check, check_case, check_ops, open_bench, sampling_cases
 from ssd_kernels.registry import open_backend
+from ssd_kernels.tiles import Shape
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.models.config import ModelShapes
 from ssd_tune.selftest.result import Finding, judge
@@ -39,7 +40,8 @@ def run(scope: Scope) -> Iterator[Finding]:
 
 
 def _model_shapes(backend: Backend, shapes: ModelShapes) -> Iterator[Finding]:
-    for shape in (shapes.attention, *shapes.linear_calls):
+    used: list[Shape] = [shapes.attention, *shapes.linear_calls]
+    for shape in used:
         bench = open_bench(backend, shape, cold_bytes=1, context=1100)
         worst = max((bench.check(rows) for rows in (1, 8, 40, 130)), key=lambda check: check.error)
         yield _finding(f"{shape.key} at 1 to 130 rows", worst)

@@ -62,5 +62,5 @@ def run(scope: Scope) -> Iterator[Finding]:
             )
 
 
-def _agreement(found: list[tuple[int, ...]], expected: list[tuple[int, ...]]) -> str:
+def _agreement(found: list[list[int]], expected: list[list[int]]) -> str:
     return f"{sum(a == b for a, b in zip(found, expected, strict=True))} of {len(expected)} outputs are equal"

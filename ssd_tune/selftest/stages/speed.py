@@ -13,6 +13,7 @@ from ssd_kernels.backend import Backend
 from ssd_kernels.profiling import open_bench, read_bandwidth
 from ssd_kernels.profiling.timing import time_step
 from ssd_kernels.settings import pack_settings
+from ssd_kernels.tiles import Shape
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.drafting.local import LocalDraft, load_draft
 from ssd_runtime.drafting.proposal import Query
@@ -45,7 +46,8 @@ def run(scope: Scope) -> Iterator[Finding]:
 
 def _kernels(scope: Scope, backend: Backend, bandwidth: float) -> Iterator[Finding]:
     shapes = read_config(scope.timed_target).shapes()
-    for shape in (*shapes.linear_calls, shapes.attention):
+    used: list[Shape] = [*shapes.linear_calls, shapes.attention]
+    for shape in used:
         bench = open_bench(backend, shape, cold_bytes=scope.cold_bytes, context=_CONTEXT)
         one, eight = bench.seconds(1), bench.seconds(8)
         share = bench.nbytes / one / bandwidth

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
 """Paged grouped-query attention for prefill, decode, verify and branches alike.
 
 Keys come in blocks that start at multiples of BLOCK_N, and split s takes blocks s, s + splits, and so on.

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
 """Softmax, sampling and the rejection rule.
 
 Program (row, chunk) handles CHUNK tokens. What a whole row must agree on passes through small

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
 """A request's likeliest outcomes: each chunk lists its best tokens, and one program merges the lists."""
 
 import triton.language as tl

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
 """What every kernel is written with: its decorator, number conversions and slot addressing."""
 
 import inspect

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
 """Embedding, residual and RMSNorm, RoPE and the KV write: kernels in which a program sees one row."""
 
 import triton.language as tl

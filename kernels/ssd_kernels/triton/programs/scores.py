@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
 """From logits to scores: bans, penalties, temperature and the filters. Nothing is sorted."""
 
 import triton

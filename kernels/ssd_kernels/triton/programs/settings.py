@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
 """A request's sampling settings as kernels read them, and the noise that its seed gives."""
 
 import triton
