@@ -155,7 +155,7 @@ def _with_usable_tiles(config: FrozenConfig, file: Path, allow: Collection[str])
 def _warn_of_doubts(config: FrozenConfig, file: Path, machine: Machine) -> None:
     if not config.confirmed:
         logger.warning(
-            "%s is unconfirmed: its search was cut short. Run the search again to finish it.", file
+            "%s is unconfirmed: its search was cut short or disturbed. Run it again on an idle machine.", file
         )
     if changes := software_changes(config.software, software_versions(config.placement, machine)):
         logger.warning("Since %s was tuned, %s. Check it with `ssd-tune verify`.", file, ", ".join(changes))
