@@ -2,6 +2,7 @@ import random
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -93,3 +94,9 @@ def test_another_process_on_a_gpu_is_named(monkeypatch):
     binding = Binding((Device("cuda:3"),))
     assert "GPU 3 (pids 111, 222)" in interference.Watch(binding).disturbance()
     assert interference.Watch(binding, engines=2).disturbance() is None  # ours, under the host's ids
+
+
+def test_joules_per_token_count_only_the_metered_runs():
+    run = Sample.of_outputs([output(0, 1, (2, 4), (3, 3))], 1, 3, cold=True)
+    assert summarize([run]).joules_per_token is None
+    assert summarize([replace(run, joules=20.0), run]).joules_per_token == 2.5
