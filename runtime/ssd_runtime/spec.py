@@ -36,6 +36,7 @@ class Capacity:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             check_number(name, value, 2 if name == "max_context" else 1, whole=True)
+            object.__setattr__(self, name, int(value))  # NumPy's numbers cannot be sent to a worker
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from ssd_tune.cli.terminal import Terminal
 
-_LOGGERS = ("ssd_kernels", "ssd_runtime", "ssd_tune")
+_LOGGERS = ("ssd_kernels", "ssd_runtime", "ssd_tune", "matplotlib")
 
 
 class _Notices(logging.Handler):
