@@ -49,7 +49,7 @@ class Watch:
 def _busy_seconds(cores: Collection[int] | None) -> float:
     kinds = ("user", "nice", "system", "steal")
     return sum(
-        getattr(times, kind, 0.0)
+        float(getattr(times, kind, 0.0))
         for core, times in enumerate(psutil.cpu_times(percpu=True))
         for kind in kinds
         if cores is None or core in cores

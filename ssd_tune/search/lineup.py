@@ -90,7 +90,7 @@ class Judge:
         found = []
         for site, tiles in dict.fromkeys((each.site, each.tiles) for each in setups):
             own = [each for each in setups if (each.site, each.tiles) == (site, tiles)]
-            picks = []
+            picks: list[Setup] = []
             for level in levels:
                 here = [each for each in own if each.concurrency == level]
                 if not any(each.strategy.mode == "ar" for each in here):

@@ -157,7 +157,7 @@ def _near(earlier: FrozenConfig | None, sites: list[Site]) -> list[Site]:
     """Retuning keeps to the earlier file's placements and precisions, if this machine has them all."""
     if earlier is None:
         return sites
-    kept = []
+    kept: list[Site] = []
     for old in (earlier.tuned, *earlier.baselines.values()):
         if old.draft is None:
             same = [site for site in (*kept, *sites) if site.placement_for({"ar"}) == old.placement][:1]

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.files import write_atomically
-from ssd_runtime.hardware.probe import Machine
+from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.placement import Binding, Placement
 from ssd_runtime.policy import Strategy
 from ssd_tune.search.evidence import Evidence

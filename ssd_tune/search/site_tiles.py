@@ -12,6 +12,7 @@ from typing import Literal
 import torch
 
 from ssd_kernels.backend import Backend
+from ssd_kernels.tiles import Shape
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.drafting.local import open_draft_device
 from ssd_runtime.models.config import ModelShapes
@@ -92,7 +93,8 @@ def _tune(
 def _has_order_to_free(opened: Callable[[], Backend], shapes: ModelShapes) -> bool:
     backend = opened()
     try:
-        return any(backend.order_parameters(shape) for shape in (*shapes.linear_calls, shapes.attention))
+        ops: list[Shape] = [*shapes.linear_calls, shapes.attention]
+        return any(map(backend.order_parameters, ops))
     finally:
         backend.close()
 

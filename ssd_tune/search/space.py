@@ -114,7 +114,7 @@ class SearchSpace:
 
 
 def _strategy(point: Point) -> Strategy:
-    length = {} if _counted(point) else {"draft_length": len(point["fan_out"]) - 1}
+    length: Point = {} if _counted(point) else {"draft_length": len(point["fan_out"]) - 1}
     return Strategy(**point, **length)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import optuna
 from filelock import FileLock, Timeout
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
-from optuna.storages.journal import JournalFileBackend
+from optuna.storages.journal import JournalFileBackend, JournalFileSymlinkLock
 from sqlalchemy import NullPool, create_engine, text
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -40,14 +40,23 @@ def open_storage(url: str | None, folder: Path) -> Iterator[BaseStorage]:
         lock.release()
 
 
+class _NoLock(JournalFileSymlinkLock):
+    """The folder is locked already, and Optuna's own lock breaks if a signal arrives while it is released."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
 def _journal(path: Path) -> BaseStorage:
-    """The folder is ours alone, so a lock or half a line can only be what a killed search left."""
-    path.with_name(path.name + ".lock").unlink(missing_ok=True)
+    """The folder is ours alone, so half a line can only be what a killed search left."""
     with path.open("a+b") as file:
         file.seek(0)
         file.truncate(file.read().rfind(b"\n") + 1)
     try:
-        storage = JournalStorage(JournalFileBackend(str(path)))
+        storage = JournalStorage(JournalFileBackend(str(path), _NoLock(str(path))))
     except (ValueError, KeyError, TypeError, AssertionError) as error:
         raise InputError(f"{path} is damaged ({error}). Delete it to search afresh.", "out") from None
     for study in storage.get_all_studies():
