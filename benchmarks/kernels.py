@@ -1,4 +1,4 @@
-"""Times real passes on the cpu back end against the machine's limits. Needs a quiet machine; about a minute."""
+"""Times real passes on the cpu back end against the machine's limits. Needs a quiet machine."""
 
 import argparse
 import statistics
@@ -124,7 +124,8 @@ def print_passes(
         print(
             f"| {one.requests} × {one.width} | {one.context} | {1e3 * total:.2f} "
             f"| {total / results[0]['total']:.2f} | {one.requests * one.width / total:.1f} "
-            f"| {read / total / bandwidth:.0%} | {1e3 * spent['linear']:.2f} | {1e3 * spent['attention']:.2f} |"
+            f"| {read / total / bandwidth:.0%} | {1e3 * spent['linear']:.2f} "
+            f"| {1e3 * spent['attention']:.2f} |"
         )
 
 

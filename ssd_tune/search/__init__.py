@@ -29,9 +29,9 @@ def search(
     from ssd_tune.search.command_line import command_for
     from ssd_tune.search.pipeline import run_search
     from ssd_tune.search.settings import SearchSettings
-    from ssd_tune.settings.loading import _parse_words, load_settings
+    from ssd_tune.settings.loading import load_settings, parse_words
 
-    given = dict(overrides) if isinstance(overrides, Mapping) else _parse_words(SearchSettings, overrides)
+    given = dict(overrides) if isinstance(overrides, Mapping) else parse_words(SearchSettings, overrides)
     given = {name.removesuffix("_"): value for name, value in (given | settings).items()}
     folder = Path(config_dir).expanduser() if config_dir else None
     command = command_for(given | ({"config_dir": folder} if folder else {}))

@@ -72,11 +72,8 @@ def _failure(outcome: Outcome, tour: Tour) -> str | None:
 
 
 def _evidence(problem: Problem, tour: Tour, outcome: Outcome, failure: str | None) -> Evidence:
-    ranking, workload, warnings = (
-        outcome.ranking,
-        problem.workload,
-        [*outcome.ranking.warnings, *tour.warnings],
-    )
+    ranking, workload = outcome.ranking, problem.workload
+    warnings = [*tour.trials.rig.warnings, *ranking.warnings, *tour.warnings]
     if disturbed := tour.trials.disturbances:
         warnings.append(f"During {len(disturbed)} of the trials {disturbed[-1]}.")
     if failed := sum(each.failure is not None for each in tour.trials.observations):

@@ -3,18 +3,17 @@
 A part is empty where its pass was skipped or cut short. The record holds no prompt text and no password.
 """
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
-from ssd_runtime.errors import InputError
 from ssd_runtime.files import write_atomically
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.placement import Binding, Placement
 from ssd_runtime.policy import Strategy
+from ssd_tune.records import read_versioned
 from ssd_tune.search.evidence import Evidence
 
 FORMAT = 1
@@ -155,18 +154,4 @@ def read_record(path: Path) -> SearchRecord:
     """`path` is report.json or the folder that holds it."""
     path = path / FILE_NAME if path.is_dir() else path
     remedy = "Give the folder that `ssd-tune search` wrote, or search again."
-    try:
-        document = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON: {error}. {remedy}") from error
-    found = document.get("format") if isinstance(document, dict) else None
-    if isinstance(found, int) and found > FORMAT:
-        raise InputError(f"{path} has format {found}, but this release reads {FORMAT}. Upgrade ssd-tune.")
-    try:
-        return TypeAdapter(SearchRecord).validate_python(document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the top level"
-        raise InputError(f"{path} is no search record ({where}: {first['msg']}). {remedy}") from error
+    return read_versioned(path, SearchRecord, FORMAT, "search record", remedy)

@@ -51,6 +51,9 @@ class TileJob:
 class Rig(Protocol):
     """Each job loads its site if it must, and raises RunFailed."""
 
+    warnings: list[str]
+    """What the reader of the results must know about how they were measured."""
+
     def now(self) -> float: ...
 
     def tune_tiles(self, site: Site, seconds: float) -> TileFindings:

@@ -25,7 +25,6 @@ _START_SECONDS = 2.5
 _LOAD_BYTES_PER_SECOND = 1e9
 _UNLISTED_GPU = Figures(gpu_bandwidth=1e12, gpu_flops=1e14)  # only a start: trials correct it
 _MANY_ROWS = 4096
-_GPU_PREFILL_CHUNK = 512
 
 
 def plan_sites(
@@ -38,8 +37,6 @@ def plan_sites(
         device = machine.gpus[0].device if placement.target == "gpu" else "cpu"
         numerics = replace(default_numerics(device, config.dtype), deterministic=deterministic)
         capacity = replace(option.capacity, max_context=min(demand.max_context, config.context))
-        if placement.target == "gpu":
-            capacity = replace(capacity, prefill_chunk=_GPU_PREFILL_CHUNK)
         spec = EngineSpec(target, draft, placement, numerics, _widest(option, space), capacity)
         site = _site(f"{placement}{suffix}", spec, machine, option.replicas)
         if site and draft is None:

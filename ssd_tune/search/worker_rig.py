@@ -46,6 +46,7 @@ class WorkerRig:
         self._options, self._patience, self._tile_job = options, patience, tile_job
         self._workers: dict[Site, _Worker] = {}  # the least recently used first
         self._tiles: dict[Site, TileFindings] = {}
+        self.warnings: list[str] = []
 
     def now(self) -> float:
         return time.monotonic()
@@ -72,10 +73,12 @@ class WorkerRig:
             backend = self._ask(site, "load", timeout, spec=spec, binding=site.binding, options=self._options)
         except RunFailed as error:
             raise RunFailed(error.kind, str(error), while_loading=True) from None
-        if backend != spec.numerics.backend:
-            logger.warning(
-                f"The {spec.numerics.backend} back end cannot run, so this search times {backend}."
+        if backend != spec.numerics.backend and not self.warnings:
+            self.warnings.append(
+                f"The {spec.numerics.backend} back end cannot run here, so every figure is the far slower "
+                f"{backend} back end's. Install what it lacks, and search again with a new out=."
             )
+            logger.warning(self.warnings[0])
         self._workers[site].configured = (_PLAIN, "default")
 
     def run(self, setup: Setup, load: Load) -> Sample:

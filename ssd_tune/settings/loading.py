@@ -22,7 +22,7 @@ def load_settings(schema: type[T], overrides: Overrides = (), config_dir: Path |
 
     `config_dir` holds the user's own presets; by default, the working directory.
     """
-    pairs = overrides if isinstance(overrides, Mapping) else _parse_words(schema, overrides)
+    pairs = overrides if isinstance(overrides, Mapping) else parse_words(schema, overrides)
     given = {key.removesuffix("_"): value for key, value in pairs.items()}
     folder = convert(config_dir, Path | None, "config_dir")
     if folder and not folder.is_dir():
@@ -62,7 +62,7 @@ def load_group(
     return cast(T, getattr(load_settings(holder, dotted, config_dir), group))
 
 
-def _parse_words(schema: Any, words: Iterable[str]) -> dict[str, Any]:
+def parse_words(schema: Any, words: Iterable[str]) -> dict[str, Any]:
     """Splits each word at its first `=`. As in Hydra, the last of two values for a key wins."""
     settings = settings_of(schema)
     given: dict[str, Any] = {}

@@ -30,7 +30,7 @@ class ShapeTuner:
         """By row count. Each is added as soon as it is found."""
 
     def tune(self, row_counts: Sequence[int], deadline: float) -> None:
-        """Study the counts that are not known, fewest rows first, each for an equal share of the time left."""
+        """Study the unknown counts, fewest rows first, each for an equal share of the time left."""
         missing = sorted(set(row_counts) - set(self.findings))
         for done, rows in enumerate(missing):
             if time.monotonic() >= deadline:

@@ -45,14 +45,14 @@ def test_a_step_keeps_its_operands_and_its_torch_calls_in_order():
     backend = cpu_backend()
     add_one, total = counting_step(backend)
 
-    def step():
+    def step(backend=backend):
         add_one()
         backend.call_torch(lambda: total.mul_(10))
         add_one()
 
     replay = backend.capture(step)
     assert not total.any()
-    del backend
+    del backend, step
     gc.collect()
     replay()
     replay()

@@ -37,6 +37,14 @@ def sites(monkeypatch, tiny_target, tiny_draft):
     return {site.placement.draft: site for site in found}
 
 
+def test_figures_from_the_reference_back_end_are_marked(sites, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))  # no C compiler
+    with closing(WorkerRig(Options(), 120, None)) as rig:
+        rig.load(sites["shared"])
+    (warning,) = rig.warnings
+    assert "cpu back end cannot run" in warning and "reference" in warning
+
+
 def test_each_fault_is_named_and_costs_one_worker(sites, monkeypatch):
     monkeypatch.setattr(WorkerRig, "module", "support.faulty_trial_worker")
     monkeypatch.setattr(

@@ -63,6 +63,7 @@ class SimulatedRig:
     stream: dict = field(default_factory=lambda: {1: 0.1, 2: 0.06})  # by the target's cores
     row: dict = field(default_factory=lambda: {1: 0.016, 2: 0.008})
     draft_stream: float = 0.006
+    warnings: list = field(default_factory=list)
     acceptance: dict = field(default_factory=lambda: {"draft": 0.75})
     noise: float = 0.05
     seed: int = 0

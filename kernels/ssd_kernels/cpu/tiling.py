@@ -16,7 +16,11 @@ class CpuTiling(CpuRunner):
     def tile_choices(self, shape: Shape) -> Mapping[str, Sequence[int]]:
         """In the order of the C structs' fields. docs/kernels.md says what each means."""
         if not isinstance(shape, LinearShape):
-            return {"queries": (6, 12, 24, 48, 96), "values": (16, 32, 64, 128), "prefetch": (0, 16, 32, 64, 128)}
+            return {
+                "queries": (6, 12, 24, 48, 96),
+                "values": (16, 32, 64, 128),
+                "prefetch": (0, 16, 32, 64, 128),
+            }
         panels = self.instructions.panel_counts
         return {
             "rows": range(1, min(_MAX_BLOCK_ROWS, self.instructions.block_limit // panels[0]) + 1),

@@ -18,15 +18,12 @@ class Settings:
 
 
 def run(settings: Settings, terminal: Terminal) -> int:
-    from ssd_tune.records import read_versioned
-    from ssd_tune.search.record import FILE_NAME, FORMAT, SearchRecord, record_json
+    from ssd_tune.search.record import read_record, record_json
 
-    source = settings.dir / FILE_NAME if settings.dir.is_dir() else settings.dir
-    remedy = "Give the folder that `ssd-tune search` wrote, or search again."
-    record = read_versioned(source, SearchRecord, FORMAT, "search record", remedy)
+    record, folder = read_record(settings.dir), settings.dir if settings.dir.is_dir() else settings.dir.parent
     from ssd_tune.report.search import search_summary, write_report
 
-    path = write_report(record, settings.out or source.parent)
+    path = write_report(record, settings.out or folder)
     terminal.show(*search_summary(record), f"Report: {path}")
     terminal.document(json.loads(record_json(record)))
     return 0
