@@ -10,6 +10,8 @@ from ssd_kernels.tiles import LinearShape, Shape, Tile
 
 _MAX_BLOCK_ROWS = 12  # c/linear_block.h
 _INT8_DEPTH = 256  # c/linear.c: sums leave int32 after this many inputs
+_AVX2_WIDE_BLOCK = 4  # rows times panels; 3 by 2 leaves too few registers for its weights
+_AVX2_PREFETCH = {1: 4096, 2: 1024, 4: 512}  # by panels: each is a stream, and all share the L1 cache
 
 
 class CpuTiling(CpuRunner):
@@ -33,12 +35,14 @@ class CpuTiling(CpuRunner):
         if not isinstance(shape, LinearShape):
             return {"queries": 96, "values": 64, "prefetch": 64}
         limit, counts = self.instructions.block_limit, self.instructions.panel_counts
-        panels = max((count for count in counts if count * rows <= limit), default=counts[0])
+        avx2 = self.instructions.name == "avx2"
+        widest = _AVX2_WIDE_BLOCK if avx2 else limit
+        panels = max((count for count in counts if count * rows <= widest), default=counts[0])
         return {
             "rows": min(_MAX_BLOCK_ROWS, limit // panels),
             "panels": panels,
             "depth": _INT8_DEPTH if shape.format == "int8" else 1024,
-            "prefetch": 4096,
+            "prefetch": _AVX2_PREFETCH[panels] if avx2 else 4096,
         }
 
     def tile_problem(self, shape: Shape, rows: int, tile: Tile) -> str | None:
