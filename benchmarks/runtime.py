@@ -45,7 +45,7 @@ def compare(engine: Engine, strategies: Sequence[Strategy], prompts: Prompts, to
 
 def overlap(arguments: argparse.Namespace, prompts: Prompts) -> None:
     """A heavy draft at K=3, the target on one core and the draft on the other."""
-    strategies = [Strategy("sd", 3), *(Strategy("ssd", 3, fan_out_budget=budget) for budget in (6, 8))]
+    strategies = [Strategy("sd", 3), *(Strategy("ssd", 3, fan_out_budget=budget) for budget in (4, 6))]
     with Engine.from_models(
         arguments.target, smollm2("360M"), placement=ONE_PLUS_ONE, int8_draft=arguments.int8, max_batch=1
     ) as engine:

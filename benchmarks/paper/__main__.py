@@ -14,8 +14,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     parser.add_argument("--only", nargs="+", choices=FINDINGS, default=list(FINDINGS))
-    parser.add_argument("--count", type=int, default=24, help="prompts")
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--count", type=int, default=18, help="prompts")
+    parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument(
         "--store", type=Path, default=Path("build/paper"), help="where finished runs are kept"
     )

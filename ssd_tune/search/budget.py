@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-TILES, TRACE, CONFIRM = 0.14, 0.15, 0.36
+TILES, TRACE, CONFIRM = 0.11, 0.15, 0.39
 """The most of the budget that each pass gets. Loading and trials get the rest; confirm, what they leave."""
 _FREEZE_SECONDS = 3.0
 

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
 
 from ssd_tune.measure import Load, Sample, alternate
 from ssd_tune.search.rig import RunFailed
@@ -14,8 +13,8 @@ from ssd_tune.search.trials import Trials
 
 _FEWEST_ROUNDS, _WANTED_ROUNDS, _MOST_ROUNDS = 2, 6, 24
 _SHORTEST_OUTPUT, _LARGE_BATCH = 24, 8
-_STRAGGLER = 4
-"""An entrant this many times slower than the median gets the fewest rounds: its defeat is beyond doubt."""
+_STRAGGLER, _STRAGGLER_ROUNDS = 1.4, 3
+"""An entrant this many times slower than the fastest stops early, and leaves its time to the close ones."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class Heats:
 
     def _run(self, setup: Setup, rounds: Sequence[int], index: int) -> None:
         round_, level = rounds[index], setup.concurrency
-        done = setup in self.schedules[level].stragglers and round_ >= _FEWEST_ROUNDS
+        done = setup in self.schedules[level].stragglers and round_ >= _STRAGGLER_ROUNDS
         if done or self._trials.has_failed(setup) or self._trials.cannot_load(setup.site):
             return
         self._say(f"Confirming: round {round_ + 1} at concurrency {level}")
@@ -115,11 +114,15 @@ class Heats:
         """Several rounds of shorter outputs say more than one of whole ones, as each has other prompts."""
         prompts, predictor, level = self._trials.prompts, self._trials.predictor, entrants[0].concurrency
         per_token = dict(zip(entrants, (level / speed for speed in predictor.predict(entrants)), strict=True))
-        limit = _STRAGGLER * median(per_token.values())
+        limit = _STRAGGLER * min(per_token.values())
         slow = frozenset(each for each, cost in per_token.items() if cost > limit and each.strategy.lookahead)
-        token = sum(cost * (1 / 4 if each in slow else 1) for each, cost in per_token.items())
-        sites = [each.site for each in entrants] if self._cold else {each.site for each in entrants}
-        prefill = sum(self._trials.prefill_seconds(site, level) for site in sites)
+        shares = {each: _STRAGGLER_ROUNDS / _WANTED_ROUNDS if each in slow else 1 for each in entrants}
+        token = sum(shares[each] * cost for each, cost in per_token.items())
+        prefills: dict[Setup | Site, float] = {}  # warm entrants of one site share theirs
+        for each in sorted(entrants, key=shares.__getitem__):
+            cost = shares[each] * self._trials.prefill_seconds(each.site, level)
+            prefills[each if self._cold else each.site] = cost
+        prefill = sum(prefills.values())
         length = prompts.max_tokens
         if not self._cold:
             shortest = _SHORTEST_OUTPUT // (2 if level >= _LARGE_BATCH else 1)

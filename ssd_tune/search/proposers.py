@@ -14,7 +14,7 @@ from ssd_tune.search.trials import Trials
 PROMISING = 0.94
 """A setup is worth a trial if it is predicted to reach this share of the best so far."""
 _WORTH_EXPLORING = 0.75
-_EXPLORE_EVERY, _ASKS = 3, 4
+_EXPLORE_EVERY, _ASKS, _LEADERS = 3, 4, 3
 
 Proposer = Callable[[], Setup | None]
 
@@ -86,7 +86,7 @@ class Guided:
         return None
 
     def __call__(self) -> Setup | None:
-        """None once nothing untried promises to beat the best."""
+        """None once nothing untried promises to beat the best, or lies next to it."""
         speeds, untried = self._trials.speeds(self._site, self._level), self._untried()
         if hinted := [each for each in self._hinted if each in untried]:
             return hinted[0]
@@ -96,8 +96,24 @@ class Guided:
         self._count += 1
         # A model fitted on so few trials may be wrong about what is promising.
         if best is None or (promise[best] < PROMISING and len(speeds) >= 3 * len(self._site.modes)):
-            return None
+            return self._neighbour(speeds, promise)
         return (self._count % _EXPLORE_EVERY == 0 and self._explore(bars)) or best
+
+    def _neighbour(self, speeds: dict[Setup, float], promise: dict[Setup, float]) -> Setup | None:
+        """A leader at the next draft length, which the model may have blamed for another setting's cost."""
+        leaders = sorted(speeds, key=speeds.__getitem__, reverse=True)[:_LEADERS]
+        beside = {
+            (each.strategy.lookahead + step, each.strategy.branches, each.strategy.fallback)
+            for each in leaders
+            for step in (-1, 1)
+        }
+        found = [
+            each
+            for each, share in promise.items()
+            if share >= _WORTH_EXPLORING
+            and (each.strategy.lookahead, each.strategy.branches, each.strategy.fallback) in beside
+        ]
+        return max(found, key=promise.__getitem__, default=None)
 
     def _bars(self, speeds: dict[Setup, float]) -> dict[str, float]:
         """What each mode has to beat. The site's own mode is a baseline, so it is tuned even if it loses."""

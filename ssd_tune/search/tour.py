@@ -21,7 +21,7 @@ from ssd_tune.search.visit import Visit
 Standings = dict[tuple[Site, int], dict[Setup, float]]
 """By site and concurrency: tokens per second of the setups that were timed, best first."""
 
-_WORTH_A_VISIT = 0.9
+_WORTH_A_VISIT, _FAR_BEHIND = 0.9, 0.75
 
 
 @dataclass
@@ -57,7 +57,8 @@ class Tour:
                 self.trials.record_failure(Setup(site, Strategy("ar"), level, self.space.tiles[0]), error)
                 continue
             loads = ahead * (self._load_seconds(site) + self._tile_seconds())
-            self._visit(site, max(0.0, self.budget.left_for_trials - loads) / (1 + ahead))
+            seconds = max(0.0, self.budget.left_for_trials - loads) / (1 + ahead)
+            self._visit(site, seconds / 2 if self._is_far_behind(site) else seconds)
         if skipped := [site.name for site in self._itinerary()[1]]:
             self.warnings.append(f"The budget left no time for {'; '.join(skipped[:3])}, which looked close.")
 
@@ -111,6 +112,12 @@ class Tour:
         first = sorted(needed, key=lambda site: self.trials.predictor.costs(site).target_pass(64))
         rest = [site for site in optional if site not in needed and site not in self.visited]
         return first, sorted(rest, key=lambda site: -optional[site])
+
+    def _is_far_behind(self, site: Site) -> bool:
+        """Whether it is visited only to supply a baseline."""
+        best = {each: max(self._forecast(each).values(), key=_rank) for each in self.visited}
+        leader, own = max(best.values(), key=_rank), best[site]
+        return own.excess >= leader.excess and own.speed < _FAR_BEHIND * leader.speed
 
     def _forecast(self, site: Site) -> dict[Mode, Merit]:
         """The best that each mode is predicted to reach on this site, over all concurrencies."""

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from ssd_runtime.policy import Strategy
 from ssd_tune.cache import PassCache
 from ssd_tune.measure import Load
-from ssd_tune.search.prompts import Prompts
+from ssd_tune.search.prompts import Ids, Prompts
 from ssd_tune.search.rig import Rig
 from ssd_tune.search.site import Setup, Site
 from ssd_tune.search.trace import TracedOutput
@@ -60,20 +60,22 @@ class TracePass:
         step, prefill = self._probe(host)
         length = min(prompts.max_tokens, _LONGEST_OUTPUT)
         length = min(length, max(_SHORTEST_OUTPUT, int((deadline - rig.now()) / 3 / step)))
-        self._answers = []
+        self._answers, correction = [], 1.0
+
+        def cost(batch: Sequence[Ids]) -> float:
+            """A row costs about what a prompt's token does, and the first few come free with the pass."""
+            return prefill * sum(map(len, batch)) + length * max(step, len(batch) * prefill)
+
         while not self._has_enough():
-            first = len(self._answers)
-            spare, count = deadline - rig.now() - length * step, 0
-            for prompt in prompts.search[first : first + most]:
-                spare -= prefill * (
-                    len(prompt) + length
-                )  # a further row costs about what a prompt's token does
-                count += spare > 0
+            first, start = len(self._answers), rig.now()
+            batches = (prompts.search[first : first + count] for count in range(1, most + 1))
+            count = sum(correction * cost(batch) < deadline - start for batch in batches)
             if first and count < 2:
                 break
             load = prompts.for_trace(first, max(2, count), length)
             sample = rig.run(Setup(host, Strategy("ar"), load.concurrency), load)
             self._answers += [request.token_ids for request in sample.requests]
+            correction = (rig.now() - start) / cost(load.prompts)  # the probe met cold memory
         return prompts.for_trace(0, len(self._answers), length)
 
     def _probe(self, host: Site) -> tuple[float, float]:
