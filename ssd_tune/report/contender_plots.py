@@ -19,7 +19,7 @@ _COLOURS: dict[Role, str] = {
     **{"hand_set_ssd": "#8db4e6", "winner_default_tiles": "#8fcdb3"},
 }
 _BAR_ROLES: tuple[Role, ...] = ("ar", "sd", "hand_set_ssd", "ssd", "winner")
-_WIDEST_INTERVAL = 1.4
+_WIDEST_INTERVAL = 1.75
 """Times the longest bar. One noisy contender must not shrink every bar to a sliver."""
 
 

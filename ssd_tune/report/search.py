@@ -12,7 +12,7 @@ from ssd_tune.report.page import render
 from ssd_tune.report.topology import machine_in_brief, placed_on
 from ssd_tune.report.wording import duration, number, printable, times
 from ssd_tune.search.evidence import Agreement
-from ssd_tune.search.record import SearchRecord, TrialRecord
+from ssd_tune.search.record import SearchRecord, TileGain, TrialRecord
 
 FILE_NAME = "report.html"
 _AGREEMENT: dict[Agreement, str] = {
@@ -59,6 +59,7 @@ def search_page(record: SearchRecord) -> str:
         topology=placed_on(record.machine, record.binding, winner.placement if winner else None),
         machine=machine_in_brief(record.machine),
         winner=winner,
+        kept_tiles=_kept_tiles(record.tile_gains),
         failures=_failures_by_cause(record.trials),
         role_names=contender_plots.NAMES,
         agreement=_AGREEMENT,
@@ -105,6 +106,13 @@ def _load_lines(record: SearchRecord) -> dict[str, str]:
         "Python": f"from ssd_runtime import Engine\nengine = Engine.from_config({record.config_path!r})",
         "Shell": f"ssd-tune bench {config}{serve}",
     }
+
+
+def _kept_tiles(gains: Sequence[TileGain]) -> str:
+    kept = [set(ratios) == {1} for ratios in search_plots.tile_ratios(gains).values()]
+    if not any(kept):
+        return ""
+    return f"The default tiles were kept for {sum(kept)} of {counted(len(kept), 'kernel')}."
 
 
 def _failures_by_cause(trials: Sequence[TrialRecord]) -> list[list[TrialRecord]]:

@@ -156,13 +156,20 @@ def hit_rates(trace: TraceSummary | None) -> Markup | None:
     return figures.draw("Hit rate against fan-out budget", paint) if curves else None
 
 
-def tile_gains(gains: Sequence[TileGain]) -> Markup | None:
+def tile_ratios(gains: Sequence[TileGain]) -> dict[str, list[float]]:
+    """For each kernel, the tuned tile's speed over the default's at each row count."""
     by_kernel = defaultdict(list)
     for gain in gains:
         if gain.tuned_seconds > 0 and gain.default_seconds > 0:
             name = f"{gain.model} {gain.shape.removeprefix('linear/').replace('/', ' ')}"
             by_kernel[name].append(gain.default_seconds / gain.tuned_seconds)
-    top = sorted(by_kernel.items(), key=lambda item: -geometric_mean(item[1]))[:MOST_BARS]
+    return by_kernel
+
+
+def tile_gains(gains: Sequence[TileGain]) -> Markup | None:
+    """A kernel that kept its default tiles gets no bar."""
+    changed = [(name, ratios) for name, ratios in tile_ratios(gains).items() if set(ratios) != {1}]
+    top = sorted(changed, key=lambda item: -geometric_mean(item[1]))[:MOST_BARS]
 
     def paint(axes: Axes) -> None:
         for place, (_, ratios) in enumerate(top):

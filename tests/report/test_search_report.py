@@ -8,7 +8,7 @@ import pytest
 from ssd_tune.measure import Interval
 from ssd_tune.report import contender_plots, search_plots
 from ssd_tune.report.search import search_page, search_summary
-from ssd_tune.search.record import SearchRecord, record_json, write_record
+from ssd_tune.search.record import SearchRecord, TileGain, record_json, write_record
 from support.search_records import search_record
 
 
@@ -40,6 +40,33 @@ def test_one_huge_interval_does_not_set_the_scale_of_the_bars():
     shown = labels(contender_plots.engine_speed([noisy, *others]))
     assert 250 <= max(int(label) for label in shown if label.isdigit()) <= 600
     assert any("the interval goes further" in label for label in shown)
+
+
+def test_an_interval_as_wide_as_a_short_search_gives_is_drawn_whole():
+    *others, last = contender_plots.headline_bars(search_record().evidence)
+    speed = replace(last.result.speed, tokens_per_second=Interval(250, 160, 400))
+    wide = replace(last, result=replace(last.result, speed=speed))
+    assert "goes further" not in contender_plots.engine_speed([*others, wide])
+
+
+def test_kernels_that_kept_their_default_tiles_are_counted_and_not_drawn():
+    kept = [TileGain("target", "linear/bf16/64x64", rows, 1.0, 1.0) for rows in (1, 8)]
+    tuned = [
+        TileGain("draft", "linear/int8/32x32", 1, 1.0, 1.0),
+        TileGain("draft", "linear/int8/32x32", 8, 4, 1),
+    ]
+    page = search_page(bare_record(tile_gains=(*kept, *tuned)))
+    assert [text in page for text in ("kept for 1 of 2 kernels", "2.00×", "64x64")] == [True, True, False]
+    page = search_page(bare_record(tile_gains=tuple(kept)))
+    assert [text in page for text in ("kept for 1 of 1 kernel", "<svg", "No tiles")] == [True, False, False]
+
+
+def test_a_latency_with_no_sample_says_so():
+    contender = search_record().evidence.contenders[0]
+    result = contender.results[0]
+    untimed = replace(result, speed=replace(result.speed, ttft=None))
+    evidence = replace(bare_record().evidence, contenders=(replace(contender, results=(result, untimed)),))
+    assert search_page(bare_record(evidence=evidence)).count("not timed") == 1
 
 
 def test_a_throughput_search_is_shown_at_its_highest_concurrency():
