@@ -101,6 +101,8 @@ def test_a_busy_gpu_warns_but_is_not_failed_for_being_slow(monkeypatch, node):
     assert record.status == "warn"
     assert {subject for _, subject, _ in problems(record)} == {"GPU 0"}
     assert findings_of(record, "other_processes")["GPU 0"].value == "pid 4242, leaving 49.6 GiB free"
+    row_cost = findings_of(record, "row_cost")
+    assert ["Other work" in row_cost[gpu].remedy for gpu in ("GPU 0", "GPU 1")] == [True, False]
     assert record.figures.gpu_bandwidth > 2.9e12  # from the idle ones
     assert "may be too low" not in record.outlook_basis
 

@@ -11,6 +11,7 @@ THRESHOLD = f"{ROWS} rows cost at most {MOST:g}× one"
 REMEDY = (
     "Speculation will gain little here. Run `ssd-tune search`: it tunes the tiles, and picks AR if need be."
 )
+BUSY_REMEDY = "Other work was running, which distorts this figure. Stop it and run again."
 
 
 def findings(case: Case) -> Iterator[Finding]:
@@ -19,4 +20,5 @@ def findings(case: Case) -> Iterator[Finding]:
             yield Finding(device.label, "skipped", UNKNOWN, THRESHOLD, REMEDY)
         else:
             value = f"{ROWS} rows cost {times(cost)} one"
-            yield Finding(device.label, "pass" if cost <= MOST else "warn", value, THRESHOLD, REMEDY)
+            remedy = BUSY_REMEDY if device.disturbed else REMEDY
+            yield Finding(device.label, "pass" if cost <= MOST else "warn", value, THRESHOLD, remedy)
