@@ -109,7 +109,7 @@ def saguaro(runs: Runs, axes: Axes) -> None:
 
 
 def fallback(runs: Runs, axes: Axes) -> None:
-    results = {batch: runs.fallbacks(ADAPTIVE_8, batch) for batch in (1, 2, 4, 8, 16)}
+    results = {batch: runs.fallbacks(ADAPTIVE_8, batch) for batch in (1, 2, 4, 8)}
     table(
         ["Batch", "`draft`, tok/s", "`ngram`, tok/s", "`ngram` over `draft`"],
         *(

@@ -81,4 +81,4 @@ class Runs:
     def _time(self, strategy: Strategy, batch: int, number: int) -> Sample:
         self._engine.reconfigure(Policy.always(strategy))
         prompts = [self._prompts[(number * batch + row) % len(self._prompts)] for row in range(batch)]
-        return run_load(self._engine, Load(prompts, 40 + 2 * batch, batch, ignore_eos=True))
+        return run_load(self._engine, Load(prompts, 32 + batch, batch, ignore_eos=True))

@@ -21,20 +21,20 @@ def verdict(ranking: Ranking, tour: Tour) -> str:
         figure += f", {ranking.speedups[setup].text(2, '×')} AR"
     precision = " with an int8 draft" * (winner.draft or "").endswith("(int8)")
     label = winner.label if len(winner.policy.entries) == 1 else f"The policy ({winner.label})"
-    config = f"{label} on {winner.placement}{precision}"
+    config, result = label + precision, f"on {winner.placement}: {figure}"
     if missed := [str(each.concurrency) for each in winner.setups if ranking.merits[each].excess]:
         excess = max(ranking.merits[each].excess for each in winner.setups)
         return (
-            f"Nothing meets the limits ({tour.objective}). The nearest: {config}, with {figure}; it is "
+            f"Nothing meets the limits ({tour.objective}). {config} comes nearest {result}. It is "
             f"{excess:.0%} over a limit at concurrency {', '.join(missed)}."
         )
     if tour.trace_pass is None and winner.site.draft:
         return (
-            f"{config} would lead with {figure} if {ASSUMED_A:.0%} of drafted tokens were accepted. "
+            f"{config} would lead {result}, if {ASSUMED_A:.0%} of drafted tokens were accepted. "
             "On random weights, step times are measured and acceptance is assumed."
         )
     stands = "wins" if ranking.confirmed else "leads, unconfirmed,"
-    return f"{config} {stands} with {figure}. {_why(ranking, tour, index)}"
+    return f"{config} {stands} {result}. {_why(ranking, tour, index)}"
 
 
 def _why(ranking: Ranking, tour: Tour, index: int) -> str:

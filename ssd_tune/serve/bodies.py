@@ -113,7 +113,8 @@ class Body(_Object):
         shared |= {"max_tokens": self.cap[1], "logprobs": self.alternatives}
         if self.top_p == 0:  # OpenAI allows it, and it leaves the likeliest token alone
             shared |= {"top_p": 1.0, "top_k": 1}
-        return [SamplingParams(**shared | {"seed": self._seed(choice)}) for choice in range(self.n)]
+        shared.pop("seed")
+        return [SamplingParams(**shared, seed=self._seed(choice)) for choice in range(self.n)]
 
     def _seed(self, choice: int) -> int | None:
         """Hashed, since with seed + choice the requests with neighbouring seeds would share completions."""

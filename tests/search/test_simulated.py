@@ -60,7 +60,7 @@ def test_ar_wins_where_the_draft_is_useless():
     tour, ranking = run(SimulatedRig(acceptance={"draft": 0.02}), seconds=150)
     winner = ranking.roles["winner"]
     assert (winner.label, winner.placement, winner.draft) == ("AR", Placement("cpu", 1, 2), None)
-    assert verdict(ranking, tour).startswith("AR on 2 cores wins")
+    assert verdict(ranking, tour).startswith("AR wins on 2 cores")
 
 
 def test_the_better_of_two_drafts_wins_and_the_target_answers_once():

@@ -89,7 +89,7 @@ class CpuRunner(Backend):
     @contextmanager
     def timed_ops(self) -> Iterator[Mapping[str, float]]:
         """Seconds spent inside each kind of op, by any thread's steps, while the block runs."""
-        self._pool.op_seconds = seconds = defaultdict(float)
+        self._pool.op_seconds = seconds = defaultdict[str, float](float)
         try:
             yield seconds
         finally:

@@ -73,4 +73,4 @@ def _fastest(backend: Backend, steps: Sequence[Step], seconds: float) -> float:
     deadline = time.perf_counter() + seconds
     while len(rounds) < 3 or time.perf_counter() < deadline:
         rounds.append([time_step(backend, step) for step in steps])
-    return min(statistics.median(times) for times in zip(*rounds, strict=True))
+    return float(min(statistics.median(times) for times in zip(*rounds, strict=True)))
