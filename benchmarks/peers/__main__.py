@@ -32,7 +32,7 @@ from ssd_tune.cache import PassCache, digest_of
 from ssd_tune.remote import RemoteServer
 from ssd_tune.workloads import load_workload
 
-_LOCAL: dict[str, Callable[[Peers], list[Contender]]] = {
+_LOCAL: dict[str, Callable[[Peers], list[list[Contender]]]] = {
     "llama.cpp": Peers.llama_cpp,
     "vllm": Peers.vllm,
     "transformers": Peers.transformers,
@@ -78,10 +78,8 @@ def _heats(
             raise InputError("The local peers are CPU builds. For a GPU config, use --only with --url.")
         if draft is None:
             raise InputError("The config has no draft. Name one for the peers with --draft.")
-        peers = Peers(
-            installation, opened.spec.target, draft, machine.cpu, course.context, course.sizes.batch
-        )
-        heats[name] = _LOCAL[name](peers)
+        peers = Peers(installation, opened.spec.target, draft, machine.cpu, course)
+        heats.update(zip((name, f"{name} with a draft"), _LOCAL[name](peers), strict=False))
     if "llama.cpp" in heats:  # our AR is compared with its
         heats["llama.cpp"].append(ours(arguments.config, installation, plain=True))
     return heats

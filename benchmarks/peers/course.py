@@ -14,7 +14,7 @@ _DRAFT_ROOM = 32
 
 @dataclass(frozen=True)
 class Sizes:
-    """The defaults fit a 1.7B model on two cores into about twelve minutes, the first sweep included."""
+    """The defaults are small, since a peer may decode only a few tokens a second."""
 
     decode_rounds: int = 3
     decode_tokens: int = 48
@@ -63,9 +63,20 @@ class Course:
 
     @property
     def context(self) -> int:
-        longest = max(
-            len(prompt) + stage.max_tokens
+        return max(chain.from_iterable(self._rooms()))
+
+    @property
+    def cached_tokens(self) -> int:
+        """The most that one batch holds, and two blocks to spare."""
+        return max(map(sum, self._rooms())) + 2 * _CONTEXT_BLOCK
+
+    def _rooms(self) -> list[list[int]]:
+        """For each batch, what each of its requests needs, in whole blocks."""
+        return [
+            [
+                -(-(len(prompt) + stage.max_tokens + _DRAFT_ROOM) // _CONTEXT_BLOCK) * _CONTEXT_BLOCK
+                for prompt in batch
+            ]
             for stage in self.stages.values()
-            for prompt in chain.from_iterable(stage.batches)
-        )
-        return -(-(longest + _DRAFT_ROOM) // _CONTEXT_BLOCK) * _CONTEXT_BLOCK
+            for batch in stage.batches
+        ]

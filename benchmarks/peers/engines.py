@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from benchmarks.peers.course import Course
 from benchmarks.peers.installation import LLAMA_CPP_PYTHON, Installation
 from benchmarks.peers.runners import Child, Runner, ServerRunner, WorkerRunner
 from ssd_runtime import InputError
@@ -19,6 +20,7 @@ from ssd_runtime.spec import ModelSource
 from ssd_tune.remote import RemoteServer
 
 Setting = Mapping[str, str | int | float]
+Choices = Mapping[str, Sequence[str | int | float]]
 TUNED, PLAIN = "ssd-tune, tuned", "ssd-tune, AR"
 _DRAFT_LENGTHS = (2, 4, 3)
 _TORCH_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -28,7 +30,7 @@ _TORCH_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 class Contender:
     name: str
     start: Callable[[Setting], Runner]
-    choices: Mapping[str, Sequence[str | int | float]] = field(default_factory=dict)
+    choices: Choices = field(default_factory=dict)
     """What the sweep varies. It starts from each list's last value, the likeliest winner."""
     inherits: str | None = None
     """The contender whose best setting supplies the keys that `choices` lacks."""
@@ -49,16 +51,15 @@ def at_url(server: RemoteServer) -> Contender:
 
 @dataclass(frozen=True)
 class Peers:
-    """Each method installs what it needs, and gives one engine's contenders, plain before speculative."""
+    """Each method installs what it needs, and gives one engine's heats, plain before speculative."""
 
     installation: Installation
     target: ModelSource
     draft: ModelSource
     cpu: Cpu
-    context: int
-    batch: int
+    course: Course
 
-    def llama_cpp(self) -> list[Contender]:
+    def llama_cpp(self) -> list[list[Contender]]:
         """BF16 stands beside F16 where the processor multiplies it natively."""
         forms = ("f16", "bf16") if "avx512_bf16" in self.cpu.features else ("f16",)
         files = {form: self.installation.gguf(self.target, form) for form in forms}
@@ -70,7 +71,7 @@ class Peers:
         )
         first = "llama.cpp, F16"
         speculative = {"target": forms, "draft_length": _DRAFT_LENGTHS, "min_confidence": (0.5, 0.0)}
-        return [
+        heat = [
             Contender(first, start, {"target": ("f16",), "threads": self._threads}),
             *(Contender("llama.cpp, BF16", start, {"target": (form,)}, first) for form in forms[1:]),
             Contender(
@@ -81,46 +82,47 @@ class Peers:
                 ("decode", "batch"),
             ),
         ]
+        return [heat]
 
-    def vllm(self) -> list[Contender]:
+    def vllm(self) -> list[list[Contender]]:
         zentorch = self.installation.zentorch()
         start = partial(self._start_vllm, self.installation.vllm_python(), zentorch)
-        choices = {"kernels": ("stock", "zentorch") if zentorch else ("stock",), "threads": self._threads}
-        return [
-            Contender("vLLM", start, {**choices, "dtype": self._types}),
-            Contender("vLLM, draft", start, {"draft_length": _DRAFT_LENGTHS}, "vLLM", ("decode", "batch")),
-        ]
+        kernels = ("stock", "zentorch") if zentorch else ("stock",)
+        return self._torch_heats("vLLM", start, {"kernels": kernels}, "draft", {})
 
-    def transformers(self) -> list[Contender]:
-        """Assisted generation takes one request at a time, so it has no batch figure."""
-        start, assisted = (
-            self._start_transformers,
-            {"draft_length": _DRAFT_LENGTHS, "min_confidence": (0.0, 0.4)},
-        )
-        return [
-            Contender("transformers", start, {"threads": self._threads, "dtype": self._types}),
-            Contender("transformers, assisted", start, assisted, "transformers", ("decode",)),
-        ]
+    def transformers(self) -> list[list[Contender]]:
+        confidence = {"min_confidence": (0.0, 0.4)}
+        return self._torch_heats("transformers", self._start_transformers, {}, "assisted", confidence)
+
+    def _torch_heats(
+        self, name: str, start: Callable[[Setting], Runner], plain: Choices, drafted: str, drafting: Choices
+    ) -> list[list[Contender]]:
+        """Without native bf16, torch's 16-bit products cost a whole pass for each row. They then suit plain
+        decoding alone, and fp32 does the rest. Two fp32 copies may not fit, so the draft has its own heat."""
+        stored = read_config(self.target).dtype
+        main = stored if "avx512_bf16" in self.cpu.features else "fp32"
+        first, decode = f"{name}, {main}", ("decode",)
+        heat = [Contender(first, start, {**plain, "dtype": (_TORCH_TYPES[main],), "threads": self._threads})]
+        if stored != main:
+            narrow = {"dtype": (_TORCH_TYPES[stored],)}
+            heat.append(Contender(f"{name}, {stored}", start, narrow, first, decode))
+        choices = {"draft_length": _DRAFT_LENGTHS, **drafting}
+        return [heat, [Contender(f"{first}, {drafted}", start, choices, first, decode)]]
 
     @property
     def _threads(self) -> list[int]:
         cores = self.cpu.fast_cores
         return list(dict.fromkeys([max(1, cores // 2), *{self.cpu.usable_cores} - {cores}, cores]))
 
-    @property
-    def _types(self) -> list[str]:
-        """Without native bf16, torch can be faster in fp32."""
-        stored = _TORCH_TYPES[read_config(self.target).dtype]
-        return [stored] if "avx512_bf16" in self.cpu.features else list(dict.fromkeys(["float32", stored]))
-
     def _start_llama(
         self, server: Path, targets: Mapping[str, Path], draft: Path, setting: Setting
     ) -> Runner:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
+        batch = self.course.sizes.batch
         flags: list[object] = [
             *("--model", targets[str(setting["target"])], "--threads", setting["threads"]),
-            *("--parallel", self.batch, "--ctx-size", self.batch * self.context),
+            *("--parallel", batch, "--ctx-size", batch * self.course.context),
             *("--no-cache-prompt", "--cache-ram", 0, "--load-mode", "mmap+mlock"),
             *("--host", "127.0.0.1", "--port", port, "--offline"),
         ]
@@ -163,15 +165,16 @@ class Peers:
             .kv_bytes_per_token("fp32" if setting["dtype"] == "float32" else "bf16")
             for model in (self.target, self.draft)
         )
+        # Eager, and with its cache's size given, it skips a warm-up that takes minutes on a small processor.
         arguments: dict[str, object] = {
             "model": str(fetch(self.target)),
             "dtype": setting["dtype"],
             "enforce_eager": True,
             "enable_prefix_caching": False,
-            "max_model_len": self.context,
-            "max_num_seqs": self.batch,
+            "max_model_len": self.course.context,
+            "max_num_seqs": self.course.sizes.batch,
             "max_num_batched_tokens": 2048,
-            "kv_cache_memory_bytes": kv_bytes * self.context * (self.batch + 1),
+            "kv_cache_memory_bytes": kv_bytes * self.course.cached_tokens,
         }
         if "draft_length" in setting:
             draft = {"model": str(fetch(self.draft)), "num_speculative_tokens": setting["draft_length"]}

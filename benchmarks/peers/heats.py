@@ -39,6 +39,8 @@ class Track:
     tuned: Runner
     sweeps: PassCache
     sweep_key: object
+    settings: dict[str | None, Setting] = field(default_factory=lambda: {None: {}})
+    """Each contender's best so far, which one in a later heat may inherit."""
 
     def run_heat(self, contenders: Sequence[Contender], keep: Callable[[Heat], None]) -> None:
         """`keep` gets the heat after each stage, so that an interruption loses one stage at most."""
@@ -62,13 +64,12 @@ class Track:
         """Each at its best setting, paused. One that cannot start is reported, and the others go on."""
         prompts = [prompt for (prompt,) in self.course.stages["decode"].batches]
         runners: dict[str, Runner] = {}
-        settings: dict[str | None, Setting] = {None: {}}
         for each in contenders:
             sweep = running.enter_context(closing(Sweep(each, prompts, self.sweeps, self.sweep_key)))
             try:
-                if each.inherits not in settings:
+                if each.inherits not in self.settings:
                     raise EngineError(f"It needs the setting of {each.inherits}.")
-                best = settings[each.name] = sweep.best(settings[each.inherits])
+                best = self.settings[each.name] = sweep.best(self.settings[each.inherits])
                 runners[each.name] = sweep.runner(best)
                 heat.entries[each.name] = Entry(runners[each.name].version, describe(best), sweep.trials)
             except EngineError as error:

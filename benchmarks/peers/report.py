@@ -20,13 +20,15 @@ _METHOD = """\
   first token to the last. **Prefill**: {prefill_rounds} prompts of {prefill_tokens} tokens, timed to the
   first token. **Batch**: {batch_rounds} rounds of {batch} prompts sent together, up to {batch_tokens}
   tokens each, timed from sending to the last token, prompts included.
-- **Turns**: each peer has a heat of its own, in which its rows and our tuned config take turns, round by
+- **Turns**: in each heat, one or more rows of a peer and our tuned config take turns, round by
   round. All but the one being timed are stopped with SIGSTOP. Ratios pair the rounds of one heat; our row
   pools all heats. Brackets hold the lowest and highest round. Rounds have different prompts, so that is
   more than noise.
 - **Settings**: each peer's were swept one key at a time for batch-1 decode speed, on the prompts that it
   is then measured on. llama.cpp is built for this processor and timed through `llama-server` on loopback.
   vLLM runs eagerly, in one process, with Intel's OpenMP, and with tcmalloc where that is installed.
+  Where the processor lacks bf16 arithmetic, vLLM and transformers run the same weights widened to fp32,
+  and the stored type only for plain decoding. With a draft, those two are timed at batch 1 only.
 - **Same text** counts the decode answers that equal ours. Engines round differently, which can flip a
   near-tie."""
 

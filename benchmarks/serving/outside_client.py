@@ -33,6 +33,7 @@ def vllm_bench(python: Path, server: RunningServer, tokenizer: Path, scratch: Pa
         subprocess.run(
             [python, "-c", _LAUNCHER, *map(str, flags)], stdout=sys.stderr, env=environment, check=False
         )
+        print(file=sys.stderr)  # its last line has no end
         result = json.loads(file.read_text()) if file.exists() else {}
         done, tokens = result.get("completed", 0), result.get("total_output_tokens", 0)
         measured = f"{done} of {_REQUESTS} requests, {tokens} of {_REQUESTS * _TOKENS} tokens"

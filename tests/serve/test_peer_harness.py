@@ -70,3 +70,18 @@ def test_ratios_stay_within_a_heat_and_only_the_marked_section_changes(tmp_path)
     )
     assert "| 1.50× | a |" in text.replace(" (1.50–1.50)", "") and "Not measured. It would not start." in text
     assert (tmp_path / "images" / "peers.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_later_heat_inherits_an_earlier_ones_best_setting(tmp_path):
+    course, heats = Course("w", Sizes(), {"decode": Stage([[[1]]], 9)}), []
+    track = Track(course, Steady(9), PassCache(tmp_path), "key")
+    plain = Contender("plain", lambda setting: Steady(setting["threads"]), {"threads": (2, 1)})
+    for contender in (plain, Contender("drafted", plain.start, inherits="plain")):
+        track.run_heat([contender], heats.append)
+    assert heats[-1].entries["drafted"].setting == "threads=2"
+
+
+def test_the_cache_holds_the_largest_batch_and_not_a_batch_of_the_longest_prompt():
+    stages = {"prefill": Stage([[[1] * 512]], 1), "batch": Stage([[[1] * 100] * 8], 32)}
+    course = Course("w", Sizes(), stages)
+    assert (course.context, course.cached_tokens) == (640, 8 * 256 + 256)
