@@ -23,7 +23,7 @@ from ssd_tune.search.rig import RunFailed
 from ssd_tune.search.site import Setup
 from ssd_tune.search.trials import Trials
 
-_HEATS_SHARE = 0.93  # the rest is for the longest request, and for default tiles if the winner changes
+_HEATS_SHARE = 0.96  # the rest is for the longest request, and for default tiles if the winner changes
 _CLEAN_ROUNDS = 3
 _SEARCH_WEIGHT = 0.4
 

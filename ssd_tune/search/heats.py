@@ -77,12 +77,19 @@ class Heats:
         self, entrants: Sequence[Setup], level: int, rounds: Sequence[int], deadline: float
     ) -> None:
         runs = {each: partial(self._run, each, rounds) for each in entrants if each.concurrency == level}
-        alternate(runs, len(rounds), deadline=deadline, least=_FEWEST_ROUNDS, clock=self._rig.now)
+        stragglers = self.schedules[level].stragglers
+        alternate(
+            runs,
+            len(rounds),
+            deadline=deadline,
+            least=_FEWEST_ROUNDS,
+            clock=self._rig.now,
+            takes_part=lambda each, index: each not in stragglers or rounds[index] < _STRAGGLER_ROUNDS,
+        )
 
     def _run(self, setup: Setup, rounds: Sequence[int], index: int) -> None:
         round_, level = rounds[index], setup.concurrency
-        done = setup in self.schedules[level].stragglers and round_ >= _STRAGGLER_ROUNDS
-        if done or self._trials.has_failed(setup) or self._trials.cannot_load(setup.site):
+        if self._trials.has_failed(setup) or self._trials.cannot_load(setup.site):
             return
         self._say(f"Confirming: round {round_ + 1} at concurrency {level}")
         running = self._warmers.get((setup.site, level), setup)

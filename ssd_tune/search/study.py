@@ -132,14 +132,14 @@ class Studies:
         return found[0]
 
     def observations(self) -> list[Observation]:
-        """Of every worker and every earlier run."""
+        """Of every worker and every earlier run, even if it was stopped before it could close its trial."""
         trials = [
             trial
             for study in self._studies.values()
-            for trial in study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+            for trial in study.get_trials(deepcopy=False)
             if "observation" in trial.user_attrs
         ]
-        trials.sort(key=lambda trial: str(trial.datetime_complete))
+        trials.sort(key=lambda trial: str(trial.datetime_start))
         return [_OBSERVATION.validate_python(trial.user_attrs["observation"]) for trial in trials]
 
     def is_running(self, concurrency: int) -> Callable[[Setup], bool]:

@@ -59,7 +59,7 @@ class Tour:
             loads = ahead * (self._load_seconds(site) + self._tile_seconds())
             seconds = max(0.0, self.budget.left_for_trials - loads) / (1 + ahead)
             self._visit(site, seconds / 2 if self._is_far_behind(site) else seconds)
-        if skipped := [site.name for site in self._itinerary()[1]]:
+        if skipped := [self._full_name(site) for site in self._itinerary()[1]]:
             self.warnings.append(f"The budget left no time for {'; '.join(skipped[:3])}, which looked close.")
 
     def so_far(self) -> Standings:
@@ -112,6 +112,10 @@ class Tour:
         first = sorted(needed, key=lambda site: self.trials.predictor.costs(site).target_pass(64))
         rest = [site for site in optional if site not in needed and site not in self.visited]
         return first, sorted(rest, key=lambda site: -optional[site])
+
+    def _full_name(self, site: Site) -> str:
+        plain_draft = site.spec.draft is not None and not site.spec.draft.int8
+        return site.name + " (unquantised draft)" * (plain_draft and len(self.space.int8_draft) > 1)
 
     def _is_far_behind(self, site: Site) -> bool:
         """Whether it is visited only to supply a baseline."""

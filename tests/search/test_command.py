@@ -163,7 +163,7 @@ def test_kill_9_then_the_same_command_resumes_and_sigterm_freezes_the_best_so_fa
     before = observations(tmp_path)
     status, printed = interrupt(words, tmp_path, signal.SIGTERM, trials=before + 1)
     record = json.loads(printed)
-    assert status == 130 and record["interrupted"] and len(record["trials"]) > before - 1 >= 2
+    assert status == 130 and record["interrupted"] and len(record["trials"]) > before >= 3
     with Engine.from_config(tmp_path / "tuned.json"):
         assert "unconfirmed" in caplog.text.lower() or "not confirmed" in caplog.text.lower()
 

@@ -142,7 +142,8 @@ class SimulatedRig:
         tokens = [int(self.corrupt(setup))] * load.max_tokens
         outputs = [Output("", tokens, "length", [], Stats(start, first, tuple(each))) for each in histories]
         sample = Sample.of_outputs(outputs, load.concurrency, self.clock - start, load.cold)
-        return replace(sample, disturbance=self.disturbance(self.clock))
+        seen = map(self.disturbance, [*range(math.ceil(start), math.ceil(self.clock)), self.clock])
+        return replace(sample, disturbance=next(filter(None, seen), None))
 
     def _rounds(self, setup, prompt, tokens):
         ranks, strategy = self._ranks(setup.site, prompt, tokens + 20), setup.strategy
