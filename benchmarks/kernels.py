@@ -54,7 +54,7 @@ class Pass:
 
 
 PASSES = {
-    "rows": [Pass(width=width) for width in (1, 2, 4, 6, 8, 12, 16, 24)],
+    "rows": [Pass(width=width) for width in (1, 2, 4, 6, 8, 16)],
     "batch": [Pass(), Pass(8), Pass(8, 4), Pass(32)],
     "context": [Pass(), *(Pass(1, width, context) for context in (1000, 4000) for width in (1, 4))],
     "prefill": [Pass(), Pass(1, 128, 128), Pass(1, 512, 512), Pass(1, 128, 4000)],

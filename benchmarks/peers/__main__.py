@@ -94,7 +94,7 @@ def _describe_config(opened: Opened) -> str:
             + " in int8" * spec.draft.int8
         )
     return (
-        f"The target is {Path(spec.target.name).name}. Our config, `{opened.digest[:12]}`, decodes one "
+        f"The target is {Path(spec.target.name).name}. Our config, `{opened.digest[:19]}`, decodes one "
         f'request in {strategy.mode.upper()}{drafting}, on the placement "{spec.placement}".'
     )
 

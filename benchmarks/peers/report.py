@@ -97,7 +97,7 @@ def _limit(results: Results) -> str:
     if limit is None:
         return ""
     text = (
-        f"**The limit.** Memory gave {limit.bandwidth / 1e9:.1f} GB/s and the multipliers "
+        f"**The limit**, measured once before the last heat. Memory gave {limit.bandwidth / 1e9:.1f} GB/s and the multipliers "
         f"{limit.multiply_rate / 1e9:.0f} GFLOP/s. Counting the weights alone, that allows {limit.plain:.1f} "
         f"tok/s in plain decoding and {limit.prefill:.0f} in prefill."
     )

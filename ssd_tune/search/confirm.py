@@ -24,6 +24,7 @@ from ssd_tune.search.site import Setup
 from ssd_tune.search.trials import Trials
 
 _HEATS_SHARE = 0.96  # the rest is for the longest request, and for default tiles if the winner changes
+_OVERRUN = 0.05  # of the budget, for a baseline that could not be foreseen
 _CLEAN_ROUNDS = 3
 _SEARCH_WEIGHT = 0.4
 
@@ -104,8 +105,13 @@ class Confirmation:
                 break
         winner = roles["winner"]
         default = on_default_tiles(winner) if tuned(winner) else winner
-        for setup, like in zip(default.setups, winner.setups, strict=True):
-            self._heats.add(setup, like, self._budget.end)
+        late = [pair for pair in zip(default.setups, winner.setups, strict=True) if not self._samples(pair[0])]
+        cost = sum(self._heats.least_seconds(like) for _, like in late)
+        if cost <= max(self._budget.left, _OVERRUN * self._budget.seconds):
+            for setup, like in late:
+                self._heats.add(setup, like, self._budget.end)
+        else:
+            self._warnings.append("The budget left no time to run the winner on default tiles.")
         if all(map(self._samples, default.setups)):
             roles["winner_default_tiles"] = default
         return self._ranking(roles, undisturbed)

@@ -68,6 +68,12 @@ class Heats:
         if setup not in self.samples:
             self._alternate([setup], setup.concurrency, sorted(self.samples[like]), deadline)
 
+    def least_seconds(self, like: Setup) -> float:
+        """What a latecomer costs at the fewest rounds."""
+        runs = [*self.samples[like].values()][:_FEWEST_ROUNDS]
+        runs += self.arrivals.get((like.site, like.concurrency), [])[:_FEWEST_ROUNDS]
+        return sum(each.wall_seconds for each in runs)
+
     def load(self, round_: int, level: int) -> Load:
         return self._trials.prompts.for_confirming(
             round_, level, self.schedules[level].max_tokens, self._cold

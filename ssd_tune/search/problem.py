@@ -28,7 +28,7 @@ from ssd_tune.workloads import Workload, load_workload
 
 logger = logging.getLogger(__name__)
 _FEWEST_PASSES = 400  # of the target: a short trace, a trial for each mode, and two rounds of confirming
-_FEWEST_ROWS = 300  # for each request of a batch: its prompts, those trials and those rounds
+_FEWEST_ROWS = 600  # for each request of a batch: its prompts, those trials and those rounds
 _MOST_PROMPTS = 256  # of each part: more than any budget gets to
 
 
