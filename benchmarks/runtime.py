@@ -98,7 +98,7 @@ def memory(arguments: argparse.Namespace, prompts: Prompts) -> None:
 def growth(arguments: argparse.Namespace, prompts: Prompts) -> None:
     """Plain decoding on all cores. Memory is what the process gained since it loaded."""
     text = cycle(chain.from_iterable(prompts))
-    cases = [(16, 1), (16, 8), (16, 32), (500, 1), (1000, 1), (4000, 1)]
+    cases = [(16, 1), (16, 8), (16, 32), (500, 1), (4000, 1)]
     print("| Prompt | Batch | First token | Step | tok/s | Memory gained | KV held |\n" + "|---" * 7 + "|")
     with Engine.from_models(arguments.target, max_batch=32, max_context=4096, prefix_cache=False) as engine:
         per_token = read_config(engine.spec.target).shapes().kv_bytes_per_token(engine.spec.numerics.kv)
