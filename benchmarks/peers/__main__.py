@@ -1,7 +1,7 @@
 """Times a tuned config and its peers in turn, and writes the table and plot into the docs.
 
 The first run installs and builds the peers in FOLDER, which needs PyPI and a C++ compiler. Sweeps are
-remembered there. Each finished stage is kept, so after an interruption --resume measures the missing heats.
+remembered there. Each finished stage is kept, so after an interruption --only measures the missing peers.
 """
 
 import argparse
@@ -55,7 +55,6 @@ def _parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("--draft", help="the peers' draft model (default: the config's)")
     add("--docs", type=Path, default=Path(__file__).parents[2] / "docs", help="the folder of benchmarks.md")
     add("--set-up", action="store_true", help="install, build and convert, and measure nothing")
-    add("--resume", action="store_true", help="skip the heats that have results")
     add("--sweep-again", action="store_true", help="forget the remembered sweeps")
     for size in fields(Sizes):
         add(f"--{size.name.replace('_', '-')}", type=int, default=size.default, help="(default: %(default)s)")
@@ -122,7 +121,6 @@ def _run(arguments: argparse.Namespace) -> int:
     file, hardware = installation.folder / "results.json", _describe_hardware(machine)
     key, earlier = digest_of([opened.digest, arguments.draft, course, hardware]), Results.read(file)
     kept = earlier.heats if earlier and earlier.key == key else {}
-    heats = {name: heat for name, heat in heats.items() if not (arguments.resume and name in kept)}
     limit = None if opened.spec.placement.gpus else measure_limit(opened)
     prompts = workload.name + " (model-written)" * (not arguments.prompts)
     results = Results(key, hardware, _describe_config(opened), prompts, sizes, limit, kept)

@@ -10,6 +10,7 @@ from ssd_tune.cache import PassCache
 
 _PLAIN_TOKENS = 12  # without a draft the text does not matter, so a few tokens do
 _DRAFTED_TOKENS = 24
+_FEWER_THREADS_GAIN = 1.15
 
 
 def describe(setting: Setting) -> str:
@@ -33,7 +34,10 @@ class Sweep:
         for key, values in choices.items():
             tried = list(values)
             while len(tried) > 1:
-                best = max(({**best, key: value} for value in tried), key=self._speed)
+                fastest = max(({**best, key: value} for value in tried), key=self._speed)
+                # Decoding is bound by memory and may tie on fewer threads, which would halve prefill.
+                if key != "threads" or self._speed(fastest) > _FEWER_THREADS_GAIN * self._speed(best):
+                    best = fastest
                 if key != "draft_length":
                     break
                 # A winner at the edge of what was tried may have a better neighbour.

@@ -42,6 +42,11 @@ def test_a_sweep_finds_a_best_draft_length_outside_its_list_and_remembers(tmp_pa
         )
 
 
+def test_a_tie_in_decoding_keeps_all_the_threads(tmp_path):
+    contender = Contender("peer", lambda setting: Steady({1: 2.6, 2: 2.5}[setting["threads"]]), {"threads": (1, 2)})
+    assert Sweep(contender, [[1]], PassCache(tmp_path), "key").best({}) == {"threads": 2}
+
+
 def test_ratios_stay_within_a_heat_and_only_the_marked_section_changes(tmp_path):
     def broken(setting):
         raise EngineError("It would not start.")
