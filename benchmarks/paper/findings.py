@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 
 from benchmarks.paper.runs import Runs
 from ssd_runtime.policy import Strategy
+from ssd_tune.measure import Interval
 from ssd_tune.search.replay import Replayer
 from ssd_tune.search.space import describe
 
@@ -110,19 +111,18 @@ def saguaro(runs: Runs, axes: Axes) -> None:
 
 def fallback(runs: Runs, axes: Axes) -> None:
     results = {batch: runs.fallbacks(ADAPTIVE_8, batch) for batch in (1, 2, 4, 8)}
+    speedups = {batch: Interval(run["value"], run["low"], run["high"]) for batch, run in results.items()}
     table(
         ["Batch", "`draft`, tok/s", "`ngram`, tok/s", "`ngram` over `draft`"],
         *(
-            [str(batch), f"{run['draft']:.1f}", f"{run['ngram']:.1f}", f"{run['value']:.2f}×"]
+            [str(batch), f"{run['draft']:.1f}", f"{run['ngram']:.1f}", speedups[batch].text(2, "×")]
             for batch, run in results.items()
         ),
     )
     axes.semilogx(list(results), [run["value"] for run in results.values()], "o-", base=2)
     axes.axhline(1, color="grey", linewidth=1)
     axes.set_xticks(list(results), map(str, results))
-    axes.set(
-        title="The ngram fallback over the draft fallback", xlabel="batch size", ylabel="ratio of speeds"
-    )
+    axes.set(title="The ngram fallback over draft", xlabel="batch size", ylabel="ratio of speeds")
 
 
-FINDINGS = {each.__name__: each for each in (hit_rates, power_law, temperature, geometric, saguaro, fallback)}
+PLOTS = {"hits": [hit_rates, power_law, temperature, geometric, saguaro], "fallback": [fallback]}

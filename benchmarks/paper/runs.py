@@ -69,7 +69,7 @@ class Runs:
         key = [self._key, strategy, batch]
         found: dict[str, Any] | None = self._store.get("fallbacks", key)
         if found is None:
-            rounds = max(2, 6 // batch)
+            rounds = max(3, 8 // batch)
             names: tuple[Fallback, ...] = ("draft", "ngram")
             runs = {name: partial(self._time, replace(strategy, fallback=name), batch) for name in names}
             samples = alternate(runs, rounds)

@@ -120,8 +120,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     file, hardware = installation.folder / "results.json", _describe_hardware(machine)
     key, earlier = digest_of([opened.digest, arguments.draft, course, hardware]), Results.read(file)
-    kept = earlier.heats if earlier and earlier.key == key else {}
-    limit = None if opened.spec.placement.gpus else measure_limit(opened)
+    kept, limit = (earlier.heats, earlier.limit) if earlier and earlier.key == key else ({}, None)
     prompts = workload.name + " (model-written)" * (not arguments.prompts)
     results = Results(key, hardware, _describe_config(opened), prompts, sizes, limit, kept)
     sweeps = PassCache(installation.folder)
@@ -140,6 +139,8 @@ def _run(arguments: argparse.Namespace) -> int:
             tuned.pause()
             track = Track(course, tuned, sweeps, sweep_key)
             for name, contenders in heats.items():
+                if not opened.spec.placement.gpus:
+                    results.limit = measure_limit(opened).best(results.limit)
                 try:
                     track.run_heat(contenders, partial(keep, name))
                     failed |= any(entry.failure for entry in results.heats[name].entries.values())

@@ -1,7 +1,8 @@
 """The speed that this machine's memory and multipliers allow, were nothing else to cost anything."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from ssd_kernels.numerics import BYTES
 from ssd_runtime.checkpoint.locate import read_config
@@ -20,6 +21,9 @@ class Pass:
     def seconds(self, rows: int) -> float:
         return max(self.read_seconds, rows * self.row_seconds)
 
+    def best(self, other: "Pass") -> "Pass":
+        return Pass(*map(min, astuple(self), astuple(other)))
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -37,6 +41,18 @@ class Limit:
     def prefill(self) -> float:
         return 1 / self.target.prompt_row_seconds
 
+    def best(self, other: "Limit | None") -> "Limit":
+        """The better of two readings in each part, since a disturbance can only lower one."""
+        if other is None:
+            return self
+        return Limit(
+            max(self.bandwidth, other.bandwidth),
+            max(self.multiply_rate, other.multiply_rate),
+            self.target.best(other.target),
+            self.draft and other.draft and self.draft.best(other.draft),
+            self.draft_length,
+        )
+
     def speculative(self, tokens_per_round: float) -> float:
         """Draft and target read one memory, so their times add up even where they overlap."""
         drafting = self.draft_length * self.draft.seconds(1) if self.draft else 0
@@ -44,7 +60,12 @@ class Limit:
 
 
 def measure_limit(opened: Opened) -> Limit:
-    """On all the cores that the config uses."""
+    """On all the cores that the config uses. Its own thread is pinned, so that the peers inherit no pin."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_measure, opened).result()
+
+
+def _measure(opened: Opened) -> Limit:
     from ssd_kernels.profiling import multiply_rate, read_bandwidth
     from ssd_runtime.placement import Device
     from ssd_runtime.steps.loading import open_device
@@ -53,6 +74,7 @@ def measure_limit(opened: Opened) -> Limit:
     devices = [*binding.ranks, *filter(None, [binding.draft])]
     cores = tuple(dict.fromkeys(core for device in devices for core in device.cores))
     with closing(open_device(spec.numerics, Device("cpu", cores, devices[0].pin), Options())) as backend:
+        backend.claim_thread()
         bandwidth = read_bandwidth(backend, seconds=1)
 
         def one_pass(model: ModelSource) -> Pass:

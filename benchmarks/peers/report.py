@@ -97,9 +97,10 @@ def _limit(results: Results) -> str:
     if limit is None:
         return ""
     text = (
-        f"**The limit**, measured once before the last heat. Memory gave {limit.bandwidth / 1e9:.1f} GB/s and the multipliers "
-        f"{limit.multiply_rate / 1e9:.0f} GFLOP/s. Counting the weights alone, that allows {limit.plain:.1f} "
-        f"tok/s in plain decoding and {limit.prefill:.0f} in prefill."
+        "**The limit** is the best of the readings taken before each heat. Memory gave "
+        f"{limit.bandwidth / 1e9:.1f} GB/s and the multipliers {limit.multiply_rate / 1e9:.0f} GFLOP/s. "
+        f"Counting the weights alone, that allows {limit.plain:.1f} tok/s in plain decoding and "
+        f"{limit.prefill:.0f} in prefill."
     )
     if limit.draft_length and (rounds := sum(run.rounds for run in runs)):
         gained = sum(run.decode_tokens for run in runs) / rounds

@@ -26,7 +26,7 @@ class Figure:
         return f"{self.value:.{digits}f}{unit}{spread}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Results:
     key: str
     """Of the config, the prompts and the machine. Heats are kept together only under one key."""

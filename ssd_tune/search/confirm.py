@@ -105,7 +105,9 @@ class Confirmation:
                 break
         winner = roles["winner"]
         default = on_default_tiles(winner) if tuned(winner) else winner
-        late = [pair for pair in zip(default.setups, winner.setups, strict=True) if not self._samples(pair[0])]
+        late = [
+            pair for pair in zip(default.setups, winner.setups, strict=True) if not self._samples(pair[0])
+        ]
         cost = sum(self._heats.least_seconds(like) for _, like in late)
         if cost <= max(self._budget.left, _OVERRUN * self._budget.seconds):
             for setup, like in late:

@@ -5,6 +5,7 @@ import pytest
 from benchmarks.peers.course import Course, Sizes, Stage
 from benchmarks.peers.engines import TUNED, Contender
 from benchmarks.peers.heats import Track
+from benchmarks.peers.limit import Limit, Pass
 from benchmarks.peers.report import END, START, publish
 from benchmarks.peers.results import Results
 from benchmarks.peers.runners import Run, Runner
@@ -43,7 +44,9 @@ def test_a_sweep_finds_a_best_draft_length_outside_its_list_and_remembers(tmp_pa
 
 
 def test_a_tie_in_decoding_keeps_all_the_threads(tmp_path):
-    contender = Contender("peer", lambda setting: Steady({1: 2.6, 2: 2.5}[setting["threads"]]), {"threads": (1, 2)})
+    contender = Contender(
+        "peer", lambda setting: Steady({1: 2.6, 2: 2.5}[setting["threads"]]), {"threads": (1, 2)}
+    )
     assert Sweep(contender, [[1]], PassCache(tmp_path), "key").best({}) == {"threads": 2}
 
 
@@ -90,3 +93,12 @@ def test_the_cache_holds_the_largest_batch_and_not_a_batch_of_the_longest_prompt
     stages = {"prefill": Stage([[[1] * 512]], 1), "batch": Stage([[[1] * 100] * 8], 32)}
     course = Course("w", Sizes(), stages)
     assert (course.context, course.cached_tokens) == (640, 8 * 256 + 256)
+
+
+def test_the_limit_keeps_the_better_reading_of_memory_and_of_the_multipliers():
+    slow_memory = Limit(20e9, 120e9, Pass(0.2, 0.02, 0.01), Pass(0.02, 0.002, 0.001), 3)
+    slow_multipliers = Limit(40e9, 60e9, Pass(0.1, 0.04, 0.02), Pass(0.01, 0.004, 0.002), 3)
+    best = slow_memory.best(slow_multipliers)
+    assert best == Limit(40e9, 120e9, Pass(0.1, 0.02, 0.01), Pass(0.01, 0.002, 0.001), 3)
+    assert best.speculative(tokens_per_round=2.6) == pytest.approx(20)
+    assert slow_memory.best(None) == slow_memory
