@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.peers.course import Course
-from benchmarks.peers.installation import LLAMA_CPP_PYTHON, Installation
+from benchmarks.peers.installation import LLAMA_CPP_PYTHON, Installation, folder_of
 from benchmarks.peers.runners import Child, Runner, ServerRunner, WorkerRunner
 from ssd_runtime import InputError
-from ssd_runtime.checkpoint.locate import fetch, read_config
+from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.hardware.machine import Cpu
 from ssd_runtime.spec import ModelSource
 from ssd_tune.remote import RemoteServer
@@ -167,7 +167,7 @@ class Peers:
         )
         # Eager, and with its cache's size given, it skips a warm-up that takes minutes on a small processor.
         arguments: dict[str, object] = {
-            "model": str(fetch(self.target)),
+            "model": folder_of(self.target),
             "dtype": setting["dtype"],
             "enforce_eager": True,
             "enable_prefix_caching": False,
@@ -177,7 +177,7 @@ class Peers:
             "kv_cache_memory_bytes": kv_bytes * self.course.cached_tokens,
         }
         if "draft_length" in setting:
-            draft = {"model": str(fetch(self.draft)), "num_speculative_tokens": setting["draft_length"]}
+            draft = {"model": folder_of(self.draft), "num_speculative_tokens": setting["draft_length"]}
             arguments["speculative_config"] = {"method": "draft_model", **draft}
         cores = ",".join(map(str, self.cpu.cores[: int(setting["threads"])]))
         # The allocator, OpenMP library and binding that vLLM asks for, and sets up for its own workers.
@@ -199,6 +199,6 @@ class Peers:
 
     def _start_transformers(self, setting: Setting) -> Runner:
         assisted = "draft_length" in setting
-        models = {"target": str(fetch(self.target)), "draft": str(fetch(self.draft)) if assisted else None}
+        models = {"target": folder_of(self.target), "draft": folder_of(self.draft) if assisted else None}
         log = self.installation.log("transformers" + "-assisted" * assisted)
         return WorkerRunner(sys.executable, "run_transformers", {**setting, **models}, log, {})

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ssd_runtime import EngineError
 from ssd_runtime.checkpoint.locate import fetch, identify
+from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.hardware.host import probe_cpu
 from ssd_runtime.spec import ModelSource
 
@@ -19,6 +20,12 @@ _CMAKE_FLAGS = (
     *("-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_BUILD_TESTS=OFF"),
     *("-DLLAMA_BUILD_UI=OFF", "-DLLAMA_OPENSSL=OFF"),
 )
+
+
+def folder_of(model: ModelSource) -> str:
+    """With the tokenizer's files, which we download only on use and a peer expects to find."""
+    Tokenizer.load(model)
+    return str(fetch(model))
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,8 @@ class Installation:
             file.parent.mkdir(exist_ok=True)
             partial = file.with_suffix(".partial")
             converter = (self.vllm_python(), self._llama_source() / "convert_hf_to_gguf.py")
-            self._run(f"Writing {name}", *converter, fetch(model), "--outtype", form, "--outfile", partial)
+            output = ("--outtype", form, "--outfile", partial)
+            self._run(f"Writing {name}", *converter, folder_of(model), *output)
             partial.replace(file)
         return file
 
