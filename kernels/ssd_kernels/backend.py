@@ -51,6 +51,10 @@ class Backend(ABC):
         """A long-lived buffer."""
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
+    def sparse_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A long-lived buffer that fills gradually, in many places at once."""
+        return self.zeros(shape, dtype)
+
     # Tiles
 
     def tile_choices(self, shape: Shape) -> Mapping[str, Sequence[int]]:

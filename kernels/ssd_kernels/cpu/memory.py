@@ -1,4 +1,4 @@
-"""Zeroed memory on huge pages, which spare a stream of weights most of its TLB misses."""
+"""Zeroed memory. Huge pages spare a stream of weights most of its TLB misses; small ones commit less."""
 
 import ctypes
 import math
@@ -40,12 +40,22 @@ class HugePages:
         self._region = None
 
 
+def small_page_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    region = _map(math.prod(shape) * dtype.itemsize, "MADV_NOHUGEPAGE")
+    return torch.frombuffer(region, dtype=dtype).view(tuple(shape))
+
+
 def _map_region(size: int) -> tuple[mmap.mmap, int]:
     """A mapping, and the offset of its first whole huge page."""
+    region = _map(size + HUGE_PAGE, "MADV_HUGEPAGE")
+    return region, -ctypes.addressof(ctypes.c_char.from_buffer(region)) % HUGE_PAGE
+
+
+def _map(size: int, advice: str) -> mmap.mmap:
     try:
-        region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise MemoryError(f"could not allocate {size / 2**20:.0f} MiB: {error}") from error
-    with suppress(AttributeError, OSError):  # not every system has them
-        region.madvise(mmap.MADV_HUGEPAGE)
-    return region, -ctypes.addressof(ctypes.c_char.from_buffer(region)) % HUGE_PAGE
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        region.madvise(getattr(mmap, advice))
+    return region

@@ -15,7 +15,7 @@ from ssd_kernels.backend import Backend, Step
 from ssd_kernels.cpu.arguments import TYPE_CODES
 from ssd_kernels.cpu.compiler import load_library
 from ssd_kernels.cpu.instructions import InstructionSet
-from ssd_kernels.cpu.memory import HUGE_PAGE, HugePages
+from ssd_kernels.cpu.memory import HUGE_PAGE, HugePages, small_page_zeros
 from ssd_kernels.cpu.pool import Op, Pool, Program
 from ssd_kernels.numerics import Numerics, WeightFormat
 
@@ -85,6 +85,10 @@ class CpuRunner(Backend):
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         small = math.prod(shape) * dtype.itemsize < HUGE_PAGE // 8
         return super().zeros(shape, dtype) if small else self._memory.zeros(shape, dtype)
+
+    def sparse_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """On huge pages, a KV cache's first token would commit 2 MiB for each head of each layer."""
+        return small_page_zeros(shape, dtype)
 
     @contextmanager
     def timed_ops(self) -> Iterator[Mapping[str, float]]:
