@@ -120,9 +120,10 @@ def fallback(runs: Runs, axes: Axes) -> None:
         ),
     )
     axes.semilogx(list(results), [run["value"] for run in results.values()], "o-", base=2)
+    axes.vlines(list(results), *([run[end] for run in results.values()] for end in ("low", "high")))
     axes.axhline(1, color="grey", linewidth=1)
     axes.set_xticks(list(results), map(str, results))
-    axes.set(title="The ngram fallback over draft", xlabel="batch size", ylabel="ratio of speeds")
+    axes.set(title="The ngram fallback over draft", xlabel="batch size", ylabel="ratio, with 95% interval")
 
 
 PLOTS = {"hits": [hit_rates, power_law, temperature, geometric, saguaro], "fallback": [fallback]}
