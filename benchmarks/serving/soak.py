@@ -35,7 +35,7 @@ class Case:
 
 def write_small_config(model: ModelSource, path: Path) -> None:
     """The model drafts for itself in int8. The mode changes with the batch, and the pool is small enough
-    that prefixes are evicted and requests preempted."""
+    that cached prefixes must give way."""
     strategies = {1: Strategy("ssd", 2, fan_out_budget=3), 7: Strategy("sd", 2), 8: Strategy("ar")}
     policy = Policy(tuple(PolicyEntry(*entry) for entry in strategies.items()))
     spec = default_spec(
