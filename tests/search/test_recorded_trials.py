@@ -1,0 +1,72 @@
+"""Seeded simulated searches make the decisions that are recorded in fixtures/simulated-searches.json.
+
+After a change that is meant to alter those decisions, record them again:
+
+    PYTHONPATH=tests python tests/search/test_recorded_trials.py
+"""
+
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import ssd_tune.cache
+from ssd_tune.search.pipeline import measure
+from ssd_tune.search.site import Setup
+from ssd_tune.search.space import describe
+from ssd_tune.search.study import quiet_optuna
+from ssd_tune.search.verdict import verdict
+from support.simulated_rig import SHARED, SPLIT, SimulatedRig, make_site, make_tour
+
+RECORDED = Path(__file__).parents[1] / "fixtures" / "simulated-searches.json"
+SSD_WINS = {"stream": {1: 0.1, 2: 0.1}, "row": {1: 0.012, 2: 0.012}, "draft_stream": 0.01}
+LARGE = [replace(each, memory={"host": 0.7}) for each in (SHARED, SPLIT)]
+TWO_DRAFTS = [make_site(each.placement, name) for each in (SHARED, SPLIT) for name in ("poor", "good")]
+
+
+def crashes_at_length_5(what):
+    return "crashed" if isinstance(what, Setup) and what.strategy.lookahead == 5 else None
+
+
+SCENARIOS = {
+    "sd wins": ({"seed": 0}, {}),
+    "ssd wins": ({"seed": 1, **SSD_WINS}, {}),
+    "drift": ({"seed": 2, "slowness": lambda seconds: 1 + seconds / 300}, {}),
+    "crashes": ({"seed": 3, "fault": crashes_at_length_5}, {"seconds": 150}),
+    "one engine fits": ({"seed": 4, **SSD_WINS}, {"sites": LARGE}),
+    "two drafts": ({"seed": 5, "acceptance": {"poor": 0.6, "good": 0.8}}, {"sites": TWO_DRAFTS}),
+    "limits": ({"seed": 6}, {"seconds": 500, "concurrency": (1, 4), "kind": "goodput", "ttft_ms": 2000}),
+}
+
+
+def decisions(scenario):
+    machine, settings = SCENARIOS[scenario]
+    rig = SimulatedRig(**machine)
+    tour = make_tour(rig, **settings)
+    ranking = measure(tour).ranking
+    return {
+        "trials": [
+            f"{each.site}: {describe(each.strategy)} at {each.concurrency}, {each.failure or each.rounds}"
+            for each in tour.trials.observations
+        ],
+        "runs": len(rig.runs),
+        "seconds": round(rig.clock, 1),
+        "roles": {role: f"{each.label} on {each.placement}" for role, each in ranking.roles.items()},
+        "verdict": verdict(ranking, tour),
+    }
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_a_seeded_search_makes_the_recorded_decisions(scenario):
+    assert decisions(scenario) == json.loads(RECORDED.read_text())[scenario]
+
+
+if __name__ == "__main__":
+    found = {}
+    for name in SCENARIOS:
+        with tempfile.TemporaryDirectory() as empty, quiet_optuna():
+            ssd_tune.cache.default_folder = lambda empty=empty: Path(empty)
+            found[name] = decisions(name)
+    RECORDED.write_text(json.dumps(found, indent=1, ensure_ascii=False) + "\n")
