@@ -15,8 +15,6 @@ from ssd_kernels.profiling import multiply_rate, read_bandwidth
 from ssd_kernels.profiling.timing import time_step
 from ssd_kernels.settings import pack_settings
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.drafting.proposal import Query
-from ssd_runtime.drafting.sd import SdProposer
 from ssd_runtime.hardware.binding import bind
 from ssd_runtime.hardware.defaults import default_numerics
 from ssd_runtime.models.forward import Model
@@ -25,10 +23,12 @@ from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.placement import Device, Placement
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import Capacity, ModelSource
+from ssd_runtime.speculation.draft_model.sd import SdProposer
+from ssd_runtime.speculation.proposer import Query
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model
 from ssd_runtime.steps.segment import Segment
-from ssd_runtime.timeline import Timeline
+from ssd_runtime.timeline import TimelineRecorder
 
 _CAPACITY = Capacity(max_batch=32, max_context=4096, kv_pages=512)
 _MOST_ROWS = 512
@@ -80,7 +80,7 @@ def capture(model: Model, one: Pass) -> Step:
     inputs.fill(one.segments())
 
     def run() -> None:
-        states = model.forward(inputs.tokens, inputs.rows)
+        states = model.forward(inputs.tokens, inputs.layout)
         model.logits(inputs.last(states) if one.is_prefill else states)
 
     return model.backend.capture(run)
@@ -131,7 +131,7 @@ def print_passes(
 
 def print_draft_step(backend: CpuBackend, model: Model, length: int = 4) -> None:
     """The proposer's whole call: filling its inputs, K passes with their sampling, and reading the tokens."""
-    proposer = SdProposer(model, Strategy("sd", draft_length=length), _CAPACITY, 1, Timeline())
+    proposer = SdProposer(model, Strategy("sd", draft_length=length), _CAPACITY, 1, TimelineRecorder())
     queries = [Query(0, segment) for segment in Pass(width=2).segments()]
 
     def propose() -> None:

@@ -15,7 +15,6 @@ from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.timeline import Span, waiting_share
 from ssd_tune.measure import Load, Sample, alternate, run_load, speedup, summarize
-from ssd_tune.search.space import describe
 
 ONE_PLUS_ONE = Placement("cpu", 1, 1, "cpu", 1)
 Prompts = Sequence[Sequence[int]]
@@ -40,7 +39,7 @@ def compare(engine: Engine, strategies: Sequence[Strategy], prompts: Prompts, to
         ratio = speedup(samples[strategy], samples[best_sd]).text(2, "×") if strategy != best_sd else ""
         hits = "" if speed.hit_rate is None else f"{speed.hit_rate:.0%}"
         waits = f"{waiting_share(spans[strategy]):.1%}"
-        print(f"| {describe(strategy)} | {speed.tokens_per_second.value:.1f} | {ratio} | {hits} | {waits} |")
+        print(f"| {strategy.label} | {speed.tokens_per_second.value:.1f} | {ratio} | {hits} | {waits} |")
 
 
 def overlap(arguments: argparse.Namespace, prompts: Prompts) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import platformdirs
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.files import write_atomically
+from ssd_runtime.files.atomic import write_atomically
 
 
 def default_folder() -> Path:

@@ -9,7 +9,6 @@ from benchmarks.paper.runs import Runs
 from ssd_runtime.policy import Strategy
 from ssd_tune.measure import Interval
 from ssd_tune.search.replay import Replayer
-from ssd_tune.search.space import describe
 
 ADAPTIVE_24 = Strategy("ssd", 3, "adaptive", 24)
 ADAPTIVE_8 = Strategy("ssd", 3, "adaptive", 8)
@@ -30,7 +29,7 @@ def replayer(runs: Runs, temperature: float) -> Replayer:
 
 def hit_rates(runs: Runs, axes: Axes) -> None:
     cases = [(ADAPTIVE_24, 0.0), (ADAPTIVE_24, 1.0), (ADAPTIVE_8, 0.0), (UNIFORM_12, 0.0), (REJECTION, 1.0)]
-    results = [(describe(strategy), f"{heat:g}", runs.decode(strategy, heat)) for strategy, heat in cases]
+    results = [(strategy.label, f"{heat:g}", runs.decode(strategy, heat)) for strategy, heat in cases]
     table(
         ["Setting", "Temperature", "Hits", "Lookups", "Tokens per round"],
         *(

@@ -10,10 +10,10 @@ from benchmarks.prompts import read_prompts
 from ssd_runtime import Engine
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Fallback, Policy, Strategy
-from ssd_runtime.tracing import DraftTracer
+from ssd_runtime.speculation.draft_model.tracer import DraftTracer
+from ssd_runtime.speculation.trace import DraftTrace
 from ssd_tune.cache import PassCache
 from ssd_tune.measure import Load, Sample, alternate, run_load, speedup, summarize
-from ssd_tune.search.trace import TracedOutput
 
 _BATCH = 8
 
@@ -52,7 +52,7 @@ class Runs:
             self._store.put("decode", key, found)
         return found
 
-    def trace(self, answers: Sequence[Sequence[int]], temperature: float) -> list[TracedOutput]:
+    def trace(self, answers: Sequence[Sequence[int]], temperature: float) -> list[DraftTrace]:
         key, load = [self._key, answers, temperature], self._load(temperature)
         found = self._store.get("trace", key)
         if found is None:
@@ -62,7 +62,7 @@ class Runs:
                     for index, (prompt, answer) in enumerate(zip(self._prompts, answers, strict=True))
                 ]
             self._store.put("trace", key, found)
-        return [TracedOutput(each["ranks"], each["top_logprobs"], [0] * len(each["ranks"])) for each in found]
+        return [DraftTrace(**each) for each in found]
 
     def fallbacks(self, strategy: Strategy, batch: int) -> dict[str, Any]:
         """The speed with `ngram` over that with `draft`. This one is timed."""

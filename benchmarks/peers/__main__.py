@@ -29,7 +29,7 @@ from ssd_runtime.spec import ModelSource
 from ssd_runtime.validation import check_number
 from ssd_tune.api_key import read_api_key
 from ssd_tune.cache import PassCache, digest_of
-from ssd_tune.remote import RemoteServer
+from ssd_tune.measure.openai_client import RemoteServer
 from ssd_tune.workloads import load_workload
 
 _LOCAL: dict[str, Callable[[Peers], list[list[Contender]]]] = {

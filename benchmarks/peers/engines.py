@@ -17,7 +17,7 @@ from ssd_runtime import InputError
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.hardware.machine import Cpu
 from ssd_runtime.spec import ModelSource
-from ssd_tune.remote import RemoteServer
+from ssd_tune.measure.openai_client import RemoteServer
 
 Setting = Mapping[str, str | int | float]
 Choices = Mapping[str, Sequence[str | int | float]]

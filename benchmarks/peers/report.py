@@ -8,7 +8,7 @@ from benchmarks.peers.engines import PLAIN, TUNED
 from benchmarks.peers.heats import Entry
 from benchmarks.peers.results import Figure, Results
 from ssd_runtime import InputError
-from ssd_runtime.files import write_atomically
+from ssd_runtime.files.atomic import write_atomically
 
 START, END = "<!-- peers:start -->", "<!-- peers:end -->"
 _IMAGE = "images/peers.png"

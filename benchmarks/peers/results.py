@@ -10,7 +10,7 @@ from benchmarks.peers.course import Sizes
 from benchmarks.peers.engines import PLAIN, TUNED
 from benchmarks.peers.heats import Entry, Heat
 from benchmarks.peers.limit import Limit
-from ssd_runtime.files import write_atomically
+from ssd_runtime.files.atomic import write_atomically
 
 
 @dataclass(frozen=True)

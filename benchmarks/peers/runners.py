@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.peers.workers.protocol import Trace
 from ssd_runtime import EngineError
-from ssd_tune.remote import RemoteServer
+from ssd_tune.measure.openai_client import RemoteServer
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
 _SETTLE_SECONDS = 0.05

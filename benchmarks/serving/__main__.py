@@ -17,7 +17,7 @@ from ssd_runtime.checkpoint.locate import fetch
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.frozen import open_config
 from ssd_runtime.spec import ModelSource
-from ssd_tune.remote import RemoteServer
+from ssd_tune.measure.openai_client import RemoteServer
 from ssd_tune.workloads import load_workload
 
 _PARTS = ("start", "http", "prefix", "soak")

@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks.serving.finding import Finding
 from ssd_runtime import Engine, SamplingParams
 from ssd_tune.measure.alternate import alternate
-from ssd_tune.remote import RemoteServer, Reply
+from ssd_tune.measure.openai_client import RemoteServer, Reply
 
 _ENDING_TOKENS = 8
 

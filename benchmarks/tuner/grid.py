@@ -8,8 +8,8 @@ from statistics import median
 from benchmarks.tuner.lab import Lab, open_lab, problem_of_search
 from benchmarks.tuner.tables import name_of, print_table
 from benchmarks.tuner.yardstick import Yardstick, average, ratio
+from ssd_tune.results.search_record import SearchRecord, read_record
 from ssd_tune.search.proposers import setups_of
-from ssd_tune.search.record import SearchRecord, read_record
 from ssd_tune.search.site import Setup, Site
 
 _GRID_PASSES, _FINAL_PASSES = 4, 8

@@ -11,11 +11,11 @@ from benchmarks.tuner.yardstick import Yardstick
 from ssd_runtime.frozen import read_frozen
 from ssd_runtime.spec import Options
 from ssd_tune.cache import PassCache
-from ssd_tune.search.evidence import Contender
+from ssd_tune.results.evidence import Contender
+from ssd_tune.results.search_record import SearchRecord
 from ssd_tune.search.pipeline import tile_job
 from ssd_tune.search.predictor import Predictor
 from ssd_tune.search.problem import Problem, pose
-from ssd_tune.search.record import SearchRecord
 from ssd_tune.search.replay import Replayer
 from ssd_tune.search.settings import SearchSettings
 from ssd_tune.search.site import Site

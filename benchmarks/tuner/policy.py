@@ -10,11 +10,11 @@ from ssd_runtime import Engine
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Options
 from ssd_tune.measure import Load, Sample, alternate, run_load
-from ssd_tune.measure.interference import Watch
+from ssd_tune.measure.interference import InterferenceMonitor
+from ssd_tune.results.search_record import read_record
 from ssd_tune.search.proposers import setups_of
-from ssd_tune.search.record import read_record
 from ssd_tune.search.site import Setup, Site
-from ssd_tune.search.space import SearchSpace, describe
+from ssd_tune.search.space import SearchSpace
 
 _SCREENED = 3
 _SCREEN_PASSES, _FINAL_PASSES = 4, 6
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         def run_under(policy: Policy | None, setup: Setup, load: Load) -> Sample:
             engine.reconfigure(policy or Policy.always(setup.strategy))
-            watch = Watch(site.binding, site.gpus)
+            watch = InterferenceMonitor(site.binding, site.gpus)
             return replace(run_load(engine, load), disturbance=watch.disturbance())
 
         def speed(setup: Setup, policy: Policy | None, passes: int) -> float:
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
                 arguments.rounds,
             )
             best = max(site.modes, key=lambda mode: average(speeds[mode]).value)
-            cells = [f"{describe(runs[name][0].strategy)}: {average(speeds[name]).text()}" for name in runs]
+            cells = [f"{runs[name][0].strategy.label}: {average(speeds[name]).text()}" for name in runs]
             rows.append([level, *cells, ratio(speeds["policy"], speeds[best]).text(3)])
     modes = [f"Best {mode.upper()}" if mode != "ar" else "AR" for mode in site.modes]
     print_table(["Concurrency", "Tuned policy, tok/s", *modes, "Policy over the best mode"], rows)

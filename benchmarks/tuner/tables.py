@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 from ssd_tune.search.site import Setup
-from ssd_tune.search.space import describe
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -14,4 +13,4 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 def name_of(setup: Setup) -> str:
     where = setup.site.name if setup.strategy.lookahead else setup.site.placement_for({"ar"})
-    return f"{describe(setup.strategy)} on {where}"
+    return f"{setup.strategy.label} on {where}"

@@ -10,10 +10,10 @@ from functools import partial
 from statistics import fmean
 
 from ssd_tune.measure import Interval, Load, Sample, alternate
+from ssd_tune.measure.prompts import Prompts
 from ssd_tune.measure.statistics import interval_around
 from ssd_tune.search.observation import Observation
 from ssd_tune.search.predictor import Predictor
-from ssd_tune.search.prompts import Prompts
 from ssd_tune.search.site import Setup
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.numerics import Numerics
-from ssd_kernels.operands import HeadNorm, LayerCache, Rows, Weight
+from ssd_kernels.operands import BatchLayout, HeadNorm, LayerCache, Weight
 from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
 
 Step = Callable[[], None]
@@ -51,7 +51,7 @@ class Backend(ABC):
         """A long-lived buffer."""
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
-    def sparse_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def lazy_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A long-lived buffer that fills gradually, in many places at once."""
         return self.zeros(shape, dtype)
 
@@ -104,7 +104,7 @@ class Backend(ABC):
         self,
         shape: AttentionShape,
         qkv: Tensor,
-        rows: Rows,
+        rows: BatchLayout,
         rope: Tensor,
         cache: LayerCache,
         norm: HeadNorm | None = None,
@@ -117,7 +117,13 @@ class Backend(ABC):
 
     @abstractmethod
     def attention(
-        self, shape: AttentionShape, queries: Tensor, rows: Rows, cache: LayerCache, out: Tensor, tile: Tile
+        self,
+        shape: AttentionShape,
+        queries: Tensor,
+        rows: BatchLayout,
+        cache: LayerCache,
+        out: Tensor,
+        tile: Tile,
     ) -> None:
         """Causal grouped-query attention; `queries` and `out` are [rows, heads * head_dim].
 
@@ -128,24 +134,24 @@ class Backend(ABC):
     # [rows, vocabulary]; `settings` is int32 [requests, SETTINGS_WIDTH]. Temperature 0 means greedy.
 
     @abstractmethod
-    def note_tokens(self, tokens: Tensor, rows: Rows, history: Tensor) -> None:
+    def record_tokens(self, tokens: Tensor, rows: BatchLayout, history: Tensor) -> None:
         """Write each row's token to its slot of `history` (int32 [slots]), which penalties read."""
 
     @abstractmethod
     def process_logits(
-        self, logits: Tensor, rows: Rows, settings: Tensor, history: Tensor, scores: Tensor
+        self, logits: Tensor, rows: BatchLayout, settings: Tensor, history: Tensor, scores: Tensor
     ) -> None:
         """scores = logits after bans, penalties, temperature, min-p, top-k and top-p; dropped is -inf."""
 
     @abstractmethod
-    def damp_top(self, scores: Tensor, rows: Rows, settings: Tensor, top: int, factor: float) -> None:
+    def damp_top(self, scores: Tensor, rows: BatchLayout, settings: Tensor, top: int, factor: float) -> None:
         """Saguaro sampling: in sampled rows, multiply the `top` largest probabilities by `factor`."""
 
     @abstractmethod
     def softmax(self, scores: Tensor, out: Tensor) -> None: ...
 
     @abstractmethod
-    def reject(self, scores: Tensor, rows: Rows, settings: Tensor, drafted: Tensor, q: Tensor) -> None:
+    def reject(self, scores: Tensor, rows: BatchLayout, settings: Tensor, drafted: Tensor, q: Tensor) -> None:
         """The rejection rule, for sampled rows with `drafted[r] >= 0`, which was drawn from `q[r]`.
 
         Rewrites the row so that `sample` gives the drafted token if it is accepted, and otherwise a draw
@@ -154,7 +160,7 @@ class Backend(ABC):
 
     @abstractmethod
     def sample(
-        self, scores: Tensor, rows: Rows, settings: Tensor, tokens: Tensor, *, private: bool = False
+        self, scores: Tensor, rows: BatchLayout, settings: Tensor, tokens: Tensor, *, private: bool = False
     ) -> None:
         """Add Gumbel noise to sampled rows in place, then write each row's argmax (the lowest on a tie).
 
@@ -166,7 +172,7 @@ class Backend(ABC):
     def fork(
         self,
         scores: Tensor,
-        rows: Rows,
+        rows: BatchLayout,
         tokens: Tensor,
         counts: Tensor | None,
         sharpness: float,

@@ -34,11 +34,11 @@ class Scratch:
 
 
 @dataclass(frozen=True)
-class Rows:
+class BatchLayout:
     """Where each row of a step stands, and what it may see.
 
     Row r belongs to request `r // width` and stands at position `positions[r] + offset`. It sees every
-    position up to its own. Position p lives in slot `tables[request, p // page_size] * page_size +
+    position up to its own. Position p lives in slot `block_tables[request, p // page_size] * page_size +
     p % page_size`. With `scratch`, rows are branches that forked at `positions[r]`: positions from there on
     live in the row's scratch slots.
 
@@ -48,7 +48,7 @@ class Rows:
 
     width: int
     positions: Tensor  # int32 [rows], contiguous
-    tables: Tensor  # int32 [requests, pages], contiguous
+    block_tables: Tensor  # int32 [requests, pages], contiguous
     page_size: int  # any positive number
     offset: int = 0
     scratch: Scratch | None = None

@@ -14,7 +14,7 @@ from ssd_runtime.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from ssd_runtime.engine import Conversation, Engine, Params, PathLike, Ticket
-    from ssd_runtime.scheduling.intake import Prompt
+    from ssd_runtime.requests.inputs import Prompt
     from ssd_runtime.spec import ModelSource
 
 _Result = TypeVar("_Result")

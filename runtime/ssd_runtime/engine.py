@@ -13,16 +13,16 @@ from typing import Any, Self
 
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
-from ssd_runtime.core import Core
-from ssd_runtime.engine_thread import EngineThread
 from ssd_runtime.errors import EngineError, InputError
+from ssd_runtime.loop.core import Core
+from ssd_runtime.loop.startup import check_kinds, plan_from_config, plan_from_models, prepare
+from ssd_runtime.loop.thread import EngineThread
 from ssd_runtime.outputs import Delta, Output, Status
 from ssd_runtime.placement import Binding
 from ssd_runtime.policy import Policy
+from ssd_runtime.requests.inputs import InputProcessor, Prompt
 from ssd_runtime.sampling_params import SamplingParams
-from ssd_runtime.scheduling.intake import Intake, Prompt
 from ssd_runtime.spec import EngineSpec, ModelSource, Options, Tiles
-from ssd_runtime.startup import check_kinds, plan_from_config, plan_from_models, prepare
 from ssd_runtime.timeline import Span
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -56,7 +56,7 @@ class Engine:
         self._close = weakref.finalize(self, self._thread.close)
         try:
             self.tokenizer = Tokenizer.find(spec.target)
-            self._intake = Intake(read_config(spec.target), self.spec.capacity, self.tokenizer)
+            self._intake = InputProcessor(read_config(spec.target), self.spec.capacity, self.tokenizer)
             self._thread.await_loaded()
         except BaseException:
             self.close()
@@ -204,6 +204,11 @@ class Engine:
     def backend_name(self) -> str:
         """The spec's, unless that could not run and the reference stands in."""
         return self._thread.call(lambda core: core.target.backend.numerics.backend)
+
+    @property
+    def sum_order(self) -> str | None:
+        """Engines with an equal value give a model's tokens alike. None if they may vary with the batch."""
+        return self._thread.call(lambda core: core.target.sum_order())
 
     @property
     def draft_pid(self) -> int | None:

@@ -41,6 +41,11 @@ class Placement:
             self.draft == "cpu"
         )
 
+    @property
+    def devices(self) -> int:
+        """The number of GPUs, or of cores where no GPU is used."""
+        return self.gpus or self.cores
+
     def __str__(self) -> str:
         def counted(count: int, noun: str) -> str:
             return f"{count} {noun}{'s' * (count != 1)}"

@@ -83,6 +83,25 @@ class Strategy:
         return self.fan_out_budget if self.mode == "ssd" else 0
 
     @property
+    def label(self) -> str:
+        """A short name such as "SSD K=3 adaptive 12". Defaults are left out."""
+        if self.mode == "ar":
+            return "AR"
+        words = [self.mode.upper(), f"K={self.draft_length}"]
+        if self.mode == "ssd":
+            named = isinstance(self.fan_out, str)
+            words.append(f"{self.fan_out} {self.fan_out_budget}" if named else str(list(self.fan_out)))
+            if self.sharpness != 1:
+                words.append(f"sharpness={self.sharpness:g}")
+            if self.fallback != "draft":
+                words.append(self.fallback)
+        if self.acceptance != "coupled":
+            words.append(self.acceptance)
+        if self.saguaro_c < 1:
+            words.append(f"C={self.saguaro_c:g} top={self.saguaro_top}")
+        return " ".join(words)
+
+    @property
     def fan_out_counts(self) -> tuple[int, ...] | None:
         """Guesses at each position, or None if they are chosen anew each round."""
         if isinstance(self.fan_out, tuple):

@@ -26,7 +26,7 @@ class Span:
     args: Mapping[str, int] = field(default_factory=dict)
 
 
-class Timeline:
+class TimelineRecorder:
     """Records only while `spans` is a list."""
 
     def __init__(self, spans: list[Span] | None = None) -> None:

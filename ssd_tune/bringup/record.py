@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from ssd_tune.bringup.facts import Facts
 from ssd_tune.plan import Figures
-from ssd_tune.records import read_versioned
+from ssd_tune.results.versioned import read_versioned
 
 FORMAT = 1
 FILE_NAME = "bringup.json"

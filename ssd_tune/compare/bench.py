@@ -15,9 +15,7 @@ from ssd_tune.compare.lineup import Lineup, disturbances, place, sized_for
 from ssd_tune.compare.outside import run_outside
 from ssd_tune.compare.rounds import Dealer, Round, recorded_speeds, usual_rounds
 from ssd_tune.measure import Interval, Sample, Speed, alternate, speedup, summarize
-from ssd_tune.remote import RemoteServer
-from ssd_tune.search.site import device_count
-from ssd_tune.search.space import describe
+from ssd_tune.measure.openai_client import RemoteServer
 
 TUNED, OUTSIDE = "tuned", "against"
 BASELINES: tuple[Mode, ...] = ("ar", "sd", "ssd")
@@ -146,5 +144,5 @@ def _row(
     ratio = speedup(samples[name], samples["ar"]) if name != "ar" and "ar" in samples and value else None
     if spec is None:
         return Row(name, f"{server.model} at {server.url}" if server else "", None, speed, ratio, None)
-    setting = describe(spec.policy.at(speed.concurrency))
-    return Row(name, setting, str(spec.placement), speed, ratio, value / device_count(spec.placement))
+    setting = spec.policy.at(speed.concurrency).label
+    return Row(name, setting, str(spec.placement), speed, ratio, value / spec.placement.devices)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ssd_runtime.frozen import FrozenConfig
 from ssd_runtime.frozen.schema import Setup
-from ssd_tune.search.evidence import Evidence
+from ssd_tune.results.evidence import Evidence
 
 
 @dataclass(frozen=True)

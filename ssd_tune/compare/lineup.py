@@ -13,7 +13,7 @@ from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.hardware.memory import usable
 from ssd_runtime.spec import EngineSpec, Options
 from ssd_tune.measure import Load, Sample, run_load
-from ssd_tune.measure.interference import Watch
+from ssd_tune.measure.interference import InterferenceMonitor
 
 _WARM_UP_TOKENS = 8
 
@@ -86,7 +86,7 @@ class Lineup:
             short = [prompt[:_WARM_UP_TOKENS] for prompt in load.prompts[:1]]
             run_load(engine, Load(short, min(load.max_tokens, _WARM_UP_TOKENS), ignore_eos=True))
             self._warm[host] = name
-        watch = Watch(engine.binding, self._placed[name][1].gpus, len(self._engines))
+        watch = InterferenceMonitor(engine.binding, self._placed[name][1].gpus, len(self._engines))
         sample = run_load(engine, load)
         return replace(sample, disturbance=watch.disturbance())
 

@@ -3,8 +3,8 @@
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_tune.compare.rounds import Round
 from ssd_tune.measure import RequestTiming, Sample
+from ssd_tune.measure.openai_client import RemoteMeasurement, RemoteServer
 from ssd_tune.measure.sample import fullest_windows
-from ssd_tune.remote import RemoteMeasurement, RemoteServer
 
 
 def run_outside(server: RemoteServer, dealt: Round, tokenizer: Tokenizer | None) -> Sample:

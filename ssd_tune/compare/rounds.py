@@ -9,8 +9,8 @@ from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.frozen import FrozenConfig
 from ssd_runtime.spec import ModelSource
 from ssd_tune.measure import Load, Speed
-from ssd_tune.search.evidence import Evidence, WorkloadSummary
-from ssd_tune.search.prompts import Prompts
+from ssd_tune.measure.prompts import Prompts
+from ssd_tune.results.evidence import Evidence, WorkloadSummary
 from ssd_tune.settings.presets import preset_names
 from ssd_tune.workloads import Prompt, Workload, WorkloadSettings, load_workload
 

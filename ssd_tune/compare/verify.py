@@ -13,8 +13,8 @@ from ssd_runtime.spec import Options
 from ssd_tune.compare.lineup import Lineup, disturbances, place, sized_for
 from ssd_tune.compare.rounds import Dealer, as_tuned, recorded_speeds, usual_rounds
 from ssd_tune.measure import Load, Speed, summarize
+from ssd_tune.results.evidence import Evidence
 from ssd_tune.search.agreement import NEAR_TIE
-from ssd_tune.search.evidence import Evidence
 from ssd_tune.workloads import Workload
 
 Status = Literal["pass", "fail", "skipped"]

@@ -14,7 +14,7 @@ _FOREIGN_SHARE = 0.15
 _FOREIGN_SECONDS = 0.08  # the kernel counts in ticks of 10 ms, so less than this may be rounding
 
 
-class Watch:
+class InterferenceMonitor:
     """Made before a timed run and asked after it. This process and all its descendants count as ours."""
 
     def __init__(self, binding: Binding, gpus: Sequence[Gpu] = (), engines: int = 1) -> None:

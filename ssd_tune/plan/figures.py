@@ -5,10 +5,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from ssd_runtime.errors import InputError
+from ssd_runtime.files.text import MIB, read_text
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.validation import check_number
 from ssd_tune.plan.sheets import gpu_sheet
-from ssd_tune.text_files import MIB, read_text
 
 SHEET_BANDWIDTH_SHARE = 0.9
 """Of a GPU's stated memory bandwidth, what a plain copy reaches."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from ssd_runtime.files import write_atomically
+from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.hardware.machine import Gpu
 from ssd_tune.bringup.checks.pcie import describe
 from ssd_tune.bringup.facts import FREE_ROW_COST, LINK_NAMES, DeviceFigures, gpu_label

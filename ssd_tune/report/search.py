@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ssd_runtime.files import write_atomically
+from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.hardware.machine import counted
 from ssd_tune.report import contender_plots, figures, search_plots
 from ssd_tune.report.page import render
 from ssd_tune.report.topology import machine_in_brief, placed_on
 from ssd_tune.report.wording import duration, number, printable, times
-from ssd_tune.search.evidence import Agreement
-from ssd_tune.search.record import SearchRecord, TileGain, TrialRecord
+from ssd_tune.results.evidence import Agreement
+from ssd_tune.results.search_record import SearchRecord, TileGain, TrialRecord
 
 FILE_NAME = "report.html"
 _AGREEMENT: dict[Agreement, str] = {

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ssd_tune.search.record import SearchRecord
+    from ssd_tune.results.search_record import SearchRecord
 
 
 def search(

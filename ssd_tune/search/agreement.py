@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import get_args
 
-from ssd_tune.search.evidence import Agreement
+from ssd_tune.results.evidence import Agreement
 from ssd_tune.search.finalists import is_reference_for
 from ssd_tune.search.heats import Heats
 from ssd_tune.search.rig import Rig, RunFailed

@@ -5,12 +5,12 @@ from datetime import UTC, datetime
 
 from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Binding
+from ssd_tune.results.evidence import ROLE_NAMES, Evidence, WorkloadSummary
+from ssd_tune.results.search_record import SearchRecord, Timeline, write_record
 from ssd_tune.search import findings
 from ssd_tune.search.confirm import Ranking
-from ssd_tune.search.evidence import ROLE_NAMES, Evidence, WorkloadSummary
 from ssd_tune.search.freezing import config_of, destination, spec_of, write_config
 from ssd_tune.search.problem import Problem
-from ssd_tune.search.record import SearchRecord, Timeline, write_record
 from ssd_tune.search.rig import TileFindings
 from ssd_tune.search.tour import Tour
 from ssd_tune.search.verdict import verdict, vllm_flags

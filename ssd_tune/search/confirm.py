@@ -10,9 +10,9 @@ from statistics import fmean, geometric_mean, harmonic_mean
 from ssd_runtime.errors import EngineError
 from ssd_tune.measure import Interval, Load, Percentiles, Sample, Speed, speedup, summarize
 from ssd_tune.measure.statistics import interval_around, percentile, pooled_speed
+from ssd_tune.results.evidence import Agreement, Role
 from ssd_tune.search.agreement import agreement, worst
 from ssd_tune.search.budget import Budget
-from ssd_tune.search.evidence import Agreement, Role
 from ssd_tune.search.finalists import Finalists, on_default_tiles
 from ssd_tune.search.heats import Heats
 from ssd_tune.search.lineup import Judge, Lineup

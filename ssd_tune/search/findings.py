@@ -5,14 +5,12 @@ from dataclasses import replace
 from statistics import median
 
 from ssd_runtime.policy import FanOutName, Strategy
+from ssd_tune.results.evidence import ROLE_NAMES, Contender, Result
+from ssd_tune.results.search_record import HitCurve, SurfacePoint, TraceSummary, TrialRecord
 from ssd_tune.search.confirm import Ranking
-from ssd_tune.search.evidence import ROLE_NAMES, Contender, Result
 from ssd_tune.search.lineup import Lineup
 from ssd_tune.search.proposers import setups_of
-from ssd_tune.search.record import HitCurve, SurfacePoint, TraceSummary, TrialRecord
 from ssd_tune.search.replay import is_exact
-from ssd_tune.search.site import device_count
-from ssd_tune.search.space import describe
 from ssd_tune.search.tour import Tour
 
 _BUDGETS = (2, 4, 6, 8, 12, 16, 24, 32, 48)
@@ -21,7 +19,7 @@ _FAN_OUTS: tuple[FanOutName, ...] = ("adaptive", "geometric", "uniform")
 
 def contenders(ranking: Ranking, tour: Tour) -> tuple[Contender, ...]:
     def results(lineup: Lineup) -> tuple[Result, ...]:
-        speeds, devices = ranking.speeds, device_count(lineup.placement)
+        speeds, devices = ranking.speeds, lineup.placement.devices
         return tuple(
             Result(speeds[each], ranking.speedups.get(each), speeds[each].tokens_per_second.value / devices)
             for each in lineup.setups
@@ -64,7 +62,7 @@ def trial_records(tour: Tour) -> tuple[TrialRecord, ...]:
             placement=placement,
             draft=None if placement.draft == "none" else site.draft,
             strategy=each.strategy,
-            label="Loading" if each.while_loading else describe(each.strategy),
+            label="Loading" if each.while_loading else each.strategy.label,
             concurrency=each.concurrency,
             state=each.failure or "complete",
             tiles=each.tiles,

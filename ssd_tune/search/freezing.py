@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.files import write_atomically
+from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.frozen import FrozenConfig, freeze, read_frozen, write_frozen
 from ssd_runtime.spec import EngineSpec, Tiles, TunedRange
+from ssd_tune.results.evidence import Evidence
 from ssd_tune.search.confirm import Ranking
-from ssd_tune.search.evidence import Evidence
 from ssd_tune.search.lineup import Lineup
 from ssd_tune.search.tour import Tour
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Mode, Policy, PolicyEntry
 from ssd_tune.search.objective import Merit
-from ssd_tune.search.site import Setup, Site, device_count
-from ssd_tune.search.space import TileSet, describe
+from ssd_tune.search.site import Setup, Site
+from ssd_tune.search.space import TileSet
 
 _MODES: tuple[Mode, ...] = ("ar", "sd", "ssd")  # simplest first
 _ALWAYS_A_TIE = 0.99
@@ -49,13 +49,13 @@ class Lineup:
     @property
     def label(self) -> str:
         return "; ".join(
-            describe(entry.strategy) + f" from batch {entry.min_batch}" * (entry.min_batch > 1)
+            entry.strategy.label + f" from batch {entry.min_batch}" * (entry.min_batch > 1)
             for entry in self.policy.entries
         )
 
     @property
     def complexity(self) -> tuple[int, int]:
-        return _MODES.index(self.mode), device_count(self.placement)
+        return _MODES.index(self.mode), self.placement.devices
 
 
 @dataclass(frozen=True)

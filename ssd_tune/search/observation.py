@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from ssd_runtime.policy import Strategy
 from ssd_tune.measure import Sample
-from ssd_tune.search.record import FailureKind
+from ssd_tune.results.search_record import FailureKind
 from ssd_tune.search.rig import RunFailed
 from ssd_tune.search.site import Setup, Site
 from ssd_tune.search.space import TileSet

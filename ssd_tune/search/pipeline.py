@@ -9,6 +9,7 @@ from pathlib import Path
 from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.spec import Options, Tiles
 from ssd_tune.cache import PassCache
+from ssd_tune.results.search_record import SearchRecord, Timeline
 from ssd_tune.search import budget as shares
 from ssd_tune.search.budget import Budget
 from ssd_tune.search.command_line import without_password
@@ -19,7 +20,6 @@ from ssd_tune.search.interrupts import Interrupts
 from ssd_tune.search.predictor import Predictor
 from ssd_tune.search.problem import Problem, pose
 from ssd_tune.search.progress import Progress
-from ssd_tune.search.record import SearchRecord, Timeline
 from ssd_tune.search.rig import Rig, RunFailed, TileJob
 from ssd_tune.search.settings import SearchSettings
 from ssd_tune.search.site import Site

@@ -17,8 +17,8 @@ from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import Tiles
+from ssd_tune.measure.prompts import Prompts
 from ssd_tune.plan import Demand, plan_models, require_fit
-from ssd_tune.search.prompts import Prompts
 from ssd_tune.search.settings import SearchSettings
 from ssd_tune.search.site import Site
 from ssd_tune.search.sites import plan_sites

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from ssd_tune.search.budget import Budget
 from ssd_tune.search.site import Setup
-from ssd_tune.search.space import describe
 
 
 class Progress:
@@ -31,4 +30,4 @@ class Progress:
             return ""
         best = max(means, key=means.__getitem__)
         where = best.site.name if best.strategy.lookahead else best.site.placement_for({"ar"})
-        return f" | trial {self._trials}, best {means[best]:.1f} tok/s: {describe(best.strategy)} on {where}"
+        return f" | trial {self._trials}, best {means[best]:.1f} tok/s: {best.strategy.label} on {where}"

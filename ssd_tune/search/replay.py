@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssd_runtime.policy import Strategy
-from ssd_tune.search.trace import TracedOutput, fit_geometric
+from ssd_runtime.speculation.trace import DraftTrace
+from ssd_tune.search.trace import fit_geometric
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def is_exact(strategy: Strategy, temperature: float) -> bool:
 
 
 class Replayer:
-    def __init__(self, outputs: Sequence[TracedOutput]) -> None:
+    def __init__(self, outputs: Sequence[DraftTrace]) -> None:
         self.geometric = fit_geometric(outputs)
         self._lengths = [len(output.ranks) for output in outputs]
         self._ranks = np.array([rank for output in outputs for rank in output.ranks], dtype=np.int64)

@@ -7,11 +7,11 @@ from typing import Protocol
 from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Binding
 from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.speculation.trace import DraftTrace
 from ssd_tune.measure import Load, Sample
-from ssd_tune.search.record import FailureKind, TileGain, TimelineSpan
+from ssd_tune.results.search_record import FailureKind, TileGain, TimelineSpan
 from ssd_tune.search.site import Setup, Site
 from ssd_tune.search.space import TileSet
-from ssd_tune.search.trace import TracedOutput
 
 
 class RunFailed(EngineError):
@@ -68,7 +68,7 @@ class Rig(Protocol):
 
     def timeline(self, setup: Setup, load: Load) -> Sequence[TimelineSpan]: ...
 
-    def trace(self, site: Site, load: Load, outputs: Sequence[Sequence[int]]) -> list[TracedOutput]:
+    def trace(self, site: Site, load: Load, outputs: Sequence[Sequence[int]]) -> list[DraftTrace]:
         """How the site's draft ranks these answers to the load's prompts. Needs no target."""
 
     def margin(

@@ -70,7 +70,7 @@ class Setup:
 
     @property
     def devices(self) -> int:
-        return device_count(self.site.placement_for({self.strategy.mode}))
+        return self.site.placement_for({self.strategy.mode}).devices
 
     @property
     def work(self) -> tuple[object, ...]:
@@ -81,8 +81,3 @@ class Setup:
 
 def draft_label(source: ModelSource) -> str:
     return source.name + " (int8)" * source.int8
-
-
-def device_count(placement: Placement) -> int:
-    """GPUs, or cores where no GPU is used."""
-    return placement.gpus or placement.cores

@@ -14,12 +14,12 @@ import torch
 from ssd_kernels.backend import Backend
 from ssd_kernels.tiles import Shape
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.drafting.local import open_draft_device
 from ssd_runtime.models.config import ModelShapes
 from ssd_runtime.spec import Tiles
+from ssd_runtime.speculation.draft_model.runner import open_draft_device
 from ssd_runtime.steps.loading import open_device
 from ssd_tune.cache import PassCache
-from ssd_tune.search.record import TileGain
+from ssd_tune.results.search_record import TileGain
 from ssd_tune.search.rig import TileFindings, TileJob
 from ssd_tune.tiles import TileResult, tune_tiles
 

@@ -124,20 +124,3 @@ def point_of(strategy: Strategy) -> Point:
         if applies(point):
             point[name] = getattr(strategy, name)
     return point
-
-
-def describe(strategy: Strategy) -> str:
-    """Such as "SSD K=3 adaptive 12". Defaults are left out."""
-    if strategy.mode == "ar":
-        return "AR"
-    words = [strategy.mode.upper(), f"K={strategy.draft_length}"]
-    if strategy.mode == "ssd":
-        named = isinstance(strategy.fan_out, str)
-        words.append(
-            f"{strategy.fan_out} {strategy.fan_out_budget}" if named else str(list(strategy.fan_out))
-        )
-        words += [f"sharpness={strategy.sharpness:g}"] * (strategy.sharpness != 1)
-        words += ["ngram"] * (strategy.fallback == "ngram")
-    words += ["rejection"] * (strategy.acceptance == "rejection")
-    words += [f"C={strategy.saguaro_c:g} top={strategy.saguaro_top}"] * (strategy.saguaro_c < 1)
-    return " ".join(words)

@@ -6,18 +6,18 @@ from dataclasses import replace
 from pydantic import TypeAdapter
 
 from ssd_runtime.policy import Strategy
+from ssd_runtime.speculation.trace import DraftTrace
 from ssd_tune.cache import PassCache
 from ssd_tune.measure import Load
-from ssd_tune.search.prompts import Ids, Prompts
+from ssd_tune.measure.prompts import Ids, Prompts
 from ssd_tune.search.rig import Rig
 from ssd_tune.search.site import Setup, Site
-from ssd_tune.search.trace import TracedOutput
 
 ENOUGH_TOKENS = 6000
 """Tokens per round is then known to about 1.5%, and its ratio between draft lengths much better."""
 _LONGEST_OUTPUT, _SHORTEST_OUTPUT = 256, 32
 _TARGET_SHARE = 0.8  # the drafts' passes take the rest
-_OUTPUTS = TypeAdapter(list[TracedOutput])
+_OUTPUTS = TypeAdapter(list[DraftTrace])
 
 
 class TracePass:
@@ -34,7 +34,7 @@ class TracePass:
     def ran_target(self) -> bool:
         return self._load is not None
 
-    def trace(self, site: Site, host: Site) -> list[TracedOutput]:
+    def trace(self, site: Site, host: Site) -> list[DraftTrace]:
         """For the draft of `site`. The target runs on `host`, once for all drafts."""
         key = [self._keys[site.draft or ""], host.spec.numerics, host.placement.ranks]
         cached = self._cache.get("trace", key)

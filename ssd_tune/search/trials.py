@@ -7,10 +7,10 @@ from functools import partial
 from statistics import fmean
 
 from ssd_tune.measure import Sample
+from ssd_tune.measure.prompts import Prompts
 from ssd_tune.search.budget import Budget
 from ssd_tune.search.observation import Observation
 from ssd_tune.search.predictor import Predictor
-from ssd_tune.search.prompts import Prompts
 from ssd_tune.search.rig import Rig, RunFailed
 from ssd_tune.search.site import Setup, Site
 from ssd_tune.search.study import Studies

@@ -1,28 +1,23 @@
 """The process that holds one site's engine, so that a crash, a hang or a lack of memory ends only it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ssd_kernels.reference import noise
-from ssd_runtime.drafting.ngram import NgramIndex
 from ssd_runtime.engine import Engine
 from ssd_runtime.placement import Binding
-from ssd_runtime.policy import MAX_DRAFT_LENGTH, Policy
+from ssd_runtime.policy import Policy
 from ssd_runtime.sampling_params import MAX_LOGPROBS
 from ssd_runtime.spec import EngineSpec, Options, Tiles
-from ssd_runtime.tracing import DraftTracer
+from ssd_runtime.speculation.draft_model.tracer import DraftTracer
 from ssd_runtime.workers.link import Link
 from ssd_runtime.workers.messages import from_json, to_json
 from ssd_runtime.workers.process import worker_main
 from ssd_tune.measure import Load, run_load
 from ssd_tune.search.rig import TileJob
-from ssd_tune.search.trace import TracedOutput
-
-_NEVER = -60.0  # stands for a log probability of minus infinity
 
 
 class Jobs:
@@ -63,9 +58,7 @@ class Jobs:
             for index, (prompt, answer) in enumerate(zip(asked.prompts, answers, strict=True)):
                 found = tracer.trace(prompt, answer, asked.params(index))
                 if found.ranks:
-                    logprobs = [[round(max(each, _NEVER), 3) for each in row] for row in found.top_logprobs]
-                    matches = ngram_matches(prompt, answer)[: len(found.ranks)]
-                    outputs.append(TracedOutput(found.ranks, logprobs, matches))
+                    outputs.append(found)
         return outputs
 
     def margin(self, load: Any, index: int, common: list[int], rivals: list[int]) -> float:
@@ -85,16 +78,6 @@ class Jobs:
             words = noise.random_words(low, high, len(prompt), noise.SHARED_STREAM, torch.tensor(rivals))
             scores += asked.temperature * noise.gumbels(words)
         return float(scores.max() - scores.min())
-
-
-def ngram_matches(prompt: Sequence[int], answer: Sequence[int]) -> list[int]:
-    index, text, matches = NgramIndex(), list(prompt), []
-    for position, token in enumerate(answer):
-        truth = answer[position : position + MAX_DRAFT_LENGTH]
-        proposed = index.propose(text, len(truth))
-        matches.append(next((at for at, each in enumerate(truth) if each != proposed[at]), len(truth)))
-        text.append(token)
-    return matches
 
 
 def serve(link: Link, jobs: Jobs | None = None) -> None:

@@ -14,18 +14,18 @@ import psutil
 from ssd_runtime.errors import EngineError, InputError, OutOfMemory
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Options, Tiles
+from ssd_runtime.speculation.trace import DraftTrace
 from ssd_runtime.timeline import Span
-from ssd_runtime.workers.link import LinkError
+from ssd_runtime.workers.link import LinkTimeout
 from ssd_runtime.workers.messages import from_json, to_json
-from ssd_runtime.workers.process import WorkerProcess
+from ssd_runtime.workers.process import WorkerKilled, WorkerProcess
 from ssd_tune.measure import Load, Sample
-from ssd_tune.measure.interference import Watch
+from ssd_tune.measure.interference import InterferenceMonitor
+from ssd_tune.results.search_record import FailureKind, TimelineSpan
 from ssd_tune.search.cost_model import Costs
-from ssd_tune.search.record import FailureKind, TimelineSpan
 from ssd_tune.search.rig import RunFailed, TileFindings, TileJob
 from ssd_tune.search.site import Setup, Site
 from ssd_tune.search.space import TileSet
-from ssd_tune.search.trace import TracedOutput
 
 logger = logging.getLogger(__name__)
 _PLAIN = Policy.always(Strategy("ar"))
@@ -106,7 +106,7 @@ class WorkerRig:
             for each in spans
         ]
 
-    def trace(self, site: Site, load: Load, outputs: Sequence[Sequence[int]]) -> list[TracedOutput]:
+    def trace(self, site: Site, load: Load, outputs: Sequence[Sequence[int]]) -> list[DraftTrace]:
         """In the worker that was used last, or, if its engine leaves no room, in a fresh one."""
         spec = replace(site.spec, tiles=self._tile_set(site, "tuned"))
         job = {
@@ -123,7 +123,7 @@ class WorkerRig:
                 raise
             self.close()
             reply = self._ask(site, "trace", self._options.load_timeout, **job)
-        return [from_json(TracedOutput, each) for each in reply]
+        return [from_json(DraftTrace, each) for each in reply]
 
     def margin(
         self, site: Site, load: Load, index: int, common: Sequence[int], rivals: Sequence[int]
@@ -144,7 +144,7 @@ class WorkerRig:
 
     def _watch(self, site: Site) -> Callable[[], str | None]:
         engines = sum(bool(set(site.gpus) & set(other.gpus)) for other in self._workers)
-        return Watch(site.binding, site.gpus, engines).disturbance
+        return InterferenceMonitor(site.binding, site.gpus, engines).disturbance
 
     def _configure(self, setup: Setup) -> None:
         self.load(setup.site)
@@ -180,7 +180,7 @@ class WorkerRig:
             process.send(0, json.dumps([name, to_json(arguments)]).encode(), timeout=timeout)
             return process.receive(timeout).json()
         except (EngineError, InputError) as error:
-            kind = _failure_kind(error, process.death())
+            kind = _failure_kind(error)
             self._stop(site)
             if name in ("tiles", "load") and isinstance(error, InputError):  # a bad file is bad everywhere
                 raise
@@ -207,9 +207,9 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def _failure_kind(error: Exception, death: str | None) -> FailureKind:
-    if isinstance(error, OutOfMemory) or "SIGKILL" in (death or ""):
+def _failure_kind(error: Exception) -> FailureKind:
+    if isinstance(error, OutOfMemory | WorkerKilled):
         return "out_of_memory"
     if isinstance(error, InputError):
         return "invalid"
-    return "hung" if isinstance(error, LinkError) and "silent" in str(error) else "crashed"
+    return "hung" if isinstance(error, LinkTimeout) else "crashed"

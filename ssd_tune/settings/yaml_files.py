@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from ssd_runtime.errors import InputError
-from ssd_tune.text_files import MIB, read_text
+from ssd_runtime.files.text import MIB, read_text
 
 MAX_BYTES = MIB
 MAX_DEPTH = 32

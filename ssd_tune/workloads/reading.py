@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ssd_runtime.errors import InputError
-from ssd_tune.text_files import MIB, read_text
+from ssd_runtime.files.text import MIB, read_text
 from ssd_tune.workloads.conversations import Conversations, Turns
 from ssd_tune.workloads.csv_rows import csv_rows, starts_as_table
 from ssd_tune.workloads.json_rows import json_rows

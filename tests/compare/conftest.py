@@ -8,7 +8,7 @@ from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import ModelSource
 from ssd_tune.measure import Interval, Speed
-from ssd_tune.search.evidence import Contender, Evidence, Result, WorkloadSummary
+from ssd_tune.results.evidence import Contender, Evidence, Result, WorkloadSummary
 from ssd_tune.workloads import load_workload
 
 

@@ -9,7 +9,7 @@ from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy, Strategy
 from ssd_tune.compare import lineup
 from ssd_tune.compare.outside import as_sample
-from ssd_tune.remote import RemoteMeasurement, Reply
+from ssd_tune.measure.openai_client import RemoteMeasurement, Reply
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from ssd_runtime.placement import Placement
 from ssd_tune.compare.lineup import Lineup
 from ssd_tune.compare.verify import judge_speed
 from ssd_tune.measure import Interval, Speed
-from ssd_tune.measure.interference import Watch
+from ssd_tune.measure.interference import InterferenceMonitor
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def test_a_config_that_holds(verify, tuned):
 
 
 def test_lost_speed_fails_alone_and_other_work_is_named(verify, tuned, monkeypatch):
-    monkeypatch.setattr(Watch, "disturbance", lambda _: "a neighbour ran")
+    monkeypatch.setattr(InterferenceMonitor, "disturbance", lambda _: "a neighbour ran")
     status, answers, details = verify(tuned(speed=1e12))
     assert (status, answers) == (1, ["pass", "pass", "fail"])
     assert "In 2 of 2 runs a neighbour ran" in details

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.files import write_atomically
+from ssd_runtime.files.atomic import write_atomically
 
 
 def test_a_full_disk_keeps_the_old_file_and_leaves_nothing(tmp_path, monkeypatch):

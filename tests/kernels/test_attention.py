@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from ssd_kernels.operands import LayerCache, Rows, Scratch
+from ssd_kernels.operands import BatchLayout, LayerCache, Scratch
 from ssd_kernels.profiling import check_case, layer_cases
 from ssd_kernels.profiling.inputs import Inputs
 from ssd_kernels.tiles import AttentionShape
@@ -67,7 +67,7 @@ def test_bits_depend_on_neither_rows_nor_tile_nor_threads(instructions, kv, shap
     expected = torch.cat(
         [attend(alone, shape, q[None], row, cache) for q, row in zip(queries, singles, strict=True)]
     )
-    batch = replace(rows, width=3, tables=rows.tables.repeat(10, 1))
+    batch = replace(rows, width=3, block_tables=rows.block_tables.repeat(10, 1))
     assert torch.equal(attend(team, shape, queries, batch, cache), expected)
     default = team.default_tile(shape, 30)
     for name, values in team.tile_choices(shape).items():
@@ -86,13 +86,13 @@ def test_a_branch_has_the_bits_of_the_same_keys_in_pages(instructions, kv, offse
     )
     inputs, table = Inputs(backend, torch.float32, seed=1), torch.arange(8, dtype=torch.int32)[None]
     cache, queries = layer_cases.random_cache(inputs, shape, 128 + 6 * 20), inputs.normal(6, 384)
-    branches = Rows(6, torch.tensor(forks, dtype=torch.int32), table, 16, offset, Scratch(128, 20))
+    branches = BatchLayout(6, torch.tensor(forks, dtype=torch.int32), table, 16, offset, Scratch(128, 20))
     together = attend(backend, shape, queries, branches, cache)
     for row, fork in enumerate(forks):
         paged = LayerCache(cache.keys.clone(), cache.values.clone())
         for part in (paged.keys, paged.values):
             part[:, fork : fork + offset + 1] = part[:, 128 + 20 * row :][:, : offset + 1]
-        plain = Rows(1, torch.tensor([fork + offset], dtype=torch.int32), table, 16)
+        plain = BatchLayout(1, torch.tensor([fork + offset], dtype=torch.int32), table, 16)
         assert torch.equal(attend(backend, shape, queries[row, None], plain, paged)[0], together[row])
 
 
@@ -101,7 +101,7 @@ def test_slots_and_pages_that_no_row_sees_are_never_read(instructions):
     backend, shape = cpu_backend(instructions), AttentionShape(2, 1, 64)
     keys, values = torch.randn(2, 1, 32, 64)
     keys[:, 19:], values[:, 19:] = torch.nan, torch.nan
-    tables = torch.tensor([[0, 1, 2**30], [2**30] * 3], dtype=torch.int32)
-    rows = Rows(2, torch.tensor([17, 18, -1, -1], dtype=torch.int32), tables, 16)
+    block_tables = torch.tensor([[0, 1, 2**30], [2**30] * 3], dtype=torch.int32)
+    rows = BatchLayout(2, torch.tensor([17, 18, -1, -1], dtype=torch.int32), block_tables, 16)
     out = attend(backend, shape, 100 * torch.randn(4, 128), rows, LayerCache(keys, values))
     assert out.isfinite().all() and out[:2].all() and not out[2:].any()

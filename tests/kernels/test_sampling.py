@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy import stats
 
-from ssd_kernels.operands import Rows
+from ssd_kernels.operands import BatchLayout
 from ssd_kernels.profiling import check_case
 from ssd_kernels.profiling import sampling_cases as cases
 from ssd_kernels.reference import ReferenceBackend, noise
@@ -16,7 +16,7 @@ from support.cpu_backends import cpu_backend, every_instruction_set
 
 def one_request(positions, **settings):
     table = torch.zeros(1, 1, dtype=torch.int32)
-    rows = Rows(len(positions), torch.tensor(positions, dtype=torch.int32), table, max(positions) + 1)
+    rows = BatchLayout(len(positions), torch.tensor(positions, dtype=torch.int32), table, max(positions) + 1)
     return rows, torch.frombuffer(bytearray(pack_settings(**settings)), dtype=torch.int32)[None]
 
 

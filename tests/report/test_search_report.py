@@ -8,7 +8,7 @@ import pytest
 from ssd_tune.measure import Interval
 from ssd_tune.report import contender_plots, search_plots
 from ssd_tune.report.search import search_page, search_summary
-from ssd_tune.search.record import SearchRecord, TileGain, record_json, write_record
+from ssd_tune.results.search_record import SearchRecord, TileGain, record_json, write_record
 from support.search_records import search_record
 
 

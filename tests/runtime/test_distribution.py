@@ -9,7 +9,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-import ssd_runtime.drafting.remote
+import ssd_runtime.speculation.draft_model.client
 from ssd_runtime import Engine
 from ssd_runtime.policy import Strategy
 from ssd_runtime.steps.target import TargetRunner
@@ -145,14 +145,14 @@ def test_outputs_follow_the_targets_distribution(engine, truth, strategy, params
 
 def test_the_wrong_q_is_caught(engine, truth, monkeypatch):
     """The target is told q as it was before Saguaro sampling changed it."""
-    decode = ssd_runtime.drafting.remote.decode_proposal
+    decode = ssd_runtime.speculation.draft_model.client.decode_proposal
 
     def undamped(head, q):
         proposal = decode(head, q)
         wrong = proposal.q.scatter(1, top := proposal.q.topk(2).indices, proposal.q.gather(1, top) / 0.3)
         return replace(proposal, q=wrong / wrong.sum(1, keepdim=True))
 
-    monkeypatch.setattr(ssd_runtime.drafting.remote, "decode_proposal", undamped)
+    monkeypatch.setattr(ssd_runtime.speculation.draft_model.client, "decode_proposal", undamped)
     assert p_value(engine, truth, replace(REJECTION, saguaro_c=0.3), PLAIN) < 1e-6
 
 

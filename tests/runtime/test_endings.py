@@ -3,7 +3,7 @@
 import pytest
 
 from ssd_runtime import Engine, SamplingParams
-from ssd_runtime.scheduling.transcript import Transcript
+from ssd_runtime.requests.outputs import OutputProcessor
 from support.checkpoints import END, START, make_checkpoint
 from support.decoding import AR, SD, SSD, exactly, ids, under
 
@@ -107,7 +107,9 @@ def test_a_chat_has_one_start_token(mirror):
 def shown(tokenizer, text, **settings):
     """The text of each delta, when the tokens are the bytes of `text`."""
     tokens = list(text.encode())
-    transcript = Transcript(SamplingParams(max_tokens=None, **settings), len(tokens), (), tokenizer.stream())
+    transcript = OutputProcessor(
+        SamplingParams(max_tokens=None, **settings), len(tokens), (), tokenizer.stream()
+    )
     pieces = []
     while not transcript.finish_reason:
         transcript.push(tokens[len(pieces)])
@@ -131,7 +133,7 @@ def test_a_stop_string_counts_only_after_min_tokens(mirror):
 
 
 def test_the_text_searched_for_stop_strings_does_not_grow(mirror):
-    transcript = Transcript(SamplingParams(stop="aaab"), 10**6, (), mirror.tokenizer.stream())
+    transcript = OutputProcessor(SamplingParams(stop="aaab"), 10**6, (), mirror.tokenizer.stream())
     for _ in range(5000):
         transcript.push(ord("a"))
     assert transcript.take_delta().text == "a" * 4997

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from ssd_runtime import Engine, EngineError, InputError, Overloaded, SamplingParams
-from ssd_runtime.drift import WINDOW, DriftWatch
-from ssd_runtime.logprobs import token_logprobs
+from ssd_runtime.loop.drift import WINDOW, DriftWatch
 from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.requests.logprobs import token_logprobs
 from ssd_runtime.spec import EngineSpec, Tiles, TunedRange
 from ssd_runtime.workers.messages import from_json, to_json
 from support.decoding import AR, SSD, eventually, exactly, ids, under

@@ -8,10 +8,10 @@ import pytest
 
 from ssd_runtime import Engine, InputError
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.core import Core
+from ssd_runtime.loop.core import Core
 from ssd_runtime.placement import Binding, Device
 from ssd_runtime.policy import Policy, PolicyEntry
-from ssd_runtime.scheduling.intake import Intake
+from ssd_runtime.requests.inputs import InputProcessor
 from ssd_runtime.spec import Capacity, Options
 from support.decoding import AR, SD, SSD, exactly, ids, under
 
@@ -30,7 +30,9 @@ def core(engine):
 
 
 def arrive(core, prompt, params, events):
-    request = Intake(read_config(core.spec.target), CAPACITY, None).request(prompt, params, events.append)
+    request = InputProcessor(read_config(core.spec.target), CAPACITY, None).request(
+        prompt, params, events.append
+    )
     core.scheduler.waiting.append(request)
     return request
 

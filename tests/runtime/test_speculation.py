@@ -5,9 +5,9 @@ import json
 import pytest
 
 from ssd_runtime import Engine
-from ssd_runtime.drafting.ngram import NgramIndex
-from ssd_runtime.drafting.remote import RemoteDraft
 from ssd_runtime.policy import Strategy
+from ssd_runtime.speculation.draft_model.client import RemoteDraft
+from ssd_runtime.speculation.ngram import NgramIndex
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import WAIT, Span, perfetto_json, waiting_share
 from support.checkpoints import make_checkpoint

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from ssd_runtime import Engine, EngineError, InputError
-from ssd_runtime.drafting.remote import RemoteDraft
+from ssd_runtime.speculation.draft_model.client import RemoteDraft
 from ssd_runtime.steps.target import TargetRunner
 from support.decoding import AR, SSD, eventually, exactly, ids, under
 from support.processes import children, gone

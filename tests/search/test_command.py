@@ -12,8 +12,8 @@ import pytest
 
 from ssd_runtime import Engine, InputError, SamplingParams
 from ssd_runtime.frozen import read_frozen
+from ssd_tune.results.search_record import read_record
 from ssd_tune.search import search
-from ssd_tune.search.record import read_record
 from ssd_tune.search.worker_rig import WorkerRig
 
 SECRET = "the merger closes on Friday"

@@ -78,9 +78,9 @@ def test_our_own_children_are_no_disturbance_but_a_stranger_is(monkeypatch):
             monkeypatch.setattr(interference, "_busy_seconds", lambda cores: sum(spent()[:2]))
             monkeypatch.setattr(interference, "_FOREIGN_SHARE", 0.01)
             binding = Binding((Device("cpu", (0,), pin=True),))
-            ours = interference.Watch(binding)
+            ours = interference.InterferenceMonitor(binding)
             monkeypatch.setattr(psutil.Process, "children", lambda self, recursive: [])
-            strangers, until = interference.Watch(binding), sum(spent()[:2]) + 0.2
+            strangers, until = interference.InterferenceMonitor(binding), sum(spent()[:2]) + 0.2
             while sum(spent()[:2]) < until:
                 time.sleep(0.02)
             assert ours.disturbance() is None
@@ -92,8 +92,10 @@ def test_our_own_children_are_no_disturbance_but_a_stranger_is(monkeypatch):
 def test_another_process_on_a_gpu_is_named(monkeypatch):
     monkeypatch.setattr(interference, "other_processes", lambda gpus, ours: {3: (111, 222)})
     binding = Binding((Device("cuda:3"),))
-    assert "GPU 3 (pids 111, 222)" in interference.Watch(binding).disturbance()
-    assert interference.Watch(binding, engines=2).disturbance() is None  # ours, under the host's ids
+    assert "GPU 3 (pids 111, 222)" in interference.InterferenceMonitor(binding).disturbance()
+    assert (
+        interference.InterferenceMonitor(binding, engines=2).disturbance() is None
+    )  # ours, under the host's ids
 
 
 def test_joules_per_token_count_only_the_metered_runs():

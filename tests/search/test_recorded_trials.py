@@ -15,7 +15,6 @@ import pytest
 import ssd_tune.cache
 from ssd_tune.search.pipeline import measure
 from ssd_tune.search.site import Setup
-from ssd_tune.search.space import describe
 from ssd_tune.search.study import quiet_optuna
 from ssd_tune.search.verdict import verdict
 from support.simulated_rig import SHARED, SPLIT, SimulatedRig, make_site, make_tour
@@ -48,7 +47,7 @@ def decisions(scenario):
     ranking = measure(tour).ranking
     return {
         "trials": [
-            f"{each.site}: {describe(each.strategy)} at {each.concurrency}, {each.failure or each.rounds}"
+            f"{each.site}: {each.strategy.label} at {each.concurrency}, {each.failure or each.rounds}"
             for each in tour.trials.observations
         ],
         "runs": len(rig.runs),

@@ -6,10 +6,10 @@ import pytest
 
 from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.policy import Policy, Strategy
-from ssd_runtime.tracing import DraftTracer
+from ssd_runtime.speculation.draft_model.tracer import DraftTracer
+from ssd_runtime.speculation.ngram import ngram_matches
 from ssd_tune.search.replay import Replayer, is_exact
-from ssd_tune.search.trace import TracedOutput, assumed_trace, fit_geometric
-from ssd_tune.search.worker import ngram_matches
+from ssd_tune.search.trace import assumed_trace, fit_geometric
 
 PROMPTS = [
     [256, *text] for text in (b"Why is the sky blue?", b"def add(a, b):", b"2 + 2", b"Once upon a time")
@@ -35,10 +35,7 @@ def traced(request, engine):
     outputs = []
     with DraftTracer(engine.spec, engine.binding.draft) as tracer:
         for prompt, each, output in zip(PROMPTS, params, engine.generate(PROMPTS, params), strict=True):
-            trace = tracer.trace(prompt, output.token_ids, each)
-            outputs.append(
-                TracedOutput(trace.ranks, trace.top_logprobs, ngram_matches(prompt, output.token_ids))
-            )
+            outputs.append(tracer.trace(prompt, output.token_ids, each))
     return params, Replayer(outputs)
 
 

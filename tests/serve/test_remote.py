@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from ssd_runtime import EngineError, InputError, SamplingParams
-from ssd_tune.remote import RemoteMeasurement, RemoteServer, Reply, api_base
+from ssd_tune.measure.openai_client import RemoteMeasurement, RemoteServer, Reply, api_base
 
 KEY = "sk-very-secret"
 FINISH = {"choices": [{"text": "", "finish_reason": "length"}]}

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from ssd_runtime import Engine, SamplingParams
-from ssd_runtime.drift import WINDOW
+from ssd_runtime.loop.drift import WINDOW
 from ssd_runtime.placement import Placement
 from support.serving import PATIENCE, assert_cancelled, held, serving, wait_until
 

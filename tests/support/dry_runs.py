@@ -8,14 +8,14 @@ import torch
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.operands import HeadNorm
 from ssd_kernels.triton.backend import TritonBackend
-from ssd_runtime.drafting.local import LocalDraft
 from ssd_runtime.models.forward import LoadedModel
 from ssd_runtime.models.weights import LayerWeights, ModelWeights
 from ssd_runtime.placement import Device, Placement
 from ssd_runtime.policy import Policy, PolicyEntry, Strategy
 from ssd_runtime.spec import EngineSpec, ModelSource, Options
+from ssd_runtime.speculation.draft_model.runner import LocalDraft
 from ssd_runtime.steps import target
-from ssd_runtime.timeline import Timeline
+from ssd_runtime.timeline import TimelineRecorder
 
 EVERY_STEP = Policy(
     (
@@ -91,5 +91,5 @@ def dry_target(config, launcher, capacity, ranks=1, deterministic=True):
 def dry_draft(config, launcher, capacity, int8=False, deterministic=False):
     spec = _spec(config, capacity, deterministic)
     return LocalDraft(
-        blank_model(config, TritonBackend(spec.numerics, launcher), int8=int8), spec, Timeline()
+        blank_model(config, TritonBackend(spec.numerics, launcher), int8=int8), spec, TimelineRecorder()
     )

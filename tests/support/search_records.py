@@ -6,8 +6,8 @@ from ssd_runtime.hardware.machine import GIB, Cpu, Gpu, Machine, Memory
 from ssd_runtime.placement import Binding, Device, Placement
 from ssd_runtime.policy import Policy, Strategy
 from ssd_tune.measure import Interval, Percentiles, Speed
-from ssd_tune.search import record as parts
-from ssd_tune.search.evidence import Contender, Evidence, Result, WorkloadSummary
+from ssd_tune.results import search_record as parts
+from ssd_tune.results.evidence import Contender, Evidence, Result, WorkloadSummary
 
 FOUR = Placement("gpu", 4)
 SHARED = Placement("gpu", 4, draft="shared")

@@ -13,20 +13,21 @@ from ssd_runtime.outputs import Output, Round, Stats
 from ssd_runtime.placement import Binding, Device, Placement
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import EngineSpec, ModelSource
+from ssd_runtime.speculation.trace import DraftTrace
 from ssd_tune.cache import PassCache
 from ssd_tune.measure import Sample
+from ssd_tune.measure.prompts import Prompts
 from ssd_tune.search import budget as shares
 from ssd_tune.search.budget import Budget
 from ssd_tune.search.objective import Objective
 from ssd_tune.search.predictor import Predictor
-from ssd_tune.search.prompts import Prompts
 from ssd_tune.search.replay import Replayer
 from ssd_tune.search.rig import RunFailed, TileFindings
 from ssd_tune.search.site import PassCost, Setup, Site
 from ssd_tune.search.space import SearchSpace
 from ssd_tune.search.study import Studies
 from ssd_tune.search.tour import Tour
-from ssd_tune.search.trace import TracedOutput, assumed_trace
+from ssd_tune.search.trace import assumed_trace
 from ssd_tune.search.trace_pass import TracePass
 from ssd_tune.search.trials import Trials
 
@@ -169,7 +170,7 @@ class SimulatedRig:
         self.clock += 2
         flat = [[-1.0, -2.0]] * load.max_tokens
         ranks = [self._ranks(site, prompt, load.max_tokens) for prompt in load.prompts]
-        return [TracedOutput(each, flat, [0] * load.max_tokens) for each in ranks]
+        return [DraftTrace(each, flat, [0] * load.max_tokens) for each in ranks]
 
     def margin(self, site, load, index, common, rivals):
         return self.gap
@@ -189,7 +190,7 @@ def _long_ranks(acceptance):
 @cache
 def _long_trace(acceptance):
     ranks = _long_ranks(acceptance)
-    return Replayer([TracedOutput(ranks, [[0.0]] * len(ranks), [0] * len(ranks))])
+    return Replayer([DraftTrace(ranks, [[0.0]] * len(ranks), [0] * len(ranks))])
 
 
 def make_tour(

@@ -10,10 +10,10 @@ pytest.importorskip("triton")
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.settings import pack_settings
 from ssd_kernels.triton.backend import TritonBackend
-from ssd_runtime.drafting.proposal import Proposal, Query
 from ssd_runtime.models.config import ModelConfig, Rope
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import Capacity
+from ssd_runtime.speculation.proposer import Proposal, Query
 from ssd_runtime.steps.segment import Segment
 from support.capture_safety import CheckingLauncher, UnsafeStep
 from support.dry_runs import EVERY_STEP, dry_draft, dry_target

@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ssd_kernels.operands import TORCH_TYPES, LayerCache, Rows, Weight
+from ssd_kernels.operands import TORCH_TYPES, BatchLayout, LayerCache, Weight
 from ssd_kernels.settings import SETTINGS_WIDTH
 from ssd_kernels.tiles import AttentionShape, LinearShape
 
@@ -63,13 +63,13 @@ def packed(weight: Weight) -> Fields:
     )
 
 
-def rows_fields(rows: Rows, count: int) -> Fields:
-    pages, scratch = rows.tables.shape[1], rows.scratch
+def rows_fields(rows: BatchLayout, count: int) -> Fields:
+    pages, scratch = rows.block_tables.shape[1], rows.scratch
     if count % rows.width:
         raise ValueError(f"{count} rows are not whole requests of {rows.width}")
     return (
         dense(rows.positions, torch.int32, count),
-        dense(rows.tables, torch.int32, count // rows.width * pages),
+        dense(rows.block_tables, torch.int32, count // rows.width * pages),
         count,
         rows.width,
         pages,
@@ -87,7 +87,7 @@ def cache_fields(shape: AttentionShape, cache: LayerCache) -> Fields:
     return keys, values, slots, DTYPE_CODES[dtype], shape.heads, shape.kv_heads, shape.head_dim
 
 
-def choices(scores: Tensor, rows: Rows, settings: Tensor) -> Fields:
+def choices(scores: Tensor, rows: BatchLayout, settings: Tensor) -> Fields:
     count, vocabulary = scores.shape
     return (
         *rows_fields(rows, count),

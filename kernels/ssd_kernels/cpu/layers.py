@@ -6,7 +6,7 @@ from torch import Tensor
 from ssd_kernels.cpu import arguments as fields
 from ssd_kernels.cpu.arguments import DTYPE_CODES, PANEL, SPAN, TYPE_CODES, dense, double
 from ssd_kernels.cpu.tiling import CpuTiling
-from ssd_kernels.operands import TORCH_TYPES, HeadNorm, LayerCache, Rows, Weight
+from ssd_kernels.operands import TORCH_TYPES, BatchLayout, HeadNorm, LayerCache, Weight
 from ssd_kernels.tiles import AttentionShape, LinearShape, Tile
 
 
@@ -77,7 +77,7 @@ class CpuLayers(CpuTiling):
         self,
         shape: AttentionShape,
         qkv: Tensor,
-        rows: Rows,
+        rows: BatchLayout,
         rope: Tensor,
         cache: LayerCache,
         norm: HeadNorm | None = None,
@@ -96,7 +96,13 @@ class CpuLayers(CpuTiling):
         )
 
     def attention(
-        self, shape: AttentionShape, queries: Tensor, rows: Rows, cache: LayerCache, out: Tensor, tile: Tile
+        self,
+        shape: AttentionShape,
+        queries: Tensor,
+        rows: BatchLayout,
+        cache: LayerCache,
+        out: Tensor,
+        tile: Tile,
     ) -> None:
         count, columns = queries.shape[0], shape.heads * shape.head_dim
         self._call(

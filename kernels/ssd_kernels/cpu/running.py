@@ -86,7 +86,7 @@ class CpuRunner(Backend):
         small = math.prod(shape) * dtype.itemsize < HUGE_PAGE // 8
         return super().zeros(shape, dtype) if small else self._memory.zeros(shape, dtype)
 
-    def sparse_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def lazy_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """On huge pages, a KV cache's first token would commit 2 MiB for each head of each layer."""
         return small_page_zeros(shape, dtype)
 

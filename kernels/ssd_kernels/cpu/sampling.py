@@ -5,17 +5,17 @@ from torch import Tensor
 
 from ssd_kernels.cpu.arguments import choices, dense, double, matrix, rows_fields
 from ssd_kernels.cpu.running import CpuRunner
-from ssd_kernels.operands import Rows
+from ssd_kernels.operands import BatchLayout
 
 
 class CpuSampling(CpuRunner):
-    def note_tokens(self, tokens: Tensor, rows: Rows, history: Tensor) -> None:
+    def record_tokens(self, tokens: Tensor, rows: BatchLayout, history: Tensor) -> None:
         count = rows.positions.shape[0]
         vectors = dense(tokens, torch.int32, count), dense(history, torch.int32, 0)
-        self._call(self._op("note_tokens"), (tokens, rows, history), *rows_fields(rows, count), *vectors)
+        self._call(self._op("record_tokens"), (tokens, rows, history), *rows_fields(rows, count), *vectors)
 
     def process_logits(
-        self, logits: Tensor, rows: Rows, settings: Tensor, history: Tensor, scores: Tensor
+        self, logits: Tensor, rows: BatchLayout, settings: Tensor, history: Tensor, scores: Tensor
     ) -> None:
         self._call(
             self._op("process_logits"),
@@ -25,7 +25,7 @@ class CpuSampling(CpuRunner):
             dense(history, torch.int32, 0),
         )
 
-    def damp_top(self, scores: Tensor, rows: Rows, settings: Tensor, top: int, factor: float) -> None:
+    def damp_top(self, scores: Tensor, rows: BatchLayout, settings: Tensor, top: int, factor: float) -> None:
         operands = scores, rows, settings
         self._call(self._op("damp_top"), operands, *choices(*operands), top, double(factor))
 
@@ -33,7 +33,7 @@ class CpuSampling(CpuRunner):
         size = scores.shape
         self._call(self._op("softmax"), (scores, out), *matrix(scores, *size), *matrix(out, *size), *size)
 
-    def reject(self, scores: Tensor, rows: Rows, settings: Tensor, drafted: Tensor, q: Tensor) -> None:
+    def reject(self, scores: Tensor, rows: BatchLayout, settings: Tensor, drafted: Tensor, q: Tensor) -> None:
         count, columns = scores.shape[0], q.shape[1]
         self._call(
             self._op("reject"),
@@ -45,7 +45,7 @@ class CpuSampling(CpuRunner):
         )
 
     def sample(
-        self, scores: Tensor, rows: Rows, settings: Tensor, tokens: Tensor, *, private: bool = False
+        self, scores: Tensor, rows: BatchLayout, settings: Tensor, tokens: Tensor, *, private: bool = False
     ) -> None:
         self._call(
             self._op("sample"),
@@ -58,7 +58,7 @@ class CpuSampling(CpuRunner):
     def fork(
         self,
         scores: Tensor,
-        rows: Rows,
+        rows: BatchLayout,
         tokens: Tensor,
         counts: Tensor | None,
         sharpness: float,

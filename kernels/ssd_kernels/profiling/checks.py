@@ -91,7 +91,7 @@ def check_ops(backend: Backend, formats: Sequence[WeightFormat] | None = None, s
     add("rope_write", tolerance_for(backend, heads), rope, partial(rope, norm=True, branches=True))
     add("attention", tolerance_for(backend, heads), attention, partial(attention, offset=2, branches=True))
 
-    add("note_tokens", exact, sampling.note_tokens, partial(sampling.note_tokens, branches=True))
+    add("record_tokens", exact, sampling.record_tokens, partial(sampling.record_tokens, branches=True))
     for op in (sampling.process_logits, sampling.damp_top, sampling.softmax, sampling.reject):
         add(op.__name__, exact, partial(op, vocabulary=_VOCABULARY))
     sample, fork = (partial(op, vocabulary=_VOCABULARY) for op in (sampling.sample, sampling.fork))

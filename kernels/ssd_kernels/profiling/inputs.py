@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.operands import Rows, Scratch
+from ssd_kernels.operands import BatchLayout, Scratch
 
 _FENCE = 64  # elements before and after each operand, and between a matrix's rows
 _INT_CANARY = -12345
@@ -45,16 +45,16 @@ class Inputs:
 
     def rows(
         self, positions: list[list[int]], page_size: int, offset: int = 0, branches: bool = False
-    ) -> tuple[Rows, int]:
+    ) -> tuple[BatchLayout, int]:
         """One list of positions for each request, on shuffled pages; and the number of slots."""
         flat = [position for request in positions for position in request]
         pages = (max(0, *flat) + offset) // page_size + 1
         order = torch.randperm(len(positions) * pages, generator=self._generator)
-        tables = self.place(order.int().view(len(positions), pages))
+        block_tables = self.place(order.int().view(len(positions), pages))
         paged, stride = len(order) * page_size, offset + 2
         scratch = Scratch(paged, stride) if branches else None
         placed = self.place(torch.tensor(flat, dtype=torch.int32))
-        rows = Rows(len(positions[0]), placed, tables, page_size, offset, scratch)
+        rows = BatchLayout(len(positions[0]), placed, block_tables, page_size, offset, scratch)
         return rows, paged + branches * len(flat) * stride
 
     def canaries_alive(self) -> bool:

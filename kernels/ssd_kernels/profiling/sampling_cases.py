@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ssd_kernels.operands import Rows
+from ssd_kernels.operands import BatchLayout
 from ssd_kernels.profiling.inputs import Inputs
 from ssd_kernels.settings import pack_settings
 
@@ -15,7 +15,7 @@ _WIDTH = 3
 
 @dataclass(frozen=True)
 class _Step:
-    rows: Rows
+    rows: BatchLayout
     settings: Tensor
     history: Tensor
     scores: Tensor
@@ -42,9 +42,9 @@ def _step(inputs: Inputs, vocabulary: int, branches: bool = False) -> _Step:
     return _Step(rows, inputs.place(settings), history, scores, rows.positions >= 0)
 
 
-def note_tokens(inputs: Inputs, branches: bool = False) -> list[Tensor]:
+def record_tokens(inputs: Inputs, branches: bool = False) -> list[Tensor]:
     step = _step(inputs, 50, branches)
-    inputs.backend.note_tokens(inputs.place(inputs.integers(999, len(step.real))), step.rows, step.history)
+    inputs.backend.record_tokens(inputs.place(inputs.integers(999, len(step.real))), step.rows, step.history)
     return [step.history]
 
 

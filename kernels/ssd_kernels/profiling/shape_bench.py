@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ssd_kernels.backend import Backend
 from ssd_kernels.numerics import BYTES
-from ssd_kernels.operands import LayerCache, Rows
+from ssd_kernels.operands import BatchLayout, LayerCache
 from ssd_kernels.profiling.checks import Check, relative_error, tolerance_for
 from ssd_kernels.profiling.inputs import Inputs
 from ssd_kernels.profiling.layer_cases import random_cache
@@ -148,7 +148,7 @@ class _AttentionBench(ShapeBench):
 
         def expected() -> Tensor:
             result, cache = torch.empty(out.shape), LayerCache(caches[0].keys.cpu(), caches[0].values.cpu())
-            on_host = Rows(rows, positions, where.tables.cpu(), _PAGE_SIZE)
+            on_host = BatchLayout(rows, positions, where.block_tables.cpu(), _PAGE_SIZE)
             reference.attention(shape, queries.cpu(), on_host, cache, result, {})
             return result
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.operands import TORCH_TYPES, HeadNorm, LayerCache, Rows, Weight, quantize_int8
+from ssd_kernels.operands import TORCH_TYPES, BatchLayout, HeadNorm, LayerCache, Weight, quantize_int8
 from ssd_kernels.reference.addressing import live_rows, visible_slots
 from ssd_kernels.tiles import AttentionShape, LinearShape, Tile
 
@@ -62,7 +62,7 @@ class ReferenceLayers(Backend):
         self,
         shape: AttentionShape,
         qkv: Tensor,
-        rows: Rows,
+        rows: BatchLayout,
         rope: Tensor,
         cache: LayerCache,
         norm: HeadNorm | None = None,
@@ -78,7 +78,13 @@ class ReferenceLayers(Backend):
             cache.values[:, slot] = v
 
     def attention(
-        self, shape: AttentionShape, queries: Tensor, rows: Rows, cache: LayerCache, out: Tensor, tile: Tile
+        self,
+        shape: AttentionShape,
+        queries: Tensor,
+        rows: BatchLayout,
+        cache: LayerCache,
+        out: Tensor,
+        tile: Tile,
     ) -> None:
         out.zero_()
         for row, _ in live_rows(rows):

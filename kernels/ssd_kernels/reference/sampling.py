@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.operands import Rows
+from ssd_kernels.operands import BatchLayout
 from ssd_kernels.reference import noise
 from ssd_kernels.reference.addressing import live_rows, visible_slots
 from ssd_kernels.settings import Column
@@ -32,7 +32,7 @@ class _Choice:
         return noise.random_words(*seed, self.position, stream, torch.arange(count, device=device))
 
 
-def _choices(rows: Rows, settings: Tensor) -> Iterator[_Choice]:
+def _choices(rows: BatchLayout, settings: Tensor) -> Iterator[_Choice]:
     ints, floats = settings.tolist(), settings.view(torch.float32).tolist()
     for row, position in live_rows(rows):
         yield _Choice(row, position + 1, ints[row // rows.width], floats[row // rows.width])
@@ -82,12 +82,12 @@ def _best(values: Tensor, count: int) -> list[int]:
 
 
 class ReferenceSampling(Backend):
-    def note_tokens(self, tokens: Tensor, rows: Rows, history: Tensor) -> None:
+    def record_tokens(self, tokens: Tensor, rows: BatchLayout, history: Tensor) -> None:
         for row, _ in live_rows(rows):
             history[visible_slots(rows, row)[-1]] = tokens[row]
 
     def process_logits(
-        self, logits: Tensor, rows: Rows, settings: Tensor, history: Tensor, scores: Tensor
+        self, logits: Tensor, rows: BatchLayout, settings: Tensor, history: Tensor, scores: Tensor
     ) -> None:
         scores.copy_(logits)
         for choice in _choices(rows, settings):
@@ -98,7 +98,7 @@ class ReferenceSampling(Backend):
                 line /= choice.floats[Column.TEMPERATURE]
                 _truncate(line, choice)
 
-    def damp_top(self, scores: Tensor, rows: Rows, settings: Tensor, top: int, factor: float) -> None:
+    def damp_top(self, scores: Tensor, rows: BatchLayout, settings: Tensor, top: int, factor: float) -> None:
         for choice in _choices(rows, settings):
             if choice.sampled:
                 line = scores[choice.row]
@@ -107,7 +107,7 @@ class ReferenceSampling(Backend):
     def softmax(self, scores: Tensor, out: Tensor) -> None:
         out.copy_(scores.double().softmax(-1))
 
-    def reject(self, scores: Tensor, rows: Rows, settings: Tensor, drafted: Tensor, q: Tensor) -> None:
+    def reject(self, scores: Tensor, rows: BatchLayout, settings: Tensor, drafted: Tensor, q: Tensor) -> None:
         for choice in _choices(rows, settings):
             token, line = int(drafted[choice.row]), scores[choice.row]
             if token < 0 or not choice.sampled:
@@ -123,7 +123,7 @@ class ReferenceSampling(Backend):
                 line.copy_(residual.clamp_min(0).log())
 
     def sample(
-        self, scores: Tensor, rows: Rows, settings: Tensor, tokens: Tensor, *, private: bool = False
+        self, scores: Tensor, rows: BatchLayout, settings: Tensor, tokens: Tensor, *, private: bool = False
     ) -> None:
         for choice in _choices(rows, settings):
             if choice.sampled:
@@ -135,7 +135,7 @@ class ReferenceSampling(Backend):
     def fork(
         self,
         scores: Tensor,
-        rows: Rows,
+        rows: BatchLayout,
         tokens: Tensor,
         counts: Tensor | None,
         sharpness: float,
@@ -143,7 +143,7 @@ class ReferenceSampling(Backend):
         positions: Tensor,
     ) -> None:
         width, vocabulary = rows.width, scores.shape[1]
-        budget = len(guesses) // len(rows.tables)
+        budget = len(guesses) // len(rows.block_tables)
         guesses.zero_()
         positions.fill_(-1)
         for first, start in list(live_rows(rows))[::width]:

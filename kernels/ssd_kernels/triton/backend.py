@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ssd_kernels.backend import Step
 from ssd_kernels.numerics import Numerics
-from ssd_kernels.operands import TORCH_TYPES, LayerCache, Rows, Weight
+from ssd_kernels.operands import TORCH_TYPES, BatchLayout, LayerCache, Weight
 from ssd_kernels.tiles import LinearShape, Shape, Tile
 from ssd_kernels.triton import tiling
 from ssd_kernels.triton.launcher import DryLauncher, Launch, Launcher
@@ -73,5 +73,7 @@ class TritonBackend(TritonLayers, TritonSampling):
             return
         queries = self.zeros((rows, shape.heads * shape.head_dim), self.buffer_type)
         pool = self.zeros((shape.kv_heads, 1024, shape.head_dim), TORCH_TYPES[self.numerics.kv])
-        where = Rows(rows, self.zeros((rows,), torch.int32), self.zeros((1, 64), torch.int32), page_size=16)
+        where = BatchLayout(
+            rows, self.zeros((rows,), torch.int32), self.zeros((1, 64), torch.int32), page_size=16
+        )
         self.attention(shape, queries, where, LayerCache(pool, pool), queries, tile)

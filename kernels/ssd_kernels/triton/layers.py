@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from ssd_kernels.backend import Backend
 from ssd_kernels.errors import InvalidTile
-from ssd_kernels.operands import TORCH_TYPES, HeadNorm, LayerCache, Rows, Weight, quantize_int8
+from ssd_kernels.operands import TORCH_TYPES, BatchLayout, HeadNorm, LayerCache, Weight, quantize_int8
 from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
 from ssd_kernels.triton.addressing import slot_arguments
 from ssd_kernels.triton.launcher import Launcher
@@ -113,7 +113,7 @@ class TritonLayers(Backend):
         self,
         shape: AttentionShape,
         qkv: Tensor,
-        rows: Rows,
+        rows: BatchLayout,
         rope: Tensor,
         cache: LayerCache,
         norm: HeadNorm | None = None,
@@ -129,7 +129,13 @@ class TritonLayers(Backend):
         )  # fmt: skip
 
     def attention(
-        self, shape: AttentionShape, queries: Tensor, rows: Rows, cache: LayerCache, out: Tensor, tile: Tile
+        self,
+        shape: AttentionShape,
+        queries: Tensor,
+        rows: BatchLayout,
+        cache: LayerCache,
+        out: Tensor,
+        tile: Tile,
     ) -> None:
         count = len(queries)
         self._check_tile(shape, count, tile)
@@ -145,7 +151,7 @@ class TritonLayers(Backend):
             "BLOCK_D": max(16, next_power_of_2(shape.head_dim)),
         }
         tiles = cdiv(rows.width * shape.heads // shape.kv_heads, tile["block_m"])
-        reachable = rows.tables.shape[1] * rows.page_size + (rows.scratch.stride if rows.scratch else 0)
+        reachable = rows.block_tables.shape[1] * rows.page_size + (rows.scratch.stride if rows.scratch else 0)
         grid = (count // rows.width * tiles, shape.kv_heads, min(splits, cdiv(reachable, tile["block_n"])))
         self.launcher.launch(
             attention.attend, grid,

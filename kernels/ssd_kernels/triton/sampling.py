@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.operands import Rows
+from ssd_kernels.operands import BatchLayout
 from ssd_kernels.triton.addressing import slot_arguments
 from ssd_kernels.triton.launcher import Launcher
 from ssd_kernels.triton.programs import draw, fork, rowwise
@@ -54,7 +54,7 @@ class _Chunks:
         return {**self.matrix, "CHUNK": _CHUNK, "num_warps": 8, "maxnreg": 128}
 
 
-def _request_arguments(rows: Rows, settings: Tensor) -> dict[str, object]:
+def _request_arguments(rows: BatchLayout, settings: Tensor) -> dict[str, object]:
     return {
         "settings": settings,
         "settings_stride": settings.stride(0),
@@ -66,14 +66,14 @@ def _request_arguments(rows: Rows, settings: Tensor) -> dict[str, object]:
 class TritonSampling(Backend):
     launcher: Launcher
 
-    def note_tokens(self, tokens: Tensor, rows: Rows, history: Tensor) -> None:
+    def record_tokens(self, tokens: Tensor, rows: BatchLayout, history: Tensor) -> None:
         self.launcher.launch(
-            rowwise.note_tokens, (cdiv(len(tokens), 128),),
+            rowwise.record_tokens, (cdiv(len(tokens), 128),),
             tokens=tokens, history=history, rows=len(tokens), **slot_arguments(rows), BLOCK=128,
         )  # fmt: skip
 
     def process_logits(
-        self, logits: Tensor, rows: Rows, settings: Tensor, history: Tensor, scores: Tensor
+        self, logits: Tensor, rows: BatchLayout, settings: Tensor, history: Tensor, scores: Tensor
     ) -> None:
         chunks = _Chunks(scores)
         self.launcher.launch(
@@ -85,7 +85,7 @@ class TritonSampling(Backend):
             scoring.truncate, (len(scores),), **_request_arguments(rows, settings), **chunks.matrix, **_SURVEY
         )
 
-    def damp_top(self, scores: Tensor, rows: Rows, settings: Tensor, top: int, factor: float) -> None:
+    def damp_top(self, scores: Tensor, rows: BatchLayout, settings: Tensor, top: int, factor: float) -> None:
         self.launcher.launch(
             scoring.damp_top, (len(scores),),
             top=top, shift=math.log(factor), **_request_arguments(rows, settings), **_Chunks(scores).matrix,
@@ -100,7 +100,7 @@ class TritonSampling(Backend):
             CHUNKS=chunks.padded_count,
         )  # fmt: skip
 
-    def reject(self, scores: Tensor, rows: Rows, settings: Tensor, drafted: Tensor, q: Tensor) -> None:
+    def reject(self, scores: Tensor, rows: BatchLayout, settings: Tensor, drafted: Tensor, q: Tensor) -> None:
         chunks = _Chunks(scores)
         weights = self._weigh(chunks)
         verdicts = self.launcher.workspace("marks", chunks.programs, torch.int32)
@@ -113,7 +113,7 @@ class TritonSampling(Backend):
             )  # fmt: skip
 
     def sample(
-        self, scores: Tensor, rows: Rows, settings: Tensor, tokens: Tensor, *, private: bool = False
+        self, scores: Tensor, rows: BatchLayout, settings: Tensor, tokens: Tensor, *, private: bool = False
     ) -> None:
         chunks = _Chunks(scores)
         best = {
@@ -134,14 +134,14 @@ class TritonSampling(Backend):
     def fork(
         self,
         scores: Tensor,
-        rows: Rows,
+        rows: BatchLayout,
         tokens: Tensor,
         counts: Tensor | None,
         sharpness: float,
         guesses: Tensor,
         positions: Tensor,
     ) -> None:
-        chunks, requests = _Chunks(scores), len(rows.tables)
+        chunks, requests = _Chunks(scores), len(rows.block_tables)
         budget = len(guesses) // requests
         common = {
             "tokens": tokens,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ssd_runtime.models.config import ModelConfig
-from ssd_runtime.models.layout import tensor_shapes
+from ssd_runtime.models.tensor_names import tensor_shapes
 
 _WINDOWS = 524_287  # a prime above any real row count, so that no two rows of a matrix are equal
 _STEP = 200_003

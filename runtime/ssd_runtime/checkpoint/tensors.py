@@ -11,7 +11,7 @@ from ssd_kernels.operands import TORCH_TYPES
 from ssd_runtime.checkpoint.shards import AGAIN, FLOAT_TYPES, StoredTensor
 from ssd_runtime.errors import InputError
 from ssd_runtime.models.config import ModelConfig
-from ssd_runtime.models.layout import EMBEDDING, HEAD, layer_prefix, tensor_shapes
+from ssd_runtime.models.tensor_names import EMBEDDING, HEAD, layer_prefix, tensor_shapes
 
 _LARGEST_READ = 2**30
 

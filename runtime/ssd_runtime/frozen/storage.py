@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.files import write_atomically
+from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.frozen.digest import digest_of, edited_sections, section_digests
 from ssd_runtime.frozen.document import RESTORE, layout, read_document
 from ssd_runtime.frozen.schema import FORMAT, KIND, FrozenConfig

@@ -1,4 +1,4 @@
-"""The forward pass. Prefill, decode, verify and branch decode differ only in the `Rows` they give it."""
+"""The forward pass. Prefill, decode, verify and branch decode differ only in their `BatchLayout`."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.operands import Rows, Weight
+from ssd_kernels.operands import BatchLayout, Weight
 from ssd_runtime.models.kv_cache import KVCache
 from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.models.weights import ModelWeights
@@ -90,7 +90,7 @@ class Model:
             self._gathered = zeros((self._group.size * widest,), torch.float32)
             self._all_logits = zeros((logit_rows, self._group.size * shapes.head.outputs), torch.float32)
 
-    def forward(self, tokens: Tensor, rows: Rows) -> Tensor:
+    def forward(self, tokens: Tensor, rows: BatchLayout) -> Tensor:
         """Write the rows' KV and return their final states, [rows, hidden]."""
         ops, weights, count = self.backend, self._weights, len(tokens)
         shape, eps = weights.shapes.attention, weights.config.norm_eps
@@ -99,7 +99,7 @@ class Model:
         queries, parts = qkv[:, : attended.shape[1]], part[None]
         attention_tile = self._tiling.tile(shape, count)
 
-        ops.note_tokens(tokens, rows, self.cache.history)
+        ops.record_tokens(tokens, rows, self.cache.history)
         ops.embed(weights.embedding, tokens, part, (self._group.rank if self._group else 0) * self._shard)
         for index, (layer, cache) in enumerate(zip(weights.layers, self.cache.layers, strict=True)):
             ops.add_rms_norm(
@@ -131,7 +131,7 @@ class Model:
             self.backend.call_torch(join)
         return logits[:, : self.vocabulary]
 
-    def scores(self, logits: Tensor, rows: Rows, settings: Tensor) -> Tensor:
+    def scores(self, logits: Tensor, rows: BatchLayout, settings: Tensor) -> Tensor:
         """The logits after each request's sampling settings, valid until the next call."""
         scores = self._scores[: len(logits)]
         self.backend.process_logits(logits, rows, settings, self.cache.history, scores)

@@ -15,7 +15,7 @@ from ssd_runtime.checkpoint.shards import read_headers
 from ssd_runtime.checkpoint.tensors import CheckpointTensors
 from ssd_runtime.errors import InputError
 from ssd_runtime.models.config import ModelConfig
-from ssd_runtime.models.layout import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
+from ssd_runtime.models.tensor_names import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
 from ssd_runtime.models.weights import LayerWeights, ModelWeights
 from ssd_runtime.spec import ModelSource
 

@@ -24,6 +24,13 @@ class Tiling:
             self._chosen[shape, rows] = tile
         return self._chosen[shape, rows]
 
+    def order_values(self) -> dict[str, list[int | None]]:
+        """Returns, by op, the values of the tile parameters that set the order of its sums."""
+        return {
+            shape.key: [self.tile(shape, 1).get(name) for name in self._backend.order_parameters(shape)]
+            for shape in self.sum_order
+        }
+
     def _one_order(self, shape: Shape) -> Tile:
         names = self._backend.order_parameters(shape) if self._backend.numerics.deterministic else ()
         tiles = self._table.get(shape.key, {}).values()

@@ -2,9 +2,9 @@
 
 from collections import deque
 
+from ssd_runtime.requests.request import Request
 from ssd_runtime.scheduling.pages import PageAllocator
 from ssd_runtime.scheduling.prefix_cache import PrefixCache, page_key
-from ssd_runtime.scheduling.request import Request
 from ssd_runtime.spec import Capacity
 
 

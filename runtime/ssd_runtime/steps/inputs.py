@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.operands import Rows
+from ssd_kernels.operands import BatchLayout
 from ssd_kernels.settings import SETTINGS_WIDTH
 from ssd_runtime.spec import Capacity
 from ssd_runtime.steps.segment import Segment
@@ -32,21 +32,21 @@ class StepInputs:
             return [piece[: requests * count].view(requests, count) for piece, count in pieces]
 
         self._fields = [field.numpy() for field in fields(self._host)]
-        tokens, positions, drafted, last, self.settings, tables = fields(self._device)
+        tokens, positions, drafted, last, self.settings, block_tables = fields(self._device)
         self.tokens = tokens.flatten()
         self.drafted = drafted.flatten()
         """The token that follows each row, where the rejection rule is to judge it; otherwise -1."""
-        self.rows = Rows(width, positions.flatten(), tables, capacity.page_size)
-        self.last_rows = Rows(1, last.flatten(), tables, capacity.page_size)
+        self.layout = BatchLayout(width, positions.flatten(), block_tables, capacity.page_size)
+        self.last_layout = BatchLayout(1, last.flatten(), block_tables, capacity.page_size)
         self.fill([])
 
     def last(self, matrix: Tensor) -> Tensor:
-        """The rows of `matrix` that `last_rows` describes."""
+        """The rows of `matrix` that `last_layout` describes."""
         return matrix[self.width - 1 :: self.width]
 
     def fill(self, segments: Sequence[Segment], judged: Sequence[int] = ()) -> None:
         """`judged` indexes the segments that the rejection rule applies to."""
-        tokens, positions, drafted, last, settings, tables = self._fields
+        tokens, positions, drafted, last, settings, block_tables = self._fields
         positions.fill(-1)
         drafted.fill(-1)
         last.fill(-1)
@@ -56,7 +56,7 @@ class StepInputs:
             positions[index, first:] = range(segment.start, segment.end)
             last[index] = segment.end - 1
             settings[index] = np.frombuffer(segment.settings, np.int32)
-            tables[index, : len(segment.block_table)] = segment.block_table
+            block_tables[index, : len(segment.block_table)] = segment.block_table
         for index in judged:
             drafted[index, :-1] = tokens[index, 1:]
         if self._host is not self._device:

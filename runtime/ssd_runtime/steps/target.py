@@ -27,7 +27,7 @@ from ssd_runtime.workers.messages import from_json, to_json
 
 class Pass(IntEnum):
     PREFILL = 0  # samples after the last row only
-    COUPLED = 1  # samples after every row
+    VERIFY = 1  # samples after every row
     REJECTION = 2  # and first applies the rejection rule
 
 
@@ -55,9 +55,9 @@ class TargetStep:
 
     def _run(self) -> None:
         model, inputs = self._model, self.inputs
-        states, rows = model.forward(inputs.tokens, inputs.rows), inputs.rows
+        states, rows = model.forward(inputs.tokens, inputs.layout), inputs.layout
         if self._kind is Pass.PREFILL:
-            states, rows = inputs.last(states), inputs.last_rows
+            states, rows = inputs.last(states), inputs.last_layout
         self.logits = model.logits(states)
         scores = model.scores(self.logits, rows, inputs.settings)
         if self._kind is Pass.REJECTION:
@@ -67,7 +67,7 @@ class TargetStep:
 
 def _verify_shape(strategy: Strategy, requests: int) -> StepShape:
     rejects = strategy.lookahead and strategy.acceptance == "rejection"
-    return StepShape(Pass.REJECTION if rejects else Pass.COUPLED, requests, strategy.lookahead + 1)
+    return StepShape(Pass.REJECTION if rejects else Pass.VERIFY, requests, strategy.lookahead + 1)
 
 
 class TargetRunner:
@@ -116,6 +116,14 @@ class TargetRunner:
         end = (segment + 1) * len(self._latest.tokens) // self._latest.inputs.requests
         return self._latest.logits[end - count : end].cpu().numpy()
 
+    def sum_order(self) -> str | None:
+        """Returns a key that is equal for targets that round alike. None if rounding varies with the step."""
+        numerics, values = self.backend.numerics, self.tiling.order_values()
+        if not numerics.deterministic and (self._group or any(values.values())):
+            return None
+        ranks = self._group.size if self._group else 1
+        return json.dumps([numerics.backend, numerics.activations, numerics.kv, ranks, values])
+
     def follow(self, group: RankGroup) -> None:
         """Repeat rank 0's steps until it closes."""
         while message := group.receive():
@@ -133,7 +141,7 @@ class TargetRunner:
         shapes = {StepShape(Pass.PREFILL, 1, width) for width in buckets(chunk, chunk)}
         for strategy, (low, high) in batch_ranges(policy, capacity).items():
             for requests in buckets(high, capacity.max_batch, low):
-                shapes |= {_verify_shape(strategy, requests), StepShape(Pass.COUPLED, requests, 1)}
+                shapes |= {_verify_shape(strategy, requests), StepShape(Pass.VERIFY, requests, 1)}
         self.tiling = Tiling(self.backend, self._loaded.weights.shapes, tiles)
         rows = target_rows(policy, capacity)
         model = Model(self._loaded, self._cache, self.tiling, max(rows, chunk), rows)

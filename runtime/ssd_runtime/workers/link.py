@@ -16,6 +16,10 @@ class LinkError(EngineError):
     """The other side has gone or is silent. The link cannot be used again."""
 
 
+class LinkTimeout(LinkError):
+    """The other side was silent for longer than the timeout."""
+
+
 @dataclass(frozen=True)
 class Message:
     kind: int
@@ -78,5 +82,5 @@ class Link:
 
 def _broken(error: OSError, timeout: float | None) -> LinkError:
     if isinstance(error, TimeoutError) and timeout is not None:
-        return LinkError(f"was silent for {timeout:g} s")
+        return LinkTimeout(f"was silent for {timeout:g} s")
     return LinkError("closed its link")

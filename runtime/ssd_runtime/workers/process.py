@@ -20,6 +20,10 @@ FAILED = 255
 _KNOWN_ERRORS = {error.__name__: error for error in (InputError, OutOfMemory, EngineError)}
 
 
+class WorkerKilled(LinkError):
+    """The worker got SIGKILL, which is how the kernel ends a process when memory runs out."""
+
+
 class WorkerProcess:
     """`module` calls `worker_main`. With `cores`, the worker is held on them."""
 
@@ -92,7 +96,10 @@ class WorkerProcess:
     def _explain(self, error: LinkError) -> LinkError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(0.1)
-        return LinkError(f"The {self.role} (pid {self.pid}) {self.death() or error}.")
+        if (death := self.death()) is None:
+            return type(error)(f"The {self.role} (pid {self.pid}) {error}.")
+        kind = WorkerKilled if self._process.returncode == -signal.SIGKILL else LinkError
+        return kind(f"The {self.role} (pid {self.pid}) {death}.")
 
 
 def worker_main(serve: Callable[[Link], None]) -> NoReturn:

@@ -25,7 +25,7 @@ LEAST_GPU_MEMORY = 4 * GIB
 SAMPLE_SECONDS = 0.2
 
 Announce = Callable[[str], None]
-Watch = Callable[[sensors.Wait], UnderLoad]
+InterferenceMonitor = Callable[[sensors.Wait], UnderLoad]
 
 
 def measure_cpu(machine: Machine, disturbed: bool, pace: Pace, announce: Announce) -> list[DeviceFigures]:
@@ -91,7 +91,7 @@ def _follow(
     worker: WorkerProcess,
     job: DeviceJob,
     start: DeviceFigures,
-    watch: Watch | None,
+    watch: InterferenceMonitor | None,
     pace: Pace,
     announce: Announce,
 ) -> DeviceFigures:

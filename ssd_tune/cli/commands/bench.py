@@ -21,7 +21,7 @@ from ssd_tune.workloads import WorkloadSettings
 if TYPE_CHECKING:
     from ssd_runtime.checkpoint.tokenizer import Tokenizer
     from ssd_tune.compare.bench import Row
-    from ssd_tune.remote import RemoteServer
+    from ssd_tune.measure.openai_client import RemoteServer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
 
 
 def _connect(settings: Settings, tokenizer: Tokenizer | None) -> RemoteServer | None:
-    from ssd_tune.remote import RemoteServer
+    from ssd_tune.measure.openai_client import RemoteServer
 
     if settings.against is None:
         return None

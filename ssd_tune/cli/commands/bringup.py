@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.files import write_atomically
+from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.validation import check_number
 from ssd_tune.cli.terminal import Terminal
 from ssd_tune.settings import Group, ModelSettings

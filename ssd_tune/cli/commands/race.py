@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ssd_runtime import InputError, SamplingParams
 from ssd_runtime.errors import OutOfMemory
-from ssd_runtime.files import write_atomically
+from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.spec import Options
 from ssd_runtime.timeline import perfetto_json
 from ssd_tune.cli.config_settings import ConfigSettings
@@ -18,7 +18,7 @@ from ssd_tune.cli.terminal import Terminal
 from ssd_tune.workloads.workload import Prompt
 
 if TYPE_CHECKING:
-    from ssd_tune.race.laps import Lap
+    from ssd_tune.compare.race import Lap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
     params = SamplingParams(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seed)
     laps = _run_laps(settings, params, terminal)
 
-    from ssd_tune.race.columns import columns, replay
+    from ssd_tune.compare.race_view import columns, replay
 
     if settings.timeline:
         write_atomically(settings.timeline, perfetto_json(laps[-1].spans))
@@ -72,7 +72,7 @@ def _run_laps(settings: Settings, params: SamplingParams, terminal: Terminal) ->
 
     from ssd_runtime.engine import Engine
     from ssd_tune.compare.bench import BASELINES
-    from ssd_tune.race.laps import racing_spec, run_lap
+    from ssd_tune.compare.race import racing_spec, run_lap
 
     options = Options(cache_dir=str(settings.cache_dir) if settings.cache_dir else None)
     laps: list[Lap] = []

@@ -18,7 +18,7 @@ class Settings:
 
 
 def run(settings: Settings, terminal: Terminal) -> int:
-    from ssd_tune.search.record import read_record, record_json
+    from ssd_tune.results.search_record import read_record, record_json
 
     record, folder = read_record(settings.dir), settings.dir if settings.dir.is_dir() else settings.dir.parent
     from ssd_tune.report.search import search_summary, write_report

@@ -12,12 +12,11 @@ from rich.table import Column, Table
 from ssd_runtime.policy import Strategy
 from ssd_tune.cli.terminal import Terminal
 from ssd_tune.search.settings import SearchSettings
-from ssd_tune.search.space import describe
 
 if TYPE_CHECKING:
     from ssd_tune.measure import Percentiles
-    from ssd_tune.search.evidence import Evidence
-    from ssd_tune.search.record import SearchRecord
+    from ssd_tune.results.evidence import Evidence
+    from ssd_tune.results.search_record import SearchRecord
 
 Settings = SearchSettings
 _OUTPUTS = {"equal": "= AR", "near_tie": "near-tie", "diverged": "DIFFER", "not_compared": "-"}
@@ -39,7 +38,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
 
 
 def _table(evidence: Evidence, index: int, level: int) -> Table:
-    from ssd_tune.search.evidence import ROLE_NAMES
+    from ssd_tune.results.evidence import ROLE_NAMES
 
     rows = [(each, each.results[index]) for each in evidence.contenders]
     limited = any(each.meets_limits is not None for each, _ in rows)
@@ -71,8 +70,8 @@ def _table(evidence: Evidence, index: int, level: int) -> Table:
 
 def _label(strategy: Strategy, draft: str | None, drafts_differ: bool) -> str:
     if draft is None or not strategy.lookahead:
-        return describe(strategy)
-    return describe(strategy) + (
+        return strategy.label
+    return strategy.label + (
         f", {draft.rpartition('/')[2]}" if drafts_differ else ", int8" * draft.endswith("(int8)")
     )
 

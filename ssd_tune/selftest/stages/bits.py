@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.operands import Rows, Scratch
+from ssd_kernels.operands import BatchLayout, Scratch
 from ssd_kernels.profiling import layer_cases
 from ssd_kernels.profiling.inputs import Inputs
 from ssd_kernels.tiles import LinearShape, Shape, Tile
@@ -37,7 +37,7 @@ def _logits(model: Model) -> Iterator[Finding]:
 
     def logits(positions: range, offset: int = 0, scratch: Scratch | None = None) -> Tensor:
         starts = torch.tensor(positions, dtype=torch.int32, device=device)
-        rows = Rows(len(starts), starts, table, CAPACITY.page_size, offset, scratch)
+        rows = BatchLayout(len(starts), starts, table, CAPACITY.page_size, offset, scratch)
         return model.logits(model.forward(text[starts + offset], rows)).clone()
 
     for end in range(2, _LENGTH + 1, MOST_ROWS):

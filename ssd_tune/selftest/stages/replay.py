@@ -37,9 +37,9 @@ class _Step:
 
     def _run(self) -> None:
         model, inputs = self._model, self.inputs
-        logits = model.logits(model.forward(inputs.tokens, inputs.rows))
-        self._scores = model.scores(logits, inputs.rows, inputs.settings)
-        model.backend.sample(self._scores, inputs.rows, inputs.settings, self._tokens)
+        logits = model.logits(model.forward(inputs.tokens, inputs.layout))
+        self._scores = model.scores(logits, inputs.layout, inputs.settings)
+        model.backend.sample(self._scores, inputs.layout, inputs.settings, self._tokens)
 
     def differences(self, turn: int) -> int:
         chance, width = random.Random(turn), self.inputs.width

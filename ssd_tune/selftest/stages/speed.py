@@ -15,13 +15,13 @@ from ssd_kernels.profiling.timing import time_step
 from ssd_kernels.settings import pack_settings
 from ssd_kernels.tiles import Shape
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.drafting.local import LocalDraft, load_draft
-from ssd_runtime.drafting.proposal import Query
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import EngineSpec, ModelSource, Options
+from ssd_runtime.speculation.draft_model.runner import LocalDraft, load_draft
+from ssd_runtime.speculation.proposer import Query
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.target import TargetRunner
-from ssd_runtime.timeline import Timeline
+from ssd_runtime.timeline import TimelineRecorder
 from ssd_tune.selftest.result import Finding
 from ssd_tune.selftest.scope import CAPACITY, Scope
 
@@ -129,7 +129,7 @@ def _target_steps(scope: Scope, spec: EngineSpec, bandwidth: float, judged: bool
 def _draft_steps(scope: Scope, spec: EngineSpec, bandwidth: float) -> Iterator[Finding]:
     with closing(scope.open(deterministic=False)) as backend:
         draft, queries = (
-            LocalDraft(load_draft(spec, backend), spec, Timeline()),
+            LocalDraft(load_draft(spec, backend), spec, TimelineRecorder()),
             [Query(0, _segment(_CONTEXT, 1))],
         )
         _fill_context(draft.prefill)

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from ssd_kernels.errors import InvalidTile
-from ssd_kernels.operands import TORCH_TYPES, HeadNorm, LayerCache, Rows, Scratch
+from ssd_kernels.operands import TORCH_TYPES, BatchLayout, HeadNorm, LayerCache, Scratch
 from ssd_kernels.tiles import AttentionShape, LinearShape
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -96,11 +96,15 @@ def test_add_rms_norm_adds_in_rank_order(backends, guarded, activations, count, 
 def make_rows(guarded, positions, page_size, offset=0, branches=False):
     """Pages are shuffled, and a table entry that no row may use points at the unwritten page 0."""
     starts = torch.tensor(positions, dtype=torch.int32)
-    tables = 1 + torch.randperm(REQUESTS * PAGES, dtype=torch.int32).view(REQUESTS, PAGES)[: len(starts)]
+    block_tables = (
+        1 + torch.randperm(REQUESTS * PAGES, dtype=torch.int32).view(REQUESTS, PAGES)[: len(starts)]
+    )
     ends = starts.amax(1) + (0 if branches else offset + 1)
-    tables[torch.arange(PAGES) * page_size >= ends[:, None]] = 0
+    block_tables[torch.arange(PAGES) * page_size >= ends[:, None]] = 0
     scratch = Scratch((1 + REQUESTS * PAGES) * page_size, 4) if branches else None
-    return Rows(starts.shape[1], guarded(starts.flatten()), guarded(tables), page_size, offset, scratch)
+    return BatchLayout(
+        starts.shape[1], guarded(starts.flatten()), guarded(block_tables), page_size, offset, scratch
+    )
 
 
 def make_cache(guarded, shape, rows, kv):
@@ -137,8 +141,8 @@ def test_rope_write_and_note_tokens(backends, guarded, activations, shape, norme
         guarded.output(cache.keys.shape[1], dtype=torch.int32),
     )
     wanted_history = history.clone()
-    ours.note_tokens(tokens, rows, history)
-    oracle.note_tokens(tokens, rows, wanted_history)
+    ours.record_tokens(tokens, rows, history)
+    oracle.record_tokens(tokens, rows, wanted_history)
     assert torch.equal(history, wanted_history)
 
 
@@ -194,8 +198,8 @@ def test_a_row_gets_the_same_bits_in_decode_in_prefill_and_on_a_branch(backends,
     assert torch.equal(attend(ours, guarded, shape, queries[5:6], decode, cache, SMALL)[0], expected)
 
     scratch = Scratch(cache.keys.shape[1] - 8, 4)
-    paged = [int(prefill.tables[0, position // 16]) * 16 + position % 16 for position in (47, 48, 49)]
+    paged = [int(prefill.block_tables[0, position // 16]) * 16 + position % 16 for position in (47, 48, 49)]
     for pool in (cache.keys, cache.values):
         pool[:, -4:-1], pool[:, paged] = pool[:, paged], 50.0
-    branch = Rows(2, torch.tensor([20, 47], dtype=torch.int32), prefill.tables, 16, 2, scratch)
+    branch = BatchLayout(2, torch.tensor([20, 47], dtype=torch.int32), prefill.block_tables, 16, 2, scratch)
     assert torch.equal(attend(ours, guarded, shape, queries[4:6], branch, cache, SMALL)[1], expected)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch.testing import assert_close
 
-from ssd_kernels.operands import Rows, Scratch
+from ssd_kernels.operands import BatchLayout, Scratch
 from ssd_kernels.reference import noise
 from ssd_kernels.settings import pack_settings
 from ssd_kernels.triton.programs.settings import gumbels, random_words
@@ -25,8 +25,10 @@ def make_settings(guarded, *requests):
 
 
 def make_rows(guarded, positions, offset=0, scratch=None):
-    tables = torch.randperm(3 * len(positions), dtype=torch.int32).view(-1, 3)
-    return Rows(len(positions[0]), guarded(int32(positions).flatten()), guarded(tables), 400, offset, scratch)
+    block_tables = torch.randperm(3 * len(positions), dtype=torch.int32).view(-1, 3)
+    return BatchLayout(
+        len(positions[0]), guarded(int32(positions).flatten()), guarded(block_tables), 400, offset, scratch
+    )
 
 
 def make_scores(count, vocabulary=VOCABULARY):

@@ -7,9 +7,9 @@ typedef struct {
     Rows rows;
     const int32_t *tokens;
     int32_t *history;
-} NoteTokens;
+} RecordTokens;
 
-EXPORT int note_tokens(const NoteTokens *a, Team *team) {
+EXPORT int record_tokens(const RecordTokens *a, Team *team) {
     for (i64 row = 0; row < a->rows.count; row++)
         if (!is_padding(&a->rows, row)) a->history[own_slot(&a->rows, row)] = a->tokens[row];
     return 0;

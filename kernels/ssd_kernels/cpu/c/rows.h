@@ -3,7 +3,7 @@
 #include "simd.h"
 
 typedef struct {
-    const int32_t *positions, *tables;
+    const int32_t *positions, *block_tables;
     i64 count, width, pages, page_size, offset;
     i64 scratch_first, scratch_stride;  // the first is negative unless the rows are branches
 } Rows;
@@ -18,7 +18,7 @@ INLINE i64 paged_count(const Rows *rows, i64 row) { return position_of(rows, row
 INLINE i64 slot_of(const Rows *rows, i64 row, i64 position) {
     i64 past_pages = position - paged_count(rows, row);
     if (past_pages >= 0) return rows->scratch_first + row * rows->scratch_stride + past_pages;
-    i64 page = rows->tables[row / rows->width * rows->pages + position / rows->page_size];
+    i64 page = rows->block_tables[row / rows->width * rows->pages + position / rows->page_size];
     return page * rows->page_size + position % rows->page_size;
 }
 

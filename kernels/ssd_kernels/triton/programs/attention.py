@@ -15,7 +15,7 @@ _FLOOR = tl.constexpr(-1e30)  # below every score, yet finite, so that a block w
 @kernel
 def attend(
     queries, keys, values, sums, peaks, masses, scale, heads, kv_heads, splits, query_stride, head_stride,
-    positions, tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
+    positions, block_tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
     DIM: tl.constexpr, OPERAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):  # fmt: skip
@@ -60,7 +60,7 @@ def attend(
             owner_start = tl.load(positions + owner)
             fork = tl.where(shared, NEVER, owner_start)
             end = tl.where(shared, last, tl.where(owner_start >= 0, owner_start + offset, -1))
-            page = tl.load(tables + request * pages + key // PAGE, mask=key < paged_end, other=0)
+            page = tl.load(block_tables + request * pages + key // PAGE, mask=key < paged_end, other=0)
             slot = tl.where(
                 key < fork, page * PAGE + key % PAGE, scratch_slot + owner * scratch_stride + key - fork
             )

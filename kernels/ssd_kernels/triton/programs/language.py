@@ -14,7 +14,7 @@ NEVER = tl.constexpr(2**30)  # a position that no token has
 # Arguments that change from step to step. Triton would build another binary whenever one of them is 1, a
 # multiple of 16 or aligned; one binary for every step compiles less and cannot differ in its bits.
 _GENERAL = {
-    *("rows", "positions", "tables", "width", "offset", "pages", "scratch_slot", "scratch_stride"),
+    *("rows", "positions", "block_tables", "width", "offset", "pages", "scratch_slot", "scratch_stride"),
     *("settings", "tokens", "counts", "guesses", "guess_positions", "budget", "top", "first_token"),
     *("heads", "kv_heads", "splits", "part_count", "first", "private", "table_rows"),
 }
@@ -46,7 +46,7 @@ def dot(a, b, total, OPERAND: tl.constexpr):
 
 @triton.jit
 def slot_of(position, wanted, row, start, table, scratch_slot, scratch_stride, PAGE: tl.constexpr):
-    """Where `row`, which forked at `start` if it has scratch slots, keeps `position`. See `Rows`."""
+    """Where `row`, which forked at `start` if it has scratch slots, keeps `position`. See `BatchLayout`."""
     own = position >= tl.where(scratch_stride > 0, start, NEVER)
     page = tl.load(table + position // PAGE, mask=wanted & ~own, other=0)
     paged = page.to(tl.int64) * PAGE + position % PAGE

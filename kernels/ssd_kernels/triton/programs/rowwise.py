@@ -40,7 +40,7 @@ def add_rms_norm(
 @kernel
 def rope_write(
     qkv, rope, keys, values, query_gain, key_gain, eps, heads, kv_heads, qkv_stride, head_stride, positions,
-    tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr, HALF: tl.constexpr,
+    block_tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr, HALF: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
     """Heads are numbered as in `qkv`: queries, then keys, then values."""
@@ -48,7 +48,7 @@ def rope_write(
     start = tl.load(positions + row)
     if start >= 0:
         position = start + offset
-        table = tables + (row // width) * pages
+        table = block_tables + (row // width) * pages
         slot = slot_of(position, start >= 0, row, start, table, scratch_slot, scratch_stride, PAGE)
         head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
         i = tl.arange(0, BLOCK_HALF)[None, :]
@@ -89,12 +89,12 @@ def rope_write(
 
 
 @kernel
-def note_tokens(
-    tokens, history, rows, positions, tables, width, offset, pages, scratch_slot, scratch_stride,
+def record_tokens(
+    tokens, history, rows, positions, block_tables, width, offset, pages, scratch_slot, scratch_stride,
     PAGE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     start = tl.load(positions + row, mask=row < rows, other=-1)
-    table = tables + (row // width) * pages
+    table = block_tables + (row // width) * pages
     slot = slot_of(start + offset, start >= 0, row, start, table, scratch_slot, scratch_stride, PAGE)
     tl.store(history + slot, tl.load(tokens + row, mask=start >= 0), mask=start >= 0)

@@ -27,7 +27,7 @@ _TEXT_BLOCK = tl.constexpr(1024)
 @kernel
 def adjust(
     logits, scores, tallies, history, settings, vocabulary, logit_stride, score_stride, settings_stride,
-    positions, tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
+    positions, block_tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
     CHUNK: tl.constexpr,
 ):  # fmt: skip
     """Bans, penalties and temperature for one chunk of a row.
@@ -50,7 +50,7 @@ def adjust(
         repetition, presence, frequency = real(own, REPETITION), real(own, PRESENCE), real(own, FREQUENCY)
         if (repetition != 1) | (presence != 0) | (frequency != 0):
             tally = tallies + row.to(tl.int64) * score_stride
-            table = tables + (row // width) * pages
+            table = block_tables + (row // width) * pages
             prompt_length = tl.load(own + PROMPT_LENGTH)
             tl.debug_barrier()
             tl.store(tally + token, 0, mask=inside)

@@ -4,23 +4,23 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.decoder import Decoder
-from ssd_runtime.drafting.local import LocalDraft, load_draft
-from ssd_runtime.drafting.proposal import Draft
-from ssd_runtime.drafting.remote import RemoteDraft
-from ssd_runtime.drafting.speculation import Speculation
-from ssd_runtime.drift import DriftWatch
 from ssd_runtime.errors import InputError
+from ssd_runtime.loop.decode import DecodeLoop
+from ssd_runtime.loop.drift import DriftWatch
 from ssd_runtime.models.forward import RankGroup
 from ssd_runtime.outputs import Status
 from ssd_runtime.placement import Binding
 from ssd_runtime.policy import Policy
 from ssd_runtime.scheduling.scheduler import Scheduler
 from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.speculation.draft_model.client import RemoteDraft
+from ssd_runtime.speculation.draft_model.proposer import Speculation
+from ssd_runtime.speculation.draft_model.runner import LocalDraft, load_draft
+from ssd_runtime.speculation.proposer import Draft
 from ssd_runtime.steps.buckets import draft_chunk
 from ssd_runtime.steps.loading import memory_errors
 from ssd_runtime.steps.target import TargetRunner
-from ssd_runtime.timeline import Span, Timeline
+from ssd_runtime.timeline import Span, TimelineRecorder
 
 _COUNTS = (
     *("prompt_tokens", "cached_tokens", "generated_tokens", "steps", "rounds"),
@@ -32,7 +32,7 @@ class Core:
     def __init__(self, spec: EngineSpec, binding: Binding, options: Options) -> None:
         self.spec = spec
         self.scheduler = Scheduler(spec.capacity, options.prefix_cache)
-        self._timeline, self._drift = Timeline(), DriftWatch(options.tuned_range)
+        self._timeline, self._drift = TimelineRecorder(), DriftWatch(options.tuned_range)
         self.worker: RemoteDraft | None = None
         self.group: RankGroup | None = None
         self._draft: Draft | None = None
@@ -44,7 +44,7 @@ class Core:
             context = min(spec.capacity.max_context, read_config(spec.draft).context)
             chunk = draft_chunk(spec.capacity)
             self._speculation = Speculation(self._draft, self.scheduler, context, chunk, self._timeline)
-        self.decoder = Decoder(
+        self.decoder = DecodeLoop(
             self.target, self._speculation, self.scheduler, spec.policy, self._timeline, self._drift
         )
 

@@ -5,18 +5,18 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ssd_runtime.drafting.proposal import Proposal
-from ssd_runtime.drafting.speculation import Speculation
-from ssd_runtime.drift import DriftWatch
 from ssd_runtime.errors import EngineError
-from ssd_runtime.logprobs import token_logprobs
+from ssd_runtime.loop.drift import DriftWatch
 from ssd_runtime.outputs import Delta, Round
 from ssd_runtime.policy import Policy, Strategy
-from ssd_runtime.scheduling.request import Request
+from ssd_runtime.requests.logprobs import token_logprobs
+from ssd_runtime.requests.request import Request
 from ssd_runtime.scheduling.scheduler import Scheduler
+from ssd_runtime.speculation.draft_model.proposer import Speculation
+from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.target import TargetRunner
-from ssd_runtime.timeline import Timeline
+from ssd_runtime.timeline import TimelineRecorder
 
 log = logging.getLogger(__name__)
 _PLAIN, _NOTHING = Strategy("ar"), Proposal(())
@@ -28,14 +28,14 @@ def count_accepted(drafted: Sequence[int], chosen: Sequence[int]) -> int:
     return next((depth for depth, token in enumerate(drafted) if token != chosen[depth]), len(drafted))
 
 
-class Decoder:
+class DecodeLoop:
     def __init__(
         self,
         target: TargetRunner,
         speculation: Speculation | None,
         scheduler: Scheduler,
         policy: Policy,
-        timeline: Timeline,
+        timeline: TimelineRecorder,
         drift: DriftWatch,
     ) -> None:
         self.policy = policy

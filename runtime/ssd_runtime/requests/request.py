@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
-from ssd_runtime.drafting.ngram import NgramIndex
 from ssd_runtime.errors import EngineError
 from ssd_runtime.outputs import Delta
 from ssd_runtime.policy import Strategy
-from ssd_runtime.scheduling.transcript import Transcript
+from ssd_runtime.requests.outputs import OutputProcessor
+from ssd_runtime.speculation.ngram import NgramIndex
 from ssd_runtime.steps.segment import Segment
 
 _ids = count()
@@ -21,7 +21,7 @@ class Request:
     """The prompt and the output so far."""
     settings: bytes
     sampled: bool
-    transcript: Transcript
+    transcript: OutputProcessor
     deliver: Callable[[Delta | EngineError], None]
     id: int = field(default_factory=lambda: next(_ids))
     arrival: float = field(default_factory=time.perf_counter)

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 
-from ssd_runtime.drafting.proposal import Draft, Proposal, Query
 from ssd_runtime.policy import Strategy
-from ssd_runtime.scheduling.request import Request
+from ssd_runtime.requests.request import Request
 from ssd_runtime.scheduling.scheduler import Scheduler
-from ssd_runtime.timeline import WAIT, Timeline
+from ssd_runtime.speculation.proposer import Draft, Proposal, Query
+from ssd_runtime.timeline import WAIT, TimelineRecorder
 
 _UNREAD = 2  # tokens that a query can carry; a longer gap is prefilled first
 
 
 class Speculation:
-    def __init__(self, draft: Draft, scheduler: Scheduler, context: int, chunk: int, timeline: Timeline):
+    def __init__(
+        self, draft: Draft, scheduler: Scheduler, context: int, chunk: int, timeline: TimelineRecorder
+    ):
         """`context` is the lower of the draft's and the engine's. `chunk` bounds a round's catching up."""
         self._draft, self._scheduler, self._timeline = draft, scheduler, timeline
         self._context, self._chunk = context, chunk

@@ -13,7 +13,7 @@ class TextStream(Protocol):
     def flush(self) -> str: ...
 
 
-class Transcript:
+class OutputProcessor:
     def __init__(
         self, params: SamplingParams, max_tokens: int, end_tokens: Collection[int], decoder: TextStream | None
     ) -> None:

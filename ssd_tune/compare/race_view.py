@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from ssd_tune.race.laps import Lap
+from ssd_tune.compare.race import Lap
 
 _FRAME = 1 / 30
 _FRAME_LINES = 12  # of a table, beside its text

@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import torch
 
-from ssd_runtime.drafting.chooser import Chooser
-from ssd_runtime.drafting.proposal import Proposal, Query
 from ssd_runtime.models.forward import Model
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import Capacity
+from ssd_runtime.speculation.draft_model.sampler import DraftSampler
+from ssd_runtime.speculation.proposer import Proposal, Query
 from ssd_runtime.steps.buckets import bucket, buckets
 from ssd_runtime.steps.inputs import StepInputs
-from ssd_runtime.timeline import Timeline
+from ssd_runtime.timeline import TimelineRecorder
 
 
 class ChainStep:
     """K passes. The first is two tokens wide: after a round with no rejection, two are unread."""
 
     def __init__(
-        self, model: Model, chooser: Chooser, capacity: Capacity, length: int, requests: int
+        self, model: Model, chooser: DraftSampler, capacity: Capacity, length: int, requests: int
     ) -> None:
         self._model, self._chooser = model, chooser
         self.inputs = StepInputs(model.backend, capacity, requests, 2)
@@ -28,19 +28,21 @@ class ChainStep:
 
     def _run(self) -> None:
         model, inputs = self._model, self.inputs
-        states = inputs.last(model.forward(inputs.tokens, inputs.rows))
+        states = inputs.last(model.forward(inputs.tokens, inputs.layout))
         for depth, tokens in enumerate(self.drafted):
-            rows = replace(inputs.last_rows, offset=depth)
+            rows = replace(inputs.last_layout, offset=depth)
             if depth:
                 states = model.forward(self.drafted[depth - 1], rows)
             self._chooser.choose(states, rows, inputs.settings, tokens)
 
 
 class SdProposer:
-    def __init__(self, model: Model, strategy: Strategy, capacity: Capacity, batch: int, timeline: Timeline):
+    def __init__(
+        self, model: Model, strategy: Strategy, capacity: Capacity, batch: int, timeline: TimelineRecorder
+    ):
         self._max_batch, self._timeline = capacity.max_batch, timeline
         sizes = buckets(batch, capacity.max_batch)
-        self._chooser = Chooser(model, strategy, sizes[-1])
+        self._chooser = DraftSampler(model, strategy, sizes[-1])
         self._chains = {
             size: ChainStep(model, self._chooser, capacity, strategy.draft_length, size)
             for size in reversed(sizes)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from ssd_runtime.policy import MAX_DRAFT_LENGTH
+
 _LONGEST = 3
 
 
@@ -22,3 +24,14 @@ class NgramIndex:
         start = next((match for match in matches if match), len(tokens) - 1)
         period = len(tokens) - start
         return [tokens[start + step % period] for step in range(count)]
+
+
+def ngram_matches(prompt: Sequence[int], answer: Sequence[int]) -> list[int]:
+    """Counts, from each token of the answer on, the tokens that a proposal gets right."""
+    index, text, matches = NgramIndex(), list(prompt), []
+    for position, token in enumerate(answer):
+        truth = answer[position : position + MAX_DRAFT_LENGTH]
+        proposed = index.propose(text, len(truth))
+        matches.append(next((at for at, each in enumerate(truth) if each != proposed[at]), len(truth)))
+        text.append(token)
+    return matches

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from ssd_kernels.operands import Rows
+from ssd_kernels.operands import BatchLayout
 from ssd_runtime.models.forward import Model
 from ssd_runtime.policy import Strategy
 
 
-class Chooser:
+class DraftSampler:
     """Serves steps of up to `rows` rows. Under `rejection` it keeps what each token was drawn from."""
 
     def __init__(self, model: Model, strategy: Strategy, rows: int) -> None:
@@ -16,7 +16,7 @@ class Chooser:
         size = (strategy.draft_length, rows, model.vocabulary)
         self._q = model.backend.zeros(size, torch.float32) if strategy.acceptance == "rejection" else None
 
-    def choose(self, states: Tensor, rows: Rows, settings: Tensor, tokens: Tensor) -> None:
+    def choose(self, states: Tensor, rows: BatchLayout, settings: Tensor, tokens: Tensor) -> None:
         """Pick the token that each row drafts at depth `rows.offset`."""
         model, ops, strategy = self._model, self._model.backend, self._strategy
         scores = model.scores(model.logits(states), rows, settings)

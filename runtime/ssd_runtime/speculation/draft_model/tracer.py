@@ -1,8 +1,8 @@
-"""How a draft ranks the tokens that a target chose: enough to replay any draft length and fan-out."""
+"""Runs the draft alone over a target's answers, and records a `DraftTrace` of each."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -10,32 +10,22 @@ import torch
 from numpy.typing import NDArray
 
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.drafting.local import PrefillStep, load_draft, open_draft_device
 from ssd_runtime.models.forward import Model
 from ssd_runtime.models.kv_cache import KVCache
 from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.placement import Device
+from ssd_runtime.requests.inputs import InputProcessor
 from ssd_runtime.sampling_params import SamplingParams
-from ssd_runtime.scheduling.intake import Intake
 from ssd_runtime.spec import EngineSpec, Options
+from ssd_runtime.speculation.draft_model.runner import PrefillStep, load_draft, open_draft_device
+from ssd_runtime.speculation.ngram import ngram_matches
+from ssd_runtime.speculation.trace import TOP, UNREACHABLE, DraftTrace
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import memory_errors
 from ssd_runtime.steps.segment import Segment
 
-TOP = 32
-UNREACHABLE = 2**30
-"""The rank of a token that the draft's own filters dropped."""
 _CHUNK = 32
-
-
-@dataclass(frozen=True)
-class DraftTrace:
-    """One entry per output token, as far as the draft's context reaches. Scores include the shared noise."""
-
-    ranks: list[int]
-    """0 is the draft's own choice."""
-    top_logprobs: list[list[float]]
-    """The draft's TOP best log-softmax(scores), descending."""
+_LOWEST_LOGPROB = -60.0  # stands for minus infinity, which JSON lacks
 
 
 class DraftTracer:
@@ -73,7 +63,7 @@ class DraftTracer:
         loaded = load_draft(spec, backend)
         backend.claim_thread()
         capacity = replace(spec.capacity, kv_pages=-(-spec.capacity.max_context // spec.capacity.page_size))
-        self._intake = Intake(read_config(spec.target), capacity, None)
+        self._intake = InputProcessor(read_config(spec.target), capacity, None)
         self._context = min(capacity.max_context, loaded.weights.config.context)
         self._table = range(capacity.kv_pages)
         cache = KVCache(backend, loaded.weights.shapes, capacity.kv_pages * capacity.page_size)
@@ -87,16 +77,16 @@ class DraftTracer:
 
     def _run(self) -> None:
         model, inputs = self._model, self._inputs
-        logits = model.logits(model.forward(inputs.tokens, inputs.rows))
-        self._scores = model.scores(logits, inputs.rows, inputs.settings)
-        model.backend.sample(self._scores, inputs.rows, inputs.settings, self._chosen)
+        logits = model.logits(model.forward(inputs.tokens, inputs.layout))
+        self._scores = model.scores(logits, inputs.layout, inputs.settings)
+        model.backend.sample(self._scores, inputs.layout, inputs.settings, self._chosen)
 
     def _trace(self, tokens: list[int], prompt: int, settings: bytes) -> DraftTrace:
         def segments(first: int, end: int) -> list[Segment]:
             starts = range(first, end, _CHUNK)
             return [Segment(tokens[at : min(at + _CHUNK, end)], at, self._table, settings) for at in starts]
 
-        trace = DraftTrace([], [])
+        ranks, top_logprobs = [], []
         for segment in segments(0, min(prompt, len(tokens)) - 1):
             self._prefill.inputs.fill([segment])
             self._prefill.replay()
@@ -105,9 +95,9 @@ class DraftTracer:
             self._score()
             rows = self._scores[-len(segment.tokens) :].cpu().numpy()
             for scores, token in zip(rows, tokens[segment.start + 1 :], strict=False):
-                trace.ranks.append(_rank(scores, token))
-                trace.top_logprobs.append(_top_logprobs(scores))
-        return trace
+                ranks.append(_rank(scores, token))
+                top_logprobs.append(_top_logprobs(scores))
+        return DraftTrace(ranks, top_logprobs, ngram_matches(tokens[:prompt], tokens[prompt:]))
 
 
 def _rank(scores: NDArray[np.float32], token: int) -> int:
@@ -120,4 +110,4 @@ def _top_logprobs(scores: NDArray[np.float32]) -> list[float]:
     count = min(TOP, len(scores))
     best = np.sort(np.partition(scores, -count)[-count:])[::-1]
     logprobs: list[float] = (best - best[0] - np.log(np.exp(scores - best[0]).sum())).tolist()
-    return logprobs
+    return [round(max(each, _LOWEST_LOGPROB), 3) for each in logprobs]

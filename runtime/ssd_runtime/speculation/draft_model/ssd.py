@@ -5,22 +5,24 @@ from dataclasses import replace
 
 import torch
 
-from ssd_kernels.operands import Rows, Scratch
-from ssd_runtime.drafting.chooser import Chooser
-from ssd_runtime.drafting.proposal import Proposal, Query
-from ssd_runtime.drafting.sd import SdProposer
+from ssd_kernels.operands import BatchLayout, Scratch
 from ssd_runtime.models.forward import Model
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import Capacity
+from ssd_runtime.speculation.draft_model.sampler import DraftSampler
+from ssd_runtime.speculation.draft_model.sd import SdProposer
+from ssd_runtime.speculation.proposer import Proposal, Query
 from ssd_runtime.steps.buckets import bucket, buckets
 from ssd_runtime.steps.inputs import StepInputs
-from ssd_runtime.timeline import Timeline
+from ssd_runtime.timeline import TimelineRecorder
 
 
 class BranchStep:
     """The draft's whole round, as one captured step."""
 
-    def __init__(self, model: Model, chooser: Chooser, capacity: Capacity, strategy: Strategy, requests: int):
+    def __init__(
+        self, model: Model, chooser: DraftSampler, capacity: Capacity, strategy: Strategy, requests: int
+    ):
         self._model, self._chooser, self._strategy = model, chooser, strategy
         self._scratch = Scratch(capacity.kv_pages * capacity.page_size, strategy.draft_length)
         counts, ops = strategy.fan_out_counts, model.backend
@@ -34,18 +36,23 @@ class BranchStep:
         forks, bonus, *drafted = self._result  # each is [requests * budget]
 
         # 1. One pass over [previous bonus, the K tokens] writes their KV and scores the token after each.
-        logits = model.logits(model.forward(inputs.tokens, inputs.rows))
-        scores = model.scores(logits, inputs.rows, inputs.settings)
+        logits = model.logits(model.forward(inputs.tokens, inputs.layout))
+        scores = model.scores(logits, inputs.layout, inputs.settings)
         if strategy.acceptance == "coupled":  # add the very noise that the target will use
-            ops.sample(scores, inputs.rows, inputs.settings, inputs.drafted)
+            ops.sample(scores, inputs.layout, inputs.settings, inputs.drafted)
 
         # 2. Guess the outcomes: where the target will stop, and the bonus token that it will add there.
-        ops.fork(scores, inputs.rows, inputs.tokens, self._counts, strategy.sharpness, bonus, forks)
+        ops.fork(scores, inputs.layout, inputs.tokens, self._counts, strategy.sharpness, bonus, forks)
 
         # 3. K passes decode all branches together. Each sees the pages before its fork, then its scratch.
         for depth, (token, following) in enumerate(zip([bonus, *drafted], drafted, strict=False)):
-            rows = Rows(
-                strategy.branches, forks, inputs.rows.tables, inputs.rows.page_size, depth, self._scratch
+            rows = BatchLayout(
+                strategy.branches,
+                forks,
+                inputs.layout.block_tables,
+                inputs.layout.page_size,
+                depth,
+                self._scratch,
             )
             self._chooser.choose(model.forward(token, rows), rows, inputs.settings, following)
 
@@ -60,9 +67,11 @@ class BranchStep:
 
 
 class SsdProposer(SdProposer):
-    def __init__(self, model: Model, strategy: Strategy, capacity: Capacity, batch: int, timeline: Timeline):
+    def __init__(
+        self, model: Model, strategy: Strategy, capacity: Capacity, batch: int, timeline: TimelineRecorder
+    ):
         sizes = buckets(batch, capacity.max_batch)
-        self._branch_chooser = Chooser(model, strategy, sizes[-1] * strategy.branches)
+        self._branch_chooser = DraftSampler(model, strategy, sizes[-1] * strategy.branches)
         self._branches = {
             size: BranchStep(model, self._branch_chooser, capacity, strategy, size)
             for size in reversed(sizes)

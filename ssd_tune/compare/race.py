@@ -10,7 +10,6 @@ from ssd_runtime.policy import Mode, Policy
 from ssd_runtime.spec import EngineSpec
 from ssd_runtime.timeline import Span
 from ssd_tune.compare.bench import baseline_spec
-from ssd_tune.search.space import describe
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def run_lap(engine: Engine, mode: Mode, prompt: Sequence[int], params: SamplingP
     output = deltas[-1].output
     if output is None:
         raise EngineError("The engine stopped before the answer was complete.")
-    setting, placement = describe(engine.spec.policy.at(1)), str(engine.spec.placement)
+    setting, placement = engine.spec.policy.at(1).label, str(engine.spec.placement)
     return Lap(mode, setting, placement, output.token_ids, _moments(deltas, output), spans)
 
 

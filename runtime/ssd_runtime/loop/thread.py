@@ -10,10 +10,10 @@ from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from ssd_runtime.core import Core
 from ssd_runtime.errors import EngineError, InputError, Overloaded
+from ssd_runtime.loop.core import Core
 from ssd_runtime.outputs import Status
-from ssd_runtime.scheduling.request import Request
+from ssd_runtime.requests.request import Request
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

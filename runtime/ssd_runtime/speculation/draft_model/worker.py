@@ -4,14 +4,14 @@ from itertools import chain
 
 import torch
 
-from ssd_runtime.drafting.local import LocalDraft, load_draft, open_draft_device
-from ssd_runtime.drafting.wire import Kind, decode_query, encode_proposal
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.speculation.draft_model.runner import LocalDraft, load_draft, open_draft_device
+from ssd_runtime.speculation.draft_model.wire import Kind, decode_query, encode_proposal
 from ssd_runtime.steps.loading import memory_errors
 from ssd_runtime.steps.segment import Segment
-from ssd_runtime.timeline import Timeline
+from ssd_runtime.timeline import TimelineRecorder
 from ssd_runtime.workers.link import Link
 from ssd_runtime.workers.messages import from_json, to_json
 from ssd_runtime.workers.process import worker_main
@@ -24,7 +24,7 @@ def serve(link: Link) -> None:
     if device.name == "cpu":
         torch.set_num_threads(len(device.cores))
     backend = open_draft_device(spec, device, from_json(Options, start[2]))
-    loaded, timeline, policy = load_draft(spec, backend), Timeline(), spec.policy
+    loaded, timeline, policy = load_draft(spec, backend), TimelineRecorder(), spec.policy
     backend.claim_thread()
     draft = LocalDraft(loaded, spec, timeline)
     link.send(Kind.READY)

@@ -7,8 +7,8 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from ssd_runtime.errors import InputError
+from ssd_runtime.files.text import MIB, read_text
 from ssd_runtime.frozen.document import parse_strictly
-from ssd_tune.text_files import MIB, read_text
 
 T = TypeVar("T")
 MAX_BYTES = 64 * MIB

@@ -9,8 +9,8 @@ from ssd_runtime.frozen import freeze, write_frozen
 from ssd_runtime.hardware.defaults import default_spec
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import ModelSource
-from ssd_tune.race.columns import replay
-from ssd_tune.race.laps import Lap, Moment
+from ssd_tune.compare.race import Lap, Moment
+from ssd_tune.compare.race_view import replay
 
 
 def frozen(path, target, draft, strategy):

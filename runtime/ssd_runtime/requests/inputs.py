@@ -12,9 +12,9 @@ from ssd_kernels.settings import MAX_BANNED, pack_settings
 from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.outputs import Delta
+from ssd_runtime.requests.outputs import OutputProcessor
+from ssd_runtime.requests.request import Request
 from ssd_runtime.sampling_params import SamplingParams
-from ssd_runtime.scheduling.request import Request
-from ssd_runtime.scheduling.transcript import Transcript
 from ssd_runtime.spec import Capacity
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _GREEDY_BELOW = 1e-5  # dividing by less would overflow
 
 
 @dataclass(frozen=True)
-class Intake:
+class InputProcessor:
     config: ModelConfig
     capacity: Capacity
     tokenizer: Tokenizer | None
@@ -38,7 +38,7 @@ class Intake:
         if params.stop_strings and self.tokenizer is None:
             raise InputError("This model has no tokenizer, so use stop_token_ids, not stop.", "stop")
         decoder = self.tokenizer.stream() if self.tokenizer else None
-        transcript = Transcript(params, self._max_tokens(len(tokens), params), ends, decoder)
+        transcript = OutputProcessor(params, self._max_tokens(len(tokens), params), ends, decoder)
         sampled = params.temperature >= _GREEDY_BELOW
         settings = pack_settings(
             temperature=params.temperature if sampled else 0,

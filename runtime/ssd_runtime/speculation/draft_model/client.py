@@ -9,12 +9,12 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from ssd_runtime.drafting.proposal import Proposal, Query
-from ssd_runtime.drafting.wire import Kind, decode_proposal, encode_query
 from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.speculation.draft_model.wire import Kind, decode_proposal, encode_query
+from ssd_runtime.speculation.proposer import Proposal, Query
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.timeline import Span
 from ssd_runtime.workers.link import LinkError, Message
@@ -103,7 +103,7 @@ class RemoteDraft:
     def _start(self) -> None:
         self._since = time.monotonic()
         cores = self._device.cores if self._device.pin else ()
-        self._worker = WorkerProcess("ssd_runtime.drafting.worker", "draft worker", cores)
+        self._worker = WorkerProcess("ssd_runtime.speculation.draft_model.worker", "draft worker", cores)
         start = _encoded([self._spec, self._device, self._options])
         self._worker.send(Kind.LOAD, start, timeout=self._options.load_timeout)
 

@@ -5,9 +5,6 @@ from dataclasses import replace
 
 from ssd_kernels.backend import Backend
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.drafting.proposal import Proposal, Query
-from ssd_runtime.drafting.sd import SdProposer
-from ssd_runtime.drafting.ssd import SsdProposer
 from ssd_runtime.errors import InputError
 from ssd_runtime.hardware.defaults import default_numerics
 from ssd_runtime.models.forward import LoadedModel, Model
@@ -16,12 +13,15 @@ from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
+from ssd_runtime.speculation.draft_model.sd import SdProposer
+from ssd_runtime.speculation.draft_model.ssd import SsdProposer
+from ssd_runtime.speculation.proposer import Proposal, Query
 from ssd_runtime.steps.buckets import batch_ranges, bucket, buckets, draft_chunk
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model, open_device
 from ssd_runtime.steps.memory import draft_rows, scratch_slots
 from ssd_runtime.steps.segment import Segment
-from ssd_runtime.timeline import Timeline
+from ssd_runtime.timeline import TimelineRecorder
 
 PROPOSERS = {"sd": SdProposer, "ssd": SsdProposer}
 
@@ -51,7 +51,7 @@ class PrefillStep:
         self.replay = model.backend.capture(self._run)
 
     def _run(self) -> None:
-        self._model.forward(self.inputs.tokens, self.inputs.rows)
+        self._model.forward(self.inputs.tokens, self.inputs.layout)
 
 
 class LocalDraft:
@@ -60,7 +60,7 @@ class LocalDraft:
     ready = True
     restarts = 0
 
-    def __init__(self, loaded: LoadedModel, spec: EngineSpec, timeline: Timeline) -> None:
+    def __init__(self, loaded: LoadedModel, spec: EngineSpec, timeline: TimelineRecorder) -> None:
         self._loaded, self._capacity, self._timeline = loaded, spec.capacity, timeline
         self._cache: KVCache | None = None
         self.configure(spec.policy, spec.tiles)

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import torch
 
-from ssd_runtime.drafting.proposal import Proposal, Query
+from ssd_runtime.speculation.proposer import Proposal, Query
 from ssd_runtime.steps.segment import Segment
 
 

@@ -1,0 +1,1 @@
+"""Reads and writes files: text, strict JSON and atomic replacement."""

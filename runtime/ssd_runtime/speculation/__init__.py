@@ -1,0 +1,1 @@
+"""Proposes the tokens that the target verifies."""

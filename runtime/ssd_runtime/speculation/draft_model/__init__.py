@@ -1,0 +1,1 @@
+"""Proposes tokens with a second, smaller model: SD, SSD and the worker that hosts the draft."""

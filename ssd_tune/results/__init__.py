@@ -1,0 +1,1 @@
+"""What a search stores: the evidence in tuned.json, and report.json."""

@@ -1,0 +1,91 @@
+"""What was measured for a frozen file. It holds no prompt text and no password."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from ssd_runtime.placement import Placement
+from ssd_runtime.policy import Policy
+from ssd_tune.measure import Interval, Speed
+
+Role = Literal["ar", "sd", "ssd", "hand_set_ssd", "winner_default_tiles", "winner"]
+ROLE_NAMES: dict[Role, str] = {
+    "ar": "AR",
+    "sd": "Best SD",
+    "ssd": "Best SSD",
+    "hand_set_ssd": "Hand-set SSD",
+    "winner_default_tiles": "Winner, default tiles",
+    "winner": "Winner",
+}
+Agreement = Literal["equal", "near_tie", "diverged", "not_compared"]
+"""How outputs compare with AR's under the same numerics. Sampled `rejection` promises no equal text."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """A contender at one concurrency."""
+
+    speed: Speed
+    speedup: Interval | None
+    """Over AR on its own best placement."""
+    tokens_per_second_per_device: float
+    """Per GPU, or per core where no GPU is used."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    role: Role
+    placement: Placement
+    draft: str | None
+    """The draft's name, with " (int8)" if it is quantised."""
+    policy: Policy
+    label: str
+    """The policy in a few words, such as "SSD K=3 adaptive 12"."""
+    results: tuple[Result, ...]
+    """By rising concurrency."""
+    outputs: Agreement = "not_compared"
+    replicas: int = 1
+    """How many such engines this machine holds. Speed per node is this times the speed: a prediction."""
+    meets_limits: bool | None = None
+
+
+@dataclass(frozen=True)
+class WorkloadSummary:
+    name: str
+    digest: str
+    output_tokens: int
+    temperature: float
+    concurrency: tuple[int, ...]
+    measured_tokens: int = 0
+    """The output length that the confirm pass had time for. Its round r at concurrency c took held-out
+    prompts r * c onward."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """An unconfirmed search gives its trials' figures here, with no intervals."""
+
+    verdict: str
+    objective: str
+    workload: WorkloadSummary
+    confirmed: bool
+    contenders: tuple[Contender, ...]
+    trials: int
+    seconds: float
+    warnings: tuple[str, ...] = ()
+
+    def contender(self, role: Role) -> Contender | None:
+        return next((each for each in self.contenders if each.role == role), None)
+
+    def to_json(self) -> dict[str, Any]:
+        document: dict[str, Any] = TypeAdapter(Evidence).dump_python(self, mode="json")
+        return document
+
+    @staticmethod
+    def from_json(document: object) -> "Evidence | None":
+        """None if the file was frozen without a search's evidence."""
+        try:
+            return TypeAdapter(Evidence).validate_python(document)
+        except ValidationError:
+            return None
