@@ -1,4 +1,4 @@
-"""Keeps the results of the tuner's passes, each under a key of everything that it depends on."""
+"""Stores the results of the tuner's passes, each under a key of everything that it depends on."""
 
 import hashlib
 import json
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.files.atomic import write_atomically
@@ -18,11 +20,14 @@ def default_folder() -> Path:
 
 
 def digest_of(key: object) -> str:
-    """Equal for equal JSON values, whatever the order of their keys. Dataclasses count as their fields."""
-    return hashlib.sha256(json.dumps(key, sort_keys=True, default=_fields).encode()).hexdigest()
+    """Returns the SHA-256 of a JSON value, whatever the order of its keys. A dataclass counts as its fields.
+
+    Studies are named by this digest, so it must stay the same in every release.
+    """
+    return hashlib.sha256(json.dumps(key, sort_keys=True, default=_json_form).encode()).hexdigest()
 
 
-def _fields(value: object) -> object:
+def _json_form(value: object) -> object:
     if isinstance(value, Path):
         return str(value)
     if is_dataclass(value) and not isinstance(value, type):
@@ -31,24 +36,31 @@ def _fields(value: object) -> object:
 
 
 class PassCache:
-    """One file for each result, replaced in one step, so any number of searches can share the folder.
+    """Keeps each result in a file of its own, replaced atomically, so that searches can share the folder.
 
     The cache only saves time: a damaged entry is a miss, and a folder that cannot be written is a warning.
     """
 
-    def __init__(self, cache_dir: Path | str | None = None) -> None:
-        self.folder = Path(cache_dir).expanduser() / "passes" if cache_dir else default_folder()
+    def __init__(self, folder: Path | str | None = None) -> None:
+        self.folder = Path(folder).expanduser() if folder else default_folder()
 
-    def get(self, name: str, key: object) -> Any | None:
-        """What `put` stored for this pass and key, as JSON values, or None."""
+    @classmethod
+    def in_cache_dir(cls, cache_dir: Path | str | None) -> "PassCache":
+        """Returns the cache for the `cache_dir` setting, whose folder also holds compiled kernels."""
+        return cls(Path(cache_dir) / "passes" if cache_dir else None)
+
+    def get(self, name: str, key: object, kind: Any = Any) -> Any | None:
+        """Returns what `put` stored for this pass and key, converted to the type `kind`, or None."""
         try:
             entry = json.loads(self._path(name, key).read_bytes())
-            return entry["value"] if entry["digest"] == digest_of(entry["value"]) else None
+            if entry["digest"] != digest_of(entry["value"]):
+                return None
+            return TypeAdapter(kind).validate_python(entry["value"])
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
     def put(self, name: str, key: object, value: object) -> None:
-        plain = json.loads(json.dumps(value, default=_fields))
+        plain = to_jsonable_python(value)
         try:
             write_atomically(self._path(name, key), json.dumps({"digest": digest_of(plain), "value": plain}))
         except InputError:

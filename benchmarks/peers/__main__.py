@@ -123,7 +123,7 @@ def _run(arguments: argparse.Namespace) -> int:
     kept, limit = (earlier.heats, earlier.limit) if earlier and earlier.key == key else ({}, None)
     prompts = workload.name + " (model-written)" * (not arguments.prompts)
     results = Results(key, hardware, _describe_config(opened), prompts, sizes, limit, kept)
-    sweeps = PassCache(installation.folder)
+    sweeps = PassCache.in_cache_dir(installation.folder)
     for trial in sweeps.folder.glob("sweep/*.json") if arguments.sweep_again else ():
         trial.unlink()
     drafter = arguments.draft or (opened.spec.draft and opened.spec.draft.name)

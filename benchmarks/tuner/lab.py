@@ -57,9 +57,9 @@ class Lab:
 def open_lab(problem: Problem, store: Path) -> Iterator[Lab]:
     folder = problem.settings.cache_dir
     options = Options(cache_dir=str(folder) if folder else None)
-    job = partial(tile_job, problem, options, PassCache(folder), None)
+    job = partial(tile_job, problem, options, PassCache.in_cache_dir(folder), None)
     with closing(WorkerRig(options, problem.settings.trial_timeout, job)) as rig:
-        yield Lab(problem, rig, PassCache(store))
+        yield Lab(problem, rig, PassCache.in_cache_dir(store))
 
 
 def problem_of_words(words: Sequence[str]) -> Problem:

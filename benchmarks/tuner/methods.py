@@ -37,7 +37,7 @@ def ours(lab: Lab, seconds: float, seed: int, cached_trace: bool) -> Picks:
     studies = Studies(storage, {}, {"any": "this"}, problem.space, names, problem.prompts.concurrency)
     trials = Trials(rig, studies, Predictor(problem.prompts.temperature), problem.prompts, budget, pick)
     with tempfile.TemporaryDirectory() as empty:
-        cache = PassCache(problem.settings.cache_dir if cached_trace else empty)
+        cache = PassCache.in_cache_dir(problem.settings.cache_dir if cached_trace else empty)
         tracing = TracePass(rig, problem.prompts, cache, problem.trace_keys, shares.TRACE * budget.seconds)
         tour = Tour(trials, problem.sites, problem.space, problem.settings.objective, budget, tracing, seed)
         tour.run()

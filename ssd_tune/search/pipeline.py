@@ -87,7 +87,7 @@ def open_tour(
         raise InputError(
             f"Cannot make the folder {settings.out}: {error.strerror}. Choose another out=."
         ) from None
-    cache = PassCache(settings.cache_dir)
+    cache = PassCache.in_cache_dir(settings.cache_dir)
     options = Options(cache_dir=str(settings.cache_dir) if settings.cache_dir else None)
     job = partial(tile_job, problem, options, cache, config_dir)
     rig: Rig = WorkerRig(options, settings.trial_timeout, job)

@@ -73,8 +73,7 @@ def _tune(
     rows: Sequence[int],
     seconds: float,
 ) -> TileResult:
-    cache, folder = PassCache(), Path(job.config_dir) if job.config_dir else None
-    cache.folder = Path(job.passes_dir)
+    cache, folder = PassCache(job.passes_dir), Path(job.config_dir) if job.config_dir else None
 
     def tune() -> TileResult:
         backend = opened()
