@@ -153,6 +153,6 @@ def test_a_frozen_python_value_is_caught(fault):
 def test_a_value_frozen_into_the_runtimes_own_step_is_caught():
     target = dry_target(CONFIG, CheckingLauncher("cpu"), CAPACITY)
     for step in target.steps.values():
-        step.inputs.rows = replace(step.inputs.rows, offset=5)  # as if a position were passed by value
+        step.inputs.layout = replace(step.inputs.layout, offset=5)  # as if a position were passed by value
     with pytest.raises(UnsafeStep, match="frozen"):
         target.prefill(*segments(1, 3, 0))

@@ -7,7 +7,6 @@ from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.errors import InputError
 from ssd_runtime.loop.decode import DecodeLoop
 from ssd_runtime.loop.drift import DriftWatch
-from ssd_runtime.models.forward import RankGroup
 from ssd_runtime.outputs import Status
 from ssd_runtime.placement import Binding
 from ssd_runtime.policy import Policy
@@ -19,6 +18,7 @@ from ssd_runtime.speculation.draft_model.runner import LocalDraft, load_draft
 from ssd_runtime.speculation.proposer import Draft
 from ssd_runtime.steps.buckets import draft_chunk
 from ssd_runtime.steps.loading import memory_errors
+from ssd_runtime.steps.rank_group import RankGroup
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import Span, TimelineRecorder
 

@@ -13,8 +13,8 @@ from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.models.weights import ModelWeights
 
 
-class RankGroup(Protocol):
-    """The target's tensor-parallel ranks. A method raises EngineError if a rank is dead or stalled."""
+class TensorParallel(Protocol):
+    """The collectives that join the shards of a model. They are called inside captured steps."""
 
     @property
     def rank(self) -> int: ...
@@ -22,32 +22,11 @@ class RankGroup(Protocol):
     @property
     def size(self) -> int: ...
 
-    @property
-    def pids(self) -> tuple[int, ...]:
-        """The worker processes that this rank started."""
-
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
-        """parts[r] = rank r's `part`. Both are contiguous fp32. Called inside captured steps."""
+        """Sets parts[r] to rank r's `part`. Both are contiguous fp32."""
 
     def all_reduce(self, part: Tensor) -> None:
-        """Sum in place, in any order. Called inside captured steps."""
-
-    def send(self, kind: int, *parts: bytes) -> None:
-        """From rank 0 to all the others."""
-
-    def receive(self) -> tuple[int, list[bytes]] | None:
-        """On the other ranks: wait, for as long as it takes, for a message. None means close."""
-
-    def barrier(self) -> None:
-        """Wait, up to the load timeout, until every rank has loaded. Raises what a worker raised."""
-
-    def await_step(self) -> None:
-        """On rank 0, before it reads the device: wait for queued work, up to the rank timeout."""
-
-    def check(self) -> None:
-        """On an idle rank 0: raise if a rank has died."""
-
-    def close(self) -> None: ...
+        """Sums `part` over the ranks, in place and in any order."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +38,7 @@ class LoadedModel:
     rope: Tensor
     vocabulary: int
     """The logits that count. A draft's stop at the target's vocabulary."""
-    group: RankGroup | None = None
+    group: TensorParallel | None = None
 
 
 class Model:
@@ -154,7 +133,7 @@ class Model:
         self.backend.call_torch(lambda: group.all_reduce(own))
         return own
 
-    def _gather(self, group: RankGroup, part: Tensor) -> Tensor:
+    def _gather(self, group: TensorParallel, part: Tensor) -> Tensor:
         parts = self._gathered[: group.size * part.numel()].view(group.size, *part.shape)
         self.backend.call_torch(lambda: group.all_gather(parts, part))
         return parts

@@ -4,12 +4,12 @@ Rank 0 tells the others what to run over a `Link` each, on which they may wait f
 inside a step go through torch.distributed.
 """
 
-from ssd_runtime.models.forward import RankGroup
 from ssd_runtime.placement import Binding
 from ssd_runtime.ranks.leader import Leader
 from ssd_runtime.ranks.local import WorkerCrew
 from ssd_runtime.ranks.nodes import JobCrew
 from ssd_runtime.spec import EngineSpec, Options
+from ssd_runtime.steps.rank_group import RankGroup
 from ssd_runtime.torchrun import job_for
 
 

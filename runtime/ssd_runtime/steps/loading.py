@@ -13,7 +13,7 @@ from ssd_kernels.errors import BackendUnavailable
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.registry import open_backend
 from ssd_runtime.errors import OutOfMemory
-from ssd_runtime.models.forward import LoadedModel, RankGroup
+from ssd_runtime.models.forward import LoadedModel, TensorParallel
 from ssd_runtime.models.loading import load_weights
 from ssd_runtime.models.rope import rope_table
 from ssd_runtime.placement import Device
@@ -39,7 +39,7 @@ def load_model(
     source: ModelSource,
     backend: Backend,
     capacity: Capacity,
-    group: RankGroup | None = None,
+    group: TensorParallel | None = None,
     vocabulary: int | None = None,
 ) -> LoadedModel:
     weights = load_weights(source, backend, group.rank if group else 0, group.size if group else 1)

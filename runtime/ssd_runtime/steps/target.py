@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ssd_kernels.tiles import TileTable
-from ssd_runtime.models.forward import Model, RankGroup
+from ssd_runtime.models.forward import Model
 from ssd_runtime.models.kv_cache import KVCache
 from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.placement import Device
@@ -21,6 +21,7 @@ from ssd_runtime.steps.buckets import batch_ranges, bucket, buckets
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model, open_device
 from ssd_runtime.steps.memory import target_rows
+from ssd_runtime.steps.rank_group import RankGroup
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.workers.messages import from_json, to_json
 
