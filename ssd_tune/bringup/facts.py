@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ssd_runtime.hardware.machine import Gpu, Link, Machine
+from ssd_runtime.hardware.machine import Gpu, GpuLink, Machine
 
 FREE_ROW_COST = 1.25
 """Rows are free while a pass over them takes at most this many times a pass over one."""
 BUSY_CPU = 0.25
 """With more of their time taken by others, cores count as disturbed."""
 
-LinkKind = Link | Literal["host", "socket", "loopback"]
+LinkKind = GpuLink | Literal["host", "socket", "loopback"]
 LINK_NAMES: dict[LinkKind, str] = {
     "nvswitch": "NVSwitch",
     "nvlink": "NVLink",

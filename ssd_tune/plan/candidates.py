@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ssd_runtime.hardware.defaults import MOST_DRAFT_CORES, gpu_targets, with_draft_worker
+from ssd_runtime.hardware.job import current_job
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.placement import Placement
-from ssd_runtime.torchrun import current_job
 
 _MANY_CORES = 8  # from here on, half the cores may already fill the memory bus
 

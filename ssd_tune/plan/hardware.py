@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.hardware.machine import GIB, Cpu, Gpu, Link, Machine, Memory
+from ssd_runtime.hardware.machine import GIB, Cpu, Gpu, GpuLink, Machine, Memory
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.validation import check_number
 
@@ -20,7 +20,7 @@ class HardwareSettings:
     """How many there are."""
     gpu_memory_gib: float | None = None
     """The memory of each."""
-    link: Link | None = None
+    link: GpuLink | None = None
     """What joins them."""
     cores: int | None = None
     """The host's physical cores."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from ssd_runtime.hardware.machine import LINKS, Gpu, Link, Machine, counted
+from ssd_runtime.hardware.machine import LINKS, Gpu, GpuLink, Machine, counted
 from ssd_runtime.placement import Binding, Placement
 from ssd_tune.bringup.facts import LINK_NAMES, gpu_label
 from ssd_tune.report.wording import runs
@@ -55,7 +55,7 @@ def _nested(machine: Machine, gpus: Sequence[Gpu], chip: Callable[[Gpu], Chip]) 
     )
 
 
-def _islands(machine: Machine, gpus: Sequence[Gpu], weakest: Link) -> list[list[Gpu]]:
+def _islands(machine: Machine, gpus: Sequence[Gpu], weakest: GpuLink) -> list[list[Gpu]]:
     better = LINKS[: LINKS.index(weakest)]
     islands: list[list[Gpu]] = []
     for gpu in gpus:

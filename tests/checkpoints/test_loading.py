@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.registry import open_backend
 from ssd_runtime import InputError
+from ssd_runtime.checkpoint.loading import load_weights
 from ssd_runtime.checkpoint.shards import read_header
-from ssd_runtime.models.loading import load_weights
 from ssd_runtime.spec import ModelSource
 from support.checkpoints import make_checkpoint
 from support.saved_forms import edit_json, edit_tensors, shard

@@ -16,10 +16,10 @@ from ssd_kernels.numerics import Numerics
 from ssd_runtime import Engine
 from ssd_runtime.frozen import freeze, write_frozen
 from ssd_runtime.hardware.defaults import default_spec
+from ssd_runtime.hardware.job import current_job, job_for
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import ModelSource
-from ssd_runtime.torchrun import current_job, job_for
 from support.checkpoints import make_checkpoint
 from support.decoding import AR, exactly, ids
 

@@ -1,123 +1,17 @@
-"""Gives each role of a placement its own devices on this machine."""
+"""Chooses this machine's devices for each role of a placement."""
 
-import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import combinations, cycle, islice
+from itertools import combinations
 
-from ssd_runtime.errors import InputError, OutOfMemory
+from ssd_runtime.errors import InputError
+from ssd_runtime.hardware.assignment import Assignment, local_part
 from ssd_runtime.hardware.key import HardwareKey, link_class
-from ssd_runtime.hardware.machine import GIB, LINKS, Gpu, Machine, counted, gibibytes
-from ssd_runtime.hardware.memory import Footprint, Needs, usable
-from ssd_runtime.hardware.probe import UNPINNED, probe_machine
-from ssd_runtime.placement import Binding, Device, Placement
-from ssd_runtime.torchrun import job_for
+from ssd_runtime.hardware.machine import GIB, LINKS, Machine, counted
+from ssd_runtime.hardware.memory import Needs
+from ssd_runtime.hardware.probe import probe_machine
+from ssd_runtime.placement import Binding, Placement
 
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Use:
-    """What the roles ask of one memory: a GPU's, or the host's."""
-
-    gpu: Gpu | None
-    footprint: Footprint
-    free: int
-
-    @property
-    def where(self) -> str:
-        return f"GPU {self.gpu.index}" if self.gpu else "the host"
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """Under torchrun it covers the ranks on this node, the first. The other nodes are taken to be alike."""
-
-    placement: Placement
-    machine: Machine
-    target_gpus: tuple[Gpu, ...] = ()
-    draft_gpu: Gpu | None = None
-
-    @property
-    def local(self) -> Placement:
-        return local_part(self.placement)
-
-    @property
-    def nodes(self) -> int:
-        return -(-self.placement.ranks // self.local.ranks)
-
-    @property
-    def gpus(self) -> tuple[Gpu, ...]:
-        return self.target_gpus + ((self.draft_gpu,) if self.draft_gpu else ())
-
-    @property
-    def binding(self) -> Binding:
-        """Roles get cores in order, the target first. Warns if they cannot be pinned."""
-        placement, cpu = self.local, self.machine.cpu
-        crowded = placement.cores > cpu.usable_cores
-        if crowded:
-            logger.warning(
-                f'The placement "{placement}" needs {placement.cores} cores and this process may use '
-                f"{cpu.usable_cores}. It runs unpinned, and slowly."
-            )
-        elif placement.cores and not cpu.can_pin:
-            logger.warning(UNPINNED)
-        # Under a quota every container sees all the host's cores, and all would pin to the same few.
-        pin = cpu.can_pin and not crowded and cpu.usable_cores == len(cpu.cores)
-        cores = cycle(cpu.cores)
-
-        def device(gpu: Gpu | None, count: int) -> Device:
-            if gpu is not None:
-                return Device(gpu.device, (next(cores),))
-            return Device("cpu", tuple(islice(cores, count)), pin)
-
-        ranks = tuple(device(gpu, placement.target_cores) for gpu in self._rank_gpus)
-        draft = device(self.draft_gpu, placement.draft_cores) if placement.draft_is_worker else None
-        return Binding(tuple(islice(cycle(ranks), self.placement.ranks)), draft)
-
-    @property
-    def _rank_gpus(self) -> tuple[Gpu | None, ...]:
-        return self.target_gpus or (None,) * self.local.ranks
-
-    def uses(self, needs: Needs) -> list[Use]:
-        roles = list(zip(self._rank_gpus, needs.ranks, strict=False))
-        if needs.draft is not None:
-            roles.append((self.draft_gpu, needs.draft))
-        uses, host = [], Footprint()
-        for gpu, footprint in roles:
-            if gpu is None or gpu.memory_free is None:
-                host += footprint
-            else:
-                uses.append(Use(gpu, footprint, gpu.memory_free))
-        return uses + ([Use(None, host, self.machine.memory.available)] if host.page else [])
-
-    def pages(self, needs: Needs) -> int:
-        """The largest KV pool that fits with headroom."""
-        return min(use.footprint.pages_in(use.free) for use in self.uses(needs))
-
-    def shortage(self, needs: Needs, pages: int) -> str | None:
-        """Which memory cannot hold a pool of this size, if any."""
-        for use in self.uses(needs):
-            if use.footprint.pages_in(use.free) < pages:
-                return (
-                    f"needs {gibibytes(use.footprint.total(pages))} of memory on {use.where} "
-                    f"({gibibytes(use.footprint.weights)} of it weights), which has "
-                    f"{gibibytes(usable(use.free))} free after headroom"
-                )
-        return None
-
-    def require_room(self, needs: Needs, pages: int) -> None:
-        if shortage := self.shortage(needs, pages):
-            raise OutOfMemory(
-                f'The placement "{self.placement}" {shortage}. Free some memory, lower max_context, or '
-                "use more devices; `ssd-tune plan` lists what fits."
-            )
-
-
-def local_part(placement: Placement) -> Placement:
-    """What this node holds of it."""
-    job = job_for(placement.ranks)
-    return replace(placement, ranks=job.local_size) if job else placement
+__all__ = ["Assignment", "assign", "bind"]
 
 
 def assign(

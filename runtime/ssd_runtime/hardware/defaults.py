@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from ssd_kernels.numerics import FloatType, Numerics
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.hardware.binding import Assignment, assign, local_part
+from ssd_runtime.hardware.assignment import Assignment, local_part
+from ssd_runtime.hardware.binding import assign
 from ssd_runtime.hardware.host import probe_cpu
+from ssd_runtime.hardware.job import current_job
 from ssd_runtime.hardware.key import HardwareKey
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.hardware.memory import Needs, Resident, memory_needs
@@ -14,7 +16,6 @@ from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource
-from ssd_runtime.torchrun import current_job
 
 MOST_DRAFT_CORES = 16
 """Beyond this, a small model's threads mostly wait for each other."""

@@ -1,14 +1,10 @@
 """The hardware key: the kind and count of the devices that a placement uses, and their class of link."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from ssd_runtime.hardware.assignment import Assignment
 from ssd_runtime.hardware.machine import Cpu, counted
-
-if TYPE_CHECKING:
-    from ssd_runtime.hardware.binding import Assignment
 
 LinkClass = Literal["none", "nvlink", "pcie", "network", "unknown"]
 _INSTRUCTION_LEVELS = ("avx512_bf16", "avx512f", "avx2", "sve", "asimd")
@@ -41,7 +37,7 @@ class HardwareKey:
         link = "" if self.link == "none" else f" over {self.link}"
         return f"{self.target}{link}" + (f" + {self.draft}" if self.draft else "")
 
-    def differences(self, here: HardwareKey) -> list[str]:
+    def differences(self, here: "HardwareKey") -> list[str]:
         parts = {
             "the target's devices": (self.target, here.target),
             "their link": (self.link, here.link),

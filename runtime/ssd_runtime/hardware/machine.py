@@ -7,9 +7,9 @@ from typing import Literal, get_args
 
 GIB = 2**30
 
-Link = Literal["nvswitch", "nvlink", "pcie-switch", "pcie-host", "pcie-socket", "unknown"]
+GpuLink = Literal["nvswitch", "nvlink", "pcie-switch", "pcie-host", "pcie-socket", "unknown"]
 """Best first. PCIe traffic passes switches only, a host bridge, or the link between processor sockets."""
-LINKS: tuple[Link, ...] = get_args(Link)
+LINKS: tuple[GpuLink, ...] = get_args(GpuLink)
 
 
 @dataclass(frozen=True)
@@ -74,16 +74,16 @@ class Machine:
     memory: Memory
     gpus: tuple[Gpu, ...] = ()
     """Those that CUDA shows to this process, in its order."""
-    links: tuple[tuple[Link, ...], ...] = ()
+    links: tuple[tuple[GpuLink, ...], ...] = ()
     """links[a][b] joins the GPUs with those indices. The diagonal means nothing."""
     driver: str | None = None
     notes: tuple[str, ...] = ()
     """Sentences on what could not be read or cannot be used."""
 
-    def link(self, first: Gpu, second: Gpu) -> Link:
+    def link(self, first: Gpu, second: Gpu) -> GpuLink:
         return self.links[first.index][second.index]
 
-    def weakest_link(self, gpus: Sequence[Gpu]) -> Link | None:
+    def weakest_link(self, gpus: Sequence[Gpu]) -> GpuLink | None:
         return max((self.link(*pair) for pair in combinations(gpus, 2)), key=LINKS.index, default=None)
 
     def room(self, gpu: Gpu) -> int:

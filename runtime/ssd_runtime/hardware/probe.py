@@ -8,7 +8,7 @@ from ssd_runtime.hardware.host import probe_cpu, probe_memory
 from ssd_runtime.hardware.machine import Gpu, Machine
 from ssd_runtime.hardware.nvml import ask, process_ids, session
 from ssd_runtime.hardware.topology import read_links
-from ssd_runtime.hardware.visibility import Board, Visible, visible_devices
+from ssd_runtime.hardware.visibility import Board, VisibleDevice, visible_devices
 
 UNPINNED = "This system cannot pin threads to cores, so they run unpinned and timings vary more."
 
@@ -50,7 +50,7 @@ def _mig_instances(handle: object) -> tuple[str, ...] | None:
     return tuple(filter(None, (ask(pynvml.nvmlDeviceGetUUID, instance) for instance in instances)))
 
 
-def _read_gpu(index: int, device: Visible) -> Gpu:
+def _read_gpu(index: int, device: VisibleDevice) -> Gpu:
     handle = ask(pynvml.nvmlDeviceGetHandleByUUID, device.uuid)
     memory, running = ask(pynvml.nvmlDeviceGetMemoryInfo, handle), process_ids(handle)
     return Gpu(

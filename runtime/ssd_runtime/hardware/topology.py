@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import pynvml
 
-from ssd_runtime.hardware.machine import Link
+from ssd_runtime.hardware.machine import GpuLink
 from ssd_runtime.hardware.nvml import ask
 from ssd_runtime.hardware.visibility import Board
 
-_PCIE_LEVELS: dict[int, Link] = {
+_PCIE_LEVELS: dict[int, GpuLink] = {
     pynvml.NVML_TOPOLOGY_INTERNAL: "pcie-switch",
     pynvml.NVML_TOPOLOGY_SINGLE: "pcie-switch",
     pynvml.NVML_TOPOLOGY_MULTIPLE: "pcie-switch",
@@ -27,7 +27,7 @@ class _Ports:
     peers: frozenset[str]  # bus ids at the far ends of its live NVLinks
 
 
-def read_links(boards: Sequence[Board]) -> tuple[tuple[Link, ...], ...]:
+def read_links(boards: Sequence[Board]) -> tuple[tuple[GpuLink, ...], ...]:
     """Needs an NVML session."""
     ports = [_read_ports(board) for board in boards]
     return tuple(tuple(_link(first, second) for second in ports) for first in ports)
@@ -42,7 +42,7 @@ def _read_ports(board: Board) -> _Ports:
     return _Ports(handle, board.bus, pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH in kinds, peers)
 
 
-def _link(first: _Ports, second: _Ports) -> Link:
+def _link(first: _Ports, second: _Ports) -> GpuLink:
     if first is second:
         return "unknown"
     if first.on_switch and second.on_switch:

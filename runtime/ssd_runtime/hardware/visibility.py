@@ -21,7 +21,7 @@ class Board:
 
 
 @dataclass(frozen=True)
-class Visible:
+class VisibleDevice:
     board: Board
     uuid: str
 
@@ -30,7 +30,7 @@ class Visible:
         return self.board.instances is not None
 
 
-def visible_devices(boards: Sequence[Board], notes: list[str]) -> list[Visible]:
+def visible_devices(boards: Sequence[Board], notes: list[str]) -> list[VisibleDevice]:
     """Appends to `notes` why a device is left out."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     ordered = _cuda_order(boards, notes)
@@ -50,8 +50,10 @@ def visible_devices(boards: Sequence[Board], notes: list[str]) -> list[Visible]:
     return instances[:1] or devices
 
 
-def _devices_of(board: Board) -> list[Visible]:
-    return [Visible(board, uuid) for uuid in ((board.uuid,) if board.instances is None else board.instances)]
+def _devices_of(board: Board) -> list[VisibleDevice]:
+    return [
+        VisibleDevice(board, uuid) for uuid in ((board.uuid,) if board.instances is None else board.instances)
+    ]
 
 
 def _cuda_order(boards: Sequence[Board], notes: list[str]) -> list[Board]:
@@ -66,9 +68,9 @@ def _cuda_order(boards: Sequence[Board], notes: list[str]) -> list[Board]:
     return sorted(by_bus, key=lambda board: board.capability or (0, 0), reverse=True)
 
 
-def _select(boards: Sequence[Board], setting: str, notes: list[str]) -> list[Visible]:
+def _select(boards: Sequence[Board], setting: str, notes: list[str]) -> list[VisibleDevice]:
     """As CUDA reads the list: it ends at the first invalid entry, and a repeated device voids it."""
-    chosen: list[Visible] = []
+    chosen: list[VisibleDevice] = []
     for entry in map(str.strip, setting.split(",") if setting.strip() else ()):
         named = _named(boards, entry)
         if not named:
@@ -81,11 +83,11 @@ def _select(boards: Sequence[Board], setting: str, notes: list[str]) -> list[Vis
     return chosen
 
 
-def _named(boards: Sequence[Board], entry: str) -> list[Visible]:
+def _named(boards: Sequence[Board], entry: str) -> list[VisibleDevice]:
     """An entry is a number, or a UUID that may be cut short while it stays unique."""
     if entry.isdecimal():
         return _devices_of(boards[int(entry)]) if int(entry) < len(boards) else []
-    matches: list[list[Visible]] = []
+    matches: list[list[VisibleDevice]] = []
     if entry.startswith("GPU-"):
         matches = [_devices_of(board) for board in boards if board.uuid.startswith(entry)]
     elif entry.startswith("MIG-"):

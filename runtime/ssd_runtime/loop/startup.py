@@ -6,15 +6,16 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ssd_kernels.numerics import Numerics
+from ssd_runtime.checkpoint.loading import check_ranks
 from ssd_runtime.checkpoint.locate import fetch, read_config
 from ssd_runtime.checkpoint.tokenizer import check_pair
 from ssd_runtime.errors import InputError
 from ssd_runtime.hardware.defaults import assign_spec, default_spec
-from ssd_runtime.models.loading import check_ranks
+from ssd_runtime.hardware.job import job_for
 from ssd_runtime.placement import Binding, Placement
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
-from ssd_runtime.torchrun import job_for, share_job
+from ssd_runtime.torchrun import share_job
 from ssd_runtime.validation import did_you_mean
 
 _CONFIG_KEYWORDS = ("allow", "mode", "model", "target", "draft", "max_context")

@@ -18,9 +18,9 @@ _LEAST_CONNECT_SECONDS = 30
 
 
 class Collectives:
-    """A failed op raises RuntimeError under gloo. Under NCCL it hangs on the device until `abort`.
+    """The collective ops of one rank. Build it on a thread that the engine owns.
 
-    Build it on a thread that the engine owns.
+    A failed op raises RuntimeError under gloo. Under NCCL it hangs on the device until `abort`.
     """
 
     def __init__(
@@ -32,12 +32,12 @@ class Collectives:
         self._gather_options, self._reduce_options = c10d.AllgatherOptions(), c10d.AllreduceOptions()
         self._gather_options.asyncOp = self._reduce_options.asyncOp = False  # on the caller's stream
         self._group: Any
-        patience = timedelta(seconds=options.load_timeout + options.rank_timeout)
+        long_timeout = timedelta(seconds=options.load_timeout + options.rank_timeout)
         if self._on_gpu:
             torch.cuda.set_device(device)
-            # Its timeout ends the whole process and cannot see into a graph, so ours must strike first.
+            # Its timeout ends the whole process and cannot see into a graph, so ours must expire first.
             settings = c10d.ProcessGroupNCCL.Options()
-            settings._timeout = patience
+            settings._timeout = long_timeout
             self._group = c10d.ProcessGroupNCCL(store, rank, size, settings)
         else:
             self._group = _gloo(store, rank, size, address, max(options.rank_timeout, _LEAST_CONNECT_SECONDS))
@@ -45,7 +45,9 @@ class Collectives:
         self.all_reduce(probe)  # NCCL connects on first use
         probe.item()
         if not self._on_gpu:  # rank 0 alone decides that a step has waited too long
-            self._group._set_default_timeout(patience if rank else timedelta(seconds=options.rank_timeout))
+            self._group._set_default_timeout(
+                long_timeout if rank else timedelta(seconds=options.rank_timeout)
+            )
 
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
         _finish(self._group._allgather_base(parts.view(-1), part.view(-1), self._gather_options))
@@ -65,7 +67,7 @@ class Collectives:
         self._group = None
 
     def _abort(self) -> None:
-        """NCCL stops its kernels at once, but returns only when every graph that holds one is gone."""
+        """Stops NCCL's kernels at once, but returns only when every graph that holds one is gone."""
         self._group.abort()
 
 

@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import Store
 from ssd_runtime.checkpoint.locate import identify
 from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.ranks.collectives import Collectives
-from ssd_runtime.ranks.protocol import Assignment, Kind
+from ssd_runtime.ranks.protocol import CollectiveFailed, RankMessage, RankSpec
 from ssd_runtime.steps.loading import memory_errors
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.workers.link import Link, LinkError, Message
@@ -20,33 +20,29 @@ from ssd_runtime.workers.link import Link, LinkError, Message
 log = logging.getLogger(__name__)
 
 
-class _CutOff(EngineError):
-    """A collective failed."""
-
-
 class Follower:
     pids = ()
     _collectives: Collectives
 
     def __init__(
-        self, link: Link, assignment: Assignment, open_store: Callable[[str], Store], address: str
+        self, link: Link, rank_spec: RankSpec, open_store: Callable[[str], Store], address: str
     ) -> None:
         """`address` is where this rank listens for the others."""
-        self.rank, self.size = assignment.rank, assignment.spec.placement.ranks
-        self._link, self._assignment, self._open_store, self._address = link, assignment, open_store, address
+        self.rank, self.size = rank_spec.rank, rank_spec.spec.placement.ranks
+        self._link, self._rank_spec, self._open_store, self._address = link, rank_spec, open_store, address
         self._connected = False
         self._sending, self._closed = threading.Lock(), threading.Event()
 
     def serve(self) -> None:
-        """Returns when rank 0 closes or is lost. Any error goes to rank 0, which reports it."""
-        threading.Thread(target=self._beat, name="ssd-heartbeat", daemon=True).start()
+        """Loads the rank and runs its steps until rank 0 closes or is lost. Errors are sent to rank 0."""
+        threading.Thread(target=self._send_heartbeats, name="ssd-heartbeat", daemon=True).start()
         # The report comes before the clean-up, so that the cause arrives ahead of its consequences.
-        with ExitStack() as resources, self._reporting(), memory_errors("rank"):
+        with ExitStack() as resources, self._reporting_errors(), memory_errors("rank"):
             resources.callback(self.close)
-            spec, fingerprint = self._assignment.spec, self._assignment.fingerprint
+            spec, fingerprint = self._rank_spec.spec, self._rank_spec.fingerprint
             if fingerprint is not None and identify(spec.target).fingerprint != fingerprint:
                 raise InputError(f"Its copy of the model {spec.target.name} is not rank 0's. Copy it again.")
-            runner = TargetRunner(spec, self._assignment.device, self._assignment.options, self)
+            runner = TargetRunner(spec, self._rank_spec.device, self._rank_spec.options, self)
             resources.callback(runner.backend.close)
             resources.callback(self._collectives.abort)  # or closing could wait for a step that cannot end
             runner.follow(self)
@@ -64,62 +60,62 @@ class Follower:
 
     def receive(self) -> tuple[int, list[bytes]] | None:
         message = self._link.receive()
-        return None if message.kind == Kind.CLOSE else (message.kind, message.parts)
+        return None if message.kind == RankMessage.CLOSE else (message.kind, message.parts)
 
     def barrier(self) -> None:
-        go = self._meet()
+        release = self._await_release()
         if not self._connected:
-            store, assignment = self._open_store(go.parts[0].decode()), self._assignment
-            self._meet()
-            device = torch.device(assignment.device.name)
+            store, rank_spec = self._open_store(release.parts[0].decode()), self._rank_spec
+            self._await_release()
+            device = torch.device(rank_spec.device.name)
             self._collectives = Collectives(
-                store, self.rank, self.size, device, self._address, assignment.options
+                store, self.rank, self.size, device, self._address, rank_spec.options
             )
             self._connected = True
-            self._meet()
+            self._await_release()
 
     def await_step(self) -> None:
-        """Only rank 0 reads a step's result."""
+        """Does nothing: only rank 0 reads a step's result."""
 
     def check(self) -> None:
-        """Only rank 0 watches."""
+        """Does nothing: only rank 0 monitors the other ranks."""
 
     def close(self) -> None:
         self._closed.set()
         if self._connected:
             self._collectives.close()
 
-    def _meet(self) -> Message:
-        self._tell(Kind.ARRIVED)
+    def _await_release(self) -> Message:
+        self._notify(RankMessage.ARRIVED)
         message = self._link.receive()
-        if message.kind != Kind.GO:
+        if message.kind != RankMessage.RELEASE:
             raise LinkError("closed")
         return message
 
-    def _tell(self, kind: Kind, value: object = None) -> None:
+    def _notify(self, kind: RankMessage, value: object = None) -> None:
         with self._sending:
             self._link.send_json(kind, value)
 
-    def _beat(self) -> None:
-        interval = min(1.0, self._assignment.options.rank_timeout / 10)
+    def _send_heartbeats(self) -> None:
+        interval = min(1.0, self._rank_spec.options.rank_timeout / 10)
         with suppress(LinkError):
             while not self._closed.wait(interval):
-                self._tell(Kind.ALIVE)
+                self._notify(RankMessage.HEARTBEAT)
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         with suppress(LinkError):
             try:
                 yield
             except LinkError:
                 raise
-            except _CutOff as error:
-                self._tell(Kind.CUT_OFF, str(error))
+            except CollectiveFailed as error:
+                self._notify(RankMessage.COLLECTIVE_FAILED, str(error))
             except (InputError, EngineError) as error:
-                self._tell(Kind.RAISED, [type(error).__name__, str(error)])
+                self._notify(RankMessage.RAISED, [type(error).__name__, str(error)])
             except Exception as error:
                 log.exception("Target rank %d failed.", self.rank)
-                self._tell(Kind.RAISED, [EngineError.__name__, f"{type(error).__name__}: {error}"])
+                self._notify(RankMessage.RAISED, [EngineError.__name__, f"{type(error).__name__}: {error}"])
 
 
 @contextmanager
@@ -127,4 +123,4 @@ def _collective() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise _CutOff(str(error)) from None
+        raise CollectiveFailed(str(error)) from None

@@ -13,29 +13,29 @@ from torch._C._distributed_c10d import Store
 from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Device
 from ssd_runtime.ranks.collectives import Collectives
-from ssd_runtime.ranks.protocol import Crew, Kind
-from ssd_runtime.ranks.watch import Watch
+from ssd_runtime.ranks.monitor import RankMonitor
+from ssd_runtime.ranks.protocol import Followers, RankMessage
 from ssd_runtime.spec import Options
 from ssd_runtime.workers.link import LinkError
 
-_GRACE = 0.5  # seconds for the watch to learn which rank is to blame
+_GRACE = 0.5  # seconds for the monitor to learn which rank failed first
 
 
 class Leader:
     rank = 0
 
-    def __init__(self, crew: Crew, device: Device, options: Options) -> None:
-        self.size, self.pids = len(crew.members) + 1, crew.pids
-        self._crew, self._device, self._options = crew, torch.device(device.name), options
+    def __init__(self, followers: Followers, device: Device, options: Options) -> None:
+        self.size, self.pids = len(followers.handles) + 1, followers.pids
+        self._followers, self._device, self._options = followers, torch.device(device.name), options
         self._collectives: Collectives | None = None
-        self._meetings = 0
-        self._watch = Watch(crew.members, options, self._abort)
+        self._barriers = 0
+        self._monitor = RankMonitor(followers.handles, options, self._abort)
 
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
-        self._collect(lambda collectives: collectives.all_gather(parts, part))
+        self._run_collective(lambda collectives: collectives.all_gather(parts, part))
 
     def all_reduce(self, part: Tensor) -> None:
-        self._collect(lambda collectives: collectives.all_reduce(part))
+        self._run_collective(lambda collectives: collectives.all_reduce(part))
 
     def send(self, kind: int, *parts: bytes) -> None:
         self.check()
@@ -45,67 +45,67 @@ class Leader:
         raise EngineError("Rank 0 follows no other rank.")
 
     def barrier(self) -> None:
-        self._watch.loading = True
+        self._monitor.loading = True
         self._await_others()
         if self._collectives is None:
-            store, name = self._crew.open_store()
-            self._broadcast(Kind.GO, name.encode())
+            store, name = self._followers.open_store()
+            self._broadcast(RankMessage.RELEASE, name.encode())
             self._await_others()
-            self._crew.store_is_open()
-            self._broadcast(Kind.GO)
+            self._followers.store_is_open()
+            self._broadcast(RankMessage.RELEASE)
             self._collectives = self._connect(store)
             self._await_others()
-        self._broadcast(Kind.GO)
+        self._broadcast(RankMessage.RELEASE)
 
     def await_step(self) -> None:
         if self._device.type == "cuda":
             self.await_device(torch.cuda.current_stream(self._device).query)
 
     def await_device(self, finished: Callable[[], bool]) -> None:
-        """Polls, because a blocking wait would never end if a collective hung."""
+        """Waits until `finished()`. It polls, because a blocking wait never ends if a collective hangs."""
         timeout = self._options.rank_timeout
         deadline = time.monotonic() + timeout
         while not finished():
-            self._watch.check()
+            self._monitor.check()
             if time.monotonic() > deadline and not finished():
-                raise self._watch.fail(
+                raise self._monitor.fail(
                     EngineError(f"A step waited {timeout:g} s for the other target ranks.")
                 )
             time.sleep(0)
-        self._watch.check()  # an aborted collective finishes too, with wrong values
+        self._monitor.check()  # an aborted collective finishes too, with wrong values
 
     def check(self) -> None:
-        self._watch.loading = False
-        self._watch.check()
+        self._monitor.loading = False
+        self._monitor.check()
 
     def close(self) -> None:
-        self._watch.stop()
-        for member in self._crew.members:
+        self._monitor.stop()
+        for follower in self._followers.handles:
             with suppress(LinkError):
-                member.link.send(Kind.CLOSE, timeout=0.1)
-        self._crew.close()
+                follower.link.send(RankMessage.CLOSE, timeout=0.1)
+        self._followers.close()
         if self._collectives:
             self._collectives.close()
 
     def _await_others(self) -> None:
-        self._meetings += 1
-        self._watch.await_arrivals(self._meetings)
+        self._barriers += 1
+        self._monitor.await_arrivals(self._barriers)
 
     def _broadcast(self, kind: int, *parts: bytes) -> None:
-        for member in self._crew.members:
+        for follower in self._followers.handles:
             try:
-                member.link.send(kind, *parts, timeout=self._options.rank_timeout)
+                follower.link.send(kind, *parts, timeout=self._options.rank_timeout)
             except LinkError as error:
-                raise self._watch.fail(EngineError(f"The {member.name} {error}."), _GRACE) from None
+                raise self._monitor.fail(EngineError(f"The {follower.name} {error}."), _GRACE) from None
 
     def _connect(self, store: Store) -> Collectives:
-        """On a thread that can be abandoned: nothing interrupts the wait for a rank that dies meanwhile."""
+        """Builds the process group on its own thread, since waiting for a dead rank cannot be interrupted."""
         result: Future[Collectives] = Future()
 
         def connect() -> None:
             try:
                 result.set_result(
-                    Collectives(store, 0, self.size, self._device, self._crew.address, self._options)
+                    Collectives(store, 0, self.size, self._device, self._followers.address, self._options)
                 )
             except Exception as error:
                 result.set_exception(error)
@@ -113,22 +113,24 @@ class Leader:
         threading.Thread(target=connect, name="ssd-connect", daemon=True).start()
         deadline = time.monotonic() + self._options.load_timeout
         while not wait([result], 0.05).done and time.monotonic() < deadline:
-            self._watch.check()
+            self._monitor.check()
         try:
             return result.result(0)
         except Exception as error:
             cause = str(error) or "it took longer than load_timeout"
-            raise self._watch.fail(EngineError(f"The target ranks cannot connect: {cause}"), _GRACE) from None
+            raise self._monitor.fail(
+                EngineError(f"The target ranks cannot connect: {cause}"), _GRACE
+            ) from None
 
-    def _collect(self, operation: Callable[[Collectives], None]) -> None:
+    def _run_collective(self, operation: Callable[[Collectives], None]) -> None:
         if self._collectives is None:
             raise EngineError("The target ranks must pass a barrier before their first step.")
-        self._watch.check()
+        self._monitor.check()
         try:
             operation(self._collectives)
         except RuntimeError as error:
             lost = EngineError(f"A target rank did not take part in a step: {error}")
-            raise self._watch.fail(lost, _GRACE) from None
+            raise self._monitor.fail(lost, _GRACE) from None
 
     def _abort(self) -> None:
         if self._collectives:

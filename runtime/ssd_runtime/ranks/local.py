@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import FileStore, Store
 
 from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Binding
-from ssd_runtime.ranks.protocol import LOOPBACK, Assignment, Kind
+from ssd_runtime.ranks.protocol import LOOPBACK, RankMessage, RankSpec
 from ssd_runtime.spec import EngineSpec, Options
 from ssd_runtime.workers.link import Link
 from ssd_runtime.workers.process import WorkerProcess
@@ -20,7 +20,7 @@ _OPEN_FILES = Path("/proc/self/fd")
 
 
 def open_file_store(name: str) -> Store:
-    """Where it can, through a descriptor, so that the name can go at once and a killed parent leaves nothing.
+    """Opens a FileStore, by descriptor where possible, so that its file can be unlinked at once.
 
     NCCL keeps reading its store, and a FileStore reopens its path even as it is destroyed, at a time that we
     do not choose. So the descriptor's number must never be given to another file: it stays open.
@@ -31,7 +31,7 @@ def open_file_store(name: str) -> Store:
 
 
 @dataclass(frozen=True)
-class _Worker:
+class _LocalHandle:
     process: WorkerProcess
 
     @property
@@ -50,11 +50,11 @@ class _Worker:
         return None
 
 
-class WorkerCrew:
+class LocalFollowers:
     address = LOOPBACK
 
     def __init__(self, spec: EngineSpec, binding: Binding, options: Options) -> None:
-        self.members: list[_Worker] = []
+        self.handles: list[_LocalHandle] = []
         self._file: Path | None = None
         environment = {"NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo")}
         with ExitStack() as on_error:
@@ -62,12 +62,12 @@ class WorkerCrew:
             for rank, device in enumerate(binding.ranks[1:], 1):
                 cores = device.cores if device.pin else ()
                 process = WorkerProcess("ssd_runtime.ranks.worker", f"target rank {rank}", cores, environment)
-                self.members.append(_Worker(process))
-            for rank, member in enumerate(self.members, 1):
-                assignment = Assignment(rank, spec, binding.ranks[rank], options)
-                member.process.send(Kind.START, assignment.encode(), timeout=options.load_timeout)
+                self.handles.append(_LocalHandle(process))
+            for rank, follower in enumerate(self.handles, 1):
+                rank_spec = RankSpec(rank, spec, binding.ranks[rank], options)
+                follower.process.send(RankMessage.START, rank_spec.encode(), timeout=options.load_timeout)
             on_error.pop_all()
-        self.pids = tuple(member.process.pid for member in self.members)
+        self.pids = tuple(follower.process.pid for follower in self.handles)
 
     def open_store(self) -> tuple[Store, str]:
         try:
@@ -85,8 +85,8 @@ class WorkerCrew:
             self._remove_file()
 
     def close(self) -> None:
-        for member in self.members:
-            member.process.kill()
+        for follower in self.handles:
+            follower.process.kill()
         self._remove_file()
 
     def _remove_file(self) -> None:

@@ -1,7 +1,7 @@
 """Ranks that torchrun started, on one node or several.
 
 Rank 0 announces each engine in torchrun's store. The other processes connect to it, are sent their
-Assignment, and serve it until it closes. They end when rank 0's process does.
+RankSpec, and serve it until it closes. They end when rank 0's process does.
 """
 
 import gc
@@ -27,11 +27,11 @@ from torch.distributed.rendezvous import rendezvous
 
 from ssd_runtime.checkpoint.locate import identify
 from ssd_runtime.errors import EngineError
+from ssd_runtime.hardware.job import Job
 from ssd_runtime.placement import Binding, Device
 from ssd_runtime.ranks.follower import Follower
-from ssd_runtime.ranks.protocol import LOOPBACK, Assignment, Kind
+from ssd_runtime.ranks.protocol import LOOPBACK, RankMessage, RankSpec
 from ssd_runtime.spec import EngineSpec, Options
-from ssd_runtime.torchrun import Job
 from ssd_runtime.workers.link import Link, LinkError
 from ssd_runtime.workers.messages import from_json
 
@@ -39,65 +39,66 @@ log = logging.getLogger(__name__)
 _POLL = 0.1
 _CONNECT_SECONDS = 30
 _STORE_SECONDS = 120  # it is up before any rank starts, so a long silence means that the job is over
-_TICKET_BYTES = 16
+_RANK_KEY_BYTES = 16
 
 
-def take_part(job: Job) -> None:
+def join_job(job: Job) -> None:
     if job.rank > 0:
         _follow(job)
-    _lifeline(job)
+    _liveness_listener(job)
 
 
 @dataclass(frozen=True)
-class _Peer:
+class _RemoteHandle:
     link: Link
     name: str
 
     def death(self) -> None:
-        """Only its own node knows."""
+        """Returns None: only the rank's own node knows how it ended."""
 
 
-class JobCrew:
+class TorchrunFollowers:
     pids = ()
 
     def __init__(self, job: Job, spec: EngineSpec, binding: Binding, options: Options) -> None:
-        _lifeline(job)
+        _liveness_listener(job)
         self._job, self._engine = job, f"engine/{_store(job).add('engines', 1)}"
         identity = identify(spec.target)
         spec = replace(spec, target=replace(spec.target, revision=identity.revision or spec.target.revision))
         with ExitStack() as on_error:
-            connections = self._admit(options.load_timeout, on_error)
+            connections = self._accept_ranks(options.load_timeout, on_error)
             # The last rank is on another node, if any is, and has found a route to this one.
             self.address: str = connections[job.size - 1].getsockname()[0]
-            self.members = []
+            self.handles = []
             for rank, connection in sorted(connections.items()):
-                peer = _Peer(Link(connection), f"target rank {rank} (at {connection.getpeername()[0]})")
-                task = Assignment(
+                name = f"target rank {rank} (at {connection.getpeername()[0]})"
+                handle = _RemoteHandle(Link(connection), name)
+                rank_spec = RankSpec(
                     rank, spec, binding.ranks[rank], options, self.address, identity.fingerprint
                 )
-                with suppress(LinkError):  # the watch will name it
-                    peer.link.send(Kind.START, task.encode(), timeout=options.load_timeout)
-                self.members.append(peer)
+                with suppress(LinkError):  # the monitor will name it
+                    handle.link.send(RankMessage.START, rank_spec.encode(), timeout=options.load_timeout)
+                self.handles.append(handle)
             on_error.pop_all()
 
     def open_store(self) -> tuple[Store, str]:
         return PrefixStore(self._engine, _store(self._job)), self._engine
 
     def store_is_open(self) -> None:
-        """It is torchrun's, and stays."""
+        """Does nothing: the store belongs to torchrun."""
 
     def close(self) -> None:
-        for member in self.members:
-            member.link.close()
+        for follower in self.handles:
+            follower.link.close()
 
-    def _admit(self, timeout: float, on_error: ExitStack) -> dict[int, socket.socket]:
-        """Each rank shows a ticket of its own, which names it and keeps stray connections out."""
-        tickets = {rank: secrets.token_hex(_TICKET_BYTES // 2) for rank in range(1, self._job.size)}
+    def _accept_ranks(self, timeout: float, on_error: ExitStack) -> dict[int, socket.socket]:
+        """Accepts a connection from each rank. A random key identifies the rank and keeps strays out."""
+        rank_keys = {rank: secrets.token_hex(_RANK_KEY_BYTES // 2) for rank in range(1, self._job.size)}
         connections: dict[int, socket.socket] = {}
         deadline = time.monotonic() + timeout
         with _listen(self._job) as listener:
-            _store(self._job).set(self._engine, json.dumps([listener.getsockname()[1], tickets]))
-            while missing := [rank for rank in tickets if rank not in connections]:
+            _store(self._job).set(self._engine, json.dumps([listener.getsockname()[1], rank_keys]))
+            while missing := [rank for rank in rank_keys if rank not in connections]:
                 if not select.select([listener], [], [], max(0, deadline - time.monotonic()))[0]:
                     raise EngineError(
                         f"Target rank {missing[0]} did not join within {timeout:g} s. Check that every node "
@@ -106,9 +107,11 @@ class JobCrew:
                 connection, shown = on_error.enter_context(listener.accept()[0]), b""
                 with suppress(OSError), connection.makefile("rb") as reader:
                     connection.settimeout(5)
-                    shown = reader.read(_TICKET_BYTES)
-                if known := [rank for rank in missing if hmac.compare_digest(tickets[rank].encode(), shown)]:
-                    connections[known[0]] = _tuned(connection)
+                    shown = reader.read(_RANK_KEY_BYTES)
+                for rank in missing:
+                    if hmac.compare_digest(rank_keys[rank].encode(), shown):
+                        connections[rank] = _configured(connection)
+                        break
                 else:
                     connection.close()
         return connections
@@ -124,15 +127,15 @@ def _store(job: Job) -> Store:
 
 
 @cache
-def _lifeline(job: Job) -> socket.socket | None:
-    """A listener that never accepts: its connections break when rank 0's process ends, however it ends.
+def _liveness_listener(job: Job) -> socket.socket | None:
+    """Opens a listener that never accepts, so that its connections break when rank 0's process ends.
 
-    A child of that process, such as a search's trial, leads engines of its own but holds no lifeline.
+    A child of that process, such as a search's trial, leads engines of its own but opens no such listener.
     """
     if _store(job).add("leaders", 1) > 1:
         return None
     listener = _listen(job)
-    _store(job).set("lifeline", str(listener.getsockname()[1]))
+    _store(job).set("liveness", str(listener.getsockname()[1]))
     return listener
 
 
@@ -141,7 +144,7 @@ def _first_node(job: Job) -> str:
 
 
 def _listen(job: Job) -> socket.socket:
-    """On every interface only if the job spans machines: a node's own name may resolve to its loopback."""
+    """Opens a listener, on every interface if the job spans machines: a node's name may mean loopback."""
     host = _first_node(job)
     families = {family for family, *_ in socket.getaddrinfo(host, None)}
     family = socket.AF_INET if socket.AF_INET in families else socket.AF_INET6
@@ -149,12 +152,12 @@ def _listen(job: Job) -> socket.socket:
     return socket.create_server((host if local else "", 0), family=family, backlog=max(128, job.size))
 
 
-def _dial(job: Job, port: int) -> socket.socket:
-    return _tuned(socket.create_connection((_first_node(job), port), _CONNECT_SECONDS))
+def _connect(job: Job, port: int) -> socket.socket:
+    return _configured(socket.create_connection((_first_node(job), port), _CONNECT_SECONDS))
 
 
-def _tuned(connection: socket.socket) -> socket.socket:
-    """Steps must not wait for a full packet, and a machine that vanishes sends no end-of-file."""
+def _configured(connection: socket.socket) -> socket.socket:
+    """Sets TCP_NODELAY for prompt steps, and keepalives since a lost machine sends no end-of-file."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
@@ -164,7 +167,7 @@ def _tuned(connection: socket.socket) -> socket.socket:
 
 
 def _follow(job: Job) -> NoReturn:
-    """Exits with status 0: whatever goes wrong in an engine, rank 0 reports."""
+    """Serves each engine that rank 0 announces, then exits with status 0. Rank 0 reports any error."""
     stopping = threading.Event()
     if threading.current_thread() is threading.main_thread():
         # torchrun signals every rank, and rank 0 needs the others while it drains its requests.
@@ -173,18 +176,18 @@ def _follow(job: Job) -> NoReturn:
     store, announced = _store(job), 0
     engines: list[threading.Thread] = []
     with suppress(DistError, ConnectionRefusedError):  # rank 0 has already ended
-        while not store.check(["lifeline"]):
+        while not store.check(["liveness"]):
             if stopping.wait(_POLL):
                 raise SystemExit(0)
-        with _dial_lifeline(job, int(store.get("lifeline"))) as lifeline:
-            while not select.select([lifeline], [], [], _POLL)[0]:
+        with _connect_to_liveness(job, int(store.get("liveness"))) as liveness:
+            while not select.select([liveness], [], [], _POLL)[0]:
                 engines = [engine for engine in engines if engine.is_alive()]
                 if stopping.is_set() and not engines:
                     break
                 if store.check([name := f"engine/{announced + 1}"]):
                     announced += 1
-                    port, tickets = json.loads(store.get(name))
-                    arguments = (job, port, tickets[str(job.rank)])
+                    port, rank_keys = json.loads(store.get(name))
+                    arguments = (job, port, rank_keys[str(job.rank)])
                     engines.append(threading.Thread(target=_serve, args=arguments, daemon=True))
                     engines[-1].start()
     for engine in engines:
@@ -192,9 +195,9 @@ def _follow(job: Job) -> NoReturn:
     raise SystemExit(0)
 
 
-def _dial_lifeline(job: Job, port: int) -> socket.socket:
+def _connect_to_liveness(job: Job, port: int) -> socket.socket:
     try:
-        return _dial(job, port)
+        return _connect(job, port)
     except ConnectionRefusedError:
         raise
     except OSError as error:
@@ -204,15 +207,17 @@ def _dial_lifeline(job: Job, port: int) -> socket.socket:
         ) from None
 
 
-def _serve(job: Job, port: int, ticket: str) -> None:
+def _serve(job: Job, port: int, rank_key: str) -> None:
     try:
-        with _dial(job, port) as connection:
-            connection.sendall(ticket.encode())
+        with _connect(job, port) as connection:
+            connection.sendall(rank_key.encode())
             link = Link(connection)
-            task = from_json(Assignment, link.receive().json())
-            address = task.address if job.node == 0 else connection.getsockname()[0]
-            task = replace(task, device=task.device if job.node == 0 else _own_device(job, task.device))
-            Follower(link, task, lambda name: PrefixStore(name, _store(job)), address).serve()
+            rank_spec = from_json(RankSpec, link.receive().json())
+            address = rank_spec.address if job.node == 0 else connection.getsockname()[0]
+            rank_spec = replace(
+                rank_spec, device=rank_spec.device if job.node == 0 else _own_device(job, rank_spec.device)
+            )
+            Follower(link, rank_spec, lambda name: PrefixStore(name, _store(job)), address).serve()
     except (OSError, LinkError) as error:
         log.warning("Rank %d could not join an engine of rank 0: %s", job.rank, error)
     gc.collect()  # captured steps hold the weights in reference cycles
@@ -220,5 +225,5 @@ def _serve(job: Job, port: int, ticket: str) -> None:
 
 
 def _own_device(job: Job, planned: Device) -> Device:
-    """Rank 0 knows only its own node's devices. On the others, torchrun's local rank picks the GPU."""
+    """Returns this rank's device on a later node, where torchrun's local rank picks the GPU."""
     return Device("cpu" if planned.name == "cpu" else f"cuda:{job.local_rank}", planned.cores, pin=False)

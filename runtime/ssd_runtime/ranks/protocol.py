@@ -1,4 +1,4 @@
-"""What rank 0 and the other ranks say to each other, beside the steps themselves."""
+"""The control messages between rank 0 and the other ranks, and rank 0's view of those ranks."""
 
 import json
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import Protocol
 
 from torch._C._distributed_c10d import Store
 
+from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Device
 from ssd_runtime.spec import EngineSpec, Options
 from ssd_runtime.workers.link import Link
@@ -16,20 +17,24 @@ from ssd_runtime.workers.messages import to_json
 LOOPBACK = "127.0.0.1"
 
 
-class Kind(IntEnum):
-    """Lower numbers are the target runner's."""
+class CollectiveFailed(EngineError):
+    """A collective failed on this rank, as a consequence of another rank's failure."""
 
-    START = 240  # rank 0 sends an Assignment
-    GO = 241  # every rank has arrived; it carries the store's name
+
+class RankMessage(IntEnum):
+    """The kinds of control message. Lower numbers are the target runner's steps."""
+
+    START = 240  # rank 0 sends a RankSpec
+    RELEASE = 241  # every rank has reached the barrier; the first one carries the store's name
     CLOSE = 242
-    ALIVE = 243  # from here on, what the other ranks send
+    HEARTBEAT = 243  # from here on, what the other ranks send
     ARRIVED = 244
     RAISED = 245  # the error's class and message
-    CUT_OFF = 246  # a collective failed, which is another rank's fault
+    COLLECTIVE_FAILED = 246  # a collective failed, which is another rank's fault
 
 
 @dataclass(frozen=True)
-class Assignment:
+class RankSpec:
     rank: int
     spec: EngineSpec
     device: Device
@@ -43,7 +48,7 @@ class Assignment:
         return json.dumps(to_json(self)).encode()
 
 
-class Member(Protocol):
+class FollowerHandle(Protocol):
     """Rank 0's view of another rank."""
 
     @property
@@ -53,14 +58,14 @@ class Member(Protocol):
     def name(self) -> str: ...
 
     def death(self) -> str | None:
-        """How it ended, if that is known."""
+        """Returns how the rank's process ended, if that is known."""
 
 
-class Crew(Protocol):
-    """The other ranks, each of which has been sent its Assignment."""
+class Followers(Protocol):
+    """The other ranks, each of which has been sent its RankSpec."""
 
     @property
-    def members(self) -> Sequence[Member]: ...
+    def handles(self) -> Sequence[FollowerHandle]: ...
 
     @property
     def pids(self) -> tuple[int, ...]: ...
@@ -69,9 +74,9 @@ class Crew(Protocol):
     def address(self) -> str: ...
 
     def open_store(self) -> tuple[Store, str]:
-        """Where the ranks exchange their addresses, and the name that the others open it by."""
+        """Returns the store where ranks exchange addresses, and the name that the others open it by."""
 
     def store_is_open(self) -> None:
-        """Every rank has opened it."""
+        """Called once every rank has opened the store."""
 
     def close(self) -> None: ...

@@ -12,9 +12,9 @@ from ssd_kernels.backend import Backend
 from ssd_kernels.errors import BackendUnavailable
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.registry import open_backend
+from ssd_runtime.checkpoint.loading import load_weights
 from ssd_runtime.errors import OutOfMemory
 from ssd_runtime.models.forward import LoadedModel, TensorParallel
-from ssd_runtime.models.loading import load_weights
 from ssd_runtime.models.rope import rope_table
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import MAX_DRAFT_LENGTH

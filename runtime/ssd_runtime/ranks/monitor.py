@@ -8,25 +8,23 @@ import time
 from collections.abc import Callable, Sequence
 
 from ssd_runtime.errors import EngineError, InputError, OutOfMemory
-from ssd_runtime.ranks.protocol import Kind, Member
+from ssd_runtime.ranks.protocol import CollectiveFailed, FollowerHandle, RankMessage
 from ssd_runtime.spec import Options
 from ssd_runtime.workers.link import LinkError
 
-_TICK = 0.02
+_POLL_SECONDS = 0.02
 _LEAST_LOADING_SILENCE = 120.0  # importing and compiling can keep a rank's heartbeat from running
 _RAISED = {error.__name__: error for error in (InputError, OutOfMemory)}
 
 
-class _CutOff(EngineError):
-    """A consequence of another rank's failure."""
-
-
-class Watch:
-    def __init__(self, members: Sequence[Member], options: Options, on_failure: Callable[[], None]) -> None:
-        self._members, self._options, self._on_failure = members, options, on_failure
+class RankMonitor:
+    def __init__(
+        self, followers: Sequence[FollowerHandle], options: Options, on_failure: Callable[[], None]
+    ) -> None:
+        self._followers, self._options, self._on_failure = followers, options, on_failure
         self.loading = True
-        self._silence = [0.0] * len(members)
-        self._arrivals = [0] * len(members)
+        self._silence = [0.0] * len(followers)
+        self._arrivals = [0] * len(followers)
         self._failure: Exception | None = None
         self._changed, self._stopped = threading.Condition(), threading.Event()
         self._thread = threading.Thread(target=self._listen, name="ssd-ranks", daemon=True)
@@ -37,7 +35,7 @@ class Watch:
             raise self._failure
 
     def fail(self, error: Exception, grace: float = 0) -> Exception:
-        """The group's failure: `error`, unless its cause is known, or is found within `grace` seconds."""
+        """Records and returns the group's failure: one found within `grace` seconds, or else `error`."""
         with self._changed:
             self._changed.wait_for(lambda: self._failure is not None, grace)
             self._failure = failure = self._failure or error
@@ -46,14 +44,14 @@ class Watch:
         return failure
 
     def await_arrivals(self, count: int) -> None:
-        """Until every rank has reached its barrier number `count`."""
+        """Waits until every rank has reached its barrier number `count`."""
         timeout = self._options.load_timeout
         with self._changed:
             self._changed.wait_for(lambda: self._failure or min(self._arrivals) >= count, timeout)
         self.check()
-        for member, arrivals in zip(self._members, self._arrivals, strict=True):
+        for follower, arrivals in zip(self._followers, self._arrivals, strict=True):
             if arrivals < count:
-                message = f"The {member.name} was not ready after {timeout:g} s. Raise load_timeout."
+                message = f"The {follower.name} was not ready after {timeout:g} s. Raise load_timeout."
                 raise self.fail(EngineError(message))
 
     def stop(self) -> None:
@@ -62,33 +60,35 @@ class Watch:
 
     def _listen(self) -> None:
         before = time.monotonic()
-        while self._failure is None and not self._stopped.wait(_TICK):
+        while self._failure is None and not self._stopped.wait(_POLL_SECONDS):
             now = time.monotonic()
-            elapsed, before = min(now - before, 0.5), now  # time that we slept through is nobody's silence
-            found = [self._hear(index, elapsed) for index in range(len(self._members))]
+            elapsed, before = min(now - before, 0.5), now  # a pause of this process is not silence
+            found = [self._poll(index, elapsed) for index in range(len(self._followers))]
             if errors := [error for error in found if error is not None]:
-                self.fail(min(errors, key=lambda error: isinstance(error, _CutOff)))
+                causes = [error for error in errors if not isinstance(error, CollectiveFailed)]
+                self.fail(causes[0] if causes else errors[0])
 
-    def _hear(self, index: int, elapsed: float) -> Exception | None:
-        member, limit = self._members[index], self._options.rank_timeout
+    def _poll(self, index: int, elapsed: float) -> Exception | None:
+        follower, limit = self._followers[index], self._options.rank_timeout
         self._silence[index] += elapsed
         try:
-            while member.link.readable():
-                message = member.link.receive(limit)
+            while follower.link.readable():
+                message = follower.link.receive(limit)
                 self._silence[index] = 0
-                if message.kind == Kind.ARRIVED:
+                if message.kind == RankMessage.ARRIVED:
                     with self._changed:
                         self._arrivals[index] += 1
                         self._changed.notify_all()
-                elif message.kind == Kind.CUT_OFF:
-                    return _CutOff(f"The {member.name} lost contact with the other ranks: {message.json()}")
-                elif message.kind == Kind.RAISED:
+                elif message.kind == RankMessage.COLLECTIVE_FAILED:
+                    cause = message.json()
+                    return CollectiveFailed(f"The {follower.name} lost contact with the other ranks: {cause}")
+                elif message.kind == RankMessage.RAISED:
                     name, text = message.json()
-                    return _RAISED.get(name, EngineError)(f"The {member.name} failed: {text}")
+                    return _RAISED.get(name, EngineError)(f"The {follower.name} failed: {text}")
         except LinkError as error:
-            return EngineError(f"The {member.name} {member.death() or error}.")
+            return EngineError(f"The {follower.name} {follower.death() or error}.")
         if self.loading:
             limit = max(limit, min(_LEAST_LOADING_SILENCE, self._options.load_timeout))
         if self._silence[index] >= limit:
-            return EngineError(f"The {member.name} was silent for {limit:g} s.")
+            return EngineError(f"The {follower.name} was silent for {limit:g} s.")
         return None
