@@ -4,12 +4,13 @@ import os
 from pathlib import Path
 
 from ssd_runtime.errors import InputError
+from ssd_runtime.files.text import decode_text
 
 _MAX_BYTES = 4096
 
 
 def read_api_key(file: str | Path | None, variable: str) -> str | None:
-    """From `file` if one is named, else from the environment. An empty key is a mistake, not "no key"."""
+    """Returns the key in `file` if one is named, else the one in the environment. An empty key is refused."""
     if file is None:
         if variable not in os.environ:
             return None
@@ -22,9 +23,8 @@ def read_api_key(file: str | Path | None, variable: str) -> str | None:
             raise InputError(
                 f"Cannot read the API key file {file}: {error.strerror}.", "api_key_file"
             ) from None
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        key = data.decode(encoding, errors="replace") if len(data) <= _MAX_BYTES else ""
         source = f"The API key file {file}"
+        key = decode_text(data, source) if len(data) <= _MAX_BYTES else ""
     key = key.strip()
     if not (key and key.isascii() and key.isprintable()):
         raise InputError(f"{source} must hold the key alone: one short line of ASCII text.", "api_key_file")

@@ -4,7 +4,15 @@ import json
 from typing import Any
 
 from ssd_runtime.validation import did_you_mean
-from ssd_tune.workloads.rows import CONVERSATION_KEYS, LOOSE_KEYS, PROMPT_KEYS, RowError, listed, plain_name
+from ssd_tune.workloads.rows import (
+    CONVERSATION_KEYS,
+    JSON_DECODER,
+    LOOSE_KEYS,
+    PROMPT_KEYS,
+    RowError,
+    listed,
+    plain_name,
+)
 
 Turns = tuple[tuple[str, str], ...]
 _ROLES = {"user": "user", "human": "user", "system": "system", "developer": "system"}
@@ -79,8 +87,8 @@ class Conversations:
 def _turns(value: Any, key: str) -> Turns:
     if isinstance(value, str) and plain_name(key) in CONVERSATION_KEYS and value.lstrip().startswith("["):
         try:
-            value = json.loads(value)  # a table's cell
-        except (ValueError, RecursionError):
+            value = JSON_DECODER.decode(value)  # a table's cell
+        except ValueError:
             raise RowError(f"{key!r} is not a valid JSON list. Correct or remove the row") from None
     if isinstance(value, list) and value:
         if isinstance(value[0], dict):

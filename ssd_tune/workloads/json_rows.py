@@ -2,14 +2,12 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
+from ssd_runtime.files.strict_json import RepeatedKeyError, TooDeepError
 from ssd_tune.workloads.conversations import is_message
-from ssd_tune.workloads.rows import PROMPT_KEYS, Row, RowError, listed, plain_name
+from ssd_tune.workloads.rows import JSON_DECODER, PROMPT_KEYS, Row, RowError, listed, plain_name
 
-MAX_DEPTH = 64
 _LIST_KEYS = ("prompts", "questions", "data", "rows", "records", "items", "examples", "instances")
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their BOMs
 
@@ -47,28 +45,8 @@ def _key_of_rows(row: Row, field: str | None) -> str | None:
     return keys[0] if keys else None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
-        raise RowError(f"the key {name!r} is given twice. Keep one")
-    return members
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-        if not level:
-            return False
-    return True
-
-
 class _Cursor:
     """Steps through the outer levels itself, for the line numbers, and leaves each row to `json`."""
-
-    _decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_int=float)
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -91,18 +69,16 @@ class _Cursor:
     def row(self) -> Row:
         self.peek()
         position, line = self.place
-        too_deep = RowError(f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it", line)
         try:
-            value, end = self._decoder.raw_decode(self._text, position)
+            value, end = JSON_DECODER.raw_decode(self._text, position)
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
             raise RowError(f"this is not valid JSON ({cause}). Correct or remove it", line) from None
-        except RecursionError:
-            raise too_deep from None
-        except RowError as error:
-            raise RowError(str(error), line) from None
-        if isinstance(value, dict | list) and _is_too_deep(value):
-            raise too_deep
+        except TooDeepError:
+            limit = JSON_DECODER.max_depth
+            raise RowError(f"nested deeper than the limit of {limit} levels. Flatten it", line) from None
+        except RepeatedKeyError as error:
+            raise RowError(f"the key {error.key!r} is given twice. Keep one", line) from None
         self._move_to(end)
         return Row(line, value)
 

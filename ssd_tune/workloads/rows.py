@@ -5,6 +5,10 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ssd_runtime.files.strict_json import StrictDecoder
+
+# No prompt is a number, so any number may stand beside one: NaN, or an integer too long for `int`.
+JSON_DECODER = StrictDecoder(allow_nan=True, parse_int=float)
 CONVERSATION_KEYS = ("messages", "conversations", "conversation", "turns")
 LOOSE_KEYS = ("text", "input", "inputs", "content", "message")  # these give way to `prompt`
 PROMPT_KEYS = ("prompt", "question", "instruction", "query", "problem", *CONVERSATION_KEYS, *LOOSE_KEYS)

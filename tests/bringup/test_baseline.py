@@ -5,8 +5,8 @@ import json
 import pytest
 
 from ssd_runtime.errors import InputError
-from ssd_tune import records
 from ssd_tune.bringup.record import read_record, record_json
+from ssd_tune.results import versioned
 from support import nvml
 from support.bringup import HealthNvml, findings_of, inspect, problems
 
@@ -80,8 +80,8 @@ def test_a_file_saved_another_way_reads_the_same(tmp_path, good, save):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: "", "line 1: this is not JSON"),
-        (lambda text: "\n".join(text.splitlines()[:40]), "line 40: this is not JSON"),
+        (lambda text: "", "line 1, column 1: not valid JSON"),
+        (lambda text: "\n".join(text.splitlines()[:40]), r"line 40, column \d+: not valid JSON"),
         (lambda text: "[1]", "no bring-up record .the top level"),
         (lambda text: "[" * 100_000, "nested too deeply"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2.*Upgrade"),
@@ -98,6 +98,6 @@ def test_a_damaged_file_is_refused_with_its_cause(tmp_path, good, damage, messag
 
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "bringup.json").open("wb") as file:
-        file.truncate(records.MAX_BYTES + 1)
+        file.truncate(versioned.MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit of 64 MiB"):
         read_record(tmp_path)

@@ -57,6 +57,13 @@ def test_sampling_settings_a_system_message_and_stdin(cli, config, engine, monke
     assert document["stats"]["drafted"] > 0
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_file_on_stdin_is_decoded_like_any_other(cli, config, engine, monkeypatch, encoding):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("café".encode(encoding))))
+    document = cli("generate", config, "prompt=-", "chat=false", "max_tokens=1", "json=true").json
+    assert document["prompt_token_ids"] == engine.tokenizer.encode("café")
+
+
 def test_no_template_and_no_speculation(cli, config, engine):
     document = cli(
         "generate", config, "prompt=3.10", "chat=false", "mode=ar", "max_tokens=8", "json=true"

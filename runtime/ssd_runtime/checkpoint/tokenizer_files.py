@@ -1,6 +1,5 @@
 """Reads a model's tokenizer. tokenizer.json needs no transformers, whose import costs seconds."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import tokenizers
 
 from ssd_runtime.checkpoint.chat_template import ChatTemplate
 from ssd_runtime.checkpoint.files import ModelFiles
-from ssd_runtime.checkpoint.json_files import REPAIR, read_object, read_small_file
+from ssd_runtime.checkpoint.json_files import REPAIR, read_exact_text, read_object
 from ssd_runtime.errors import InputError
 
 
@@ -34,7 +33,7 @@ def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
 def read_vocabulary(files: ModelFiles, path: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     try:
         if path.name == "tokenizer.json":
-            core = tokenizers.Tokenizer.from_str(_read_text(path))
+            core = tokenizers.Tokenizer.from_str(read_exact_text(path))
         else:
             core = _convert_older_format(files)
         # Tokens added in fine-tuning are sometimes recorded in the settings alone.
@@ -60,16 +59,8 @@ def read_chat_template(files: ModelFiles, settings: dict[str, Any]) -> ChatTempl
         text = named[0].get("template") if named else None
     path = files.folder / "chat_template.jinja"
     if path.is_file() or (text is None and files.find_optional(path.name)):
-        text = _read_text(path)
+        text = read_exact_text(path)
     return ChatTemplate(files.name, text, special_tokens(settings)) if isinstance(text, str) else None
-
-
-def _read_text(path: Path) -> str:
-    data = read_small_file(path)
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. {REPAIR}") from None
 
 
 def _convert_older_format(files: ModelFiles) -> tokenizers.Tokenizer:

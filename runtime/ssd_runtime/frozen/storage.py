@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from ssd_runtime.errors import InputError
 from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.frozen.digest import digest_of, edited_sections, section_digests
-from ssd_runtime.frozen.document import RESTORE, layout, read_document
+from ssd_runtime.frozen.document import GIVE_TUNED_JSON, RESTORE, layout, read_document
 from ssd_runtime.frozen.schema import FORMAT, KIND, FrozenConfig
 from ssd_runtime.frozen.waivers import refuse_unless_allowed
 
@@ -47,9 +47,7 @@ def is_frozen(document: Any) -> bool:
 def check_format(document: Any, path: Path) -> None:
     if not is_frozen(document):
         raise InputError(
-            f'{path} is not a tuned config: it lacks "kind": "{KIND}". Give the tuned.json that '
-            "`ssd-tune search` wrote.",
-            "config",
+            f'{path} is not a tuned config: it lacks "kind": "{KIND}". {GIVE_TUNED_JSON}', "config"
         )
     number = document.get("format")
     if isinstance(number, bool) or not isinstance(number, int | float) or number < 1 or number % 1:

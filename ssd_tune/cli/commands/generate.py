@@ -1,9 +1,11 @@
 """`ssd-tune generate`: stream one answer."""
 
+import io
 import sys
 from dataclasses import dataclass, fields
 
 from ssd_runtime import EngineError, InputError, Output, SamplingParams
+from ssd_runtime.files.text import decode_text
 from ssd_tune.cli.config_settings import EngineSettings
 from ssd_tune.cli.terminal import Terminal
 
@@ -71,14 +73,20 @@ def run(settings: Settings, terminal: Terminal) -> int:
 def _prompt_text(settings: Settings) -> str:
     if settings.system is not None and not settings.chat:
         raise InputError("system= needs the chat template. Drop it, or drop chat=false.", "system")
+    text = _read_stdin() if settings.prompt == "-" else settings.prompt
     try:
-        text = sys.stdin.read() if settings.prompt == "-" else settings.prompt
         (text + (settings.system or "")).encode()
     except UnicodeError:
         raise InputError("The prompt is not valid UTF-8. Convert it and try again.", "prompt") from None
     if not text:
         raise InputError('The prompt is empty. Give one: prompt="Why is the sky blue?".', "prompt")
     return text
+
+
+def _read_stdin() -> str:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        return decode_text(sys.stdin.buffer.read(), "The prompt on stdin")
+    return sys.stdin.read()  # a program that calls `main` has put text there
 
 
 def _speed(output: Output) -> float | None:

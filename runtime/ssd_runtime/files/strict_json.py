@@ -1,0 +1,94 @@
+"""Parses JSON, and refuses what `json` lets through: repeated keys, NaN, infinity and deep nesting."""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ssd_runtime.errors import InputError
+
+
+class RepeatedKeyError(ValueError):
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
+
+
+class TooDeepError(ValueError):
+    """More arrays and objects are nested than the decoder allows."""
+
+
+class StrictDecoder(json.JSONDecoder):
+    """Files that other programs write may need `allow_nan`, or `allow_equal_repeats` of a key's value."""
+
+    def __init__(
+        self,
+        max_depth: int = 64,
+        *,
+        allow_nan: bool = False,
+        allow_equal_repeats: bool = False,
+        parse_int: Callable[[str], Any] = int,
+    ) -> None:
+        number = float if allow_nan else _finite
+        members = _agreeing_members if allow_equal_repeats else _distinct_members
+        super().__init__(
+            object_pairs_hook=members, parse_float=number, parse_constant=number, parse_int=parse_int
+        )
+        self.max_depth = max_depth
+
+    def raw_decode(self, s: str, idx: int = 0) -> tuple[Any, int]:
+        try:
+            value, end = super().raw_decode(s, idx)
+        except RecursionError:
+            raise TooDeepError from None
+        if _is_deeper(value, self.max_depth):
+            raise TooDeepError
+        return value, end
+
+    def parse(self, text: str, origin: object, remedy: str) -> Any:
+        """Returns the value of a whole document. The InputError names `origin`, the cause and `remedy`."""
+        try:
+            return self.decode(text)
+        except json.JSONDecodeError as error:
+            problem = f"{origin}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})"
+        except TooDeepError:
+            problem = f"{origin} is nested too deeply: more than {self.max_depth} levels"
+        except ValueError as error:
+            problem = f"{origin} is not valid JSON: {error}"
+        raise InputError(f"{problem}. {remedy}")
+
+
+def _distinct_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = {}
+    for key, value in pairs:
+        if key in members:
+            raise RepeatedKeyError(key, f"the key {key!r} appears twice in one object")
+        members[key] = value
+    return members
+
+
+def _agreeing_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members and members[key] != value:
+            raise RepeatedKeyError(key, f"it gives {key!r} two different values")
+        members.setdefault(key, value)
+    return members
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:20]} is not a finite number")
+    return number
+
+
+def _is_deeper(value: Any, max_depth: int) -> bool:
+    level = [value]
+    for _ in range(max_depth + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return False
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+    return True
