@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -120,6 +121,23 @@ def test_a_cache_that_cannot_take_the_weights(hub, monkeypatch, code, message):
     read_config(TINY)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
     with pytest.raises(InputError, match=f"{message}.*HF_HOME"):
+        fetch(TINY)
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, OSError])
+@pytest.mark.parametrize(("free", "message"), [(10, "disk is full"), (2**40, "did not provide it")])
+def test_an_error_with_no_errno_is_judged_by_the_free_space(hub, monkeypatch, kind, free, message):
+    download = huggingface_hub.hf_hub_download
+
+    def fail(repo, filename, **options):
+        if filename.startswith("model-"):  # a shard
+            raise kind("a transport's own words")
+        return download(repo, filename, **options)
+
+    read_config(TINY)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    with pytest.raises(InputError, match=message):
         fetch(TINY)
 
 

@@ -1,6 +1,7 @@
 """Files of a model on the Hugging Face hub. What is cached is used without asking the network."""
 
 import errno
+import shutil
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -43,7 +44,7 @@ def _explain(error: Exception, repo: str, filename: str, revision: str | None) -
             f"{log_in}."
         )
     code = error.errno if isinstance(error, OSError) else None
-    if code in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error):
+    if code in (errno.ENOSPC, errno.EDQUOT) or _is_disk_too_small(error, repo, filename, revision):
         return InputError(
             f"The disk is full: {filename} of {repo} does not fit in {constants.HF_HUB_CACHE}. "
             f"Free some space, or {move_cache}."
@@ -59,3 +60,14 @@ def _explain(error: Exception, repo: str, filename: str, revision: str | None) -
         f"Check the name and the connection, or run `hf download {repo} --local-dir DIR` on a connected "
         "machine and give that folder."
     )
+
+
+def _is_disk_too_small(error: Exception, repo: str, filename: str, revision: str | None) -> bool:
+    """Compares the file's size with the free space, for the Xet transport, whose errors carry no errno."""
+    if type(error) not in (RuntimeError, OSError):
+        return False
+    try:
+        size = hub.get_hf_file_metadata(hub.hf_hub_url(repo, filename, revision=revision)).size
+        return size is not None and size > shutil.disk_usage(constants.HF_HUB_CACHE).free
+    except Exception:  # the caller reports the first error
+        return False
