@@ -3,7 +3,8 @@
 import platform
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+
+from ssd_kernels.processor import describe_processor
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,6 @@ _BEST_FIRST = (
 
 @cache
 def supported_sets() -> dict[str, InstructionSet]:
-    """By name, the fastest first. `portable` is always there."""
-    try:
-        with Path("/proc/cpuinfo").open() as lines:
-            features = set(next((line for line in lines if line.startswith("flags")), "").split())
-    except OSError:
-        features = set()
+    """Returns the sets that this processor runs, by name, fastest first. `portable` is always there."""
+    _, features = describe_processor()
     return {known.name: known for known in _BEST_FIRST if features.issuperset(known.features)}

@@ -2,11 +2,11 @@
 
 import os
 import platform
-import subprocess
 from pathlib import Path
 
 import psutil
 
+from ssd_kernels.processor import describe_processor
 from ssd_runtime.hardware.cgroups import cpu_quota, memory_limit, read_text
 from ssd_runtime.hardware.machine import Cpu, Memory
 
@@ -18,7 +18,7 @@ _VECTOR_FEATURES = (
 
 
 def probe_cpu(root: Path = Path("/")) -> Cpu:
-    name, flags = _describe_mac() if platform.system() == "Darwin" else _describe_linux(root)
+    name, flags = describe_processor(root)
     features = tuple(feature for feature in _VECTOR_FEATURES if feature in flags)
     affinity = getattr(os, "sched_getaffinity", None)
     if affinity is None:
@@ -50,26 +50,3 @@ def _core_list(path: Path) -> set[int]:
     """Reads the kernel's form: 0-3,8."""
     spans = (span.split("-") for span in read_text(path).split(",") if span)
     return {core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)}
-
-
-def _describe_linux(root: Path) -> tuple[str, set[str]]:
-    first = read_text(root / "proc/cpuinfo").split("\n\n")[0]
-    pairs = (line.partition(":") for line in first.splitlines())
-    fields = {key.strip(): " ".join(value.split()) for key, _, value in pairs}
-    # Arm processors give part numbers in place of a name.
-    part = (platform.machine(), fields.get("CPU implementer"), fields.get("CPU part"))
-    name = fields.get("model name") or " ".join(filter(None, part))
-    return name, set((fields.get("flags") or fields.get("Features", "")).split())
-
-
-def _describe_mac() -> tuple[str, set[str]]:
-    keys = ("brand_string", "features", "leaf7_features")
-    command = ["/usr/sbin/sysctl", "-in", *(f"machdep.cpu.{key}" for key in keys)]
-    try:
-        text = subprocess.run(command, capture_output=True, text=True, timeout=10, check=False).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        text = ""
-    name, _, flags = text.partition("\n")
-    return name or platform.machine(), {"asimd"} if platform.machine() == "arm64" else set(
-        flags.lower().split()
-    )
