@@ -7,3 +7,7 @@ class BackendUnavailable(RuntimeError):
 
 class InvalidTile(ValueError):
     """The back end cannot run an op with these tile values."""
+
+
+class StructMismatch(RuntimeError):
+    """Python and C disagree on the size of a struct: a field was added or removed on one side only."""

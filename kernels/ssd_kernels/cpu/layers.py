@@ -62,6 +62,7 @@ class CpuLayers(CpuTiling):
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
         shape, count = weight.shape, x.shape[0]
+        self._check_tile(shape, count, tile)
         self._call(
             self._linear_op("linear", shape.format),
             (x, weight, out),
@@ -70,7 +71,7 @@ class CpuLayers(CpuTiling):
             *fields.matrix(out, count, shape.outputs),
             count,
             TYPE_CODES[self.numerics.activations],
-            *self._tile_fields(shape, count, tile),
+            *(tile["rows"], tile["panels"], tile["depth"], tile["prefetch"]),
         )
 
     def rope_write(
@@ -105,6 +106,7 @@ class CpuLayers(CpuTiling):
         tile: Tile,
     ) -> None:
         count, columns = queries.shape[0], shape.heads * shape.head_dim
+        self._check_tile(shape, count, tile)
         self._call(
             self._op("attention"),
             (queries, rows, cache, out),
@@ -112,5 +114,5 @@ class CpuLayers(CpuTiling):
             *fields.cache_fields(shape, cache),
             *fields.matrix(queries, count, columns),
             *fields.matrix(out, count, columns),
-            *self._tile_fields(shape, count, tile),
+            *(tile["queries"], tile["values"], tile["prefetch"]),
         )

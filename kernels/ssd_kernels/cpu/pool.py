@@ -9,14 +9,29 @@ from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 from typing import NamedTuple
 
+from ssd_kernels.errors import StructMismatch
+
+
+def struct_size(library: ctypes.CDLL, name: str) -> int:
+    return c_int64.in_dll(library, f"{name}_size").value
+
+
+def check_struct_size(name: str, in_python: int, in_c: int) -> None:
+    if in_python != in_c:
+        raise StructMismatch(
+            f"Python writes {in_python} bytes for the struct of `{name}`, and the C kernels read {in_c}. "
+            "Give both sides the same fields, in ssd_kernels/cpu and ssd_kernels/cpu/c."
+        )
+
 
 class Op(NamedTuple):
     name: str
     address: int
+    struct_size: int
 
     @classmethod
     def find(cls, library: ctypes.CDLL, name: str) -> "Op":
-        return cls(name, ctypes.cast(library[name], c_void_p).value or 0)
+        return cls(name, ctypes.cast(library[name], c_void_p).value or 0, struct_size(library, name))
 
 
 class Program:
@@ -28,6 +43,7 @@ class Program:
         self._operands: list[object] = []
 
     def add(self, op: Op, operands: object, arguments: Sequence[int]) -> None:
+        check_struct_size(op.name, len(arguments) * self.words.itemsize, op.struct_size)
         self.words.fromlist([op.address, len(arguments), *arguments])
         self.names.append(op.name)
         self._operands.append(operands)

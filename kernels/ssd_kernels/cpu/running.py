@@ -16,19 +16,13 @@ from ssd_kernels.cpu.arguments import TYPE_CODES
 from ssd_kernels.cpu.compiler import load_library
 from ssd_kernels.cpu.instructions import InstructionSet
 from ssd_kernels.cpu.memory import HUGE_PAGE, HugePages, small_page_zeros
-from ssd_kernels.cpu.pool import Op, Pool, Program
+from ssd_kernels.cpu.pool import Op, Pool, Program, check_struct_size, struct_size
 from ssd_kernels.numerics import Numerics, WeightFormat
+from ssd_kernels.settings import SETTINGS_WIDTH
 
-_CORE_FILES = (
-    "pool.c",
-    "packing.c",
-    "norm_rope.c",
-    "attention.c",
-    "logits.c",
-    "sampling.c",
-    "fork.c",
-    "streaming.c",
-)
+_LAYER_FILES = ("packing.c", "norm_rope.c", "attention.c")
+_SAMPLING_FILES = ("logits.c", "sampling.c", "fork.c")
+_CORE_FILES = ("pool.c", *_LAYER_FILES, *_SAMPLING_FILES, "streaming.c")
 
 
 class _Recording(threading.local):
@@ -49,7 +43,9 @@ class CpuRunner(Backend):
         self.instructions = instructions
         self._cache_dir = cache_dir
         self._library = load_library(_CORE_FILES, instructions.flags, cache_dir)
+        check_struct_size("settings", 4 * SETTINGS_WIDTH, struct_size(self._library, "settings"))
         self._ops: dict[str | tuple[str, str], Op] = {}
+        self._valid_tiles: set[object] = set()
         self._pool = Pool(self._library, cores, pin)
         self._memory = HugePages()
         self._recording = _Recording()
@@ -129,7 +125,8 @@ class CpuRunner(Backend):
             return
         program = parts[-1] if parts else None
         if not isinstance(program, Program):
-            parts.append(program := Program())
+            program = Program()
+            parts.append(program)
         program.add(op, operands, arguments)
 
     def _call_now(self, op: Op, *arguments: int) -> None:

@@ -1,9 +1,7 @@
 """The cpu back end's tile parameters. None of them changes the order of a sum."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
-from ssd_kernels.cpu.arguments import Fields
 from ssd_kernels.cpu.running import CpuRunner
 from ssd_kernels.errors import InvalidTile
 from ssd_kernels.tiles import LinearShape, Shape, Tile
@@ -16,7 +14,7 @@ _AVX2_PREFETCH = {1: 4096, 2: 1024, 4: 512}  # by panels: each is a stream, and 
 
 class CpuTiling(CpuRunner):
     def tile_choices(self, shape: Shape) -> Mapping[str, Sequence[int]]:
-        """In the order of the C structs' fields. docs/kernels.md says what each means."""
+        """Returns each parameter's values. docs/kernels.md says what the parameters mean."""
         if not isinstance(shape, LinearShape):
             return {
                 "queries": (6, 12, 24, 48, 96),
@@ -51,15 +49,9 @@ class CpuTiling(CpuRunner):
             return f"rows times panels is over {limit}, so its sums do not fit in registers"
         return problem
 
-    @cached_property
-    def _checked_tiles(self) -> dict[object, Fields]:
-        return {}
-
-    def _tile_fields(self, shape: Shape, rows: int, tile: Tile) -> Fields:
+    def _check_tile(self, shape: Shape, rows: int, tile: Tile) -> None:
         key = shape, *tile.items()
-        fields = self._checked_tiles.get(key)
-        if fields is None:
+        if key not in self._valid_tiles:
             if problem := self.tile_problem(shape, rows, tile):
                 raise InvalidTile(f"The cpu back end cannot run {shape.key} with this tile: {problem}.")
-            fields = self._checked_tiles[key] = tuple(tile[name] for name in self.tile_choices(shape))
-        return fields
+            self._valid_tiles.add(key)

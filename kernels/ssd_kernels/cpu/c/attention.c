@@ -235,7 +235,7 @@ static void attend(const void *shared, i64 task, void *own) {
     }
 }
 
-EXPORT int attention(const Attention *a, Team *team) {
+EXPORT_OP(attention, Attention) {
     const Rows *rows = &a->rows;
     Job job = {a, .group = a->cache.heads / a->cache.kv_heads, .dim = round_up(a->cache.head_dim, STRIP)};
     job.tasks_a_request = pieces(rows->width, most(1, a->tile_queries / job.group));

@@ -62,7 +62,7 @@ static i64 likeliest(const Market *market, i64 first_row) {
     return winner;
 }
 
-EXPORT int fork_outcomes(const Fork *a, Team *team) {
+EXPORT_OP(fork_outcomes, Fork) {
     if (team->reserve(team, a->rows.count * offer_bytes(a), 0)) return NO_MEMORY;
     const Market market = {a, team->shared};
     team->run(team, make_offer, &market, a->rows.count, a->rows.count * a->vocabulary);

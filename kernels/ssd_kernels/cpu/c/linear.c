@@ -111,7 +111,7 @@ static void multiply_panels(const void *shared, i64 task, void *own) {
         }
 }
 
-EXPORT int linear(const Linear *a, Team *team) {
+EXPORT_OP(linear, Linear) {
     if (!a->rows) return 0;
     const Packed *w = &a->weight;
     Job job = {a, .spans = pieces(w->inputs, SPAN), .blocks = pieces(a->rows, a->tile_rows)};
@@ -158,7 +158,7 @@ static void multiply_registers(const void *job, i64 task, void *own) {
         store((floats *)own + i, (floats)sums[i]);
 }
 
-EXPORT int multiply_only(const Multiply *a, Team *team) {
+EXPORT_OP(multiply_only, Multiply) {
     if (team->reserve(team, 0, ACCUMULATORS * sizeof(floats))) return NO_MEMORY;
     team->run(team, multiply_registers, a, a->tasks, a->tasks * a->products);
     return 0;

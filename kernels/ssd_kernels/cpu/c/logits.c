@@ -3,13 +3,15 @@
 #include "exponential.h"
 #include "team.h"
 
+EXPORT const i64 settings_size = sizeof(Settings);
+
 typedef struct {
     Rows rows;
     const int32_t *tokens;
     int32_t *history;
 } RecordTokens;
 
-EXPORT int record_tokens(const RecordTokens *a, Team *team) {
+EXPORT_OP(record_tokens, RecordTokens) {
     for (i64 row = 0; row < a->rows.count; row++)
         if (!is_padding(&a->rows, row)) a->history[own_slot(&a->rows, row)] = a->tokens[row];
     return 0;
@@ -122,7 +124,7 @@ static int each_row(Team *team, Task *task, const Choices *c) {
     return 0;
 }
 
-EXPORT int process_logits(const ProcessLogits *a, Team *team) { return each_row(team, process_row, &a->choices); }
+EXPORT_OP(process_logits, ProcessLogits) { return each_row(team, process_row, &a->choices); }
 
 typedef struct {
     Choices choices;
@@ -142,4 +144,4 @@ static void damp_row(const void *job, i64 row, void *own) {
     }
 }
 
-EXPORT int damp_top(const DampTop *a, Team *team) { return each_row(team, damp_row, &a->choices); }
+EXPORT_OP(damp_top, DampTop) { return each_row(team, damp_row, &a->choices); }

@@ -39,7 +39,7 @@ static void add_norm_row(const void *job, i64 row, void *own) {
     normalise(residual, a.gain, a.hidden, a.eps, a.out + row * a.out_stride);
 }
 
-EXPORT int add_rms_norm(const AddNorm *a, Team *team) {
+EXPORT_OP(add_rms_norm, AddNorm) {
     team->run(team, add_norm_row, a, a->rows, a->rows * a->hidden);
     return 0;
 }
@@ -89,7 +89,7 @@ static void rope_write_row(const void *job, i64 row, void *own) {
     }
 }
 
-EXPORT int rope_write(const RopeWrite *a, Team *team) {
+EXPORT_OP(rope_write, RopeWrite) {
     if (team->reserve(team, 0, a->cache.head_dim * sizeof(float))) return NO_MEMORY;
     team->run(team, rope_write_row, a, a->rows.count, a->rows.count * a->stride);
     return 0;

@@ -51,7 +51,7 @@ static void pack_panel(const void *job, i64 panel, void *own) {
     }
 }
 
-EXPORT int pack(const Pack *a, Team *team) {
+EXPORT_OP(pack, Pack) {
     team->run(team, pack_panel, a, a->weight.panels, a->weight.inputs * a->weight.outputs);
     return 0;
 }
@@ -87,7 +87,7 @@ static void embed_row(const void *job, i64 row, void *own) {
     }
 }
 
-EXPORT int embed(const Embed *a, Team *team) {
+EXPORT_OP(embed, Embed) {
     team->run(team, embed_row, a, a->rows, a->rows * a->table.inputs * PANEL);
     return 0;
 }

@@ -68,7 +68,7 @@ static void sample_row(const void *job, i64 row, void *own) {
     a->tokens[row] = argmax(line, count);
 }
 
-EXPORT int sample(const Sample *a, Team *team) {
+EXPORT_OP(sample, Sample) {
     team->run(team, sample_row, a, a->choices.rows.count, a->choices.rows.count * a->choices.vocabulary);
     return 0;
 }
@@ -90,7 +90,7 @@ static void softmax_row(const void *job, i64 row, void *own) {
     softmax_line(a->scores + row * a->stride, a->vocabulary, a->out + row * a->out_stride);
 }
 
-EXPORT int softmax(const Softmax *a, Team *team) {
+EXPORT_OP(softmax, Softmax) {
     team->run(team, softmax_row, a, a->rows, a->rows * a->vocabulary);
     return 0;
 }
@@ -128,7 +128,7 @@ static void reject_row(const void *job, i64 row, void *own) {
     if (token < count) line[token] = 0;
 }
 
-EXPORT int reject(const Reject *a, Team *team) {
+EXPORT_OP(reject, Reject) {
     team->run(team, reject_row, a, a->choices.rows.count, a->choices.rows.count * a->choices.vocabulary);
     return 0;
 }

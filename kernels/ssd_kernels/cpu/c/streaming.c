@@ -20,7 +20,7 @@ static void read_part(const void *job, i64 task, void *own) {
     store(own, (floats)seen);
 }
 
-EXPORT int read_only(const Read *a, Team *team) {
+EXPORT_OP(read_only, Read) {
     if (team->reserve(team, 0, sizeof(floats))) return NO_MEMORY;
     team->run(team, read_part, a, a->bytes / a->streams / TASK_BYTES, a->bytes);
     return 0;

@@ -1,12 +1,17 @@
 // What an op sees of the thread pool.
 //
-// An op is `int name(const Arguments *, Team *)`. Its arguments are 8-byte fields that Python writes in
-// order. It runs on the calling thread, hands its tasks to the team, and returns NO_MEMORY or 0.
+// An op takes a struct of 8-byte fields that Python writes in order, once it has checked the struct's size.
+// It runs on the calling thread, hands its tasks to the team, and returns NO_MEMORY or 0.
 #pragma once
 #include "simd.h"
 
 #define EXPORT __attribute__((visibility("default")))
 #define NO_MEMORY 1
+
+// Begins an op's definition, with the parameters `a` and `team`, and exports the size of its struct.
+#define EXPORT_OP(name, Arguments)                    \
+    EXPORT const i64 name##_size = sizeof(Arguments); \
+    EXPORT int name(const Arguments *a, Team *team)
 
 // `own` is the running thread's workspace.
 typedef void Task(const void *job, i64 index, void *own);
