@@ -93,7 +93,7 @@ class UnderLoad:
 
 
 @dataclass(frozen=True)
-class Trial:
+class CorrectnessResult:
     """One kernel against the reference, or one part of the GPU self-test."""
 
     name: str
@@ -120,8 +120,8 @@ class DeviceFigures:
     flops: float | None = None
     row_seconds: dict[int, float] = field(default_factory=dict)
     """Row count -> the time of one linear layer."""
-    kernels: tuple[Trial, ...] = ()
-    selftest: tuple[Trial, ...] = ()
+    kernels: tuple[CorrectnessResult, ...] = ()
+    selftest: tuple[CorrectnessResult, ...] = ()
     load: UnderLoad | None = None
     skipped: str | None = None
     """Why it was not measured."""

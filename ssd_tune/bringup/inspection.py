@@ -16,19 +16,19 @@ from ssd_tune.bringup.facts import BUSY_CPU, Driver, Facts, GpuHealth
 from ssd_tune.bringup.measure import deadline
 from ssd_tune.bringup.measure.devices import Announce, measure_cpu, measure_gpus
 from ssd_tune.bringup.measure.links import measure_links
-from ssd_tune.bringup.measure.protocol import Pace
-from ssd_tune.bringup.record import FORMAT, BringupRecord, Level, Prospect
+from ssd_tune.bringup.measure.protocol import Durations
+from ssd_tune.bringup.record import FORMAT, BringupRecord, Level, ModelPrediction
 from ssd_tune.bringup.verdict import overall_status, verdict
 from ssd_tune.plan import Figures, plan_models, plan_presets
 from ssd_tune.settings import ModelSettings
 
-PACE = Pace()
+DURATIONS = Durations()
 USABLE_SPEED = 10.0
 """Tokens per second: about as fast as people read."""
 
 
 @dataclass(frozen=True)
-class Request:
+class BringupRequest:
     command: str
     level: Level = "quick"
     expected_gpus: int | None = None
@@ -39,13 +39,13 @@ class Request:
     """The words that chose it, quoted for a shell."""
 
 
-def bring_up(request: Request, announce: Announce) -> BringupRecord:
+def bring_up(request: BringupRequest, announce: Announce) -> BringupRecord:
     began = time.monotonic()
     if request.model:  # a misspelt model is refused now, not after the measurements
         planned = request.model.for_planning()
         for source in (planned.target_source, *planned.draft_sources[:1]):
             read_config(source)
-    facts = gather_facts(request.level, PACE, announce)
+    facts = gather_facts(request.level, DURATIONS, announce)
     checks = run_checks(Case(facts, request.level, request.expected_gpus, request.baseline))
     figures = outlook.planning_figures(facts)
     prospects = _prospects(request, facts.machine, figures)
@@ -66,12 +66,12 @@ def bring_up(request: Request, announce: Announce) -> BringupRecord:
     )
 
 
-def gather_facts(level: Level, pace: Pace, announce: Announce) -> Facts:
-    machine, driver = _survey(pace)
+def gather_facts(level: Level, durations: Durations, announce: Announce) -> Facts:
+    machine, driver = _survey(durations)
     busy = inventory.cpu_busy_share(machine.cpu)
-    devices = measure_cpu(machine, (busy or 0) > BUSY_CPU, pace, announce)
-    devices += measure_gpus(machine, level == "full", pace, announce)
-    links = measure_links(machine, devices, pace, announce)
+    devices = measure_cpu(machine, (busy or 0) > BUSY_CPU, durations, announce)
+    devices += measure_gpus(machine, level == "full", durations, announce)
+    links = measure_links(machine, devices, durations, announce)
     reading = deadline.start(lambda: tuple(map(inventory.read_health, machine.gpus)))
     return Facts(
         hostname=platform.node(),
@@ -80,20 +80,20 @@ def gather_facts(level: Level, pace: Pace, announce: Announce) -> Facts:
         driver=driver,
         shared_memory=inventory.shared_memory_size(),
         cpu_busy=busy,
-        health=deadline.outcome(reading, pace.patience, (GpuHealth(),) * len(machine.gpus)),
+        health=deadline.outcome(reading, durations.timeout, (GpuHealth(),) * len(machine.gpus)),
         devices=tuple(devices),
         links=tuple(links),
     )
 
 
-def _survey(pace: Pace) -> tuple[Machine, Driver]:
+def _survey(durations: Durations) -> tuple[Machine, Driver]:
     host = Machine(probe_cpu(), probe_memory())
-    hung = Driver("broken", f"NVML gave no answer in {pace.patience:g} s")
+    hung = Driver("broken", f"NVML gave no answer in {durations.timeout:g} s")
     asking = deadline.start(lambda: (probe_machine(), inventory.read_driver()))
-    return deadline.outcome(asking, pace.patience, (host, hung))
+    return deadline.outcome(asking, durations.timeout, (host, hung))
 
 
-def _prospects(request: Request, machine: Machine, figures: Figures) -> tuple[Prospect, ...]:
+def _prospects(request: BringupRequest, machine: Machine, figures: Figures) -> tuple[ModelPrediction, ...]:
     """The model that was asked for, then the presets, led by the largest that is fast enough to use."""
     plans = plan_presets(machine, figures)
     presets = [outlook.prospect(name, plan, f"model={name}") for name, plan in plans.items()]

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from statistics import median
 
 from ssd_tune.bringup.facts import Facts
-from ssd_tune.bringup.record import Prospect
+from ssd_tune.bringup.record import ModelPrediction
 from ssd_tune.plan import Demand, Figures, Plan
-from ssd_tune.report.wording import percent
+from ssd_tune.wording import percent
 
 
 def planning_figures(facts: Facts) -> Figures:
@@ -38,14 +38,14 @@ def _typical(figures: Iterable[tuple[str, float | None]]) -> float | None:
     return min(map(median, by_kind.values()), default=None)
 
 
-def prospect(name: str, plan: Plan, arguments: str) -> Prospect:
+def prospect(name: str, plan: Plan, arguments: str) -> ModelPrediction:
     """`arguments` select this model on a command line."""
     best = plan.best
     if best is None:
-        return Prospect(
+        return ModelPrediction(
             name, False, command=f"ssd-tune plan {arguments} hardware=8xh100", reason=plan.shortfall
         )
-    return Prospect(
+    return ModelPrediction(
         model=name,
         fits=True,
         placement=str(best.placement),

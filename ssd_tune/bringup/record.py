@@ -15,7 +15,7 @@ FORMAT = 1
 FILE_NAME = "bringup.json"
 
 Level = Literal["quick", "full"]
-Status = Literal["fail", "warn", "pass", "skipped"]
+CheckStatus = Literal["fail", "warn", "pass", "skipped"]
 """Worst first."""
 
 
@@ -23,23 +23,23 @@ Status = Literal["fail", "warn", "pass", "skipped"]
 class Finding:
     subject: str
     """A device, a link, or the machine."""
-    status: Status
+    status: CheckStatus
     value: str
     threshold: str
     remedy: str
 
 
 @dataclass(frozen=True)
-class Check:
+class HealthCheck:
     name: str
     title: str
-    status: Status
+    status: CheckStatus
     """Its worst finding's."""
     findings: tuple[Finding, ...]
 
 
 @dataclass(frozen=True)
-class Prospect:
+class ModelPrediction:
     """What to expect of one model. Its speeds are predictions, in tokens per second at batch 1."""
 
     model: str
@@ -60,22 +60,22 @@ class Prospect:
 @dataclass(frozen=True)
 class BringupRecord:
     format: int
-    status: Status
+    status: CheckStatus
     verdict: str
     created: str
     """ISO 8601, UTC."""
     command: str
     level: Level
     seconds: float
-    checks: tuple[Check, ...]
-    outlook: tuple[Prospect, ...]
+    checks: tuple[HealthCheck, ...]
+    outlook: tuple[ModelPrediction, ...]
     outlook_basis: str
     """What the predictions rest on."""
     figures: Figures
     """The measured rates behind them, which `ssd-tune plan bringup=FILE` reads."""
     facts: Facts
 
-    def findings(self, *statuses: Status) -> list[tuple[Check, Finding]]:
+    def findings(self, *statuses: CheckStatus) -> list[tuple[HealthCheck, Finding]]:
         """In the order of `statuses`."""
         every = [(check, finding) for check in self.checks for finding in check.findings]
         return [pair for status in statuses for pair in every if pair[1].status == status]

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 
 from ssd_runtime.hardware.machine import counted
 from ssd_tune.bringup.facts import Facts
-from ssd_tune.bringup.record import Check, Status
-from ssd_tune.report.wording import subjects
+from ssd_tune.bringup.record import CheckStatus, HealthCheck
+from ssd_tune.wording import subjects
 
 _MOST_NAMED = 4
 
 
-def overall_status(checks: Sequence[Check]) -> Status:
+def overall_status(checks: Sequence[HealthCheck]) -> CheckStatus:
     found = {check.status for check in checks}
     return "fail" if "fail" in found else "warn" if "warn" in found else "pass"
 
 
-def verdict(checks: Sequence[Check], facts: Facts) -> str:
+def verdict(checks: Sequence[HealthCheck], facts: Facts) -> str:
     counts = Counter(check.status for check in checks)
     if counts["fail"]:
         sentence = f"Not healthy: {counted(counts['fail'], 'check')} failed. {_named(checks, 'fail')}."
@@ -29,7 +29,7 @@ def verdict(checks: Sequence[Check], facts: Facts) -> str:
     return sentence + ("" if facts.machine.gpus else " No GPU is usable, so this report is about the CPU.")
 
 
-def _named(checks: Sequence[Check], status: Status) -> str:
+def _named(checks: Sequence[HealthCheck], status: CheckStatus) -> str:
     names = [
         f"{check.title} ({subjects([each.subject for each in check.findings if each.status == status])})"
         for check in checks

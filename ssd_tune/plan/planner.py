@@ -12,8 +12,8 @@ from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Mode, Policy, Strategy
 from ssd_runtime.spec import Capacity
 from ssd_runtime.validation import check_number
-from ssd_tune.plan.candidates import candidates
 from ssd_tune.plan.figures import Figures
+from ssd_tune.plan.placements import possible_placements
 from ssd_tune.plan.roofline import DRAFT_LENGTHS, FAN_OUT_BUDGETS, Traffic, predict
 
 TYPICAL_CONTEXT = 512
@@ -120,7 +120,7 @@ def make_plan(
     capacity = Capacity(max(demand.max_batch, demand.concurrency), demand.max_context, prefill_chunk=chunk)
     traffic = Traffic(demand.concurrency, min(TYPICAL_CONTEXT, demand.max_context), demand.acceptance)
     options, rejected = [], []
-    for placement in candidates(target, draft is not None, machine, demand.max_devices):
+    for placement in possible_placements(target, draft is not None, machine, demand.max_devices):
         modes = _MODES.get(placement.draft, ("ar", "sd", "ssd"))
         verifier, drafter = _residents(target, draft, placement)
         widest = Strategy(modes[-1], max(DRAFT_LENGTHS), fan_out_budget=max(FAN_OUT_BUDGETS))

@@ -10,21 +10,21 @@ from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.hardware.machine import Gpu
 from ssd_tune.bringup.checks.pcie import describe
 from ssd_tune.bringup.facts import FREE_ROW_COST, LINK_NAMES, DeviceFigures, gpu_label
-from ssd_tune.bringup.record import BringupRecord, Prospect, Status
+from ssd_tune.bringup.record import BringupRecord, CheckStatus, ModelPrediction
 from ssd_tune.report import device_plots
 from ssd_tune.report.page import render
-from ssd_tune.report.topology import Chip, gpu_boxes, machine_in_brief
-from ssd_tune.report.wording import bandwidth, known, multiply_rate, number, printable, subjects
+from ssd_tune.report.topology import Badge, gpu_boxes, machine_in_brief
+from ssd_tune.wording import bandwidth, known, multiply_rate, number, printable, subjects
 
 FILE_NAME = "bringup.html"
 
 
 @dataclass(frozen=True)
-class Row:
+class FindingGroup:
     """The findings of one check that differ only in their subject and value."""
 
     title: str
-    status: Status
+    status: CheckStatus
     threshold: str
     remedy: str
     labels: list[str]
@@ -42,9 +42,9 @@ def bringup_page(record: BringupRecord) -> str:
     main = _main_devices(record)
     drawn = main if facts.machine.gpus else facts.devices
 
-    def chip(gpu: Gpu) -> Chip:
+    def badge(gpu: Gpu) -> Badge:
         status = statuses.get(gpu_label(gpu), "pass")
-        return Chip(gpu_label(gpu), status, status)
+        return Badge(gpu_label(gpu), status, status)
 
     return render(
         "bringup.html",
@@ -60,7 +60,7 @@ def bringup_page(record: BringupRecord) -> str:
         throttled=_statuses(record, ("throttling",)),
         narrowed=_statuses(record, ("pcie",)),
         kernels=_kernels(record),
-        topology=gpu_boxes(facts.machine, chip),
+        topology=gpu_boxes(facts.machine, badge),
         pairs={link.gpus: link for link in facts.links if len(link.gpus) == 2},
         plots={
             "bandwidth": device_plots.memory_bandwidth(
@@ -102,7 +102,7 @@ def bringup_summary(record: BringupRecord) -> list[str]:
     return [printable(line, 1000).replace("\n", " ") for line in lines]
 
 
-def _expectation(prospect: Prospect) -> str:
+def _expectation(prospect: ModelPrediction) -> str:
     if not prospect.fits:
         return "does not fit"
     return f"{number(prospect.speed)} tok/s, {prospect.mode} on {prospect.placement}"
@@ -120,7 +120,7 @@ def _slowest(devices: list[DeviceFigures]) -> DeviceFigures | None:
     )
 
 
-def _statuses(record: BringupRecord, checks: Collection[str] | None = None) -> dict[str, Status]:
+def _statuses(record: BringupRecord, checks: Collection[str] | None = None) -> dict[str, CheckStatus]:
     """For each subject with a problem, the worst."""
     return {
         finding.subject: finding.status
@@ -138,20 +138,22 @@ def _kernels(record: BringupRecord) -> dict[str, bool]:
     return passed
 
 
-def _rows(record: BringupRecord) -> list[Row]:
+def _rows(record: BringupRecord) -> list[FindingGroup]:
     rows = []
     for check in record.checks:
-        groups: dict[tuple[Status, str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for each in sorted(check.findings, key=lambda finding: get_args(Status).index(finding.status)):
+        groups: dict[tuple[CheckStatus, str, str], dict[str, list[str]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        for each in sorted(check.findings, key=lambda finding: get_args(CheckStatus).index(finding.status)):
             remedy = each.remedy if each.status in ("fail", "warn") else ""
             groups[each.status, each.threshold, remedy][each.value].append(each.subject)
         for key, by_value in groups.items():
             labels = [label for group in by_value.values() for label in group]
             values = [(subjects(group), value) for value, group in by_value.items()]
-            rows.append(Row(check.title, *key, labels, values))
+            rows.append(FindingGroup(check.title, *key, labels, values))
     return rows
 
 
-def _problems(record: BringupRecord) -> list[Row]:
+def _problems(record: BringupRecord) -> list[FindingGroup]:
     rows = _rows(record)
     return [row for status in ("fail", "warn") for row in rows if row.status == status]

@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from ssd_runtime.hardware.machine import counted
 from ssd_tune.measure import Interval
 from ssd_tune.report import figures
-from ssd_tune.report.wording import number, times
 from ssd_tune.results.evidence import ROLE_NAMES, Contender, Evidence, Result, Role
+from ssd_tune.wording import number, times
 
 NAMES: dict[Role, str] = {**ROLE_NAMES, "winner": "Tuned", "winner_default_tiles": "Tuned, default tiles"}
 _COLOURS: dict[Role, str] = {

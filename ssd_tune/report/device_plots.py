@@ -7,20 +7,20 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
 from ssd_tune.bringup.facts import FREE_ROW_COST, DeviceFigures
-from ssd_tune.bringup.record import Status
+from ssd_tune.bringup.record import CheckStatus
 from ssd_tune.report import figures
-from ssd_tune.report.wording import bandwidth, multiply_rate, subjects
+from ssd_tune.wording import bandwidth, multiply_rate, subjects
 
-_COLOURS: dict[Status, str] = {"fail": figures.RED, "warn": figures.ORANGE}
+_COLOURS: dict[CheckStatus, str] = {"fail": figures.RED, "warn": figures.ORANGE}
 _HIGHEST_COST = 4.0
 
 
-def memory_bandwidth(devices: Sequence[DeviceFigures], statuses: Mapping[str, Status]) -> Markup | None:
+def memory_bandwidth(devices: Sequence[DeviceFigures], statuses: Mapping[str, CheckStatus]) -> Markup | None:
     rows = [(each.label, each.bandwidth, each.specified_bandwidth) for each in devices]
     return _against_specification("Memory bandwidth of each device", rows, statuses, bandwidth)
 
 
-def matrix_throughput(devices: Sequence[DeviceFigures], statuses: Mapping[str, Status]) -> Markup | None:
+def matrix_throughput(devices: Sequence[DeviceFigures], statuses: Mapping[str, CheckStatus]) -> Markup | None:
     rows = [(each.label, each.flops, each.specified_flops) for each in devices]
     return _against_specification("Matrix throughput of each device", rows, statuses, multiply_rate)
 
@@ -28,7 +28,7 @@ def matrix_throughput(devices: Sequence[DeviceFigures], statuses: Mapping[str, S
 def _against_specification(
     description: str,
     rows: Sequence[tuple[str, float | None, float | None]],
-    statuses: Mapping[str, Status],
+    statuses: Mapping[str, CheckStatus],
     show: Callable[[float | None], str],
 ) -> Markup | None:
     longest = max((figure or 0 for _, *pair in rows for figure in pair), default=0)

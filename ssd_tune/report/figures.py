@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from ssd_tune.report.wording import printable
+from ssd_tune.wording import printable
 
 INK, MUTED, RULE = "#1b2430", "#5b6675", "#dde2e8"
 BLUE, ORANGE, GREEN, GREY, RED, PURPLE = "#1f66c1", "#d9822b", "#16875a", "#8f9aa8", "#c4302b", "#8257c5"

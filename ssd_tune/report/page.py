@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from ssd_runtime.hardware.machine import counted
-from ssd_tune.report import wording
+from ssd_tune import wording
 
 LONGEST_TEXT = 4000
 _FILTERS = (

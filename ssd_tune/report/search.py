@@ -10,9 +10,9 @@ from ssd_runtime.hardware.machine import counted
 from ssd_tune.report import contender_plots, figures, search_plots
 from ssd_tune.report.page import render
 from ssd_tune.report.topology import machine_in_brief, placed_on
-from ssd_tune.report.wording import duration, number, printable, times
 from ssd_tune.results.evidence import Agreement
 from ssd_tune.results.search_record import SearchRecord, TileGain, TrialRecord
+from ssd_tune.wording import duration, number, printable, times
 
 FILE_NAME = "report.html"
 _AGREEMENT: dict[Agreement, str] = {

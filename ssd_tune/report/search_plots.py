@@ -14,8 +14,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ssd_runtime.timeline import WAIT
 from ssd_tune.report import figures
-from ssd_tune.report.wording import number, percent, times
 from ssd_tune.results.search_record import SurfacePoint, TileGain, Timeline, TraceSummary, TrialRecord
+from ssd_tune.wording import number, percent, times
 
 T = TypeVar("T")
 

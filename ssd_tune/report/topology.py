@@ -7,14 +7,14 @@ from itertools import groupby
 from ssd_runtime.hardware.machine import LINKS, Gpu, GpuLink, Machine, counted
 from ssd_runtime.placement import Binding, Placement
 from ssd_tune.bringup.facts import LINK_NAMES, gpu_label
-from ssd_tune.report.wording import runs
+from ssd_tune.wording import runs
 
 _FEW_CORES = 16
 """Up to this many are drawn one by one."""
 
 
 @dataclass(frozen=True)
-class Chip:
+class Badge:
     name: str
     caption: str
     tone: str
@@ -25,7 +25,7 @@ class Chip:
 class Box:
     title: str
     boxes: tuple["Box", ...] = ()
-    devices: tuple[Chip, ...] = ()
+    devices: tuple[Badge, ...] = ()
     fast: bool = False
 
 
@@ -35,22 +35,22 @@ def machine_in_brief(machine: Machine) -> str:
     return ", ".join([*gpus, f"{counted(machine.cpu.usable_cores, 'core')} of {machine.cpu.name}"])
 
 
-def gpu_boxes(machine: Machine, chip: Callable[[Gpu], Chip]) -> list[Box]:
+def gpu_boxes(machine: Machine, badge: Callable[[Gpu], Badge]) -> list[Box]:
     if len(machine.gpus) < 2:
-        return [Box(gpu.name, devices=(chip(gpu),)) for gpu in machine.gpus]
-    return [_nested(machine, machine.gpus, chip)]
+        return [Box(gpu.name, devices=(badge(gpu),)) for gpu in machine.gpus]
+    return [_nested(machine, machine.gpus, badge)]
 
 
-def _nested(machine: Machine, gpus: Sequence[Gpu], chip: Callable[[Gpu], Chip]) -> Box:
+def _nested(machine: Machine, gpus: Sequence[Gpu], badge: Callable[[Gpu], Badge]) -> Box:
     """The group's weakest link encloses the islands that better links join."""
     weakest = machine.weakest_link(gpus) or "unknown"
     islands = _islands(machine, gpus, weakest)
     if len(islands) == 1:  # a ring or mesh, which has no nesting to show
-        return Box(f"Mixed links, the weakest {LINK_NAMES[weakest]}", devices=tuple(map(chip, gpus)))
+        return Box(f"Mixed links, the weakest {LINK_NAMES[weakest]}", devices=tuple(map(badge, gpus)))
     return Box(
         "Unknown links" if weakest == "unknown" else LINK_NAMES[weakest],
-        tuple(_nested(machine, island, chip) for island in islands if len(island) > 1),
-        tuple(chip(island[0]) for island in islands if len(island) == 1),
+        tuple(_nested(machine, island, badge) for island in islands if len(island) > 1),
+        tuple(badge(island[0]) for island in islands if len(island) == 1),
         fast=weakest in ("nvswitch", "nvlink"),
     )
 
@@ -76,7 +76,7 @@ def placed_on(machine: Machine, binding: Binding | None, placement: Placement | 
             roles |= dict.fromkeys(device.cores if device.name == "cpu" else (device.name,), role)
         if draft := binding.draft:
             roles |= dict.fromkeys(draft.cores if draft.name == "cpu" else (draft.name,), ("draft", "draft"))
-    boxes = gpu_boxes(machine, lambda gpu: Chip(gpu_label(gpu), *roles.get(gpu.device, ("free", "skipped"))))
+    boxes = gpu_boxes(machine, lambda gpu: Badge(gpu_label(gpu), *roles.get(gpu.device, ("free", "skipped"))))
     uses_cores = any(isinstance(key, int) for key in roles)
     return boxes + (_core_boxes(machine, roles) if uses_cores or not boxes else [])
 
@@ -87,13 +87,13 @@ def _core_boxes(machine: Machine, roles: Mapping[str | int, tuple[str, str]]) ->
     def role(core: int) -> tuple[str, str]:
         return roles.get(core, ("free", "skipped"))
 
-    def chips(cores: Sequence[int]) -> tuple[Chip, ...]:
+    def badges(cores: Sequence[int]) -> tuple[Badge, ...]:
         if len(cpu.cores) <= _FEW_CORES:
-            return tuple(Chip(f"Core {core}", *role(core)) for core in sorted(cores))
+            return tuple(Badge(f"Core {core}", *role(core)) for core in sorted(cores))
         groups = groupby(sorted(cores, key=lambda core: (role(core)[0] == "free", role(core))), role)
-        return tuple(Chip(f"Cores {runs(group)}", *each) for each, group in groups)
+        return tuple(Badge(f"Cores {runs(group)}", *each) for each, group in groups)
 
     if len(cpu.numa_nodes) < 2:
-        return [Box(cpu.name, devices=chips(cpu.cores))]
-    nodes = (Box(f"NUMA node {number}", devices=chips(node)) for number, node in enumerate(cpu.numa_nodes))
+        return [Box(cpu.name, devices=badges(cpu.cores))]
+    nodes = (Box(f"NUMA node {number}", devices=badges(node)) for number, node in enumerate(cpu.numa_nodes))
     return [Box(cpu.name, tuple(nodes))]

@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Status = Literal["pass", "fail", "skip", "info"]
+StageStatus = Literal["pass", "fail", "skip", "info"]
 
 
-class Finding(NamedTuple):
+class StageResult(NamedTuple):
     name: str
-    status: Status
+    status: StageStatus
     detail: str
 
 
-def judge(name: str, passed: bool, detail: str) -> Finding:
-    return Finding(name, "pass" if passed else "fail", detail)
+def judge(name: str, passed: bool, detail: str) -> StageResult:
+    return StageResult(name, "pass" if passed else "fail", detail)
 
 
 @dataclass(frozen=True)
-class Result:
+class SelftestResult:
     stage: str
     name: str
-    status: Status
+    status: StageStatus
     """`info` is a measurement, including a speed target that was missed."""
     detail: str
     seconds: float = 0.0
@@ -35,6 +35,6 @@ class Result:
         return f"{self.status.upper():4}  {self.stage:7}  {self.name}: {self.detail}"
 
 
-def summary(results: Sequence[Result]) -> str:
+def summary(results: Sequence[SelftestResult]) -> str:
     counts = Counter(result.status for result in results)
     return f"{counts['pass']} passed, {counts['fail']} failed, {counts['skip']} skipped."

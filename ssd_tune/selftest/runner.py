@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.validation import check_choice
-from ssd_tune.selftest.result import Result
+from ssd_tune.selftest.result import SelftestResult
 from ssd_tune.selftest.stages import STAGES, TIMED_STAGES
 
 if TYPE_CHECKING:
@@ -25,9 +25,9 @@ def run_selftest(
     device: str = "cuda:0",
     *,
     stages: Sequence[str] = (),
-    on_result: Callable[[Result], None] = lambda _: None,
+    on_result: Callable[[SelftestResult], None] = lambda _: None,
     time_limit: float = TIME_LIMIT,
-) -> list[Result]:
+) -> list[SelftestResult]:
     """No `stages` means all. A missing device raises InputError; a failed check never raises."""
     from ssd_tune.selftest.scope import scope_for  # imports torch
 
@@ -37,7 +37,7 @@ def run_selftest(
     _require_device(scope)
     deadline, results = time.monotonic() + time_limit, []
 
-    def run(stage: str) -> list[Result]:
+    def run(stage: str) -> list[SelftestResult]:
         return _run_stage(stage, scope.device, min(_STAGE_LIMIT, deadline - time.monotonic()))
 
     # Most of an untimed stage is compiling, so those run side by side. A timed stage has the device alone.
@@ -67,7 +67,7 @@ def _require_device(scope: "Scope") -> None:
         )
 
 
-def _run_stage(stage: str, device: str, seconds: float) -> list[Result]:
+def _run_stage(stage: str, device: str, seconds: float) -> list[SelftestResult]:
     command = [sys.executable, "-P", "-m", "ssd_tune.selftest.worker", stage, device]
     start, failure = time.monotonic(), None
     try:
@@ -83,7 +83,7 @@ def _run_stage(stage: str, device: str, seconds: float) -> list[Result]:
         failure = (
             f"out of time after {max(seconds, 0):.0f} s. Compiled kernels are kept: try stages={stage} alone."
         )
-    results = [Result(stage, *json.loads(line)) for line in output.split(b"\n")[:-1]]
+    results = [SelftestResult(stage, *json.loads(line)) for line in output.split(b"\n")[:-1]]
     if failure:
-        results.append(Result(stage, "runs to its end", "fail", failure, time.monotonic() - start))
+        results.append(SelftestResult(stage, "runs to its end", "fail", failure, time.monotonic() - start))
     return results

@@ -10,12 +10,12 @@ from starlette.responses import JSONResponse, Response
 
 from ssd_runtime.async_engine import AsyncEngine
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
-from ssd_tune.serve.answer import Answer
 from ssd_tune.serve.bodies import Body, ChatBody, CompletionBody
 from ssd_tune.serve.errors import ApiError
 from ssd_tune.serve.limits import Limits
-from ssd_tune.serve.metrics import Metrics
+from ssd_tune.serve.metrics import ServerMetrics
 from ssd_tune.serve.replies import ChatReply, CompletionReply, Json, Reply, ServedModel
+from ssd_tune.serve.response import GenerationResponse
 
 _Body = TypeVar("_Body", bound=Body)
 _SAMPLE_CHARACTERS = 16  # for each token of the context: several times what a token of prose holds
@@ -23,7 +23,7 @@ _SAMPLE_CHARACTERS = 16  # for each token of the context: several times what a t
 
 class Api:
     def __init__(
-        self, engine: AsyncEngine, served_name: str | None, limits: Limits, metrics: Metrics
+        self, engine: AsyncEngine, served_name: str | None, limits: Limits, metrics: ServerMetrics
     ) -> None:
         self._engine, self._served_name, self._limits, self._metrics = engine, served_name, limits, metrics
         self._created = int(time.time())
@@ -65,7 +65,7 @@ class Api:
     async def _answer(self, body: Body, prompts: Sequence[list[int]], reply: Reply) -> Response:
         each_choice = [prompt for prompt in prompts for _ in range(body.n)]
         generation = await self._engine.submit(each_choice, body.sampling() * len(prompts))
-        return Answer(generation, body, reply, self._metrics)
+        return GenerationResponse(generation, body, reply, self._metrics)
 
     async def _read(self, request: Request, kind: type[_Body]) -> _Body:
         limit = self._limits.max_body_bytes

@@ -8,24 +8,24 @@ from starlette.responses import JSONResponse, Response
 
 from ssd_runtime.async_engine import AsyncEngine
 from ssd_runtime.errors import EngineError, InputError
+from ssd_tune.serve.admission import AdmissionMiddleware, DrainState
 from ssd_tune.serve.api import Api
 from ssd_tune.serve.errors import ApiError
-from ssd_tune.serve.gate import Gate, Traffic
 from ssd_tune.serve.limits import Limits
-from ssd_tune.serve.metrics import Metrics
+from ssd_tune.serve.metrics import ServerMetrics
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
     return ApiError.of(error).response
 
 
-def _condition(engine: AsyncEngine, traffic: Traffic) -> dict[str, object]:
+def _condition(engine: AsyncEngine, drain: DrainState) -> dict[str, object]:
     if not engine.loaded:
         return {"status": "loading"}
     status = engine.status()
     word = "degraded" if status.draft == "restarting" else "ok"
     return {
-        "status": "failed" if status.failure else "draining" if traffic.draining else word,
+        "status": "failed" if status.failure else "draining" if drain.draining else word,
         "failure": status.failure,
         "draft": status.draft,
         "draft_restarts": status.draft_restarts,
@@ -34,12 +34,12 @@ def _condition(engine: AsyncEngine, traffic: Traffic) -> dict[str, object]:
 
 
 def create_app(
-    engine: AsyncEngine, traffic: Traffic, limits: Limits, served_name: str | None, api_key: str | None
+    engine: AsyncEngine, drain: DrainState, limits: Limits, served_name: str | None, api_key: str | None
 ) -> FastAPI:
-    metrics = Metrics(engine)
+    metrics = ServerMetrics(engine)
     api = Api(engine, served_name, limits, metrics)
     app = FastAPI(openapi_url=None)
-    app.add_middleware(Gate, api_key=api_key, traffic=traffic, metrics=metrics)
+    app.add_middleware(AdmissionMiddleware, api_key=api_key, drain=drain, metrics=metrics)
     for kind in (ApiError, InputError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
 
@@ -51,12 +51,12 @@ def create_app(
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         """Fails only when a restart would help."""
-        condition = _condition(engine, traffic)
+        condition = _condition(engine, drain)
         return JSONResponse(condition, 503 if condition["status"] == "failed" else 200)
 
     @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> Response:
-        condition = _condition(engine, traffic)
+        condition = _condition(engine, drain)
         return JSONResponse(condition, 200 if condition["status"] in ("ok", "degraded") else 503)
 
     @app.get("/metrics")

@@ -156,7 +156,7 @@ class CompletionBody(Body):
         return [given] if isinstance(given, str) or not given or isinstance(given[0], int) else list(given)
 
 
-class Message(_Object):
+class ChatMessage(_Object):
     harmless = {
         "annotations": ([],),
         "tool_calls": ([],),
@@ -202,7 +202,7 @@ class ChatBody(Body):
         "tools": ([],),
     }
 
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _Alternatives = 0

@@ -68,7 +68,7 @@ class _EngineCollector(Collector):
             yield GaugeMetricFamily(f"ssd_{name}", meaning, value)
 
 
-class Metrics:
+class ServerMetrics:
     def __init__(self, engine: AsyncEngine) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineCollector(engine))

@@ -11,8 +11,8 @@ from types import FrameType
 import uvicorn
 
 from ssd_runtime.async_engine import AsyncEngine
+from ssd_tune.serve.admission import DrainState
 from ssd_tune.serve.app import create_app
-from ssd_tune.serve.gate import Traffic
 from ssd_tune.serve.limits import Limits
 
 logger = logging.getLogger(__name__)
@@ -26,10 +26,10 @@ class Server(uvicorn.Server):
     def __init__(
         self, engine: AsyncEngine, limits: Limits, served_name: str | None = None, api_key: str | None = None
     ) -> None:
-        self._engine, self._traffic, self._drain_timeout = engine, Traffic(), limits.drain_timeout
+        self._engine, self._drain, self._drain_timeout = engine, DrainState(), limits.drain_timeout
         self._deadline = 0.0
         config = uvicorn.Config(
-            create_app(engine, self._traffic, limits, served_name, api_key),
+            create_app(engine, self._drain, limits, served_name, api_key),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -45,8 +45,8 @@ class Server(uvicorn.Server):
             signal.signal(sig, signal.SIG_DFL)
             signal.raise_signal(sig)
             raise SystemExit(128 + sig)  # a container's first process outlives the default action
-        self._deadline = 0.0 if self._traffic.draining else time.monotonic() + self._drain_timeout
-        self._traffic.draining = True
+        self._deadline = 0.0 if self._drain.draining else time.monotonic() + self._drain_timeout
+        self._drain.draining = True
 
     async def serve_until_drained(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
         """Raises what loading raised."""
@@ -58,14 +58,14 @@ class Server(uvicorn.Server):
         try:
             async with self._engine:
                 on_ready()
-                while not self._traffic.draining:
+                while not self._drain.draining:
                     await asyncio.sleep(_POLL_SECONDS)
                 logger.info(
-                    "Draining; requests in flight: %d. Signal again to stop now.", self._traffic.in_flight
+                    "Draining; requests in flight: %d. Signal again to stop now.", self._drain.in_flight
                 )
-                while self._traffic.in_flight and time.monotonic() < self._deadline:
+                while self._drain.in_flight and time.monotonic() < self._deadline:
                     await asyncio.sleep(_POLL_SECONDS)
-                if self._traffic.in_flight:
-                    logger.warning("Stopping; requests unfinished: %d.", self._traffic.in_flight)
+                if self._drain.in_flight:
+                    logger.warning("Stopping; requests unfinished: %d.", self._drain.in_flight)
         finally:
             self.should_exit = True

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from ssd_kernels.profiling import ShapeBench
 from ssd_kernels.tiles import Tile
 from ssd_tune.tiles.space import Choices
-from ssd_tune.tiles.study import Ranking, run_study, usable
+from ssd_tune.tiles.study import TileRanking, run_study, usable
 
 _FEWEST_SAMPLES = 40  # a study with time for fewer could not finish a final
 
 
 @dataclass(frozen=True)
-class Finding:
+class TileChoice:
     tile: Tile
     runner_up: Tile
     default_seconds: float
@@ -22,7 +22,9 @@ class Finding:
 
 
 class ShapeTuner:
-    def __init__(self, bench: ShapeBench, choices: Choices, known: Mapping[int, Finding], seed: int) -> None:
+    def __init__(
+        self, bench: ShapeBench, choices: Choices, known: Mapping[int, TileChoice], seed: int
+    ) -> None:
         self._bench, self._choices, self._seed = bench, choices, seed
         backend = bench.backend
         self._order_names = backend.order_parameters(bench.shape) if backend.numerics.deterministic else ()
@@ -47,7 +49,9 @@ class ShapeTuner:
             ranking = run_study(self._bench, rows, choices, baseline, seconds, self._seed)
             self.findings[rows] = self._conclude(rows, ranking, baseline, [n for n in missing if n != rows])
 
-    def _conclude(self, rows: int, ranking: Ranking, baseline: Tile, other_counts: Sequence[int]) -> Finding:
+    def _conclude(
+        self, rows: int, ranking: TileRanking, baseline: Tile, other_counts: Sequence[int]
+    ) -> TileChoice:
         best = next(
             each
             for each in ranking.finalists
@@ -62,7 +66,7 @@ class ShapeTuner:
         )
         is_default = baseline == self._default(rows, {})
         default_seconds = ranking.baseline_seconds if is_default else self._bench.seconds(rows)
-        return Finding(best.tile, runner_up.tile, default_seconds, best.seconds, ranking.trials)
+        return TileChoice(best.tile, runner_up.tile, default_seconds, best.seconds, ranking.trials)
 
     def _order_pays(self, order: Tile, ratio: float, other_counts: Sequence[int]) -> bool:
         """A new order binds every row count, so it must run at all of them and gain on the whole."""

@@ -28,7 +28,7 @@ _INFEASIBLE = 100.0  # a time ratio, as TPE learns nothing from a failed trial
 
 
 @dataclass(frozen=True)
-class Finalist:
+class TileFinalist:
     tile: Tile
     seconds: float
     wins: bool
@@ -36,8 +36,8 @@ class Finalist:
 
 
 @dataclass(frozen=True)
-class Ranking:
-    finalists: tuple[Finalist, ...]
+class TileRanking:
+    finalists: tuple[TileFinalist, ...]
     """The winners, fastest first, then the baseline, then the others."""
     baseline_seconds: float
     trials: int
@@ -60,22 +60,22 @@ def usable(bench: ShapeBench, rows: int, tile: Tile) -> bool:
 
 def run_study(
     bench: ShapeBench, rows: int, choices: Choices, baseline: Tile, seconds: float, seed: int
-) -> Ranking:
+) -> TileRanking:
     start, baseline_timer = time.monotonic(), bench.timer(rows, baseline)
     ratios = _search(bench, rows, choices, baseline, baseline_timer, start + _SEARCH_SHARE * seconds, seed)
     tiles = [dict(key) for key in sorted(ratios, key=ratios.__getitem__)[:_FINALISTS]]
     timers = [baseline_timer, *(bench.timer(rows, tile) for tile in tiles)]
     base, *others = _alternate(timers, _FEWEST_FINAL_ROUNDS if tiles else _TRIAL_ROUNDS, start + seconds)
     baseline_seconds = statistics.median(base)
-    finalists = [Finalist(baseline, baseline_seconds, wins=False)]
+    finalists = [TileFinalist(baseline, baseline_seconds, wins=False)]
     for tile, times in zip(tiles, others, strict=True):
         paired = _paired(times, base)
         _, median, upper_quartile = statistics.quantiles(paired, n=4)
         finalists.append(
-            Finalist(tile, baseline_seconds * median, median < 1 - _LEAST_GAIN and upper_quartile < 1)
+            TileFinalist(tile, baseline_seconds * median, median < 1 - _LEAST_GAIN and upper_quartile < 1)
         )
     finalists.sort(key=lambda each: (not each.wins, each.tile != baseline, each.seconds))
-    return Ranking(tuple(finalists), baseline_seconds, len(ratios))
+    return TileRanking(tuple(finalists), baseline_seconds, len(ratios))
 
 
 def _search(

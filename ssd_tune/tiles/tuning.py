@@ -13,7 +13,7 @@ from ssd_kernels.profiling import open_bench
 from ssd_kernels.tiles import TILE_SCHEMA, Shape, Tile, TileTable
 from ssd_runtime.models.config import ModelShapes
 from ssd_tune.cache import PassCache
-from ssd_tune.tiles.shape_tuning import Finding, ShapeTuner
+from ssd_tune.tiles.shape_tuning import ShapeTuner, TileChoice
 from ssd_tune.tiles.space import load_space
 
 _PASS = "tiles"
@@ -125,12 +125,12 @@ def _versions() -> list[str]:
     ]
 
 
-def _recall(cache: PassCache | None, key: object, seconds: float) -> tuple[dict[int, Finding], float]:
+def _recall(cache: PassCache | None, key: object, seconds: float) -> tuple[dict[int, TileChoice], float]:
     """A shape's findings, and the budget of the pass that made them."""
     entry = cache.get(_PASS, key) if cache else None
     if entry is None or seconds > _WORTH_REPEATING * entry["budget"]:
         return {}, seconds
-    return {int(rows): Finding(**fields) for rows, fields in entry["findings"].items()}, entry["budget"]
+    return {int(rows): TileChoice(**fields) for rows, fields in entry["findings"].items()}, entry["budget"]
 
 
 def _tiles(

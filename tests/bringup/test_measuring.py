@@ -12,11 +12,11 @@ from ssd_runtime.workers.process import WorkerProcess
 from ssd_tune.bringup import inspection
 from ssd_tune.bringup.facts import DeviceFigures
 from ssd_tune.bringup.measure import devices, link_worker, links
-from ssd_tune.bringup.measure.protocol import LinkJob, Pace
+from ssd_tune.bringup.measure.protocol import Durations, LinkJob
 from support import nvml
 from support.bringup import HealthNvml, install_machine
 
-BRISK = Pace(timing=0.01, link_timing=0.01, cpu_load=0.05, gpu_load=0.05)
+BRISK = Durations(timing=0.01, link_timing=0.01, cpu_load=0.05, gpu_load=0.05)
 
 
 def ignore(text):
@@ -88,10 +88,10 @@ def test_a_worker_that_hangs_or_dies_is_a_finding(monkeypatch, started, blow, me
 
     for module in (devices, links):
         monkeypatch.setattr(module, "WorkerProcess", start_and_strike)
-    machine, impatient = stand_in(monkeypatch, 1), Pace(patience=0.2)
+    machine, impatient = stand_in(monkeypatch, 1), Durations(timeout=0.2)
     (gpu,) = devices.measure_gpus(machine, False, impatient, ignore)
     assert message in gpu.error
-    monkeypatch.setattr(links, "_time_socket", lambda worker, pace: {})
+    monkeypatch.setattr(links, "_time_socket", lambda worker, durations: {})
     _, host = links.measure_links(machine, [DeviceFigures("GPU 0", "", 0)], impatient, ignore)
     assert "GPU 0" in host.error
 

@@ -8,7 +8,7 @@ import pytest
 from ssd_runtime.errors import EngineError
 from ssd_runtime.workers.link import LinkError
 from ssd_tune.bringup import inspection
-from ssd_tune.bringup.measure.protocol import Pace
+from ssd_tune.bringup.measure.protocol import Durations
 from support import nvml
 from support.bringup import HealthNvml, findings_of, inspect, problems
 
@@ -168,7 +168,7 @@ def test_a_driver_that_is_missing_or_broken(monkeypatch, error, gpus, status):
 def test_a_driver_that_hangs(monkeypatch, node):
     released = threading.Event()
     node.nvmlInit = lambda: released.wait() and nvml.refuse()
-    monkeypatch.setattr(inspection, "PACE", Pace(patience=0.2))
+    monkeypatch.setattr(inspection, "DURATIONS", Durations(timeout=0.2))
     try:
         record = inspect(monkeypatch, node)
     finally:

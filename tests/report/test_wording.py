@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from ssd_tune.report import wording
+from ssd_tune import wording
 
 
 @pytest.mark.parametrize(

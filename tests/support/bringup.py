@@ -187,7 +187,7 @@ def install_machine(monkeypatch, node, **options):
 def inspect(monkeypatch, node, *, visible=None, host=None, **request):
     """The whole bring-up of a stand-in machine."""
     install_scripted(monkeypatch, node, visible=visible, host=host)
-    return inspection.bring_up(inspection.Request("ssd-tune bringup", **request), lambda text: None)
+    return inspection.bring_up(inspection.BringupRequest("ssd-tune bringup", **request), lambda text: None)
 
 
 def install_scripted(monkeypatch, node, *, visible=None, host=None):
@@ -201,8 +201,10 @@ def install_scripted(monkeypatch, node, *, visible=None, host=None):
         node.conditions[handle].sampled.set()
         return reading
 
-    def measure_with_labels(machine, measured, pace, announce):
-        return links.measure_links(machine, measured, pace, lambda text: setattr(node, "announced", text))
+    def measure_with_labels(machine, measured, durations, announce):
+        return links.measure_links(
+            machine, measured, durations, lambda text: setattr(node, "announced", text)
+        )
 
     monkeypatch.setattr(inspection, "probe_cpu", probe.probe_cpu)
     monkeypatch.setattr(presets, "load_group", _load_preset_once)
@@ -211,7 +213,9 @@ def install_scripted(monkeypatch, node, *, visible=None, host=None):
     monkeypatch.setattr(sensors, "_thermal_events", lambda cores: 0)
     monkeypatch.setattr(devices, "SAMPLE_SECONDS", 0.002)
     monkeypatch.setattr(inspection, "measure_links", measure_with_labels)
-    monkeypatch.setattr(links, "_time_socket", lambda worker, pace: {"latency": 11e-6, "bandwidth": 2.1e9})
+    monkeypatch.setattr(
+        links, "_time_socket", lambda worker, durations: {"latency": 11e-6, "bandwidth": 2.1e9}
+    )
     for module in (devices, links):
         monkeypatch.setattr(module, "WorkerProcess", lambda *a, **k: ScriptedWorker(node, *a, **k))
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import get_args
 
 from ssd_tune.bringup.checks.case import Case
-from ssd_tune.bringup.record import Check, Status
+from ssd_tune.bringup.record import CheckStatus, HealthCheck
 
 CHECKS = {
     "driver": "NVIDIA driver",
@@ -34,10 +34,10 @@ CHECKS = {
 }
 
 
-def run_checks(case: Case) -> tuple[Check, ...]:
+def run_checks(case: Case) -> tuple[HealthCheck, ...]:
     checks = []
     for name, title in CHECKS.items():
         if findings := tuple(import_module(f"{__name__}.{name}").findings(case)):
-            status = min((finding.status for finding in findings), key=get_args(Status).index)
-            checks.append(Check(name, title, status, findings))
+            status = min((finding.status for finding in findings), key=get_args(CheckStatus).index)
+            checks.append(HealthCheck(name, title, status, findings))
     return tuple(checks)

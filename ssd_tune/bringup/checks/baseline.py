@@ -8,7 +8,7 @@ from ssd_tune.bringup.checks.case import MACHINE, Case, Floor
 from ssd_tune.bringup.checks.comparison import compare_device, compare_link
 from ssd_tune.bringup.facts import Facts, gpu_label
 from ssd_tune.bringup.record import BringupRecord, Finding
-from ssd_tune.report.wording import known, memory, moment
+from ssd_tune.wording import known, memory, moment
 
 FLOOR = Floor(warn=0.85, fail=0.65)
 REFERENCE = "the baseline"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ssd_tune.bringup.facts import Facts
-from ssd_tune.bringup.record import BringupRecord, Level, Status
+from ssd_tune.bringup.record import BringupRecord, CheckStatus, Level
 
 MACHINE = "Machine"
 
@@ -23,7 +23,7 @@ class Floor:
     warn: float
     fail: float
 
-    def grade(self, share: float, disturbed: bool) -> Status:
+    def grade(self, share: float, disturbed: bool) -> CheckStatus:
         """A device that something else was using is slow for a known reason, so it only warns."""
         if share < self.fail and not disturbed:
             return "fail"

@@ -7,7 +7,7 @@ from ssd_tune.bringup.checks.case import Floor
 from ssd_tune.bringup.checks.links import remedy_for
 from ssd_tune.bringup.facts import DeviceFigures, LinkFigures
 from ssd_tune.bringup.record import Finding
-from ssd_tune.report.wording import percent
+from ssd_tune.wording import percent
 
 LINK_FLOOR = Floor(warn=0.7, fail=0.5)
 DEVICE_REMEDY = (

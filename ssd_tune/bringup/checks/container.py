@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ssd_runtime.hardware.machine import GIB, counted
 from ssd_tune.bringup.checks.case import MACHINE, Case
-from ssd_tune.bringup.record import Finding, Status
-from ssd_tune.report.wording import memory
+from ssd_tune.bringup.record import CheckStatus, Finding
+from ssd_tune.wording import memory
 
 
 def findings(case: Case) -> Iterator[Finding]:
@@ -20,6 +20,6 @@ def findings(case: Case) -> Iterator[Finding]:
         "Give the container more cores. Processes that share one keep each other, and their GPUs, waiting.",
     )
     if len(machine.gpus) > 1:
-        status: Status = "skipped" if shared is None else "pass" if shared >= GIB else "warn"
+        status: CheckStatus = "skipped" if shared is None else "pass" if shared >= GIB else "warn"
         remedy = "NCCL needs shared memory: start the container with `--shm-size=8g` or `--ipc=host`."
         yield Finding(MACHINE, status, f"/dev/shm: {memory(shared)}", "at least 1 GiB", remedy)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ssd_runtime.hardware.machine import counted
 from ssd_tune.bringup.checks.case import MACHINE, Case
-from ssd_tune.bringup.record import Finding, Status
-from ssd_tune.report.wording import known
+from ssd_tune.bringup.record import CheckStatus, Finding
+from ssd_tune.wording import known
 
 THRESHOLD = "NVML answers"
 REMEDY = (
@@ -16,7 +16,7 @@ REMEDY = (
 
 def findings(case: Case) -> Iterator[Finding]:
     driver = case.facts.driver
-    status: Status
+    status: CheckStatus
     if driver.state == "ready":
         status, value = "pass", f"{known(case.facts.machine.driver)}, for CUDA up to {known(driver.cuda)}"
     elif driver.state == "absent" and driver.on_bus:

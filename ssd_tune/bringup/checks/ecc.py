@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ssd_tune.bringup.checks.case import Case
 from ssd_tune.bringup.facts import GpuHealth, gpu_label
-from ssd_tune.bringup.record import Finding, Status
-from ssd_tune.report.wording import UNKNOWN, known
+from ssd_tune.bringup.record import CheckStatus, Finding
+from ssd_tune.wording import UNKNOWN, known
 
 MOST_CORRECTED = 100
 THRESHOLD = f"none uncorrected; warn above {MOST_CORRECTED} corrected"
@@ -17,7 +17,7 @@ def findings(case: Case) -> Iterator[Finding]:
         yield Finding(gpu_label(gpu), *_judge(health), THRESHOLD, REMEDY)
 
 
-def _judge(health: GpuHealth) -> tuple[Status, str]:
+def _judge(health: GpuHealth) -> tuple[CheckStatus, str]:
     if health.ecc_enabled is False:
         return "skipped", "ECC is off, so errors are not counted"
     if health.ecc_uncorrected is None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ssd_runtime.hardware.machine import counted
 from ssd_tune.bringup.checks.case import MACHINE, Case
-from ssd_tune.bringup.record import Finding, Status
+from ssd_tune.bringup.record import CheckStatus, Finding
 
 REMEDY = (
     "Compare `nvidia-smi -L` with `lspci -d 10de:`, and check CUDA_VISIBLE_DEVICES and the container's GPUs. "
@@ -21,7 +21,7 @@ def findings(case: Case) -> Iterator[Finding]:
     if facts.driver.boards > len(gpus):
         value += f", of {facts.driver.boards} that the driver counts"
     if expected is not None:
-        status: Status = "fail" if len(gpus) < expected else "warn" if len(gpus) > expected else "pass"
+        status: CheckStatus = "fail" if len(gpus) < expected else "warn" if len(gpus) > expected else "pass"
         yield Finding(MACHINE, status, value, f"{expected}, from expect.gpus", REMEDY)
     elif facts.driver.boards:
         yield Finding(MACHINE, "pass" if gpus else "warn", value, "at least 1; expect.gpus sets it", REMEDY)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from ssd_tune.bringup.checks.case import Case
-from ssd_tune.bringup.facts import Trial
-from ssd_tune.bringup.record import Finding, Status
+from ssd_tune.bringup.facts import CorrectnessResult
+from ssd_tune.bringup.record import CheckStatus, Finding
 
 THRESHOLD = "each within its tolerance"
 REMEDY = (
@@ -19,7 +19,7 @@ def findings(case: Case) -> Iterator[Finding]:
             yield Finding(device.label, *tally(device.kernels), THRESHOLD, REMEDY)
 
 
-def tally(trials: Sequence[Trial]) -> tuple[Status, str]:
+def tally(trials: Sequence[CorrectnessResult]) -> tuple[CheckStatus, str]:
     if not trials:
         return "skipped", "not run"
     if failed := [f"{trial.name} ({trial.detail})" for trial in trials if not trial.passed]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ssd_tune.bringup.checks.case import Case
 from ssd_tune.bringup.facts import LINK_NAMES, LinkFigures, LinkKind
-from ssd_tune.bringup.record import Finding, Status
-from ssd_tune.report.wording import bandwidth, duration
+from ssd_tune.bringup.record import CheckStatus, Finding
+from ssd_tune.wording import bandwidth, duration
 
 GPU_REMEDY = (
     "Run again with NCCL_DEBUG=INFO. Check `nvidia-smi topo -p2p r`, nvidia-fabricmanager, "
@@ -32,7 +32,7 @@ def remedy_for(link: LinkFigures) -> str:
     return GPU_REMEDY if link.gpus else CPU_REMEDY
 
 
-def _judge(link: LinkFigures, least: float, most: float) -> tuple[Status, str]:
+def _judge(link: LinkFigures, least: float, most: float) -> tuple[CheckStatus, str]:
     if link.error:
         return "fail", link.error
     if link.latency is None or link.bandwidth is None:

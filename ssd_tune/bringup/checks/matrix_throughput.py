@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ssd_tune.bringup.checks.case import Case, Floor
 from ssd_tune.bringup.checks.specification import against_specification
 from ssd_tune.bringup.record import Finding
-from ssd_tune.report.wording import multiply_rate
+from ssd_tune.wording import multiply_rate
 
 FLOOR = Floor(warn=0.45, fail=0.25)  # specifications assume a clock that the power cap does not allow
 REMEDY = "Look for other processes, a low power limit or throttling. If there is none, have the GPU tested."

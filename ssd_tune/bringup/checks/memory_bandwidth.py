@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ssd_tune.bringup.checks.case import Case, Floor
 from ssd_tune.bringup.checks.specification import against_specification
 from ssd_tune.bringup.record import Finding
-from ssd_tune.report.wording import bandwidth
+from ssd_tune.wording import bandwidth
 
 FLOOR = Floor(warn=0.7, fail=0.5)
 REMEDY = "Look for other processes, a low memory clock or throttling. If there is none, have the GPU tested."

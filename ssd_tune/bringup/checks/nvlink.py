@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from ssd_runtime.hardware.machine import Gpu
 from ssd_tune.bringup.checks.case import Case
 from ssd_tune.bringup.facts import GpuHealth, gpu_label
-from ssd_tune.bringup.record import Finding, Status
-from ssd_tune.report.wording import runs
+from ssd_tune.bringup.record import CheckStatus, Finding
+from ssd_tune.wording import runs
 
 THRESHOLD = "all up; fail with fewer than a sibling"
 REMEDY = (
@@ -27,7 +27,7 @@ def findings(case: Case) -> Iterator[Finding]:
         yield Finding(gpu_label(gpu), *_judge(gpu, health, alike), THRESHOLD, REMEDY)
 
 
-def _judge(gpu: Gpu, health: GpuHealth, alike: list[int]) -> tuple[Status, str]:
+def _judge(gpu: Gpu, health: GpuHealth, alike: list[int]) -> tuple[CheckStatus, str]:
     up, down = health.nvlinks_up, health.nvlinks_down
     if gpu.mig:
         return "skipped", "not used under MIG"

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from ssd_tune.bringup.checks.case import Case
 from ssd_tune.bringup.facts import BUSY_CPU, gpu_label, is_in_use
-from ssd_tune.bringup.record import Finding, Status
-from ssd_tune.report.wording import UNKNOWN, memory, percent
+from ssd_tune.bringup.record import CheckStatus, Finding
+from ssd_tune.wording import UNKNOWN, memory, percent
 
 REMEDY = "Stop the other work and run again: until then, this device's figures may be too low."
 
 
 def findings(case: Case) -> Iterator[Finding]:
     busy = case.facts.cpu_busy
-    status: Status = "skipped" if busy is None else "warn" if busy > BUSY_CPU else "pass"
+    status: CheckStatus = "skipped" if busy is None else "warn" if busy > BUSY_CPU else "pass"
     value = UNKNOWN if busy is None else f"{percent(busy)} busy beforehand"
     yield Finding("CPU", status, value, f"at most {percent(BUSY_CPU)} busy", REMEDY)
     for gpu in case.facts.machine.gpus:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ssd_tune.bringup.checks.case import Case
 from ssd_tune.bringup.facts import UnderLoad
-from ssd_tune.bringup.record import Finding, Status
-from ssd_tune.report.wording import UNKNOWN
+from ssd_tune.bringup.record import CheckStatus, Finding
+from ssd_tune.wording import UNKNOWN
 
 THRESHOLD = "the most that the GPU and the system support"
 REMEDY = "Reseat the card and its riser, and check that the slot has all its lanes and no limit in the BIOS."
@@ -22,7 +22,7 @@ def describe(generation: float | None, width: float | None) -> str:
     return " ".join(filter(None, parts)) or UNKNOWN
 
 
-def _judge(load: UnderLoad) -> tuple[Status, str]:
+def _judge(load: UnderLoad) -> tuple[CheckStatus, str]:
     value = describe(load.pcie_generation, load.pcie_width)
     pairs = (load.pcie_generation, load.max_pcie_generation), (load.pcie_width, load.max_pcie_width)
     short = [now < most for now, most in pairs if now and most]

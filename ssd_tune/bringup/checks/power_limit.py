@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ssd_tune.bringup.checks.case import Case
 from ssd_tune.bringup.facts import gpu_label
-from ssd_tune.bringup.record import Finding, Status
-from ssd_tune.report.wording import UNKNOWN
+from ssd_tune.bringup.record import CheckStatus, Finding
+from ssd_tune.wording import UNKNOWN
 
 LEAST = 0.95
 THRESHOLD = f"at least {LEAST:.0%} of its default"
@@ -15,7 +15,7 @@ REMEDY = "Unless the lower limit is intended, restore it with `nvidia-smi -i N -
 def findings(case: Case) -> Iterator[Finding]:
     for gpu, health in case.facts.gpu_health:
         limit, default = health.power_limit_watts, health.default_power_limit_watts
-        status: Status
+        status: CheckStatus
         if limit is None or not default:
             status, value = "skipped", UNKNOWN
         else:

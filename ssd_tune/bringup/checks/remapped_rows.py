@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from ssd_tune.bringup.checks.case import Case
 from ssd_tune.bringup.facts import RemappedRows, gpu_label
-from ssd_tune.bringup.record import Finding, Status
-from ssd_tune.report.wording import UNKNOWN
+from ssd_tune.bringup.record import CheckStatus, Finding
+from ssd_tune.wording import UNKNOWN
 
 MANY = 8
 THRESHOLD = f"none pending or failed; warn from {MANY} uncorrectable"
@@ -20,7 +20,7 @@ def findings(case: Case) -> Iterator[Finding]:
         yield Finding(gpu_label(gpu), *_judge(health.remapped_rows), THRESHOLD, REMEDY)
 
 
-def _judge(rows: RemappedRows | None) -> tuple[Status, str]:
+def _judge(rows: RemappedRows | None) -> tuple[CheckStatus, str]:
     if rows is None:
         return "skipped", UNKNOWN
     value = f"{rows.uncorrectable} uncorrectable, {rows.correctable} correctable"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ssd_tune.bringup.checks.case import Case
 from ssd_tune.bringup.record import Finding
-from ssd_tune.report.wording import UNKNOWN, times
+from ssd_tune.wording import UNKNOWN, times
 
 ROWS, MOST = 4, 2.0
 THRESHOLD = f"{ROWS} rows cost at most {MOST:g}× one"

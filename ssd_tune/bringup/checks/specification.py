@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ssd_tune.bringup.checks.case import Floor
 from ssd_tune.bringup.facts import DeviceFigures
 from ssd_tune.bringup.record import Finding
-from ssd_tune.report.wording import percent
+from ssd_tune.wording import percent
 
 
 def against_specification(

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from ssd_tune.bringup.checks.case import Case
 from ssd_tune.bringup.facts import UnderLoad
 from ssd_tune.bringup.measure.sensors import HARDWARE_SLOWDOWNS, POWER_CAP, THERMAL_CAP
-from ssd_tune.bringup.record import Finding, Status
-from ssd_tune.report.wording import UNKNOWN, whole
+from ssd_tune.bringup.record import CheckStatus, Finding
+from ssd_tune.wording import UNKNOWN, whole
 
 LEAST_CLOCK, LEAST_MEMORY_CLOCK = 0.7, 0.9
 LEAST_CAPPED_CLOCK = 0.5
@@ -42,7 +42,7 @@ def _slow_memory(load: UnderLoad) -> bool:
     return _below(load.memory_clock_mhz, load.max_memory_clock_mhz, LEAST_MEMORY_CLOCK)
 
 
-def _grade(load: UnderLoad, least: float) -> Status:
+def _grade(load: UnderLoad, least: float) -> CheckStatus:
     reasons = load.throttle_reasons or ()
     if any(reason in HARDWARE_SLOWDOWNS for reason in reasons):
         return "fail"

@@ -15,7 +15,7 @@ from ssd_runtime.hardware.defaults import default_numerics
 from ssd_runtime.workers.link import Link
 from ssd_runtime.workers.messages import from_json, to_json
 from ssd_runtime.workers.process import worker_main
-from ssd_tune.bringup.facts import Trial
+from ssd_tune.bringup.facts import CorrectnessResult
 from ssd_tune.bringup.measure.protocol import DONE, FIGURES, LOAD_OFF, LOAD_ON, STAGE, DeviceJob
 
 LAYER = LinearShape(4096, 8192, "bf16")
@@ -59,7 +59,9 @@ def _measure(link: Link, job: DeviceJob) -> None:
         link.send_json(STAGE, "checking the kernels")
         report(
             kernels=[
-                Trial(check.name, check.ok, f"error {check.error:.1e}, tolerance {check.tolerance:.0e}")
+                CorrectnessResult(
+                    check.name, check.ok, f"error {check.error:.1e}, tolerance {check.tolerance:.0e}"
+                )
                 for check in check_ops(backend, ("bf16", "int8"))
             ]
         )
@@ -75,7 +77,11 @@ def _measure(link: Link, job: DeviceJob) -> None:
         torch.cuda.empty_cache()  # it runs in processes of its own
         results = run_selftest(device.name, on_result=lambda _: report())  # each one is a sign of life
         judged = [each for each in results if each.status in ("pass", "fail")]
-        report(selftest=[Trial(f"{each.stage}: {each.name}", each.passed, each.detail) for each in judged])
+        report(
+            selftest=[
+                CorrectnessResult(f"{each.stage}: {each.name}", each.passed, each.detail) for each in judged
+            ]
+        )
 
 
 def _row_seconds(backend: Backend, cold_bytes: int, seconds: float) -> dict[int, float]:

@@ -16,19 +16,30 @@ from ssd_runtime.workers.messages import from_json, to_json
 from ssd_runtime.workers.process import WorkerProcess
 from ssd_tune.bringup.facts import DeviceFigures, UnderLoad, gpu_label, is_in_use
 from ssd_tune.bringup.measure import deadline, sensors
-from ssd_tune.bringup.measure.protocol import DONE, FIGURES, JOB, LOAD_OFF, LOAD_ON, STAGE, DeviceJob, Pace
+from ssd_tune.bringup.measure.protocol import (
+    DONE,
+    FIGURES,
+    JOB,
+    LOAD_OFF,
+    LOAD_ON,
+    STAGE,
+    DeviceJob,
+    Durations,
+)
 from ssd_tune.plan.sheets import gpu_sheet
-from ssd_tune.report.wording import memory, printable
+from ssd_tune.wording import memory, printable
 
 WORKER = "ssd_tune.bringup.measure.device_worker"
 LEAST_GPU_MEMORY = 4 * GIB
 SAMPLE_SECONDS = 0.2
 
 Announce = Callable[[str], None]
-InterferenceMonitor = Callable[[sensors.Wait], UnderLoad]
+ReadSensors = Callable[[sensors.Wait], UnderLoad]
 
 
-def measure_cpu(machine: Machine, disturbed: bool, pace: Pace, announce: Announce) -> list[DeviceFigures]:
+def measure_cpu(
+    machine: Machine, disturbed: bool, durations: Durations, announce: Announce
+) -> list[DeviceFigures]:
     """All cores together first. One core, and each NUMA node, follow where they differ from that."""
     cpu = machine.cpu
     whole = bind(Placement(target_cores=cpu.fast_cores), machine).ranks[0]
@@ -41,20 +52,24 @@ def measure_cpu(machine: Machine, disturbed: bool, pace: Pace, announce: Announc
     measured = []
     for label, cores in sets.items():
         first = label == "CPU"
-        load = pace.cpu_load if first else pace.timing
-        job = DeviceJob(replace(whole, cores=cores), pace.timing, load, machine.memory.available // 3, first)
+        load = durations.cpu_load if first else durations.timing
+        job = DeviceJob(
+            replace(whole, cores=cores), durations.timing, load, machine.memory.available // 3, first
+        )
         kind = f"{counted(len(cores), 'core')} of {cpu.name}"
         start = DeviceFigures(label, kind, cores=len(cores), disturbed=disturbed)
         worker = WorkerProcess(WORKER, "worker", cores if whole.pin else ())
         try:
             watch = partial(sensors.watch_cores, cores) if first else None
-            measured.append(_follow(worker, job, start, watch, pace, announce))
+            measured.append(_follow(worker, job, start, watch, durations, announce))
         finally:
             worker.kill()
     return measured
 
 
-def measure_gpus(machine: Machine, selftest: bool, pace: Pace, announce: Announce) -> list[DeviceFigures]:
+def measure_gpus(
+    machine: Machine, selftest: bool, durations: Durations, announce: Announce
+) -> list[DeviceFigures]:
     measured, running = [], []
     with ExitStack() as workers:
         for gpu in machine.gpus:
@@ -66,9 +81,9 @@ def measure_gpus(machine: Machine, selftest: bool, pace: Pace, announce: Announc
             worker = WorkerProcess(WORKER, "worker", environment={"CUDA_VISIBLE_DEVICES": gpu.uuid})
             workers.callback(worker.kill)
             device = Device(replace(gpu, index=0).device)
-            job = DeviceJob(device, pace.timing, pace.gpu_load, room // 2, selftest=selftest)
+            job = DeviceJob(device, durations.timing, durations.gpu_load, room // 2, selftest=selftest)
             watch = partial(sensors.watch_gpu, gpu)
-            running.append(deadline.start(partial(_follow, worker, job, start, watch, pace, announce)))
+            running.append(deadline.start(partial(_follow, worker, job, start, watch, durations, announce)))
         measured += [each.result() for each in running]
     return sorted(measured, key=lambda figures: figures.gpu or 0)
 
@@ -91,8 +106,8 @@ def _follow(
     worker: WorkerProcess,
     job: DeviceJob,
     start: DeviceFigures,
-    watch: InterferenceMonitor | None,
-    pace: Pace,
+    watch: ReadSensors | None,
+    durations: Durations,
     announce: Announce,
 ) -> DeviceFigures:
     """Gathers figures until the worker ends, fails or falls silent."""
@@ -100,10 +115,10 @@ def _follow(
     sampling: Future[UnderLoad | None] | None = None
     load_ended = threading.Event()
     try:
-        worker.send(JOB, json.dumps(to_json(job)).encode(), timeout=pace.patience)
+        worker.send(JOB, json.dumps(to_json(job)).encode(), timeout=durations.timeout)
         while True:
             testing = job.selftest and figures["row_seconds"]
-            message = worker.receive(pace.selftest_patience if testing else pace.patience)
+            message = worker.receive(durations.selftest_timeout if testing else durations.timeout)
             if message.kind == DONE:
                 break
             if message.kind == STAGE:
@@ -119,5 +134,5 @@ def _follow(
         figures["error"] = printable(f"While {stage}: {error}", 600)
     finally:
         load_ended.set()
-    load = deadline.outcome(sampling, pace.patience, None) if sampling else None
+    load = deadline.outcome(sampling, durations.timeout, None) if sampling else None
     return replace(from_json(DeviceFigures, figures), load=load)

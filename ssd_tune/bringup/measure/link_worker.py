@@ -41,7 +41,7 @@ def serve(link: Link) -> None:
 
 def _time_group(job: LinkJob) -> dict[str, float]:
     device = _claim(job.device)
-    options = Options(rank_timeout=job.patience, load_timeout=job.patience)
+    options = Options(rank_timeout=job.timeout, load_timeout=job.timeout)
     group = Collectives(open_file_store(job.store), job.rank, job.size, device, LOOPBACK, options)
 
     def agree(seconds: float) -> float:

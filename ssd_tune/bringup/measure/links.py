@@ -18,21 +18,21 @@ from ssd_runtime.workers.messages import to_json
 from ssd_runtime.workers.process import WorkerProcess
 from ssd_tune.bringup.facts import DeviceFigures, LinkFigures, gpu_label, is_in_use
 from ssd_tune.bringup.measure.devices import Announce
-from ssd_tune.bringup.measure.protocol import ACKNOWLEDGE, JOB, LinkJob, Pace
-from ssd_tune.report.wording import printable
+from ssd_tune.bringup.measure.protocol import ACKNOWLEDGE, JOB, Durations, LinkJob
+from ssd_tune.wording import printable
 
 WORKER = "ssd_tune.bringup.measure.link_worker"
 _SMALL_BYTES, _LARGE_BYTES = 64, 4 * 2**20
 
 
 @dataclass(frozen=True)
-class _End:
+class _Endpoint:
     worker: WorkerProcess
     device: str
 
 
 def measure_links(
-    machine: Machine, devices: Sequence[DeviceFigures], pace: Pace, announce: Announce
+    machine: Machine, devices: Sequence[DeviceFigures], durations: Durations, announce: Announce
 ) -> list[LinkFigures]:
     """A failure can leave ranks waiting for each other for good, so the links after it are skipped."""
     working = {device.gpu for device in devices if not device.error and not device.skipped}
@@ -51,9 +51,9 @@ def measure_links(
                 members = [ends[index] for index in link.gpus or ends]
                 try:
                     if link.kind == "socket":
-                        link = replace(link, **_time_socket(members[0].worker, pace))
+                        link = replace(link, **_time_socket(members[0].worker, durations))
                     else:
-                        link = replace(link, **_time_ranks(members, folder / str(number), pace))
+                        link = replace(link, **_time_ranks(members, folder / str(number), durations))
                 except EngineError as error:
                     link, failed = replace(link, error=printable(str(error), 600)), link.label
             measured.append(link)
@@ -75,17 +75,17 @@ def _links_of(machine: Machine, on_cpu: bool) -> list[LinkFigures]:
     ]
 
 
-def _start_ends(machine: Machine, gpus: Sequence[Gpu], resources: ExitStack) -> dict[int, _End]:
+def _start_ends(machine: Machine, gpus: Sequence[Gpu], resources: ExitStack) -> dict[int, _Endpoint]:
     """A worker for each GPU, by its index. With no GPU, two on the CPU."""
 
-    def start(role: str, device: str, cores: Sequence[int] = ()) -> _End:
+    def start(role: str, device: str, cores: Sequence[int] = ()) -> _Endpoint:
         environment = {
             "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus),
             "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo"),
         }
         worker = WorkerProcess(WORKER, role, cores, environment)
         resources.callback(worker.kill)
-        return _End(worker, device)
+        return _Endpoint(worker, device)
 
     if gpus:
         return {
@@ -97,16 +97,16 @@ def _start_ends(machine: Machine, gpus: Sequence[Gpu], resources: ExitStack) -> 
     return {rank: start(f"worker of rank {rank}", "cpu", cpu.cores[rank : rank + pin]) for rank in range(2)}
 
 
-def _time_socket(worker: WorkerProcess, pace: Pace) -> dict[str, Any]:
+def _time_socket(worker: WorkerProcess, durations: Durations) -> dict[str, Any]:
     def round_trip(payload: bytes) -> float:
         start = time.perf_counter()
-        worker.send(ACKNOWLEDGE, payload, timeout=pace.patience)
-        worker.receive(pace.patience)
+        worker.send(ACKNOWLEDGE, payload, timeout=durations.timeout)
+        worker.receive(durations.timeout)
         return time.perf_counter() - start
 
     def typical(size: int) -> float:
         payload, times = bytes(size), list[float]()
-        while len(times) < 5 or sum(times) < pace.link_timing:
+        while len(times) < 5 or sum(times) < durations.link_timing:
             times.append(round_trip(payload))
         return statistics.median(times)
 
@@ -114,18 +114,20 @@ def _time_socket(worker: WorkerProcess, pace: Pace) -> dict[str, Any]:
     return {"latency": typical(_SMALL_BYTES) / 2, "bandwidth": _LARGE_BYTES / typical(_LARGE_BYTES)}
 
 
-def _time_ranks(members: Sequence[_End], store: Path, pace: Pace) -> dict[str, Any]:
+def _time_ranks(members: Sequence[_Endpoint], store: Path, durations: Durations) -> dict[str, Any]:
     """The first rank's figures. Whichever rank fails first is heard first, since the others then hang."""
     store.touch()
     for rank, end in enumerate(members):
-        job = LinkJob(end.device, rank, len(members), str(store), pace.link_timing, pace.patience)
-        end.worker.send(JOB, json.dumps(to_json(job)).encode(), timeout=pace.patience)
+        job = LinkJob(end.device, rank, len(members), str(store), durations.link_timing, durations.timeout)
+        end.worker.send(JOB, json.dumps(to_json(job)).encode(), timeout=durations.timeout)
     answers: dict[int, dict[str, Any]] = {}
-    deadline = time.monotonic() + pace.patience
+    deadline = time.monotonic() + durations.timeout
     while waiting := [rank for rank in range(len(members)) if rank not in answers]:
         if time.monotonic() > deadline:
-            raise EngineError(f"The {members[waiting[0]].worker.role} was silent for {pace.patience:g} s.")
+            raise EngineError(
+                f"The {members[waiting[0]].worker.role} was silent for {durations.timeout:g} s."
+            )
         for rank in waiting:
             if members[rank].worker.link.readable(0.05):
-                answers[rank] = members[rank].worker.receive(pace.patience).json()
+                answers[rank] = members[rank].worker.receive(durations.timeout).json()
     return answers[0]

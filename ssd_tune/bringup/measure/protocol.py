@@ -8,7 +8,7 @@ JOB, STAGE, FIGURES, LOAD_ON, LOAD_OFF, DONE, ACKNOWLEDGE = range(7)
 
 
 @dataclass(frozen=True)
-class Pace:
+class Durations:
     """How long the measurements take, in seconds."""
 
     timing: float = 1.0
@@ -16,9 +16,9 @@ class Pace:
     link_timing: float = 0.15
     cpu_load: float = 3.0
     gpu_load: float = 10.0
-    patience: float = 180.0
+    timeout: float = 180.0
     """The silence after which a worker counts as hung. Compiling kernels must fit in it."""
-    selftest_patience: float = 600.0
+    selftest_timeout: float = 600.0
 
 
 @dataclass(frozen=True)
@@ -42,4 +42,4 @@ class LinkJob:
     store: str
     """The file through which the ranks find each other."""
     timing: float
-    patience: float
+    timeout: float

@@ -39,13 +39,13 @@ class Settings:
 
 
 def run(settings: Settings, terminal: Terminal) -> int:
-    from ssd_tune.bringup.inspection import Request, bring_up
+    from ssd_tune.bringup.inspection import BringupRequest, bring_up
     from ssd_tune.bringup.record import FILE_NAME, read_record, record_json
 
     baseline = read_record(settings.baseline) if settings.baseline else None
     _check_out(settings, settings.out / FILE_NAME)
     chose_model = [word for word in shlex.split(terminal.command) if word.startswith(("model=", "model."))]
-    request = Request(
+    request = BringupRequest(
         terminal.command,
         settings.level,
         settings.expect.gpus,

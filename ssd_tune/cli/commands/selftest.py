@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ssd_tune.cli.terminal import Terminal
 from ssd_tune.selftest import run_selftest
-from ssd_tune.selftest.result import Result, summary
+from ssd_tune.selftest.result import SelftestResult, summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,7 @@ class Settings:
 
 
 def run(settings: Settings, terminal: Terminal) -> int:
-    def show(result: Result) -> None:
+    def show(result: SelftestResult) -> None:
         (terminal.note if terminal.json else terminal.show)(str(result))
 
     terminal.note(f"Testing {settings.device}. This takes up to 8 minutes.")

@@ -1,4 +1,4 @@
-"""One module for each stage, with `run(scope) -> Iterator[Finding]`."""
+"""One module for each stage, with `run(scope) -> Iterator[StageResult]`."""
 
 TIMED_STAGES = ("speed", "search")
 STAGES = ("kernels", "bits", "replay", "modes", *TIMED_STAGES)

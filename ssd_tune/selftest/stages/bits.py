@@ -14,7 +14,7 @@ from ssd_kernels.tiles import LinearShape, Shape, Tile
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.models.forward import Model
 from ssd_tune.selftest.passes import MOST_ROWS, differing_bits, open_model
-from ssd_tune.selftest.result import Finding, judge
+from ssd_tune.selftest.result import StageResult, judge
 from ssd_tune.selftest.scope import CAPACITY, Scope
 
 _LENGTH = 4 * MOST_ROWS + 2  # its last tokens cross a page and a block of keys
@@ -22,7 +22,7 @@ _PAGES = -(-_LENGTH // CAPACITY.page_size)
 _ROW_COUNTS = (1, 2, 3, 8, 16, 17, 40, 64, 65, 128)
 
 
-def run(scope: Scope) -> Iterator[Finding]:
+def run(scope: Scope) -> Iterator[StageResult]:
     with closing(scope.open()) as backend:
         yield from _logits(open_model(scope.small, backend))
         shapes = read_config(scope.small).shapes()
@@ -30,7 +30,7 @@ def run(scope: Scope) -> Iterator[Finding]:
             yield _tiles(backend, shape)
 
 
-def _logits(model: Model) -> Iterator[Finding]:
+def _logits(model: Model) -> Iterator[StageResult]:
     device, generator = model.backend.device, torch.Generator().manual_seed(0)
     text = torch.randint(model.vocabulary, (_LENGTH,), generator=generator, dtype=torch.int32).to(device)
     table = torch.randperm(_PAGES, generator=generator, dtype=torch.int32)[None].to(device)
@@ -53,7 +53,7 @@ def _logits(model: Model) -> Iterator[Finding]:
     yield judge("logits on branches against pages", not wrong, f"{wrong} values differ")
 
 
-def _tiles(backend: Backend, shape: Shape) -> Finding:
+def _tiles(backend: Backend, shape: Shape) -> StageResult:
     def result(tile: Tile) -> Tensor:
         inputs = Inputs(backend, backend.buffer_type, seed=0)
         if not isinstance(shape, LinearShape):

@@ -10,7 +10,7 @@ from ssd_kernels.registry import open_backend
 from ssd_kernels.tiles import Shape
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.models.config import ModelShapes
-from ssd_tune.selftest.result import Finding, judge
+from ssd_tune.selftest.result import StageResult, judge
 from ssd_tune.selftest.scope import Scope
 
 _SAMPLING_TOLERANCE = 1e-4
@@ -24,7 +24,7 @@ _SAMPLING_CASES = {
 }
 
 
-def run(scope: Scope) -> Iterator[Finding]:
+def run(scope: Scope) -> Iterator[StageResult]:
     config = read_config(scope.small)
     for numerics in (scope.numerics, *scope.other_numerics):
         with closing(open_backend(numerics, scope.device)) as backend:
@@ -39,7 +39,7 @@ def run(scope: Scope) -> Iterator[Finding]:
         yield from _model_shapes(backend, config.shapes())
 
 
-def _model_shapes(backend: Backend, shapes: ModelShapes) -> Iterator[Finding]:
+def _model_shapes(backend: Backend, shapes: ModelShapes) -> Iterator[StageResult]:
     used: list[Shape] = [shapes.attention, *shapes.linear_calls]
     for shape in used:
         bench = open_bench(backend, shape, cold_bytes=1, context=1100)
@@ -51,5 +51,5 @@ def _model_shapes(backend: Backend, shapes: ModelShapes) -> Iterator[Finding]:
             )
 
 
-def _finding(name: str, check: Check) -> Finding:
+def _finding(name: str, check: Check) -> StageResult:
     return judge(name, check.ok, f"error {check.error:.1e}, allowed {check.tolerance:.0e}")

@@ -8,7 +8,7 @@ from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Options
-from ssd_tune.selftest.result import Finding, judge
+from ssd_tune.selftest.result import StageResult, judge
 from ssd_tune.selftest.scope import Scope
 
 _PLAIN = SamplingParams(max_tokens=48, ignore_eos=True, temperature=0)
@@ -25,7 +25,7 @@ _STRATEGIES = {
 }
 
 
-def run(scope: Scope) -> Iterator[Finding]:
+def run(scope: Scope) -> Iterator[StageResult]:
     chance, vocabulary = random.Random(0), read_config(scope.small).vocabulary
     prompts = [[chance.randrange(vocabulary) for _ in range(length)] for length, _ in _REQUESTS]
     params = [each for _, each in _REQUESTS]

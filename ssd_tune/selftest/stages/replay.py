@@ -11,25 +11,25 @@ from ssd_runtime.models.forward import Model
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.segment import Segment
 from ssd_tune.selftest.passes import differing_bits, open_model
-from ssd_tune.selftest.result import Finding, judge
+from ssd_tune.selftest.result import StageResult, judge
 from ssd_tune.selftest.scope import CAPACITY, Scope
 
 _TURNS = 24  # also enough to meet a race between programs
 
 
-def run(scope: Scope) -> Iterator[Finding]:
+def run(scope: Scope) -> Iterator[StageResult]:
     with closing(scope.open()) as backend:
         backend.claim_thread()
         model = open_model(scope.small, backend)
         # The smallest comes first, so that its graph must outlive the workspaces that it began with.
-        steps = [_Step(model, requests, width) for requests, width in ((1, 1), (4, 5), (1, 40))]
+        steps = [_CapturedStep(model, requests, width) for requests, width in ((1, 1), (4, 5), (1, 40))]
         for step in steps:
             wrong = sum(step.differences(turn) > 0 for turn in range(_TURNS))
             name = f"{step.inputs.requests} x {step.inputs.width} rows, replay against eager"
             yield judge(name, not wrong, f"{wrong} of {_TURNS} turns differ")
 
 
-class _Step:
+class _CapturedStep:
     def __init__(self, model: Model, requests: int, width: int) -> None:
         self._model, self.inputs = model, StepInputs(model.backend, CAPACITY, requests, width)
         self._tokens = model.backend.zeros((requests * width,), torch.int32)

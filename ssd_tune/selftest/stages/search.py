@@ -9,16 +9,18 @@ from contextlib import redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 
-from ssd_tune.selftest.result import Finding, judge
+from ssd_tune.selftest.result import StageResult, judge
 from ssd_tune.selftest.scope import Scope
 
 _NAME = "search on random weights"
 _NEEDS = ("hydra", "optuna", "pydantic", "scipy", "matplotlib", "jinja2", "rich", "pynvml")
 
 
-def run(scope: Scope) -> Iterator[Finding]:
+def run(scope: Scope) -> Iterator[StageResult]:
     if missing := [name for name in _NEEDS if find_spec(name) is None]:
-        yield Finding(_NAME, "skip", f"needs {', '.join(missing)}: install ssd-tune with its dependencies")
+        yield StageResult(
+            _NAME, "skip", f"needs {', '.join(missing)}: install ssd-tune with its dependencies"
+        )
         return
     import yaml
 

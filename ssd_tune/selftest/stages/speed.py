@@ -22,7 +22,7 @@ from ssd_runtime.speculation.proposer import Query
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import TimelineRecorder
-from ssd_tune.selftest.result import Finding
+from ssd_tune.selftest.result import StageResult
 from ssd_tune.selftest.scope import CAPACITY, Scope
 
 _CONTEXT = 512
@@ -31,11 +31,11 @@ _AR_SHARE, _VERIFY_RATIO = 0.8, 1.1  # the targets for an H100 at 8B shapes
 _HEADROOM = 6 << 30  # for the draft, the KV pools and the graphs
 
 
-def run(scope: Scope) -> Iterator[Finding]:
+def run(scope: Scope) -> Iterator[StageResult]:
     with closing(scope.open()) as backend:
         bandwidth = read_bandwidth(backend, nbytes=scope.cold_bytes)
         name = torch.cuda.get_device_name(scope.device) if scope.on_gpu else "one core, from cache"
-        yield Finding("read bandwidth", "info", f"{bandwidth / 1e9:.0f} GB/s on {name}")
+        yield StageResult("read bandwidth", "info", f"{bandwidth / 1e9:.0f} GB/s on {name}")
         yield from _kernels(scope, backend, bandwidth)
     spec = scope.spec(_fitted(scope), scope.timed_draft, _SSD)
     spec = replace(spec, capacity=replace(CAPACITY, max_batch=1))
@@ -44,14 +44,14 @@ def run(scope: Scope) -> Iterator[Finding]:
     yield from _draft_steps(scope, spec, bandwidth)
 
 
-def _kernels(scope: Scope, backend: Backend, bandwidth: float) -> Iterator[Finding]:
+def _kernels(scope: Scope, backend: Backend, bandwidth: float) -> Iterator[StageResult]:
     shapes = read_config(scope.timed_target).shapes()
     used: list[Shape] = [*shapes.linear_calls, shapes.attention]
     for shape in used:
         bench = open_bench(backend, shape, cold_bytes=scope.cold_bytes, context=_CONTEXT)
         one, eight = bench.seconds(1), bench.seconds(8)
         share = bench.nbytes / one / bandwidth
-        yield Finding(
+        yield StageResult(
             shape.key, "info", f"{one * 1e6:.1f} µs, {share:.0%} of bandwidth; 8 rows take {eight / one:.2f}x"
         )
 
@@ -101,11 +101,13 @@ def _pass_bytes(source: ModelSource, scope: Scope) -> int:
     return shapes.streamed_bytes + _CONTEXT * shapes.kv_bytes_per_token(scope.numerics.kv)
 
 
-def _timing(name: str, seconds: float, nbytes: int, bandwidth: float) -> Finding:
-    return Finding(name, "info", f"{seconds * 1e3:.2f} ms, {nbytes / seconds / bandwidth:.0%} of bandwidth")
+def _timing(name: str, seconds: float, nbytes: int, bandwidth: float) -> StageResult:
+    return StageResult(
+        name, "info", f"{seconds * 1e3:.2f} ms, {nbytes / seconds / bandwidth:.0%} of bandwidth"
+    )
 
 
-def _target_steps(scope: Scope, spec: EngineSpec, bandwidth: float, judged: bool) -> Iterator[Finding]:
+def _target_steps(scope: Scope, spec: EngineSpec, bandwidth: float, judged: bool) -> Iterator[StageResult]:
     target, nbytes = TargetRunner(spec, scope.binding.ranks[0], Options()), _pass_bytes(spec.target, scope)
     with closing(target.backend):
         _fill_context(target.prefill)
@@ -123,10 +125,10 @@ def _target_steps(scope: Scope, spec: EngineSpec, bandwidth: float, judged: bool
         (f"8 rows at most {_VERIFY_RATIO}x one row", eight <= _VERIFY_RATIO * one, f"{eight / one:.3f}x"),
     ):
         verdict = ("met" if met else "MISSED") if judged else "it applies to 8B shapes on an H100 only"
-        yield Finding(f"target: {name}", "pass" if met and judged else "info", f"{value}; {verdict}")
+        yield StageResult(f"target: {name}", "pass" if met and judged else "info", f"{value}; {verdict}")
 
 
-def _draft_steps(scope: Scope, spec: EngineSpec, bandwidth: float) -> Iterator[Finding]:
+def _draft_steps(scope: Scope, spec: EngineSpec, bandwidth: float) -> Iterator[StageResult]:
     with closing(scope.open(deterministic=False)) as backend:
         draft, queries = (
             LocalDraft(load_draft(spec, backend), spec, TimelineRecorder()),

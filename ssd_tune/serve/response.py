@@ -12,7 +12,7 @@ from ssd_runtime.errors import EngineError
 from ssd_runtime.outputs import Delta
 from ssd_tune.serve.bodies import Body
 from ssd_tune.serve.errors import ApiError
-from ssd_tune.serve.metrics import Metrics
+from ssd_tune.serve.metrics import ServerMetrics
 from ssd_tune.serve.replies import Json, Reply
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -28,8 +28,8 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
-class Answer(Response):
-    def __init__(self, generation: Generation, body: Body, reply: Reply, metrics: Metrics) -> None:
+class GenerationResponse(Response):
+    def __init__(self, generation: Generation, body: Body, reply: Reply, metrics: ServerMetrics) -> None:
         super().__init__()
         self._generation, self._request, self._reply, self._metrics = generation, body, reply, metrics
 

@@ -12,7 +12,7 @@ from ssd_runtime.placement import Placement
 _MANY_CORES = 8  # from here on, half the cores may already fill the memory bus
 
 
-def candidates(
+def possible_placements(
     target: ModelConfig, drafted: bool, machine: Machine, max_devices: int | None = None
 ) -> list[Placement]:
     """`max_devices` counts GPUs, or cores on a machine with none. AR and SD may use every device."""

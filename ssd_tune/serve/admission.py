@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ssd_tune.serve.errors import ApiError
-from ssd_tune.serve.metrics import Metrics
+from ssd_tune.serve.metrics import ServerMetrics
 
 _PROBES = ("/health", "/ready", "/metrics")
 _CLIENT_LEFT = 499
 
 
 @dataclass
-class Traffic:
+class DrainState:
     draining: bool = False
     in_flight: int = 0
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None, traffic: Traffic, metrics: Metrics) -> None:
-        self._app, self._api_key, self._traffic, self._metrics = app, api_key, traffic, metrics
+class AdmissionMiddleware:
+    def __init__(self, app: ASGIApp, api_key: str | None, drain: DrainState, metrics: ServerMetrics) -> None:
+        self._app, self._api_key, self._drain, self._metrics = app, api_key, drain, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _PROBES:
@@ -34,14 +34,14 @@ class Gate:
             await send(message)
 
         refusal = self._refusal(scope)
-        self._traffic.in_flight += 1
+        self._drain.in_flight += 1
         try:
             await (refusal.response if refusal else self._app)(scope, receive, note_status)
         except Exception:
             status = 500
             raise
         finally:
-            self._traffic.in_flight -= 1
+            self._drain.in_flight -= 1
             self._metrics.count_response(status)
 
     def _refusal(self, scope: Scope) -> ApiError | None:
@@ -50,6 +50,6 @@ class Gate:
             if scheme.lower() != b"bearer" or not hmac.compare_digest(key.strip(), self._api_key.encode()):
                 message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
                 return ApiError(401, message, code="invalid_api_key")
-        if self._traffic.draining:
+        if self._drain.draining:
             return ApiError(503, "The server is shutting down. Try another.", code="draining")
         return None
