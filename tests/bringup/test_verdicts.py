@@ -9,6 +9,7 @@ from ssd_runtime.errors import EngineError
 from ssd_runtime.workers.link import LinkError
 from ssd_tune.bringup import inspection
 from ssd_tune.bringup.measure.protocol import Durations
+from ssd_tune.report.bringup import bringup_page
 from support import nvml
 from support.bringup import HealthNvml, findings_of, inspect, problems
 
@@ -240,3 +241,8 @@ def test_predictions_follow_the_measured_rates(monkeypatch, node):
     for index in range(4):
         node[index].speed = 0.5
     assert 0.5 < plain_speed() / healthy < 0.65  # fixed costs do not slow down
+
+
+def test_the_page_of_a_machine_with_one_gpu_has_no_all_reduce(monkeypatch):
+    page = bringup_page(inspect(monkeypatch, nvml.h100_node(1, kind=HealthNvml)))
+    assert "<dt>Memory bandwidth</dt>" in page and "<dt>All-reduce</dt>" not in page
