@@ -47,8 +47,10 @@ def _rows(schema: Any, prefix: str = "", from_preset: bool = False) -> list[str]
         notes = [docs.get(setting.attribute, "")]
         if setting.group:
             notes.append(f"One of {', '.join(preset_names(name))}, or a YAML file.")
-        if not from_preset:
-            notes.append("(required)" if _is_required(setting) else _default(setting))
+        if default := _default(setting):
+            notes.append(f"(if not in the preset: {default})" if from_preset else f"(default: {default})")
+        elif _is_required(setting) and not from_preset:
+            notes.append("(required)")
         if setting.group or not section:
             rows.append(_row(f"{prefix}{name}={_placeholder(setting)}", " ".join(filter(None, notes))))
         if section:
@@ -86,7 +88,7 @@ def _spelling(kind: Any) -> str:
 
 def _default(setting: Setting) -> str:
     value: Any = setting.group.default if setting.group else setting.default
-    if value in (None, (), {}, ""):
+    if value in (MISSING, None, (), {}, ""):
         return ""
     if isinstance(value, bool):
         value = str(value).lower()
@@ -94,7 +96,7 @@ def _default(setting: Setting) -> str:
         value = f"{value / 60:g}m" if value and value % 60 == 0 else f"{value:g}s"
     elif isinstance(value, tuple):
         value = f"[{','.join(map(str, value))}]"
-    return f"(default: {value})"
+    return str(value)
 
 
 def _docstrings(schema: Any) -> dict[str, str]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from ssd_runtime.errors import EngineError, InputError
@@ -80,6 +81,12 @@ def _dispatch(words: list[str]) -> int:
     if any(word in _HELP for word in words):
         print(command_help(name, command.Settings, CommonSettings))
         return 0
+    if name == "selftest" and find_spec("pydantic") is None:
+        from ssd_tune.selftest.__main__ import main as run_selftest  # it reads its few settings itself
+
+        keep_nccl_on_loopback()
+        share_job()
+        return run_selftest(words)
     shared = [word for word in words if word.lstrip("+").partition("=")[0] in settings_of(CommonSettings)]
     common = load_settings(CommonSettings, shared)
     settings = load_settings(command.Settings, [w for w in words if w not in shared], common.config_dir)

@@ -1,67 +1,167 @@
-"""Gives values their declared types. The type decides how typed text is read, so text stays text."""
+"""Converts values to their declared types with pydantic, and words its errors for the command line.
 
-import dataclasses
-import math
+The type decides how typed text is read, so text stays text. `--help` does not import this module.
+"""
+
 import re
-from collections.abc import Mapping
-from dataclasses import MISSING
-from numbers import Real
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, is_dataclass
+from functools import partial
+from numbers import Integral
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
+from pydantic_core import CoreSchema, SchemaValidator, ValidationError, core_schema
+from pydantic_core.core_schema import no_info_before_validator_function as before
+
 from ssd_runtime.errors import InputError
 from ssd_runtime.validation import did_you_mean
-from ssd_tune.settings.schema import Duration, alternatives, section_of, settings_of
+from ssd_tune.settings.schema import Duration, Typed, alternatives, section_of, settings_of
+from ssd_tune.settings.yaml_files import parse_yaml
 
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|sec|min|hr|s|m|h|d)\s*"
 _LIST_ITEM = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]*?))\s*(?:,|\Z)""")
-_WANTED = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text (in YAML, put it in quotes)",
-    Path: "a path",
-    Duration: "a duration such as 90s, 5m or 1h",
+_NO_NAME = "[key]"  # in an error's location: pydantic's mark for a mapping's key, ours for a union's member
+_MESSAGES = {
+    "missing": "{key} is required. Add {key}=VALUE.",
+    "dict_type": "{key} has keys of its own: set {key}.KEY, not {key} to {value}.",
+    "scalar": "{key} must be {detail}, not {value}.",
 }
 
 
-class Typed(str):
-    """A value as it was typed on the command line: not yet a number, a list or null."""
-
-
-def convert(value: Any, kind: Any, key: str) -> Any:
-    """`key` is the setting's dotted name, for messages."""
-    options = alternatives(kind)
-    if NoneType in options and (value is None or (isinstance(value, Typed) and value == "null")):
-        return None
-    options = tuple(option for option in options if option is not NoneType)
-    if len(options) > 1:
-        return _first_that_fits(value, options, key)
-    (kind,) = options
-    origin, arguments = get_origin(kind), get_args(kind)
-    if kind in (Any, object) or origin in (dict, Mapping):
-        value = _untyped(value, key)
-    if kind in (Any, object):
-        return value
-    if dataclasses.is_dataclass(kind):
-        return _section(value, kind, key)
-    if origin in (tuple, list):
-        return origin(_sequence(value, arguments, origin is tuple and arguments[-1] is not ..., key))
-    if origin in (dict, Mapping):
-        return {
-            convert(name, arguments[0], key): convert(item, arguments[1], f"{key}.{name}")
-            for name, item in _mapping(value, key).items()
-        }
-    if origin is Literal:
-        return _choice(value, arguments, key)
+def convert(value: Any, kind: Any, key: str = "") -> Any:
+    """Returns `value` as the type `kind`. `key` is its dotted name, for messages."""
     try:
-        return _scalar(value, kind)
-    except (ValueError, KeyError, OverflowError, RuntimeError):
-        raise InputError(f"{key} must be {_WANTED[kind]}, not {_shown(value)}.", key) from None
+        return SchemaValidator(_rule(kind, key)).validate_python(value)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    if isinstance(cause := error.get("ctx", {}).get("error"), InputError):
+        raise cause
+    names = [part for part in (key, *error["loc"]) if isinstance(part, str) and part not in ("", _NO_NAME)]
+    key = ".".join(names)
+    message = _MESSAGES.get(error["type"], "{key} cannot be {value}. {detail}.")
+    raise InputError(message.format(key=key, value=_shown(error["input"]), detail=error["msg"]), key)
+
+
+def _rule(kind: Any, key: str) -> CoreSchema:
+    """Returns pydantic's schema for a type. A function before each check reads the user's spelling."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if len(alternatives(kind)) > 1:
+        members: list[Any] = [(_rule(each, key), _NO_NAME) for each in arguments if each is not NoneType]
+        union = core_schema.union_schema(members, mode="left_to_right")
+        return before(_null, core_schema.nullable_schema(union)) if NoneType in arguments else union
+    if origin is Literal:
+        return before(partial(_choice, arguments, key), core_schema.literal_schema(list(arguments)))
+    if origin is list:
+        return before(partial(_items, arguments[0], key), core_schema.list_schema(_rule(arguments[0], key)))
+    if origin is tuple:
+        items = [_rule(each, key) for each in arguments if each is not ...]
+        sequence = core_schema.tuple_schema(items, variadic_item_index=0 if ... in arguments else None)
+        return before(partial(_items, arguments[0], key), sequence)
+    if origin in (dict, Mapping):
+        mapping = core_schema.dict_schema(_rule(arguments[0], key), _rule(arguments[1], key))
+        return before(partial(_as_yaml, key), mapping)
+    if kind in (Any, object):
+        return before(partial(_as_yaml, key), core_schema.any_schema())
+    if section_of(kind):
+        fields = {
+            name: core_schema.typed_dict_field(
+                _rule(setting.type, _below(key, name)), required=setting.default is MISSING
+            )
+            for name, setting in settings_of(kind).items()
+        }
+        table = core_schema.typed_dict_schema(fields)
+        return core_schema.no_info_wrap_validator_function(partial(_section, kind, key), table)
+    read, check, wanted = _SCALARS[kind]
+    return core_schema.custom_error_schema(before(read, check), "scalar", custom_error_message=wanted)
+
+
+def _section(schema: Any, key: str, value: Any, validate: Callable[[Any], dict[str, Any]]) -> Any:
+    if isinstance(value, schema):
+        return value
+    if isinstance(value, Typed) and value.startswith("{"):
+        value = _as_yaml(key, value)
+    settings = settings_of(schema)
+    if isinstance(value, Mapping):
+        value = {str(name).removesuffix("_"): item for name, item in value.items()}
+        for name, item in value.items():
+            if name not in settings:
+                hint = did_you_mean(name.lower(), settings)
+                raise InputError(f"Unknown setting '{_below(key, name)}'. {hint}", _below(key, name))
+            if is_dataclass(settings[name].default) and isinstance(item, Mapping):
+                value[name] = {**vars(settings[name].default), **item}
+    return schema(**{settings[name].attribute: item for name, item in validate(value).items()})
+
+
+def _choice(options: tuple[Any, ...], key: str, value: Any) -> Any:
+    names = {_word(option): option for option in options}
+    if _word(value) not in names:
+        raise InputError(f"Unknown {key} {_shown(value)}. {did_you_mean(_word(value), names)}", key)
+    return names[_word(value)]
+
+
+def _items(item_kind: Any, key: str, value: Any) -> Any:
+    """Returns a list. [a,b] is one. So is a,b, unless the items are text or paths, which may hold a comma."""
+    value = _null(value)
+    if section_of(item_kind) or get_origin(item_kind) in (tuple, list, dict):
+        value = _as_yaml(key, value)
+    if isinstance(value, Typed):
+        bracketed = value.startswith("[") and value.endswith("]")
+        if not bracketed and item_kind in (str, Path):
+            return [value] if value else []
+        matches = _LIST_ITEM.findall(value[1:-1] if bracketed else value)
+        return [item for groups in matches if (item := "".join(groups))]
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_yaml(key: str, value: Any) -> Any:
+    """Reads typed text as YAML, for a value that has a structure or no declared type."""
+    if isinstance(value, Mapping):
+        return {name: _as_yaml(_below(key, name), item) for name, item in value.items()}
+    return parse_yaml(str(value), key).content if isinstance(value, Typed) else value
+
+
+def _null(value: Any) -> Any:
+    return None if isinstance(value, Typed) and value == "null" else value
+
+
+def _word(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def _number(value: Any) -> int | float:
+    text = _word(value)
+    return int(text) if re.fullmatch(r"[+-]?\d+", text) else float(text)  # a long seed stays exact
+
+
+def _seconds(value: Any) -> float:
+    text = _word(value)
+    if not re.fullmatch(f"(?:{_DURATION_PART})+", text):
+        return float(text)
+    return sum(float(count) * _UNITS[unit] for count, unit in re.findall(_DURATION_PART, text))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | Integral | Path):
+        raise ValueError  # a float too, since YAML has already turned 3.10 into 3.1
+    return str(value)
+
+
+def _path(value: Any) -> Path:
+    if not (text := _text(value)) or "\0" in text:
+        raise ValueError
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:  # the ~ of an unknown user
+        raise ValueError from None
+
+
+def _below(key: str, name: object) -> str:
+    return f"{key}.{name}" if key else str(name)
 
 
 def _shown(value: Any) -> str:
@@ -69,98 +169,17 @@ def _shown(value: Any) -> str:
     return text if len(text) <= 80 else text[:77] + "..."
 
 
-def _scalar(value: Any, kind: Any) -> Any:
-    if kind is bool:
-        return _TRUTH[str(value).strip().lower()]
-    if isinstance(value, bool) or not isinstance(value, str | Real | Path):
-        raise ValueError
-    if kind in (str, Path):
-        if isinstance(value, float) or (kind is Path and (value == "" or "\0" in str(value))):
-            raise ValueError  # YAML has already turned 3.10 into 3.1
-        return Path(str(value)).expanduser() if kind is Path else str(value)
-    text = str(value).strip().lower()
-    if kind is int and re.fullmatch(r"[+-]?\d+", text):
-        return int(text)  # exactly, however long
-    if kind is Duration and re.fullmatch(f"(?:{_DURATION_PART})+", text):
-        text = str(sum(float(count) * _UNITS[unit] for count, unit in re.findall(_DURATION_PART, text)))
-    number = float(text)
-    if not math.isfinite(number) or (kind is int and number % 1) or (kind is Duration and number < 0):
-        raise ValueError
-    return int(number) if kind is int else number
-
-
-def _choice(value: Any, options: tuple[Any, ...], key: str) -> Any:
-    names = {str(option).lower(): option for option in options}
-    if (name := str(value).strip().lower()) not in names:
-        raise InputError(f"Unknown {key} {_shown(value)}. {did_you_mean(name, names)}", key)
-    return names[name]
-
-
-def _first_that_fits(value: Any, options: tuple[Any, ...], key: str) -> Any:
-    errors = []
-    for option in options:
-        try:
-            return convert(value, option, key)
-        except InputError as error:
-            errors.append(error)
-    raise max(errors, key=lambda error: len(error.field or ""))  # the one that got furthest
-
-
-def _sequence(value: Any, arguments: tuple[Any, ...], fixed: bool, key: str) -> list[Any]:
-    items = _split(value, arguments[0]) if isinstance(value, Typed) else value
-    if not isinstance(items, list | tuple):
-        items = [] if items is None else [items]
-    if fixed and len(items) != len(arguments):
-        raise InputError(f"{key} must list {len(arguments)} values, not {len(items)}.", key)
-    return [convert(item, arguments[index if fixed else 0], key) for index, item in enumerate(items)]
-
-
-def _split(text: Typed, item_kind: Any) -> Any:
-    """[a,b] is a list. So is a,b, unless the items are text or paths, which may hold a comma."""
-    if text == "null":
-        return []
-    if section_of(item_kind) or get_origin(item_kind) in (tuple, list, dict):
-        return _untyped(text, "a list")
-    bracketed = text.startswith("[") and text.endswith("]")
-    if not bracketed and item_kind in (str, Path):
-        return [text] if text else []
-    matches = _LIST_ITEM.finditer(text[1:-1] if bracketed else text)
-    return [item for match in matches if (item := "".join(part or "" for part in match.groups()))]
-
-
-def _untyped(value: Any, key: str) -> Any:
-    """Where no type is declared, typed text means what it would in a YAML file."""
-    if isinstance(value, Typed):
-        from ssd_tune.settings.yaml_files import parse_yaml
-
-        return parse_yaml(str(value), key).content
-    if isinstance(value, Mapping):
-        return {name: _untyped(item, f"{key}.{name}") for name, item in value.items()}
-    return value
-
-
-def _mapping(value: Any, key: str) -> Mapping[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise InputError(f"{key} has keys of its own: set {key}.KEY, not {key} to {_shown(value)}.", key)
-    return value
-
-
-def _section(value: Any, schema: Any, key: str) -> Any:
-    if isinstance(value, schema):
-        return value
-    if isinstance(value, Typed) and value.startswith("{"):
-        value = _untyped(value, key)
-    prefix, settings, fields = f"{key}." if key else "", settings_of(schema), {}
-    for attribute, item in _mapping(value, key).items():
-        name = str(attribute).removesuffix("_")
-        if name not in settings:
-            hint = did_you_mean(name.lower(), settings)
-            raise InputError(f"Unknown setting '{prefix}{name}'. {hint}", f"{prefix}{name}")
-        default = settings[name].default
-        if dataclasses.is_dataclass(default) and isinstance(item, Mapping):
-            item = vars(default) | dict(item)
-        fields[name] = convert(item, settings[name].type, prefix + name)
-    for name, setting in settings.items():
-        if name not in fields and setting.default is MISSING:
-            raise InputError(f"{prefix}{name} is required. Add {prefix}{name}=VALUE.", prefix + name)
-    return schema(**{settings[name].attribute: item for name, item in fields.items()})
+_finite_float = partial(core_schema.float_schema, allow_inf_nan=False)
+# For each declared type: what reads the value, what pydantic then checks, and what a message asks for.
+_SCALARS: dict[Any, tuple[Callable[[Any], Any], CoreSchema, str]] = {
+    bool: (_word, core_schema.bool_schema(), "true or false"),
+    int: (_number, core_schema.int_schema(), "a whole number"),
+    float: (_number, _finite_float(), "a number"),
+    str: (_text, core_schema.any_schema(), "text (in YAML, put it in quotes)"),
+    Path: (_path, core_schema.any_schema(), "a path"),
+    Duration: (
+        _seconds,
+        _finite_float(ge=0),
+        "a duration such as 90s, 5m or 1h",
+    ),
+}

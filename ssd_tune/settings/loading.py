@@ -8,9 +8,16 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_origin
 
 from ssd_runtime.errors import InputError
-from ssd_tune.settings.conversion import Typed, convert
 from ssd_tune.settings.presets import preset_names
-from ssd_tune.settings.schema import Group, alternatives, dotted_keys, is_optional, section_of, settings_of
+from ssd_tune.settings.schema import (
+    Group,
+    Typed,
+    alternatives,
+    dotted_keys,
+    is_optional,
+    section_of,
+    settings_of,
+)
 
 T = TypeVar("T")
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -22,6 +29,8 @@ def load_settings(schema: type[T], overrides: Overrides = (), config_dir: Path |
 
     `config_dir` holds the user's own presets; by default, the working directory.
     """
+    from ssd_tune.settings.conversion import convert  # here, so that --help needs no pydantic
+
     pairs = overrides if isinstance(overrides, Mapping) else parse_words(schema, overrides)
     given = {key.removesuffix("_"): value for key, value in pairs.items()}
     folder = convert(config_dir, Path | None, "config_dir")
@@ -42,7 +51,7 @@ def load_settings(schema: type[T], overrides: Overrides = (), config_dir: Path |
         _assign(values, key, value)
         origins.pop(key, None)
     try:
-        return cast(T, convert(values, schema, ""))
+        return cast(T, convert(values, schema))
     except InputError as error:
         if error.field not in origins:
             raise

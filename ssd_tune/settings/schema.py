@@ -10,6 +10,10 @@ Duration = NewType("Duration", float)
 """Seconds. Written as 90, 90s, 5m, 1h30m or 200ms."""
 
 
+class Typed(str):
+    """A value as it was typed on the command line: not yet a number, a list or null."""
+
+
 @dataclass(frozen=True)
 class Group:
     """Marks a field that `FIELD=NAME` fills from NAME.yaml, in the group that has the field's name."""

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ssd_runtime.errors import InputError
 from ssd_tune.settings import load_group
-from ssd_tune.settings.conversion import convert
 from ssd_tune.workloads.reading import read_conversations
 from ssd_tune.workloads.settings import WorkloadSettings
 from ssd_tune.workloads.workload import Prompt, Workload
@@ -21,7 +20,7 @@ def load_workload(workload: WorkloadSettings | str = "mixed", **overrides: objec
     if isinstance(workload, str):
         settings = load_group(WorkloadSettings, "workload", workload, overrides)
     else:
-        settings = convert(vars(workload) | overrides, WorkloadSettings, "workload")
+        settings = load_group(WorkloadSettings, "workload", None, vars(workload) | overrides)
     paths = settings.path or tuple(_BUILT_IN / f"{name}.json" for name in settings.built_in)
     files = [[Prompt(turns, settings.chat) for turns in read_conversations(path, settings)] for path in paths]
     search, held_out = _split(_sample(files, settings), settings.held_out)

@@ -69,10 +69,33 @@ sys.exit(", ".join({SLOW} & set(sys.modules)) or 0)
     assert result.returncode == 0, result.stderr.splitlines()[-1]
 
 
+def test_help_imports_no_library_for_settings():
+    script = """
+import sys
+from ssd_tune.cli.main import COMMANDS, main
+for command in COMMANDS:
+    assert main([command, "--help"]) == 0
+sys.exit(", ".join({"pydantic", "pydantic_core", "hydra", "yaml"} & set(sys.modules)) or 0)
+"""
+    result = python("-c", script, capture_output=True)
+    assert result.returncode == 0, result.stderr.splitlines()[-1]
+
+
+def test_the_selftest_command_needs_no_pydantic(tmp_path):
+    hidden = ("hydra", "omegaconf", "optuna", "pydantic", "pydantic_core")
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({hidden}))\n")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    words = "selftest", "device=cpu", "stages=search"
+    result = python("-m", "ssd_tune", *words, env=environment, capture_output=True)
+    assert result.returncode == 0, result.stderr
+    assert "needs hydra, optuna, pydantic" in result.stdout
+
+
 def test_help_shows_defaults_presets_and_descriptions(cli):
     text = " ".join(cli("help", "search").out.split())
     assert "(default: 10m)" in text and "One of chat, code, math, mixed" in text
     assert "workload.temperature=X The sampling temperature" in text
+    assert "The length of each output. (if not in the preset: 128)" in text
 
 
 def test_a_misspelt_command(cli):

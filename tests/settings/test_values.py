@@ -65,6 +65,8 @@ def test_text_stays_text(text):
         ("budget=1H", 3600),
         ("count=3.0", 3),
         ("count=010", 10),
+        ("count=1e3", 1000),
+        ("count=４", 4),
         ("count=18446744073709551615", 2**64 - 1),
         ("count=null", None),
         ("share=1e-3", 0.001),
@@ -123,6 +125,10 @@ def test_a_word_with_no_key_may_be_a_file_with_an_equals_sign(tmp_path, monkeypa
         (["file="], "must be a path"),
         (["file=~no-such-user/x"], "must be a path"),
         (["extra.a=[1"], "extra.a"),
+        (["levels=[1,x]"], r"^levels must be a whole number, not 'x'\.$"),
+        (["fan_out=adptive"], r"^Unknown fan_out 'adptive'\. Did you mean 'adaptive'"),
+        (["expect={gpu: 8}"], r"^Unknown setting 'expect\.gpu'\. Did you mean 'gpus'"),
+        (["expect={gpus: true}"], r"^expect\.gpus must be a whole number, not True\.$"),
     ],
 )
 def test_mistakes(words, message):
