@@ -65,7 +65,7 @@ class Backend(ABC):
         return {}
 
     def tile_problem(self, shape: Shape, rows: int, tile: Tile) -> str | None:
-        """Why this tile cannot run, or None if it can."""
+        """Returns why this tile cannot run, or None if it can."""
         choices = self.tile_choices(shape)
         if set(tile) != set(choices):
             return f"its parameters are {sorted(tile)}, not {sorted(choices)}"
@@ -73,7 +73,7 @@ class Backend(ABC):
         return f"{wrong[0]}={tile[wrong[0]]} is not one of {list(choices[wrong[0]])}" if wrong else None
 
     def order_parameters(self, shape: Shape) -> Sequence[str]:
-        """Tile parameters that set the order of a sum: a deterministic model holds each at one value."""
+        """Returns the tile parameters that set a sum's order, which a deterministic model holds fixed."""
         return ()
 
     # Layers
@@ -88,11 +88,11 @@ class Backend(ABC):
 
     @abstractmethod
     def add_rms_norm(
-        self, parts: Tensor, residual: Tensor, gain: Tensor, eps: float, out: Tensor, *, first: bool = False
+        self, parts: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, *, first: bool = False
     ) -> None:
         """Add `parts` (fp32 [n, rows, hidden], contiguous) to `residual` (fp32) in order, then normalise.
 
-        With `first`, the residual starts from zero. `gain` is fp32.
+        With `first`, the residual starts from zero. `weight` is fp32.
         """
 
     @abstractmethod
@@ -104,7 +104,7 @@ class Backend(ABC):
         self,
         shape: AttentionShape,
         qkv: Tensor,
-        rows: BatchLayout,
+        layout: BatchLayout,
         rope: Tensor,
         cache: LayerCache,
         norm: HeadNorm | None = None,
@@ -120,7 +120,7 @@ class Backend(ABC):
         self,
         shape: AttentionShape,
         queries: Tensor,
-        rows: BatchLayout,
+        layout: BatchLayout,
         cache: LayerCache,
         out: Tensor,
         tile: Tile,
@@ -134,25 +134,29 @@ class Backend(ABC):
     # [rows, vocabulary]; `settings` is int32 [requests, SETTINGS_WIDTH]. Temperature 0 means greedy.
 
     @abstractmethod
-    def record_tokens(self, tokens: Tensor, rows: BatchLayout, history: Tensor) -> None:
+    def record_tokens(self, tokens: Tensor, layout: BatchLayout, history: Tensor) -> None:
         """Write each row's token to its slot of `history` (int32 [slots]), which penalties read."""
 
     @abstractmethod
     def process_logits(
-        self, logits: Tensor, rows: BatchLayout, settings: Tensor, history: Tensor, scores: Tensor
+        self, logits: Tensor, layout: BatchLayout, settings: Tensor, history: Tensor, scores: Tensor
     ) -> None:
         """scores = logits after bans, penalties, temperature, min-p, top-k and top-p; dropped is -inf."""
 
     @abstractmethod
-    def damp_top(self, scores: Tensor, rows: BatchLayout, settings: Tensor, top: int, factor: float) -> None:
+    def damp_top(
+        self, scores: Tensor, layout: BatchLayout, settings: Tensor, top: int, factor: float
+    ) -> None:
         """Saguaro sampling: in sampled rows, multiply the `top` largest probabilities by `factor`."""
 
     @abstractmethod
     def softmax(self, scores: Tensor, out: Tensor) -> None: ...
 
     @abstractmethod
-    def reject(self, scores: Tensor, rows: BatchLayout, settings: Tensor, drafted: Tensor, q: Tensor) -> None:
-        """The rejection rule, for sampled rows with `drafted[r] >= 0`, which was drawn from `q[r]`.
+    def reject(
+        self, scores: Tensor, layout: BatchLayout, settings: Tensor, drafted: Tensor, q: Tensor
+    ) -> None:
+        """Applies the rejection rule to sampled rows with `drafted[r] >= 0`, a token drawn from `q[r]`.
 
         Rewrites the row so that `sample` gives the drafted token if it is accepted, and otherwise a draw
         from the residual. `q` may have fewer columns than `scores`: the rest are zero.
@@ -160,19 +164,19 @@ class Backend(ABC):
 
     @abstractmethod
     def sample(
-        self, scores: Tensor, rows: BatchLayout, settings: Tensor, tokens: Tensor, *, private: bool = False
+        self, scores: Tensor, layout: BatchLayout, settings: Tensor, tokens: Tensor, *, private: bool = False
     ) -> None:
         """Add Gumbel noise to sampled rows in place, then write each row's argmax (the lowest on a tie).
 
         Both models share the noise unless it is `private`, which draws from a stream of its own for each
-        value of `rows.positions[r]`.
+        value of `layout.positions[r]`.
         """
 
     @abstractmethod
     def fork(
         self,
         scores: Tensor,
-        rows: BatchLayout,
+        layout: BatchLayout,
         tokens: Tensor,
         counts: Tensor | None,
         sharpness: float,

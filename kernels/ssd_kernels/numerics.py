@@ -12,7 +12,7 @@ BYTES: dict[str, int] = {"fp32": 4, "bf16": 2, "fp16": 2, "int8": 1}
 
 @dataclass(frozen=True)
 class Numerics:
-    """Under one numerics, a row's result does not depend on the rows beside it.
+    """The back end and types of a model. Under one numerics, a row's result does not depend on other rows.
 
     `activations` is the type that a linear op's input is rounded to. Sums, the residual stream and logits
     are always fp32. With `deterministic` off, tiles may change the order of a sum with the row count.

@@ -27,9 +27,9 @@ def open_backend(
     pin: bool = False,
     cache_dir: Path | None = None,
 ) -> Backend:
-    """`device` is a torch device. A CPU back end runs one thread per entry of `cores`, held there if `pin`.
+    """Opens the back end that `numerics` names on a torch device. Raises BackendUnavailable.
 
-    Raises BackendUnavailable.
+    A CPU back end runs one thread per entry of `cores`, held there if `pin`.
     """
     module = import_module(BACKENDS[numerics.backend])
     backend: Backend = module.create(numerics, device, cores=cores, pin=pin, cache_dir=cache_dir)

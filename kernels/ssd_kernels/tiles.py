@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ssd_kernels.numerics import WeightFormat
+from ssd_kernels.numerics import BYTES, WeightFormat
 
 TILE_SCHEMA = 1
-"""Raised whenever the name or meaning of a tile parameter changes."""
+"""Incremented whenever the name or meaning of a tile parameter changes."""
 
 Tile = Mapping[str, int]
 TileTable = Mapping[str, Mapping[int, Tile]]
@@ -16,13 +16,21 @@ TileTable = Mapping[str, Mapping[int, Tile]]
 
 @dataclass(frozen=True)
 class LinearShape:
-    """A gated op holds 2 * outputs weight rows: the gate's, then the up projection's."""
+    """The sizes of a linear op. A gated op holds the gate's weight rows, then the up projection's."""
 
     op: ClassVar[str] = "linear"
     inputs: int
     outputs: int
     format: WeightFormat
     gated: bool = False
+
+    @property
+    def weight_rows(self) -> int:
+        return 2 * self.outputs if self.gated else self.outputs
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight_rows * self.inputs * BYTES[self.format]
 
     @property
     def key(self) -> str:

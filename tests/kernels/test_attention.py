@@ -58,21 +58,23 @@ def test_rope_matches_the_reference(instructions, kv):
 def test_bits_depend_on_neither_rows_nor_tile_nor_threads(instructions, kv, shape):
     alone, team = (cpu_backend(instructions, kv=kv, threads=n) for n in (1, 4))
     inputs = Inputs(team, torch.float32, seed=0)
-    rows, slots = inputs.rows([list(range(110, 140))], 16)
+    layout, slots = inputs.layout([list(range(110, 140))], 16)
     cache, queries = (
         layer_cases.random_cache(inputs, shape, slots),
         inputs.normal(30, shape.heads * shape.head_dim),
     )
-    singles = [replace(rows, width=1, positions=position[None]) for position in rows.positions]
+    singles = [replace(layout, width=1, positions=position[None]) for position in layout.positions]
     expected = torch.cat(
         [attend(alone, shape, q[None], row, cache) for q, row in zip(queries, singles, strict=True)]
     )
-    batch = replace(rows, width=3, block_tables=rows.block_tables.repeat(10, 1))
+    batch = replace(layout, width=3, block_tables=layout.block_tables.repeat(10, 1))
     assert torch.equal(attend(team, shape, queries, batch, cache), expected)
     default = team.default_tile(shape, 30)
     for name, values in team.tile_choices(shape).items():
         for value in values:
-            assert torch.equal(attend(team, shape, queries, rows, cache, {**default, name: value}), expected)
+            assert torch.equal(
+                attend(team, shape, queries, layout, cache, {**default, name: value}), expected
+            )
 
 
 @every_instruction_set
@@ -102,6 +104,6 @@ def test_slots_and_pages_that_no_row_sees_are_never_read(instructions):
     keys, values = torch.randn(2, 1, 32, 64)
     keys[:, 19:], values[:, 19:] = torch.nan, torch.nan
     block_tables = torch.tensor([[0, 1, 2**30], [2**30] * 3], dtype=torch.int32)
-    rows = BatchLayout(2, torch.tensor([17, 18, -1, -1], dtype=torch.int32), block_tables, 16)
-    out = attend(backend, shape, 100 * torch.randn(4, 128), rows, LayerCache(keys, values))
+    layout = BatchLayout(2, torch.tensor([17, 18, -1, -1], dtype=torch.int32), block_tables, 16)
+    out = attend(backend, shape, 100 * torch.randn(4, 128), layout, LayerCache(keys, values))
     assert out.isfinite().all() and out[:2].all() and not out[2:].any()

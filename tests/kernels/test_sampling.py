@@ -16,8 +16,10 @@ from support.cpu_backends import cpu_backend, every_instruction_set
 
 def one_request(positions, **settings):
     table = torch.zeros(1, 1, dtype=torch.int32)
-    rows = BatchLayout(len(positions), torch.tensor(positions, dtype=torch.int32), table, max(positions) + 1)
-    return rows, torch.frombuffer(bytearray(pack_settings(**settings)), dtype=torch.int32)[None]
+    layout = BatchLayout(
+        len(positions), torch.tensor(positions, dtype=torch.int32), table, max(positions) + 1
+    )
+    return layout, torch.frombuffer(bytearray(pack_settings(**settings)), dtype=torch.int32)[None]
 
 
 def processed(backend, logits, **settings):

@@ -39,7 +39,7 @@ def attend(backend, out):
 
 
 def test_a_field_added_to_a_nested_c_struct_is_refused(edited_backend):
-    backend, out = edited_backend("rows.h", "Rows"), torch.zeros(1, 32)
+    backend, out = edited_backend("layout.h", "BatchLayout"), torch.zeros(1, 32)
     with pytest.raises(StructMismatch, match=r"184 bytes for the struct of `attention`.* read 192"):
         attend(backend, out)
     assert not out.any()
@@ -56,7 +56,7 @@ def test_a_field_added_to_the_linear_library_is_refused(edited_backend):
 
 def test_a_sampling_setting_added_in_c_is_refused(edited_backend):
     with pytest.raises(StructMismatch, match="`settings`"):
-        edited_backend("choices.h", "Settings")
+        edited_backend("sampling.h", "Settings")
 
 
 def test_a_sampling_setting_added_in_python_is_refused(monkeypatch):

@@ -11,7 +11,7 @@ from ssd_kernels.numerics import Numerics
 
 
 class CpuBackend(CpuLayers, CpuSampling):
-    """The calling thread does the first core's share of each op."""
+    """The C kernels on a thread pool, in which the calling thread does the first core's share."""
 
 
 def create(
@@ -23,7 +23,7 @@ def create(
     cache_dir: Path | None = None,
     instructions: str | None = None,
 ) -> CpuBackend:
-    """`instructions` names one of `supported_sets()`; the default is the fastest."""
+    """Opens the back end. `instructions` names one of `supported_sets()`; the default is the fastest."""
     if device.partition(":")[0] != "cpu":
         raise BackendUnavailable(f"The cpu back end cannot run on {device}. Use the triton back end there.")
     sets = supported_sets()

@@ -1,5 +1,6 @@
 """Operands as the 8-byte fields of the C structs. A wrong type or size is refused here, as C would not."""
 
+import math
 import struct
 from functools import lru_cache
 
@@ -14,7 +15,7 @@ TYPE_CODES = {"fp32": 0, "bf16": 1, "fp16": 2, "int8": 3}  # c/formats.h
 DTYPE_CODES = {TORCH_TYPES[name]: code for name, code in TYPE_CODES.items()}
 PANEL, SPAN = 16, 32  # c/panels.h
 
-Fields = tuple[int, ...]
+StructFields = tuple[int, ...]
 
 
 @lru_cache(maxsize=256)
@@ -22,7 +23,7 @@ def double(value: float) -> int:
     return int.from_bytes(struct.pack("<d", value), "little", signed=True)
 
 
-def matrix(tensor: Tensor, rows: int, columns: int) -> Fields:
+def matrix(tensor: Tensor, rows: int, columns: int) -> StructFields:
     """The address and row stride of an fp32 matrix."""
     strides = tensor.stride()
     if (
@@ -46,10 +47,10 @@ def _describe(tensor: Tensor) -> str:
 
 
 def panel_count(shape: LinearShape) -> int:
-    return 4 * -(-shape.outputs // (2 * PANEL if shape.gated else 4 * PANEL))
+    return 4 * math.ceil(shape.weight_rows / (4 * PANEL))
 
 
-def packed(weight: Weight) -> Fields:
+def packed(weight: Weight) -> StructFields:
     shape = weight.shape
     return (
         weight.data.data_ptr(),
@@ -63,35 +64,35 @@ def packed(weight: Weight) -> Fields:
     )
 
 
-def rows_fields(rows: BatchLayout, count: int) -> Fields:
-    pages, scratch = rows.block_tables.shape[1], rows.scratch
-    if count % rows.width:
-        raise ValueError(f"{count} rows are not whole requests of {rows.width}")
+def layout_fields(layout: BatchLayout, count: int) -> StructFields:
+    pages, scratch = layout.block_tables.shape[1], layout.scratch
+    if count % layout.width:
+        raise ValueError(f"{count} rows are not whole requests of {layout.width}")
     return (
-        dense(rows.positions, torch.int32, count),
-        dense(rows.block_tables, torch.int32, count // rows.width * pages),
+        dense(layout.positions, torch.int32, count),
+        dense(layout.block_tables, torch.int32, count // layout.width * pages),
         count,
-        rows.width,
+        layout.width,
         pages,
-        rows.page_size,
-        rows.offset,
+        layout.page_size,
+        layout.offset,
         -1 if scratch is None else scratch.first_slot,
         0 if scratch is None else scratch.stride,
     )
 
 
-def cache_fields(shape: AttentionShape, cache: LayerCache) -> Fields:
+def cache_fields(shape: AttentionShape, cache: LayerCache) -> StructFields:
     slots, dtype = cache.keys.shape[1], cache.keys.dtype
     count = shape.kv_heads * slots * shape.head_dim
     keys, values = dense(cache.keys, dtype, count), dense(cache.values, dtype, count)
     return keys, values, slots, DTYPE_CODES[dtype], shape.heads, shape.kv_heads, shape.head_dim
 
 
-def choices(scores: Tensor, rows: BatchLayout, settings: Tensor) -> Fields:
+def score_rows_fields(scores: Tensor, layout: BatchLayout, settings: Tensor) -> StructFields:
     count, vocabulary = scores.shape
     return (
-        *rows_fields(rows, count),
-        dense(settings, torch.int32, count // rows.width * SETTINGS_WIDTH),
+        *layout_fields(layout, count),
+        dense(settings, torch.int32, count // layout.width * SETTINGS_WIDTH),
         *matrix(scores, count, vocabulary),
         vocabulary,
     )

@@ -24,7 +24,7 @@ _REMEDY = "Install gcc or clang (`apt install gcc`, `dnf install gcc`, or `xcode
 
 
 def load_library(files: Sequence[str], flags: Sequence[str], cache_dir: Path | None) -> ctypes.CDLL:
-    """The library of these source files. Raises BackendUnavailable."""
+    """Loads the library of these source files, compiling it if need be. Raises BackendUnavailable."""
     compiler = _find_compiler()
     command = [str(compiler), *_FLAGS, *_LINK_FLAGS, *flags]
     binary = compiler.stat()
@@ -37,7 +37,7 @@ def load_library(files: Sequence[str], flags: Sequence[str], cache_dir: Path | N
         with tempfile.TemporaryDirectory(prefix="ssd-kernels-") as folder:
             built = Path(folder) / name
             _compile(command, files, built)
-            with suppress(OSError):  # a cache that is read-only or full only costs the next start some time
+            with suppress(OSError):  # with a read-only or full cache, the next start compiles again
                 _store(built, cached)
                 return ctypes.CDLL(str(cached.absolute()))
             return ctypes.CDLL(str(built))
@@ -61,7 +61,7 @@ def _source_digest() -> bytes:
 
 
 def _compile(command: Sequence[str], files: Sequence[str], library: Path) -> None:
-    """As one unit, since reading the intrinsics' header takes as long as compiling a file."""
+    """Compiles the files as one unit, since reading the intrinsics' header takes as long as a file."""
     unit = "".join(f'#include "{file}"\n' for file in files)
     arguments = [*command, "-I", str(_SOURCES), "-x", "c", "-", "-o", str(library), "-lm"]
     result = subprocess.run(arguments, input=unit, capture_output=True, text=True, errors="replace")
@@ -75,7 +75,7 @@ def _compile(command: Sequence[str], files: Sequence[str], library: Path) -> Non
 
 
 def _store(built: Path, cached: Path) -> None:
-    """Another process sees either no file or all of it."""
+    """Copies the library into the cache atomically: another process sees no file or all of it."""
     cached.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
         copy = Path(shutil.copy(built, folder))

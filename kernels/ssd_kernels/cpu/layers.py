@@ -1,5 +1,7 @@
 """The ops of a transformer layer, as calls of the C functions of the same names."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,17 +14,18 @@ from ssd_kernels.tiles import AttentionShape, LinearShape, Tile
 
 class CpuLayers(CpuTiling):
     def pack(self, shape: LinearShape, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        halves, panels = 1 + shape.gated, fields.panel_count(shape)
-        if matrix.shape != (halves * shape.outputs, shape.inputs):
+        panels = fields.panel_count(shape)
+        if matrix.shape != (shape.weight_rows, shape.inputs):
             raise ValueError(f"a matrix of shape {tuple(matrix.shape)} is not {shape.key}")
         if matrix.dtype not in (torch.bfloat16, torch.float16):
             matrix = matrix.float()
         if matrix.stride(1) != 1:
             matrix = matrix.contiguous()
         if bias is not None:
+            halves = 2 if shape.gated else 1
             padding = panels * PANEL // halves - shape.outputs
             bias = torch.nn.functional.pad(bias.float().reshape(halves, -1), (0, padding)).clone()
-        data = self.zeros((panels, -(-shape.inputs // SPAN) * SPAN, PANEL), TORCH_TYPES[shape.format])
+        data = self.zeros((panels, math.ceil(shape.inputs / SPAN) * SPAN, PANEL), TORCH_TYPES[shape.format])
         scale = torch.empty(panels * PANEL, dtype=torch.float32) if shape.format == "int8" else None
         weight = Weight(shape, data, bias, scale)
         self._linear_op("linear", shape.format)  # compiles now, while the model loads
@@ -43,19 +46,19 @@ class CpuLayers(CpuTiling):
         )
 
     def add_rms_norm(
-        self, parts: Tensor, residual: Tensor, gain: Tensor, eps: float, out: Tensor, *, first: bool = False
+        self, parts: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, *, first: bool = False
     ) -> None:
         part_count, count, hidden = parts.shape
         self._call(
             self._op("add_rms_norm"),
-            (parts, residual, gain, out),
+            (parts, residual, weight, out),
             dense(parts, torch.float32, 0),
             part_count,
             count,
             hidden,
             *fields.matrix(residual, count, hidden),
             *fields.matrix(out, count, hidden),
-            dense(gain, torch.float32, hidden),
+            dense(weight, torch.float32, hidden),
             double(eps),
             first,
         )
@@ -78,7 +81,7 @@ class CpuLayers(CpuTiling):
         self,
         shape: AttentionShape,
         qkv: Tensor,
-        rows: BatchLayout,
+        layout: BatchLayout,
         rope: Tensor,
         cache: LayerCache,
         norm: HeadNorm | None = None,
@@ -86,8 +89,8 @@ class CpuLayers(CpuTiling):
         count, size = qkv.shape[0], shape.head_dim
         self._call(
             self._op("rope_write"),
-            (qkv, rows, rope, cache, norm),
-            *fields.rows_fields(rows, count),
+            (qkv, layout, rope, cache, norm),
+            *fields.layout_fields(layout, count),
             *fields.cache_fields(shape, cache),
             *fields.matrix(qkv, count, (shape.heads + 2 * shape.kv_heads) * size),
             *fields.matrix(rope, rope.shape[0], size),
@@ -100,7 +103,7 @@ class CpuLayers(CpuTiling):
         self,
         shape: AttentionShape,
         queries: Tensor,
-        rows: BatchLayout,
+        layout: BatchLayout,
         cache: LayerCache,
         out: Tensor,
         tile: Tile,
@@ -109,8 +112,8 @@ class CpuLayers(CpuTiling):
         self._check_tile(shape, count, tile)
         self._call(
             self._op("attention"),
-            (queries, rows, cache, out),
-            *fields.rows_fields(rows, count),
+            (queries, layout, cache, out),
+            *fields.layout_fields(layout, count),
             *fields.cache_fields(shape, cache),
             *fields.matrix(queries, count, columns),
             *fields.matrix(out, count, columns),

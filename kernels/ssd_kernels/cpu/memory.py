@@ -15,7 +15,7 @@ _ALIGNMENT = 128
 
 
 class HugePages:
-    """Cuts tensors from shared regions, as a small model's matrices are each less than a huge page.
+    """Allocates tensors from shared regions, as a small model's matrices are each less than a huge page.
 
     A page is committed when it is first touched, and a region is returned with its last tensor.
     """
@@ -26,7 +26,7 @@ class HugePages:
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         count = math.prod(shape)
-        size = -(-count * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        size = math.ceil(count * dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
         if size >= _REGION_BYTES // 4:
             region, offset = _map_region(size)
         else:

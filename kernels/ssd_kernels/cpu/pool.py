@@ -55,9 +55,8 @@ class Pool:
         library.pool_replay.argtypes = (c_void_p, c_void_p, c_int64, c_void_p)
         self._library = library
         self._cores = [core if pin else -1 for core in cores] or [-1]
-        self._handle = c_void_p(
-            library.pool_open((c_int64 * self.threads)(*self._cores), c_int64(self.threads))
-        )
+        core_array = (c_int64 * self.threads)(*self._cores)
+        self._handle = c_void_p(library.pool_open(core_array, c_int64(self.threads)))
         if not self._handle:
             raise MemoryError("could not allocate a thread pool")
         self._owner = os.getpid()
@@ -74,7 +73,7 @@ class Pool:
         self._library.pool_pin_caller(c_int64(self._cores[0]))
 
     def replay(self, program: Program) -> None:
-        """Other Python threads run meanwhile; those that replay on this pool take turns."""
+        """Runs the program's calls without the GIL. Threads that replay on one pool take turns."""
         calls, totals = len(program.names), self.op_seconds
         seconds = None if totals is None else (ctypes.c_double * calls)()
         if self._library.pool_replay(self._handle, program.words.buffer_info()[0], calls, seconds):

@@ -83,12 +83,12 @@ class CpuRunner(Backend):
         return super().zeros(shape, dtype) if small else self._memory.zeros(shape, dtype)
 
     def lazy_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """On huge pages, a KV cache's first token would commit 2 MiB for each head of each layer."""
+        """Allocates on small pages: on huge ones, a first token would commit 2 MiB per head per layer."""
         return small_page_zeros(shape, dtype)
 
     @contextmanager
     def timed_ops(self) -> Iterator[Mapping[str, float]]:
-        """Seconds spent inside each kind of op, by any thread's steps, while the block runs."""
+        """Yields the seconds spent in each kind of op, by any thread's steps, while the block runs."""
         self._pool.op_seconds = seconds = defaultdict[str, float](float)
         try:
             yield seconds
@@ -110,7 +110,7 @@ class CpuRunner(Backend):
         return self._ops[name]
 
     def _linear_op(self, name: str, format: WeightFormat) -> Op:
-        """Each weight format is a library of its own, so that only those in use are ever compiled."""
+        """Finds an op in this weight format's own library, so that only formats in use are compiled."""
         if (name, format) not in self._ops:
             both_bf16 = format == self.numerics.activations == "bf16"
             dot = both_bf16 and "avx512_bf16" in self.instructions.features

@@ -48,7 +48,7 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 def tolerance_for(backend: Backend, shape: Shape | None = None) -> float:
-    """Set by the coarsest type that the op's values pass through."""
+    """Returns the error allowed by the coarsest type that the op's values pass through."""
     types = [backend.buffer_type]
     if isinstance(shape, AttentionShape):
         types.append(TORCH_TYPES[backend.numerics.kv])
@@ -58,7 +58,7 @@ def tolerance_for(backend: Backend, shape: Shape | None = None) -> float:
 
 
 def check_case(backend: Backend, case: Case, seed: int = 0) -> float:
-    """The case's error on this back end."""
+    """Returns the case's error on this back end, relative to the reference."""
     tested = Inputs(backend, backend.buffer_type, seed)
     found = case(tested)
     expected = case(Inputs(ReferenceBackend(backend.numerics), backend.buffer_type, seed))
@@ -67,7 +67,7 @@ def check_case(backend: Backend, case: Case, seed: int = 0) -> float:
 
 
 def check_ops(backend: Backend, formats: Sequence[WeightFormat] | None = None, seed: int = 0) -> list[Check]:
-    """Every op, on small ragged operands. `formats` defaults to the activations' type and int8."""
+    """Checks every op on small ragged operands. `formats` defaults to the activations' type and int8."""
     checks: list[Check] = []
 
     def add(name: str, tolerance: float, *cases: Case) -> None:

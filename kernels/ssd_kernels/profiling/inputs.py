@@ -27,8 +27,8 @@ class Inputs:
         return torch.randint(end, shape, generator=self._generator, dtype=torch.int32)
 
     def place(self, values: Tensor, *, strided: bool = False) -> Tensor:
-        """A copy on the device. A float canary is NaN, so that reading one shows as well."""
-        wide = (*values.shape[:-1], values.shape[-1] + _FENCE * strided)
+        """Copies values to the device between canaries. A float canary is NaN, so that reading one shows."""
+        wide = (*values.shape[:-1], values.shape[-1] + (_FENCE if strided else 0))
         canary = math.nan if values.is_floating_point() else _INT_CANARY
         whole = torch.full((math.prod(wide) + 2 * _FENCE,), canary, dtype=values.dtype)
         whole = whole.to(self.backend.device)
@@ -43,10 +43,10 @@ class Inputs:
         values = self.normal(rows, columns).to(self._buffer_type)
         return self.place(values.to(self.backend.buffer_type), strided=True)
 
-    def rows(
+    def layout(
         self, positions: list[list[int]], page_size: int, offset: int = 0, branches: bool = False
     ) -> tuple[BatchLayout, int]:
-        """One list of positions for each request, on shuffled pages; and the number of slots."""
+        """Returns a layout of each request's positions on shuffled pages, and its number of slots."""
         flat = [position for request in positions for position in request]
         pages = (max(0, *flat) + offset) // page_size + 1
         order = torch.randperm(len(positions) * pages, generator=self._generator)
@@ -54,8 +54,8 @@ class Inputs:
         paged, stride = len(order) * page_size, offset + 2
         scratch = Scratch(paged, stride) if branches else None
         placed = self.place(torch.tensor(flat, dtype=torch.int32))
-        rows = BatchLayout(len(positions[0]), placed, block_tables, page_size, offset, scratch)
-        return rows, paged + branches * len(flat) * stride
+        layout = BatchLayout(len(positions[0]), placed, block_tables, page_size, offset, scratch)
+        return layout, paged + (len(flat) * stride if branches else 0)
 
     def canaries_alive(self) -> bool:
         for whole, inner in self._fenced:

@@ -22,15 +22,15 @@ def embed(inputs: Inputs, shape: LinearShape) -> list[Tensor]:
 
 def add_rms_norm(inputs: Inputs, hidden: int, parts: int, first: bool = False, rows: int = 5) -> list[Tensor]:
     residual, out = inputs.matrix(rows, hidden), inputs.buffer(rows, hidden)
-    summands, gain = inputs.place(inputs.normal(parts, rows, hidden)), inputs.place(inputs.normal(hidden))
-    inputs.backend.add_rms_norm(summands, residual, gain, 1e-2, out, first=first)
+    summands, weight = inputs.place(inputs.normal(parts, rows, hidden)), inputs.place(inputs.normal(hidden))
+    inputs.backend.add_rms_norm(summands, residual, weight, 1e-2, out, first=first)
     return [residual, out]
 
 
 def linear(
     inputs: Inputs, shape: LinearShape, rows: int, bias: bool = False, tile: Tile | None = None
 ) -> list[Tensor]:
-    backend, count = inputs.backend, shape.outputs * (1 + shape.gated)
+    backend, count = inputs.backend, shape.weight_rows
     matrix = inputs.normal(count, shape.inputs) * shape.inputs**-0.5
     weight = backend.pack(shape, matrix, inputs.normal(count) if bias else None)
     x, out = inputs.buffer(rows, shape.inputs), inputs.buffer(rows, shape.outputs)
@@ -46,14 +46,14 @@ def random_cache(inputs: Inputs, shape: AttentionShape, slots: int) -> LayerCach
 def rope_write(
     inputs: Inputs, shape: AttentionShape, norm: bool = False, branches: bool = False
 ) -> list[Tensor]:
-    rows, slots = inputs.rows(_RAGGED, 16, 2 * branches, branches)
+    layout, slots = inputs.layout(_RAGGED, 16, 2 if branches else 0, branches)
     cache, size = random_cache(inputs, shape, slots), shape.head_dim
-    qkv = inputs.buffer(len(rows.positions), (shape.heads + 2 * shape.kv_heads) * size)
+    qkv = inputs.buffer(len(layout.positions), (shape.heads + 2 * shape.kv_heads) * size)
     angles = 3 * inputs.normal(140, size // 2)
     rope = inputs.place(torch.cat([angles.cos(), angles.sin()], dim=1))
-    gains = HeadNorm(inputs.place(inputs.normal(size)), inputs.place(inputs.normal(size)), 1e-2)
-    inputs.backend.rope_write(shape, qkv, rows, rope, cache, gains if norm else None)
-    return [qkv[rows.positions >= 0, : shape.heads * size], cache.keys, cache.values]
+    head_norm = HeadNorm(inputs.place(inputs.normal(size)), inputs.place(inputs.normal(size)), 1e-2)
+    inputs.backend.rope_write(shape, qkv, layout, rope, cache, head_norm if norm else None)
+    return [qkv[layout.positions >= 0, : shape.heads * size], cache.keys, cache.values]
 
 
 def attention(
@@ -65,9 +65,9 @@ def attention(
     branches: bool = False,
     tile: Tile | None = None,
 ) -> list[Tensor]:
-    rows, slots = inputs.rows(positions, page_size, offset, branches)
-    size = len(rows.positions), shape.heads * shape.head_dim
+    layout, slots = inputs.layout(positions, page_size, offset, branches)
+    size = len(layout.positions), shape.heads * shape.head_dim
     cache, queries, out = random_cache(inputs, shape, slots), inputs.buffer(*size), inputs.buffer(*size)
     tile = tile or inputs.backend.default_tile(shape, size[0])
-    inputs.backend.attention(shape, queries, rows, cache, out, tile)
+    inputs.backend.attention(shape, queries, layout, cache, out, tile)
     return [out]

@@ -13,16 +13,8 @@ from ssd_kernels.numerics import WeightFormat
 from ssd_kernels.operands import TORCH_TYPES
 from ssd_kernels.profiling.timing import MIB, time_step, uncached_bytes
 
-_READ_PATTERNS = (
-    (1, 0),
-    (1, 2048),
-    (2, 1024),
-    (4, 0),
-    (4, 512),
-    (4, 1024),
-    (8, 0),
-    (8, 512),
-)  # streams, prefetch
+# Each is (streams, prefetch bytes).
+_READ_PATTERNS = ((1, 0), (1, 2048), (2, 1024), (4, 0), (4, 512), (4, 1024), (8, 0), (8, 512))
 
 
 def read_bandwidth(backend: Backend, seconds: float = 0.5, nbytes: int | None = None) -> float:
@@ -33,11 +25,7 @@ def read_bandwidth(backend: Backend, seconds: float = 0.5, nbytes: int | None = 
     if isinstance(backend, CpuBackend):
         steps = [backend.capture(partial(backend.read_only, data, *pattern)) for pattern in _READ_PATTERNS]
     else:
-        steps = [
-            partial(_add_up, data),
-            partial(_add_up, data.view(-1, 1024)),
-            partial(_add_up, data.view(-1)),
-        ]
+        steps = [partial(_add_up, view) for view in (data, data.view(-1, 1024), data.view(-1))]
     return data.nbytes / _fastest(backend, steps, seconds)
 
 
@@ -53,9 +41,8 @@ def multiply_rate(backend: Backend, format: WeightFormat = "bf16", seconds: floa
         return 2 * products / _fastest(backend, [step], seconds)
     on_host = backend.device.type == "cpu"
     size, dtype = (512, torch.float32) if on_host else (8192, TORCH_TYPES[backend.numerics.activations])
-    square = torch.randn(
-        size, size, dtype=dtype, device=backend.device, generator=torch.Generator(backend.device)
-    )
+    generator = torch.Generator(backend.device)
+    square = torch.randn(size, size, dtype=dtype, device=backend.device, generator=generator)
 
     def multiply() -> None:
         torch.mm(square, square)

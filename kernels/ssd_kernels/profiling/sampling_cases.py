@@ -14,15 +14,15 @@ _WIDTH = 3
 
 
 @dataclass(frozen=True)
-class _Step:
-    rows: BatchLayout
+class _Operands:
+    layout: BatchLayout
     settings: Tensor
     history: Tensor
     scores: Tensor
     real: Tensor
 
 
-def _step(inputs: Inputs, vocabulary: int, branches: bool = False) -> _Step:
+def _operands(inputs: Inputs, vocabulary: int, branches: bool = False) -> _Operands:
     requests = [
         pack_settings(),
         pack_settings(repetition=1.3, presence=0.4, frequency=0.2, prompt_length=4),
@@ -35,29 +35,31 @@ def _step(inputs: Inputs, vocabulary: int, branches: bool = False) -> _Step:
     positions = [[7 * request + depth for depth in range(_WIDTH)] for request in range(len(requests))]
     positions.insert(2, [-1] * _WIDTH)
     requests.insert(2, pack_settings(temperature=1.0))
-    rows, slots = inputs.rows(positions, 4, int(branches), branches)
+    layout, slots = inputs.layout(positions, 4, 1 if branches else 0, branches)
     settings = torch.frombuffer(bytearray().join(requests), dtype=torch.int32).view(len(requests), -1)
     history = inputs.place(inputs.integers(min(vocabulary, 30), slots))
-    scores = inputs.matrix(len(rows.positions), vocabulary, scale=3)
-    return _Step(rows, inputs.place(settings), history, scores, rows.positions >= 0)
+    scores = inputs.matrix(len(layout.positions), vocabulary, scale=3)
+    return _Operands(layout, inputs.place(settings), history, scores, layout.positions >= 0)
 
 
 def record_tokens(inputs: Inputs, branches: bool = False) -> list[Tensor]:
-    step = _step(inputs, 50, branches)
-    inputs.backend.record_tokens(inputs.place(inputs.integers(999, len(step.real))), step.rows, step.history)
+    step = _operands(inputs, 50, branches)
+    inputs.backend.record_tokens(
+        inputs.place(inputs.integers(999, len(step.real))), step.layout, step.history
+    )
     return [step.history]
 
 
 def process_logits(inputs: Inputs, vocabulary: int, branches: bool = False) -> list[Tensor]:
-    step = _step(inputs, vocabulary, branches)
+    step = _operands(inputs, vocabulary, branches)
     out = inputs.matrix(*step.scores.shape)
-    inputs.backend.process_logits(step.scores, step.rows, step.settings, step.history, out)
+    inputs.backend.process_logits(step.scores, step.layout, step.settings, step.history, out)
     return [out[step.real], step.scores]
 
 
 def damp_top(inputs: Inputs, vocabulary: int, top: int = 4) -> list[Tensor]:
-    step = _step(inputs, vocabulary)
-    inputs.backend.damp_top(step.scores, step.rows, step.settings, top, 0.3)
+    step = _operands(inputs, vocabulary)
+    inputs.backend.damp_top(step.scores, step.layout, step.settings, top, 0.3)
     return [step.scores[step.real]]
 
 
@@ -69,33 +71,33 @@ def softmax(inputs: Inputs, vocabulary: int) -> list[Tensor]:
 
 
 def reject(inputs: Inputs, vocabulary: int) -> list[Tensor]:
-    step = _step(inputs, vocabulary)
+    step = _operands(inputs, vocabulary)
     count, columns = len(step.real), vocabulary - 3
     q = (step.scores[:, :columns].cpu() + inputs.normal(count, columns)).softmax(-1)
     drafted = q.argmax(-1).int()
     drafted[_WIDTH - 1 :: _WIDTH] = -1
     operands = inputs.place(drafted), inputs.place(q, strided=True)
-    inputs.backend.reject(step.scores, step.rows, step.settings, *operands)
+    inputs.backend.reject(step.scores, step.layout, step.settings, *operands)
     # Where p is close to q, the log of their difference has no precision to compare.
     return list(step.scores[step.real].softmax(-1))
 
 
 def sample(inputs: Inputs, vocabulary: int, private: bool = False) -> list[Tensor]:
-    step = _step(inputs, vocabulary, branches=private)
+    step = _operands(inputs, vocabulary, branches=private)
     step.scores[:, 1::3] = -torch.inf
     step.scores[0, [2, vocabulary - 1]] = 20  # a tie
     tokens = inputs.place(inputs.integers(vocabulary, len(step.real)))
-    inputs.backend.sample(step.scores, step.rows, step.settings, tokens, private=private)
+    inputs.backend.sample(step.scores, step.layout, step.settings, tokens, private=private)
     return [tokens[step.real], step.scores[step.real], ((tokens >= 0) & (tokens < vocabulary)).int()]
 
 
 def fork(inputs: Inputs, vocabulary: int, counts: Sequence[int] | None = None) -> list[Tensor]:
-    step = _step(inputs, vocabulary)
+    step = _operands(inputs, vocabulary)
     budget, requests = sum(counts or [9]), len(step.settings)
     step.scores[_WIDTH : 2 * _WIDTH, 2:] = -torch.inf  # fewer candidates than places
     tokens = inputs.place(step.scores.argmax(-1).roll(1).int())
     spread = None if counts is None else inputs.place(torch.tensor(counts, dtype=torch.int32))
     guesses, positions = (inputs.place(inputs.integers(vocabulary, requests * budget)) for _ in range(2))
-    inputs.backend.fork(step.scores, step.rows, tokens, spread, 1.5, guesses, positions)
+    inputs.backend.fork(step.scores, step.layout, tokens, spread, 1.5, guesses, positions)
     outcomes = torch.where(positions >= 0, positions * vocabulary + guesses, positions)
     return [outcomes.view(requests, budget).sort().values, ((guesses >= 0) & (guesses < vocabulary)).int()]

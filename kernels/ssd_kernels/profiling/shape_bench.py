@@ -1,5 +1,6 @@
 """Checks and times one shape's op, at any row count and tile, on operands that are not in cache."""
 
+import math
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -26,7 +27,7 @@ _PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
-class _Problem:
+class _Call:
     run: Callable[[int, Tile], None]  # on which copy of the weights or KV
     out: Tensor
     expected: Callable[[], Tensor]
@@ -39,34 +40,34 @@ class ShapeBench(ABC):
         self.backend, self.shape = backend, shape
         self.nbytes = nbytes
         """The weights or KV that one call reads."""
-        self._copies = min(_MOST_COPIES, -(-(cold_bytes or uncached_bytes(backend)) // nbytes))
+        self._copies = min(_MOST_COPIES, math.ceil((cold_bytes or uncached_bytes(backend)) / nbytes))
         self._inputs = Inputs(backend, backend.buffer_type, seed=0)
         self._reference = ReferenceBackend(backend.numerics)
-        self._problems: dict[int, _Problem] = {}
+        self._calls: dict[int, _Call] = {}
         self._expected: dict[int, Tensor] = {}
         self._next_copy = 0
 
     def check(self, rows: int, tile: Tile | None = None) -> Check:
         """Compare with the reference. No tile means the default."""
-        problem = self._problem(rows)
+        call = self._call(rows)
         if rows not in self._expected:
-            self._expected[rows] = problem.expected().to(self.backend.device)
-        problem.out.fill_(torch.nan)
-        problem.run(self._next_copy, tile or self.backend.default_tile(self.shape, rows))
+            self._expected[rows] = call.expected().to(self.backend.device)
+        call.out.fill_(torch.nan)
+        call.run(self._next_copy, tile or self.backend.default_tile(self.shape, rows))
         self._next_copy = (self._next_copy + 1) % self._copies
-        error = relative_error(problem.out, self._expected[rows])
+        error = relative_error(call.out, self._expected[rows])
         return Check(self.shape.key, error, tolerance_for(self.backend, self.shape))
 
     def timer(self, rows: int, tile: Tile | None = None) -> Callable[[], float]:
-        """Each call of the result is one short sample of the op's seconds. Timers may take turns."""
-        run, tile = self._problem(rows).run, tile or self.backend.default_tile(self.shape, rows)
+        """Returns a function that takes one short sample of the op's seconds. Timers may take turns."""
+        run, tile = self._call(rows).run, tile or self.backend.default_tile(self.shape, rows)
 
         def run_copies(first: int, count: int) -> None:
             for copy in range(first, first + count):
                 run(copy % self._copies, tile)
 
         def sample_some() -> float:
-            count = min(self._copies, max(1, _CPU_SAMPLE_BYTES // (self.nbytes * -(-rows // 8))))
+            count = min(self._copies, max(1, _CPU_SAMPLE_BYTES // (self.nbytes * math.ceil(rows / 8))))
             first, self._next_copy = self._next_copy, (self._next_copy + count) % self._copies
             return time_step(self.backend, self.backend.capture(partial(run_copies, first, count))) / count
 
@@ -81,28 +82,25 @@ class ShapeBench(ABC):
         timer = self.timer(rows, tile)
         return statistics.median(timer() for _ in range(samples))
 
-    def _problem(self, rows: int) -> _Problem:
-        if rows not in self._problems:
-            self._problems[rows] = self._pose(rows)
-        return self._problems[rows]
+    def _call(self, rows: int) -> _Call:
+        if rows not in self._calls:
+            self._calls[rows] = self._build_call(rows)
+        return self._calls[rows]
 
     def _buffer(self, rows: int, columns: int) -> Tensor:
-        return self.backend.zeros((rows, columns), self.backend.buffer_type).copy_(
-            self._inputs.normal(rows, columns)
-        )
+        buffer = self.backend.zeros((rows, columns), self.backend.buffer_type)
+        return buffer.copy_(self._inputs.normal(rows, columns))
 
     @abstractmethod
-    def _pose(self, rows: int) -> _Problem: ...
+    def _build_call(self, rows: int) -> _Call: ...
 
 
 class _LinearBench(ShapeBench):
     shape: LinearShape
 
     def __init__(self, backend: Backend, shape: LinearShape, cold_bytes: int | None) -> None:
-        halves = 1 + shape.gated
-        super().__init__(
-            backend, shape, halves * shape.outputs * shape.inputs * BYTES[shape.format], cold_bytes
-        )
+        halves = 2 if shape.gated else 1
+        super().__init__(backend, shape, shape.nbytes, cold_bytes)
         small = replace(shape, outputs=min(shape.outputs, _DISTINCT_OUTPUTS))
         distinct = (self._inputs.normal(halves, small.outputs, shape.inputs) * shape.inputs**-0.5).bfloat16()
         self._origins = torch.arange(shape.outputs) % small.outputs
@@ -110,23 +108,22 @@ class _LinearBench(ShapeBench):
         self._weights = [backend.pack(shape, matrix) for _ in range(self._copies)]
         self._small_weight = self._reference.pack(small, distinct.flatten(0, 1))
 
-    def _pose(self, rows: int) -> _Problem:
+    def _build_call(self, rows: int) -> _Call:
         backend, weights, reference = self.backend, self._weights, self._reference
         x, small, origins = self._buffer(rows, self.shape.inputs), self._small_weight, self._origins
-        out = backend.zeros(
-            (rows, self.shape.outputs), backend.buffer_type if self.shape.gated else torch.float32
-        )
+        out_type = backend.buffer_type if self.shape.gated else torch.float32
+        out = backend.zeros((rows, self.shape.outputs), out_type)
 
         def expected() -> Tensor:
             distinct = torch.empty(rows, small.shape.outputs)
             reference.linear(x.cpu(), small, distinct, {})
             return distinct[:, origins]
 
-        return _Problem(lambda copy, tile: backend.linear(x, weights[copy], out, tile), out, expected)
+        return _Call(lambda copy, tile: backend.linear(x, weights[copy], out, tile), out, expected)
 
 
 class _AttentionBench(ShapeBench):
-    """The rows are the last of one request's context."""
+    """Attention for the last rows of one request's context."""
 
     shape: AttentionShape
 
@@ -134,34 +131,34 @@ class _AttentionBench(ShapeBench):
         nbytes = 2 * shape.kv_heads * context * shape.head_dim * BYTES[backend.numerics.kv]
         super().__init__(backend, shape, nbytes, cold_bytes)
         self._context = context
-        self._paged, slots = self._inputs.rows([[context - 1]], _PAGE_SIZE)
+        self._paged, slots = self._inputs.layout([[context - 1]], _PAGE_SIZE)
         cache = random_cache(self._inputs, shape, slots)
         both = torch.stack([cache.keys, cache.values])
         pool = backend.zeros((self._copies, *both.shape), both.dtype).copy_(both)
         self._caches = [LayerCache(keys, values) for keys, values in pool]
 
-    def _pose(self, rows: int) -> _Problem:
+    def _build_call(self, rows: int) -> _Call:
         backend, shape, caches, reference = self.backend, self.shape, self._caches, self._reference
         positions = torch.arange(-rows, 0, dtype=torch.int32) % self._context
-        where = replace(self._paged, width=rows, positions=positions.to(backend.device))
+        layout = replace(self._paged, width=rows, positions=positions.to(backend.device))
         queries, out = (self._buffer(rows, shape.heads * shape.head_dim) for _ in range(2))
 
         def expected() -> Tensor:
             result, cache = torch.empty(out.shape), LayerCache(caches[0].keys.cpu(), caches[0].values.cpu())
-            on_host = BatchLayout(rows, positions, where.block_tables.cpu(), _PAGE_SIZE)
+            on_host = BatchLayout(rows, positions, layout.block_tables.cpu(), _PAGE_SIZE)
             reference.attention(shape, queries.cpu(), on_host, cache, result, {})
             return result
 
         def run(copy: int, tile: Tile) -> None:
-            backend.attention(shape, queries, where, caches[copy], out, tile)
+            backend.attention(shape, queries, layout, caches[copy], out, tile)
 
-        return _Problem(run, out, expected)
+        return _Call(run, out, expected)
 
 
 def open_bench(
     backend: Backend, shape: Shape, *, cold_bytes: int | None = None, context: int = 256
 ) -> ShapeBench:
-    """`cold_bytes` is how much the copies hold in all; the default is several times the device's cache."""
+    """Opens a bench whose copies hold `cold_bytes` in all, by default several times the device's cache."""
     if isinstance(shape, LinearShape):
         return _LinearBench(backend, shape, cold_bytes)
     return _AttentionBench(backend, shape, cold_bytes, context)

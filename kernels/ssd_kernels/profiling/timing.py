@@ -22,7 +22,6 @@ def uncached_bytes(backend: Backend) -> int:
         return 1024 * MIB  # also long enough to hide the cost of a launch
     last_level = 0
     with suppress(OSError, ValueError):
-        last_level = (
-            int(Path("/sys/devices/system/cpu/cpu0/cache/index3/size").read_text().strip("K\n")) << 10
-        )
+        kibibytes = Path("/sys/devices/system/cpu/cpu0/cache/index3/size").read_text().strip("K\n")
+        last_level = 1024 * int(kibibytes)
     return min(max(256 * MIB, 4 * last_level), 2048 * MIB)

@@ -8,20 +8,20 @@ from torch import Tensor
 from ssd_kernels.operands import BatchLayout
 
 
-def live_rows(rows: BatchLayout) -> Iterator[tuple[int, int]]:
+def live_rows(layout: BatchLayout) -> Iterator[tuple[int, int]]:
     """The index and position of every row that is not padding."""
-    for row, start in enumerate(rows.positions.tolist()):
+    for row, start in enumerate(layout.positions.tolist()):
         if start >= 0:
-            yield row, start + rows.offset
+            yield row, start + layout.offset
 
 
-def visible_slots(rows: BatchLayout, row: int) -> Tensor:
+def visible_slots(layout: BatchLayout, row: int) -> Tensor:
     """The slot of every position up to the row's own, in position order."""
-    start, device = int(rows.positions[row]), rows.positions.device
-    paged = torch.arange(start if rows.scratch else start + rows.offset + 1, device=device)
-    pages = rows.block_tables[row // rows.width, paged // rows.page_size].long()
-    slots = pages * rows.page_size + paged % rows.page_size
-    if rows.scratch is None:
+    start, device = int(layout.positions[row]), layout.positions.device
+    paged = torch.arange(start if layout.scratch else start + layout.offset + 1, device=device)
+    pages = layout.block_tables[row // layout.width, paged // layout.page_size].long()
+    slots = pages * layout.page_size + paged % layout.page_size
+    if layout.scratch is None:
         return slots
-    own = rows.scratch.first_slot + row * rows.scratch.stride
-    return torch.cat([slots, own + torch.arange(rows.offset + 1, device=device)])
+    own = layout.scratch.first_slot + row * layout.scratch.stride
+    return torch.cat([slots, own + torch.arange(layout.offset + 1, device=device)])

@@ -12,9 +12,9 @@ from ssd_kernels.tiles import AttentionShape, LinearShape, Tile
 _WIDENED_ELEMENTS = 1 << 19  # weights are widened in blocks that stay in cache
 
 
-def _normalise(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+def _normalise(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x = x.double()
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * gain
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -37,13 +37,13 @@ class ReferenceLayers(Backend):
         out.copy_(torch.where((held == wanted)[:, None], found, 0))
 
     def add_rms_norm(
-        self, parts: Tensor, residual: Tensor, gain: Tensor, eps: float, out: Tensor, *, first: bool = False
+        self, parts: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, *, first: bool = False
     ) -> None:
         if first:
             residual.zero_()
         for part in parts:
             residual.add_(part)
-        out.copy_(_normalise(residual, gain, eps))
+        out.copy_(_normalise(residual, weight, eps))
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
         x = x.to(TORCH_TYPES[self.numerics.activations]).double()
@@ -62,17 +62,17 @@ class ReferenceLayers(Backend):
         self,
         shape: AttentionShape,
         qkv: Tensor,
-        rows: BatchLayout,
+        layout: BatchLayout,
         rope: Tensor,
         cache: LayerCache,
         norm: HeadNorm | None = None,
     ) -> None:
-        for row, position in live_rows(rows):
+        for row, position in live_rows(layout):
             heads = qkv[row].view(-1, shape.head_dim)
             q, k, v = torch.split(heads.double(), [shape.heads, shape.kv_heads, shape.kv_heads])
             if norm is not None:
                 q, k = _normalise(q, norm.query, norm.eps), _normalise(k, norm.key, norm.eps)
-            slot = int(visible_slots(rows, row)[-1])
+            slot = int(visible_slots(layout, row)[-1])
             heads[: shape.heads] = _rotate(q, rope[position])
             cache.keys[:, slot] = _rotate(k, rope[position])
             cache.values[:, slot] = v
@@ -81,14 +81,14 @@ class ReferenceLayers(Backend):
         self,
         shape: AttentionShape,
         queries: Tensor,
-        rows: BatchLayout,
+        layout: BatchLayout,
         cache: LayerCache,
         out: Tensor,
         tile: Tile,
     ) -> None:
         out.zero_()
-        for row, _ in live_rows(rows):
-            slots = visible_slots(rows, row)
+        for row, _ in live_rows(layout):
+            slots = visible_slots(layout, row)
             q = queries[row].double().view(shape.kv_heads, -1, shape.head_dim)  # [kv_heads, group, head_dim]
             scores = q @ cache.keys[:, slots].double().mT * shape.head_dim**-0.5
             out[row] = (scores.softmax(-1) @ cache.values[:, slots].double()).flatten()

@@ -35,5 +35,5 @@ def uniforms(words: Tensor) -> Tensor:
 
 
 def gumbels(words: Tensor) -> Tensor:
-    """Small uniforms give the large values, so that the rarest tokens still win at their true rate."""
+    """Returns Gumbel noise. Small uniforms give the large values, so rare tokens keep their true rate."""
     return -torch.log(-torch.log1p(-uniforms(words)))

@@ -32,10 +32,10 @@ class _Choice:
         return noise.random_words(*seed, self.position, stream, torch.arange(count, device=device))
 
 
-def _choices(rows: BatchLayout, settings: Tensor) -> Iterator[_Choice]:
+def _choices(layout: BatchLayout, settings: Tensor) -> Iterator[_Choice]:
     ints, floats = settings.tolist(), settings.view(torch.float32).tolist()
-    for row, position in live_rows(rows):
-        yield _Choice(row, position + 1, ints[row // rows.width], floats[row // rows.width])
+    for row, position in live_rows(layout):
+        yield _Choice(row, position + 1, ints[row // layout.width], floats[row // layout.width])
 
 
 def _ban(scores: Tensor, choice: _Choice) -> None:
@@ -45,7 +45,7 @@ def _ban(scores: Tensor, choice: _Choice) -> None:
 
 
 def _penalise(scores: Tensor, choice: _Choice, text: Tensor) -> None:
-    """Repetition looks at prompt and output; presence and frequency at the output alone."""
+    """Applies the penalties: repetition over prompt and output, presence and frequency over the output."""
 
     def count(tokens: Tensor) -> Tensor:
         return torch.bincount(tokens.long(), minlength=len(scores))[: len(scores)]
@@ -63,7 +63,7 @@ def _kth_largest(scores: Tensor, k: int) -> Tensor:
 
 
 def _truncate(scores: Tensor, choice: _Choice) -> None:
-    """Each filter is a threshold, so tokens that tie stay or go together."""
+    """Applies min-p, top-k and top-p. Each is a threshold, so tokens that tie stay or go together."""
     min_p, top_k, top_p = choice.floats[Column.MIN_P], choice.ints[Column.TOP_K], choice.floats[Column.TOP_P]
     if min_p > 0:
         scores[scores < scores.max() + math.log(min_p)] = -math.inf
@@ -82,24 +82,26 @@ def _best(values: Tensor, count: int) -> list[int]:
 
 
 class ReferenceSampling(Backend):
-    def record_tokens(self, tokens: Tensor, rows: BatchLayout, history: Tensor) -> None:
-        for row, _ in live_rows(rows):
-            history[visible_slots(rows, row)[-1]] = tokens[row]
+    def record_tokens(self, tokens: Tensor, layout: BatchLayout, history: Tensor) -> None:
+        for row, _ in live_rows(layout):
+            history[visible_slots(layout, row)[-1]] = tokens[row]
 
     def process_logits(
-        self, logits: Tensor, rows: BatchLayout, settings: Tensor, history: Tensor, scores: Tensor
+        self, logits: Tensor, layout: BatchLayout, settings: Tensor, history: Tensor, scores: Tensor
     ) -> None:
         scores.copy_(logits)
-        for choice in _choices(rows, settings):
+        for choice in _choices(layout, settings):
             line = scores[choice.row]
             _ban(line, choice)
-            _penalise(line, choice, history[visible_slots(rows, choice.row)])
+            _penalise(line, choice, history[visible_slots(layout, choice.row)])
             if choice.sampled:
                 line /= choice.floats[Column.TEMPERATURE]
                 _truncate(line, choice)
 
-    def damp_top(self, scores: Tensor, rows: BatchLayout, settings: Tensor, top: int, factor: float) -> None:
-        for choice in _choices(rows, settings):
+    def damp_top(
+        self, scores: Tensor, layout: BatchLayout, settings: Tensor, top: int, factor: float
+    ) -> None:
+        for choice in _choices(layout, settings):
             if choice.sampled:
                 line = scores[choice.row]
                 line[line >= _kth_largest(line, top)] += math.log(factor)
@@ -107,8 +109,10 @@ class ReferenceSampling(Backend):
     def softmax(self, scores: Tensor, out: Tensor) -> None:
         out.copy_(scores.double().softmax(-1))
 
-    def reject(self, scores: Tensor, rows: BatchLayout, settings: Tensor, drafted: Tensor, q: Tensor) -> None:
-        for choice in _choices(rows, settings):
+    def reject(
+        self, scores: Tensor, layout: BatchLayout, settings: Tensor, drafted: Tensor, q: Tensor
+    ) -> None:
+        for choice in _choices(layout, settings):
             token, line = int(drafted[choice.row]), scores[choice.row]
             if token < 0 or not choice.sampled:
                 continue
@@ -123,11 +127,11 @@ class ReferenceSampling(Backend):
                 line.copy_(residual.clamp_min(0).log())
 
     def sample(
-        self, scores: Tensor, rows: BatchLayout, settings: Tensor, tokens: Tensor, *, private: bool = False
+        self, scores: Tensor, layout: BatchLayout, settings: Tensor, tokens: Tensor, *, private: bool = False
     ) -> None:
-        for choice in _choices(rows, settings):
+        for choice in _choices(layout, settings):
             if choice.sampled:
-                own = noise.PRIVATE_STREAM + int(rows.positions[choice.row])
+                own = noise.PRIVATE_STREAM + int(layout.positions[choice.row])
                 words = choice.words(own if private else noise.SHARED_STREAM, scores.shape[1], scores.device)
                 scores[choice.row] += noise.gumbels(words)
         tokens.copy_(scores.argmax(-1))
@@ -135,18 +139,18 @@ class ReferenceSampling(Backend):
     def fork(
         self,
         scores: Tensor,
-        rows: BatchLayout,
+        layout: BatchLayout,
         tokens: Tensor,
         counts: Tensor | None,
         sharpness: float,
         guesses: Tensor,
         positions: Tensor,
     ) -> None:
-        width, vocabulary = rows.width, scores.shape[1]
-        budget = len(guesses) // len(rows.block_tables)
+        width, vocabulary = layout.width, scores.shape[1]
+        budget = len(guesses) // len(layout.block_tables)
         guesses.zero_()
         positions.fill_(-1)
-        for first, start in list(live_rows(rows))[::width]:
+        for first, start in list(live_rows(layout))[::width]:
             odds = (scores[first : first + width].double() * sharpness).log_softmax(-1)
             reach = 0.0
             for depth, drafted in enumerate([*tokens[first + 1 : first + width].tolist(), vocabulary]):

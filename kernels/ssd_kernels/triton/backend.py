@@ -53,7 +53,7 @@ class TritonBackend(TritonLayers, TritonSampling):
         return tiling.order_parameters(shape)
 
     def tile_problem(self, shape: Shape, rows: int, tile: Tile) -> str | None:
-        """On a GPU this compiles the tile, to see its shared memory and spills."""
+        """Returns why the tile cannot run. On a GPU it compiles the tile, to see shared memory and spills."""
         problem, architecture = super().tile_problem(shape, rows, tile), self.launcher.architecture
         if problem or architecture is None:
             return problem
@@ -65,7 +65,7 @@ class TritonBackend(TritonLayers, TritonSampling):
 
     def _call_on_blanks(self, shape: Shape, rows: int, tile: Tile) -> None:
         if isinstance(shape, LinearShape):
-            count = tiling.weight_rows(shape)
+            count = shape.weight_rows
             scale = self.zeros((count,), torch.float32) if shape.format == "int8" else None
             weight = Weight(shape, self.zeros((count, shape.inputs), TORCH_TYPES[shape.format]), None, scale)
             out = self.zeros((rows, shape.outputs), self.buffer_type if shape.gated else torch.float32)
@@ -73,7 +73,6 @@ class TritonBackend(TritonLayers, TritonSampling):
             return
         queries = self.zeros((rows, shape.heads * shape.head_dim), self.buffer_type)
         pool = self.zeros((shape.kv_heads, 1024, shape.head_dim), TORCH_TYPES[self.numerics.kv])
-        where = BatchLayout(
-            rows, self.zeros((rows,), torch.int32), self.zeros((1, 64), torch.int32), page_size=16
-        )
-        self.attention(shape, queries, where, LayerCache(pool, pool), queries, tile)
+        positions, block_tables = self.zeros((rows,), torch.int32), self.zeros((1, 64), torch.int32)
+        layout = BatchLayout(rows, positions, block_tables, page_size=16)
+        self.attention(shape, queries, layout, LayerCache(pool, pool), queries, tile)

@@ -32,7 +32,7 @@ def _check_device(device: torch.device) -> None:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Collecting an old graph or event calls CUDA in ways that would spoil a capture in progress."""
+    """Pauses garbage collection: freeing an old graph or event would spoil a capture in progress."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -53,7 +53,7 @@ class _Graph:
 
 
 class CudaLauncher(Launcher):
-    """Work goes to the calling thread's current stream, so it stays in order with that thread's copies.
+    """Launches on the calling thread's current stream, so work stays in order with that thread's copies.
 
     On a claimed thread that is the launcher's own stream. No other thread's device or stream is left changed.
     """
@@ -130,7 +130,7 @@ class CudaLauncher(Launcher):
         return graph
 
     def close(self) -> None:
-        """Graphs go first: NCCL will not shut down while one still holds a collective."""
+        """Resets the graphs and frees workspaces. NCCL cannot shut down while a graph holds a collective."""
         with suppress(RuntimeError):  # after a device fault every call fails, and closing must not
             self.synchronize()
         for captured in list(self._graphs):

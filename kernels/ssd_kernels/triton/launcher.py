@@ -1,4 +1,4 @@
-"""How kernels are started, and the memory that they borrow."""
+"""The launchers that start or record kernels, and the workspaces that kernels share."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ class Launch:
     kernel: Any
     grid: tuple[int, ...]
     arguments: Mapping[str, Any]
-    """The kernel's own, and compiler options such as `num_warps`."""
+    """The kernel's arguments, and compiler options such as `num_warps`."""
 
     def __call__(self) -> None:
         self.kernel[self.grid](**self.arguments)
@@ -64,7 +64,7 @@ class Launcher(ABC):
         self.submit(Launch(kernel, grid, {**arguments, "enable_fp_fusion": False}))
 
     def record(self, step: Step) -> list[Step]:
-        """The work that `step` submits, not yet run. It holds on to every operand and workspace."""
+        """Returns the work that `step` submits, without running it. It keeps every operand alive."""
         with self._recording() as recorded:
             step()
         return recorded

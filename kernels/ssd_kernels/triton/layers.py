@@ -14,14 +14,14 @@ from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
 from ssd_kernels.triton.addressing import slot_arguments
 from ssd_kernels.triton.launcher import Launcher
 from ssd_kernels.triton.programs import attention, linear, rowwise
-from ssd_kernels.triton.tiling import operand_type, weight_rows
+from ssd_kernels.triton.tiling import operand_type
 
 _TRITON_TYPES = {"fp32": tl.float32, "bf16": tl.bfloat16, "fp16": tl.float16}
 _PIECE_ROWS = 512
 
 
 def _interleave(halves: Tensor, out: Tensor) -> Tensor:
-    """Gate and up rows alternate, so that one program holds both.
+    """Copies gate and up rows into `out` in alternation, so that one program holds both.
 
     A strided copy passes through a temporary on the GPU. One of a layer's size would be cut up for the next
     weights, and the allocator could never return what they left of it.
@@ -63,19 +63,19 @@ class TritonLayers(Backend):
         )  # fmt: skip
 
     def add_rms_norm(
-        self, parts: Tensor, residual: Tensor, gain: Tensor, eps: float, out: Tensor, *, first: bool = False
+        self, parts: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, *, first: bool = False
     ) -> None:
         rows, hidden = residual.shape
         block = next_power_of_2(hidden)
         self.launcher.launch(
             rowwise.add_rms_norm, (rows,),
-            parts=parts, residual=residual, gain=gain, out=out, part_count=len(parts), first=int(first),
+            parts=parts, residual=residual, weight=weight, out=out, part_count=len(parts), first=int(first),
             eps=float(eps), hidden=hidden, residual_stride=residual.stride(0), out_stride=out.stride(0),
             BLOCK=block, num_warps=min(max(block // 256, 1), 16),
         )  # fmt: skip
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
-        shape, rows, columns = weight.shape, len(x), weight_rows(weight.shape)
+        shape, rows, columns = weight.shape, len(x), weight.shape.weight_rows
         self._check_tile(shape, rows, tile)
         if tile["cublas"]:
             self._cublas_linear(x, weight, out)
@@ -96,7 +96,7 @@ class TritonLayers(Backend):
         )  # fmt: skip
 
     def _cublas_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        rows, columns = len(x), weight_rows(weight.shape)
+        rows, columns = len(x), weight.shape.weight_rows
         plain = weight.bias is None and not weight.shape.gated
         if plain and out.dtype == torch.float32 and out.is_contiguous():
             self.call_torch(lambda: _multiply(x, weight.data, out))
@@ -113,7 +113,7 @@ class TritonLayers(Backend):
         self,
         shape: AttentionShape,
         qkv: Tensor,
-        rows: BatchLayout,
+        layout: BatchLayout,
         rope: Tensor,
         cache: LayerCache,
         norm: HeadNorm | None = None,
@@ -122,9 +122,9 @@ class TritonLayers(Backend):
         self.launcher.launch(
             rowwise.rope_write, (len(qkv), cdiv(shape.heads + 2 * shape.kv_heads, block_heads)),
             qkv=qkv, rope=rope, keys=cache.keys, values=cache.values,
-            query_gain=norm.query if norm else None, key_gain=norm.key if norm else None,
+            query_weight=norm.query if norm else None, key_weight=norm.key if norm else None,
             eps=float(norm.eps) if norm else 0.0, heads=shape.heads, kv_heads=shape.kv_heads,
-            qkv_stride=qkv.stride(0), head_stride=cache.keys.stride(0), **slot_arguments(rows),
+            qkv_stride=qkv.stride(0), head_stride=cache.keys.stride(0), **slot_arguments(layout),
             HALF=half, BLOCK_HEADS=block_heads, BLOCK_HALF=next_power_of_2(half),
         )  # fmt: skip
 
@@ -132,7 +132,7 @@ class TritonLayers(Backend):
         self,
         shape: AttentionShape,
         queries: Tensor,
-        rows: BatchLayout,
+        layout: BatchLayout,
         cache: LayerCache,
         out: Tensor,
         tile: Tile,
@@ -143,28 +143,30 @@ class TritonLayers(Backend):
         parts = count * shape.heads * splits
         common = {
             "sums": self.launcher.workspace("sums", parts * shape.head_dim),
-            "peaks": self.launcher.workspace("peaks", parts),
-            "masses": self.launcher.workspace("masses", parts),
+            "row_max": self.launcher.workspace("row_max", parts),
+            "row_sum": self.launcher.workspace("row_sum", parts),
             "heads": shape.heads,
             "DIM": shape.head_dim,
             "BLOCK_N": tile["block_n"],
             "BLOCK_D": max(16, next_power_of_2(shape.head_dim)),
         }
-        tiles = cdiv(rows.width * shape.heads // shape.kv_heads, tile["block_m"])
-        reachable = rows.block_tables.shape[1] * rows.page_size + (rows.scratch.stride if rows.scratch else 0)
-        grid = (count // rows.width * tiles, shape.kv_heads, min(splits, cdiv(reachable, tile["block_n"])))
+        tiles = cdiv(layout.width * shape.heads // shape.kv_heads, tile["block_m"])
+        reachable = layout.block_tables.shape[1] * layout.page_size + (
+            layout.scratch.stride if layout.scratch else 0
+        )
+        grid = (count // layout.width * tiles, shape.kv_heads, min(splits, cdiv(reachable, tile["block_n"])))
         self.launcher.launch(
             attention.attend, grid,
             queries=queries, keys=cache.keys, values=cache.values, kv_heads=shape.kv_heads, splits=splits,
             scale=shape.head_dim**-0.5 * math.log2(math.e), query_stride=queries.stride(0),
-            head_stride=cache.keys.stride(0), **slot_arguments(rows), **common,
+            head_stride=cache.keys.stride(0), **slot_arguments(layout), **common,
             OPERAND=_TRITON_TYPES[operand_type(shape, self.numerics)], BLOCK_M=tile["block_m"],
             num_warps=tile["warps"], num_stages=tile["stages"],
             maxnreg=255,  # or the assembler may spill to fit one more program
         )  # fmt: skip
         self.launcher.launch(
             attention.merge_splits, (count, cdiv(shape.heads, block_heads)),
-            out=out, positions=rows.positions, offset=rows.offset, out_stride=out.stride(0), **common,
+            out=out, positions=layout.positions, offset=layout.offset, out_stride=out.stride(0), **common,
             BLOCK_HEADS=block_heads, SPLITS=splits, num_warps=8,
         )  # fmt: skip
 

@@ -52,7 +52,7 @@ class Specialisation:
     options: dict[str, Any] = field(compare=False)
 
     def compile(self) -> Resources:
-        """The binary lands in Triton's cache, where a later launch finds it."""
+        """Compiles the binary into Triton's cache, for later launches too, and returns its resources."""
         binary = triton.compile(self.source, target=self.target, options=self.options)
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(binary.asm["cubin"])

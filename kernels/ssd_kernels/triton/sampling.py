@@ -15,7 +15,7 @@ from ssd_kernels.triton.programs import draw, fork, rowwise
 from ssd_kernels.triton.programs import scores as scoring
 
 _CHUNK = 4096  # tokens for each program
-_SURVEY = {"BLOCK": 8192, "num_warps": 16, "maxnreg": 128}  # one program reads a whole row
+_WHOLE_ROW = {"BLOCK": 8192, "num_warps": 16, "maxnreg": 128}  # one program reads a whole row
 
 
 @dataclass(frozen=True)
@@ -54,75 +54,84 @@ class _Chunks:
         return {**self.matrix, "CHUNK": _CHUNK, "num_warps": 8, "maxnreg": 128}
 
 
-def _request_arguments(rows: BatchLayout, settings: Tensor) -> dict[str, object]:
+def _request_arguments(layout: BatchLayout, settings: Tensor) -> dict[str, object]:
     return {
         "settings": settings,
         "settings_stride": settings.stride(0),
-        "positions": rows.positions,
-        "width": rows.width,
+        "positions": layout.positions,
+        "width": layout.width,
     }
 
 
 class TritonSampling(Backend):
     launcher: Launcher
 
-    def record_tokens(self, tokens: Tensor, rows: BatchLayout, history: Tensor) -> None:
+    def record_tokens(self, tokens: Tensor, layout: BatchLayout, history: Tensor) -> None:
         self.launcher.launch(
             rowwise.record_tokens, (cdiv(len(tokens), 128),),
-            tokens=tokens, history=history, rows=len(tokens), **slot_arguments(rows), BLOCK=128,
+            tokens=tokens, history=history, rows=len(tokens), **slot_arguments(layout), BLOCK=128,
         )  # fmt: skip
 
     def process_logits(
-        self, logits: Tensor, rows: BatchLayout, settings: Tensor, history: Tensor, scores: Tensor
+        self, logits: Tensor, layout: BatchLayout, settings: Tensor, history: Tensor, scores: Tensor
     ) -> None:
         chunks = _Chunks(scores)
         self.launcher.launch(
             scoring.adjust, chunks.grid,
             logits=logits, logit_stride=logits.stride(0), tallies=scores.view(torch.int32), history=history,
-            settings=settings, settings_stride=settings.stride(0), **slot_arguments(rows), **chunks.arguments,
+            settings=settings, settings_stride=settings.stride(0), **slot_arguments(layout),
+            **chunks.arguments,
         )  # fmt: skip
         self.launcher.launch(
-            scoring.truncate, (len(scores),), **_request_arguments(rows, settings), **chunks.matrix, **_SURVEY
+            scoring.truncate,
+            (len(scores),),
+            **_request_arguments(layout, settings),
+            **chunks.matrix,
+            **_WHOLE_ROW,
         )
 
-    def damp_top(self, scores: Tensor, rows: BatchLayout, settings: Tensor, top: int, factor: float) -> None:
+    def damp_top(
+        self, scores: Tensor, layout: BatchLayout, settings: Tensor, top: int, factor: float
+    ) -> None:
         self.launcher.launch(
             scoring.damp_top, (len(scores),),
-            top=top, shift=math.log(factor), **_request_arguments(rows, settings), **_Chunks(scores).matrix,
-            **_SURVEY,
+            top=top, shift=math.log(factor), **_request_arguments(layout, settings), **_Chunks(scores).matrix,
+            **_WHOLE_ROW,
         )  # fmt: skip
 
     def softmax(self, scores: Tensor, out: Tensor) -> None:
         chunks = _Chunks(scores)
         self.launcher.launch(
             draw.softmax, chunks.grid,
-            out=out, out_stride=out.stride(0), **self._weigh(chunks), **chunks.arguments,
+            out=out, out_stride=out.stride(0), **self._softmax_stats(chunks), **chunks.arguments,
             CHUNKS=chunks.padded_count,
         )  # fmt: skip
 
-    def reject(self, scores: Tensor, rows: BatchLayout, settings: Tensor, drafted: Tensor, q: Tensor) -> None:
+    def reject(
+        self, scores: Tensor, layout: BatchLayout, settings: Tensor, drafted: Tensor, q: Tensor
+    ) -> None:
         chunks = _Chunks(scores)
-        weights = self._weigh(chunks)
+        stats = self._softmax_stats(chunks)
         verdicts = self.launcher.workspace("marks", chunks.programs, torch.int32)
         for rewrite in (False, True):
             self.launcher.launch(
                 draw.reject, chunks.grid,
                 q=q, q_columns=q.shape[1], q_stride=q.stride(0), verdicts=verdicts, tokens=drafted,
-                offset=rows.offset, **_request_arguments(rows, settings), **weights, **chunks.arguments,
+                offset=layout.offset, **_request_arguments(layout, settings), **stats, **chunks.arguments,
                 REWRITE=rewrite, CHUNKS=chunks.padded_count,
             )  # fmt: skip
 
     def sample(
-        self, scores: Tensor, rows: BatchLayout, settings: Tensor, tokens: Tensor, *, private: bool = False
+        self, scores: Tensor, layout: BatchLayout, settings: Tensor, tokens: Tensor, *, private: bool = False
     ) -> None:
         chunks = _Chunks(scores)
         best = {
-            "peaks": self.launcher.workspace("peaks", chunks.programs),
+            "row_max": self.launcher.workspace("row_max", chunks.programs),
             "winners": self.launcher.workspace("marks", chunks.programs, torch.int32),
         }
         self.launcher.launch(
             draw.perturb, chunks.grid,
-            offset=rows.offset, private=int(private), **_request_arguments(rows, settings), **best,
+            offset=layout.offset, private=int(private), **_request_arguments(layout, settings), **best,
             **chunks.arguments,
         )  # fmt: skip
         self.launcher.launch(
@@ -134,39 +143,41 @@ class TritonSampling(Backend):
     def fork(
         self,
         scores: Tensor,
-        rows: BatchLayout,
+        layout: BatchLayout,
         tokens: Tensor,
         counts: Tensor | None,
         sharpness: float,
         guesses: Tensor,
         positions: Tensor,
     ) -> None:
-        chunks, requests = _Chunks(scores), len(rows.block_tables)
+        chunks, requests = _Chunks(scores), len(layout.block_tables)
         budget = len(guesses) // requests
         common = {
             "tokens": tokens,
             "counts": counts,
-            "positions": rows.positions,
-            "width": rows.width,
+            "positions": layout.positions,
+            "width": layout.width,
             "budget": budget,
             "listed_scores": self.launcher.workspace("sums", chunks.programs * budget),
             "listed_tokens": self.launcher.workspace("marks", chunks.programs * budget, torch.int32),
         }
-        weights = self._weigh(chunks, sharpness) if counts is None else {"peaks": None, "masses": None}
+        stats = (
+            self._softmax_stats(chunks, sharpness) if counts is None else {"row_max": None, "row_sum": None}
+        )
         self.launcher.launch(fork.shortlist, chunks.grid, **common, **chunks.arguments)
         self.launcher.launch(
             fork.merge_lists, (requests,),
-            guesses=guesses, guess_positions=positions, sharpness=float(sharpness), offset=rows.offset,
-            chunks=chunks.count, **common, **weights, **chunks.matrix,
-            DEPTHS=max(8, next_power_of_2(rows.width)), CHUNKS=chunks.padded_count,
+            guesses=guesses, guess_positions=positions, sharpness=float(sharpness), offset=layout.offset,
+            chunks=chunks.count, **common, **stats, **chunks.matrix,
+            DEPTHS=max(8, next_power_of_2(layout.width)), CHUNKS=chunks.padded_count,
         )  # fmt: skip
 
-    def _weigh(self, chunks: _Chunks, sharpness: float = 1.0) -> dict[str, Tensor | None]:
-        """Each chunk's largest score and its mass relative to that, under softmax(sharpness * scores)."""
-        weights: dict[str, Tensor | None] = {
-            name: self.launcher.workspace(name, chunks.programs) for name in ("peaks", "masses")
+    def _softmax_stats(self, chunks: _Chunks, sharpness: float = 1.0) -> dict[str, Tensor | None]:
+        """Finds each chunk's largest scaled score, and its sum of exp(sharpness * score - that largest)."""
+        stats: dict[str, Tensor | None] = {
+            name: self.launcher.workspace(name, chunks.programs) for name in ("row_max", "row_sum")
         }
         self.launcher.launch(
-            draw.weigh_chunks, chunks.grid, sharpness=float(sharpness), **weights, **chunks.arguments
+            draw.softmax_stats, chunks.grid, sharpness=float(sharpness), **stats, **chunks.arguments
         )
-        return weights
+        return stats

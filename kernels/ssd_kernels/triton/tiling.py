@@ -1,5 +1,6 @@
 """Tile parameters: the values that each accepts, and defaults that need no search."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from ssd_kernels.numerics import BYTES, FloatType, Numerics
@@ -17,12 +18,8 @@ def operand_type(shape: Shape, numerics: Numerics) -> FloatType:
     return numerics.activations if other in ("int8", numerics.activations) else "fp32"
 
 
-def weight_rows(shape: LinearShape) -> int:
-    return shape.outputs * (1 + shape.gated)
-
-
 def _programs(shape: LinearShape, splits: int) -> int:
-    return -(-weight_rows(shape) // 64) * splits
+    return math.ceil(shape.weight_rows / 64) * splits
 
 
 def choices(shape: Shape, numerics: Numerics) -> Mapping[str, Sequence[int]]:
@@ -55,7 +52,7 @@ def order_parameters(shape: Shape) -> Sequence[str]:
 
 
 def default(shape: Shape, rows: int, numerics: Numerics) -> Tile:
-    """Fits the smallest shared memory of any supported GPU."""
+    """Returns a tile that fits the smallest shared memory of any supported GPU."""
     wide = operand_type(shape, numerics) == "fp32"
     if isinstance(shape, LinearShape):
         return _default_linear(shape, rows, wide)

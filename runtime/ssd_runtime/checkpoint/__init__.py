@@ -1,1 +1,1 @@
-"""Finding and reading Hugging Face checkpoints."""
+"""Finds Hugging Face checkpoints, reads them, and loads their weights into a back end."""

@@ -29,7 +29,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: object, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which no model saw in training."""
+    """Replaces Jinja's `tojson`, whose HTML escapes no model saw in training."""
     return json.dumps(value, **{"ensure_ascii": False, **options})
 
 

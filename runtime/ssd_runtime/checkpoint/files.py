@@ -34,7 +34,7 @@ class ModelFiles:
         return hub_file(self.name, filename, self.commit)
 
     def find_optional(self, filename: str) -> Path | None:
-        """For a file that many models lack, so that a cached model still loads with no hub."""
+        """Finds a file that many models lack. A hub failure only warns, so a cached model loads offline."""
         path = self.folder / filename
         if path in _unobtainable and not path.is_file():
             return None
@@ -47,7 +47,7 @@ class ModelFiles:
 
 
 def model_files(source: ModelSource) -> ModelFiles:
-    """A folder wins over a hub model of the same name. The result's folder holds config.json."""
+    """Finds the folder that holds a model's config.json. A local folder wins over a hub id."""
     name = os.fspath(source.name)
     if not name.strip():
         raise InputError("The model's name is empty. Give a Hugging Face id or a folder.")

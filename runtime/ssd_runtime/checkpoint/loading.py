@@ -48,7 +48,7 @@ class _RankLoader:
         self._config = tensors.config
         self._shapes = shapes = tensors.config.shapes(ranks, int8)
         # Every layer passes through this one buffer: fresh ones would cost page faults and fragment the heap.
-        largest = max(_rows(s) * s.inputs for s in (shapes.qkv, shapes.output, shapes.gate_up))
+        largest = max(s.weight_rows * s.inputs for s in (shapes.qkv, shapes.output, shapes.gate_up))
         self._staging = self._empty(largest)
 
     def load(self) -> ModelWeights:
@@ -56,7 +56,7 @@ class _RankLoader:
         embedding = self._vocabulary(EMBEDDING)
         head = embedding if self._config.tied_embeddings else self._vocabulary(HEAD)
         layers = tuple(self._layer(layer_prefix(index)) for index in range(self._config.layers))
-        final_norm = self._gain(FINAL_NORM, self._config.hidden)
+        final_norm = self._norm_weight(FINAL_NORM, self._config.hidden)
         return ModelWeights(self._config, self._shapes, embedding, layers, final_norm, head)
 
     def _layer(self, prefix: str) -> LayerWeights:
@@ -69,14 +69,16 @@ class _RankLoader:
         gate_up = {f"{mlp}gate_proj": inner, f"{mlp}up_proj": inner}
         head_norm = None
         if config.head_norm:
-            query, key = (self._gain(f"{attention}{part}_norm.weight", config.head_dim) for part in "qk")
+            query, key = (
+                self._norm_weight(f"{attention}{part}_norm.weight", config.head_dim) for part in "qk"
+            )
             head_norm = HeadNorm(query, key, config.norm_eps)
         return LayerWeights(
-            attention_norm=self._gain(f"{prefix}input_layernorm.weight", config.hidden),
+            attention_norm=self._norm_weight(f"{prefix}input_layernorm.weight", config.hidden),
             qkv=self._split_by_outputs(shapes.qkv, qkv, config.qkv_bias),
             head_norm=head_norm,
             output=self._split_by_inputs(shapes.output, f"{attention}o_proj", config.output_bias),
-            mlp_norm=self._gain(f"{prefix}post_attention_layernorm.weight", config.hidden),
+            mlp_norm=self._norm_weight(f"{prefix}post_attention_layernorm.weight", config.hidden),
             gate_up=self._split_by_outputs(shapes.gate_up, gate_up, config.mlp_bias),
             down=self._split_by_inputs(shapes.down, f"{mlp}down_proj", config.mlp_bias),
         )
@@ -92,7 +94,7 @@ class _RankLoader:
         return self._backend.pack(shape, matrix, torch.cat(biases) if biased else None)
 
     def _split_by_inputs(self, shape: LinearShape, name: str, biased: bool) -> Weight:
-        """The ranks' results are summed, so only rank 0 adds the bias."""
+        """Packs this rank's columns of a projection. Results are summed, so only rank 0 has the bias."""
         matrix = self._staged(shape)
         self._tensors.read(f"{name}.weight", matrix, first_column=self._rank * shape.inputs)
         bias = self._vector(f"{name}.bias", range(shape.outputs)) if biased and self._rank == 0 else None
@@ -108,7 +110,7 @@ class _RankLoader:
         matrix[held:] = 0
         return self._backend.pack(shape, matrix)
 
-    def _gain(self, name: str, size: int) -> Tensor:
+    def _norm_weight(self, name: str, size: int) -> Tensor:
         return self._backend.zeros([size], torch.float32).copy_(self._vector(name, range(size)))
 
     def _vector(self, name: str, rows: range) -> Tensor:
@@ -117,14 +119,10 @@ class _RankLoader:
         return vector
 
     def _staged(self, shape: LinearShape) -> Tensor:
-        return self._staging[: _rows(shape) * shape.inputs].view(-1, shape.inputs)
+        return self._staging[: shape.weight_rows * shape.inputs].view(-1, shape.inputs)
 
     def _empty(self, *size: int) -> Tensor:
         return torch.empty(size, dtype=TORCH_TYPES[self._config.dtype], device="cpu")
-
-
-def _rows(shape: LinearShape) -> int:
-    return shape.outputs * (1 + shape.gated)
 
 
 def _span(start: int, count: int) -> range:

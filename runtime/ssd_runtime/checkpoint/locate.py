@@ -23,7 +23,7 @@ class ModelIdentity:
 
 
 def read_config(source: ModelSource) -> ModelConfig:
-    """Downloads small files only. Where the weights are already here, their type wins over config.json's."""
+    """Reads a model's config, downloading no weights. The type of any that are here overrides its own."""
     if source.weights == "random" and source.config_json is not None:
         return parse_config(parse_object(source.config_json, f"The config of {source.name}"), source.name)
     files = model_files(source)
@@ -46,7 +46,7 @@ def fetch(source: ModelSource) -> Path:
 
 
 def identify(source: ModelSource) -> ModelIdentity:
-    """Downloads the weights if they are not here."""
+    """Returns a model's commit and fingerprint. Downloads the weights if they are not here."""
     c = read_config(source)
     sizes = (c.layers, c.hidden, c.intermediate, c.heads, c.kv_heads, c.head_dim, c.vocabulary)
     rope = (c.rope.theta, c.rope.kind, sorted(c.rope.parameters.items()))

@@ -13,7 +13,7 @@ _STEP = 200_003
 
 
 class RandomTensors:
-    """Each row is a window on one pool of noise: as quick as a copy, and the same however ranks slice it."""
+    """Fills each row from a window on one pool of noise: quick, and the same however ranks slice it."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
@@ -30,7 +30,7 @@ class RandomTensors:
         torch.index_select(windows, 0, starts, out=out)
 
     def _pool(self, inputs: int, dtype: torch.dtype) -> Tensor:
-        """Scaled so that a linear op keeps its input's variance, which keeps activations finite."""
+        """Returns noise scaled so that a linear op keeps its input's variance and stays finite."""
         if inputs not in self._pools:
             generator = torch.Generator().manual_seed(inputs)
             noise = torch.randn(_WINDOWS + inputs, generator=generator, dtype=torch.float32, device="cpu")

@@ -17,7 +17,7 @@ _LARGEST_READ = 2**30
 
 
 class CheckpointTensors:
-    """Checks every tensor against the config before any is read."""
+    """A checkpoint's tensors, all checked against the config before any is read."""
 
     def __init__(self, name: str, config: ModelConfig, stored: Mapping[str, StoredTensor]) -> None:
         self._stored = dict(stored)

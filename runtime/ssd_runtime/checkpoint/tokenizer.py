@@ -40,7 +40,7 @@ class TextStream:
         return self._utf8.decode(data)
 
     def flush(self) -> str:
-        """A replacement character if the output ended inside a character."""
+        """Ends the stream. Returns a replacement character if the output ended inside a character."""
         return self._utf8.decode(b"", final=True)
 
 
@@ -56,7 +56,7 @@ class Tokenizer:
 
     @classmethod
     def find(cls, source: ModelSource) -> "Tokenizer | None":
-        """None for random weights and for a checkpoint saved without a tokenizer: they take token ids."""
+        """Loads the model's tokenizer. Returns None for random weights or a checkpoint without one."""
         if source.weights == "random":
             return None
         files = model_files(source)
@@ -83,14 +83,14 @@ class Tokenizer:
         return self._template is not None
 
     def encode(self, text: str) -> list[int]:
-        """With the start token that the model expects, unless the text brings its own."""
+        """Returns the text's ids, with the model's start token unless the text brings its own."""
         encoding = self._encode(text, "prompt", add_special_tokens=True)
         ids: list[int] = encoding.ids
         doubled = ids[:2] == [self._start] * 2 and encoding.special_tokens_mask[0]
         return ids[1:] if doubled else ids
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:
-        """The template alone writes the special tokens."""
+        """Returns a conversation's ids. Only the chat template writes special tokens."""
         if self._template is None:
             raise InputError(
                 f"The model {self.name} has no chat template. Use its instruction-tuned version, or send a "
@@ -102,7 +102,7 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Without special tokens."""
+        """Returns the text of these ids, without special tokens."""
         stream = self.stream()
         return "".join(map(stream.push, ids)) + stream.flush()
 
@@ -110,7 +110,7 @@ class Tokenizer:
         return TextStream(self._visible_bytes)
 
     def token_bytes(self, token: int) -> bytes:
-        """What the token adds inside a text. A special token gives its name, and vocabulary padding b""."""
+        """Returns a token's bytes inside a text: a special token's name, and none for vocabulary padding."""
         piece: str | None = self._core.id_to_token(token)
         if piece is None:
             return b""

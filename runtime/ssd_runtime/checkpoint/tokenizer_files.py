@@ -17,14 +17,14 @@ def vocabulary_file(files: ModelFiles) -> Path | None:
 
 
 def read_settings(files: ModelFiles) -> dict[str, Any]:
-    """tokenizer_config.json, over the special_tokens_map.json that older savers wrote."""
+    """Reads tokenizer_config.json, merged over the special_tokens_map.json that older savers wrote."""
     paths = [files.folder / "special_tokens_map.json", files.find_optional("tokenizer_config.json")]
     documents = [read_object(path) for path in paths if path is not None and path.is_file()]
     return {key: value for document in documents for key, value in document.items() if value is not None}
 
 
 def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """Such as bos_token and eos_token. Each is saved as text, or as an object with a `content`."""
+    """Returns the texts of bos_token, eos_token and the like, saved as text or under `content`."""
     named = {key: value for key, value in settings.items() if key.endswith("_token")}
     texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
     return {key: text for key, text in texts.items() if isinstance(text, str)}
@@ -37,9 +37,8 @@ def read_vocabulary(files: ModelFiles, path: Path, settings: dict[str, Any]) -> 
         else:
             core = _convert_older_format(files)
         # Tokens added in fine-tuning are sometimes recorded in the settings alone.
-        for _, token in sorted(
-            settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])
-        ):
+        added = settings.get("added_tokens_decoder", {})
+        for _, token in sorted(added.items(), key=lambda item: int(item[0])):
             if core.token_to_id(token["content"]) is None:
                 core.add_tokens([tokenizers.AddedToken(**token)])
     except InputError:

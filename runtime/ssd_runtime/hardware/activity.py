@@ -9,7 +9,7 @@ from ssd_runtime.hardware.nvml import ask, handle_of, process_ids, session
 
 
 def energy_joules(gpus: Sequence[Gpu]) -> float | None:
-    """A counter over all these GPUs: subtract two readings. None unless every one of them has it."""
+    """Reads the energy counter of these GPUs, to subtract from a later one. None if any GPU lacks it."""
     with session() as problem:
         if problem is not None or not gpus:
             return None

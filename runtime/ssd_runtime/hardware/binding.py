@@ -25,13 +25,14 @@ def assign(
     choices = list(_choices(placement, machine))
     if not choices:
         wanted = local_part(placement).gpus
-        alike = ", the target's of one kind" * (len(machine.gpus) >= wanted)
+        alike = ", the target's of one kind" if len(machine.gpus) >= wanted else ""
+        advice = " ".join((*machine.notes, "Show it more GPUs, or tune for this machine."))
         raise InputError(
             f'The placement "{placement}" needs {counted(wanted, "GPU")}{alike}, and this machine '
-            f"has {machine}. {' '.join((*machine.notes, 'Show it more GPUs, or tune for this machine.'))}",
+            f"has {machine}. {advice}",
             "placement",
         )
-    return min(choices, key=lambda choice: _drawbacks(choice, needs, prefer))
+    return min(choices, key=lambda choice: _sort_key(choice, needs, prefer))
 
 
 def bind(placement: Placement, machine: Machine | None = None, needs: Needs | None = None) -> Binding:
@@ -39,7 +40,8 @@ def bind(placement: Placement, machine: Machine | None = None, needs: Needs | No
 
 
 def _choices(placement: Placement, machine: Machine) -> Iterator[Assignment]:
-    for group in combinations(machine.gpus, local_part(placement).ranks * (placement.target == "gpu")):
+    target_gpus = local_part(placement).ranks if placement.target == "gpu" else 0
+    for group in combinations(machine.gpus, target_gpus):
         if len({gpu.name for gpu in group}) > 1:
             continue
         if placement.draft != "gpu":
@@ -50,18 +52,18 @@ def _choices(placement: Placement, machine: Machine) -> Iterator[Assignment]:
             )
 
 
-def _drawbacks(choice: Assignment, needs: Needs | None, prefer: HardwareKey | None) -> tuple[int, ...]:
+def _sort_key(choice: Assignment, needs: Needs | None, prefer: HardwareKey | None) -> tuple[int, ...]:
     machine, target = choice.machine, choice.target_gpus
     weakest = machine.weakest_link(target)
-    unlike = 0
+    mismatches = []
     if prefer is not None:
-        unlike += bool(target) and target[0].name != prefer.target.name
-        unlike += link_class(choice) != prefer.link
-        unlike += bool(choice.draft_gpu and prefer.draft and choice.draft_gpu.name != prefer.draft.name)
+        other_target = bool(target) and target[0].name != prefer.target.name
+        other_draft = bool(choice.draft_gpu and prefer.draft and choice.draft_gpu.name != prefer.draft.name)
+        mismatches = [other_target, other_draft, link_class(choice) != prefer.link]
     return (
-        unlike,
+        mismatches.count(True),
         needs is not None and choice.pages(needs) < needs.least_pages,
-        sum(bool(gpu.processes) for gpu in choice.gpus),
+        sum(1 for gpu in choice.gpus if gpu.processes),
         LINKS.index(weakest) if weakest else 0,
         -min((machine.room(gpu) // GIB for gpu in target), default=0),
         sum(LINKS.index(machine.link(*pair)) for pair in combinations(target, 2)),

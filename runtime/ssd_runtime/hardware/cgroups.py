@@ -57,7 +57,7 @@ def memory_limit(root: Path) -> MemoryLimit | None:
 
 
 def _file_cache(group: Path) -> int:
-    """Cached files count as used, but give way. A checkpoint that was just read is one."""
+    """Returns the bytes of cached files, such as a checkpoint, which count as used but can be freed."""
     counts = dict(line.split() for line in read_text(group / "memory.stat").splitlines())
     return sum(
         int(counts.get(f"total_{name}", counts.get(name, 0))) for name in ("active_file", "inactive_file")

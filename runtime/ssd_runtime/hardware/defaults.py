@@ -34,10 +34,9 @@ def default_kv(kind: str, dtype: FloatType) -> FloatType:
 
 
 def draft_kv(placement: Placement, target_kv: FloatType, dtype: FloatType) -> FloatType:
-    """The draft shares the target's numerics unless it is on another kind of device."""
-    return (
-        target_kv if placement.draft in ("shared", placement.target) else default_kv(placement.draft, dtype)
-    )
+    """Returns the draft's KV type: the target's, unless the draft is on another kind of device."""
+    same_kind = placement.draft in ("shared", placement.target)
+    return target_kv if same_kind else default_kv(placement.draft, dtype)
 
 
 def default_spec(
@@ -50,7 +49,7 @@ def default_spec(
     machine: Machine | None = None,
     **capacity: int,
 ) -> EngineSpec:
-    """Fills in what is not given. Raises OutOfMemory if one request of the longest context cannot fit."""
+    """Builds a spec, with defaults for the rest. Raises OutOfMemory if one longest request cannot fit."""
     machine = machine or probe_machine()
     config = read_config(target)
     if placement is not None:
@@ -76,7 +75,7 @@ def default_spec(
 
 
 def spec_needs(spec: EngineSpec) -> Needs:
-    """Reads the models' config files."""
+    """Returns the memory that the spec's roles need. Reads the models' config files."""
     config, placement = read_config(spec.target), spec.placement
     draft = None
     if spec.draft is not None:
@@ -88,7 +87,7 @@ def spec_needs(spec: EngineSpec) -> Needs:
 def assign_spec(
     spec: EngineSpec, machine: Machine | None = None, prefer: HardwareKey | None = None
 ) -> Assignment:
-    """Devices for this spec, with room for its models where any have."""
+    """Chooses devices for the spec, preferring those with room for its models."""
     return assign(spec.placement, machine, spec_needs(spec), prefer)
 
 
@@ -101,7 +100,7 @@ def _cpu_placement(machine: Machine, policy: Policy, drafted: bool) -> Placement
 
 
 def _gpu_placements(config: ModelConfig, machine: Machine, policy: Policy, drafted: bool) -> list[Placement]:
-    """Fewest GPUs first. For SSD the draft gets a spare GPU, or else CPU cores."""
+    """Lists GPU placements, fewest GPUs first. For SSD the draft gets a spare GPU, or else CPU cores."""
     placements = []
     for alone in gpu_targets(config, machine):
         if drafted and "ssd" in policy.modes:
@@ -112,15 +111,17 @@ def _gpu_placements(config: ModelConfig, machine: Machine, policy: Policy, draft
 
 
 def gpu_targets(config: ModelConfig, machine: Machine) -> list[Placement]:
-    """Each degree that the model splits over, on this node's GPUs of one kind or over a torchrun job."""
+    """Lists a placement for each degree that the model splits over, on alike GPUs or a torchrun job."""
     names, job = [gpu.name for gpu in machine.gpus], current_job()
     most = max(map(names.count, names), default=0)
-    degrees = [*range(1, most + 1), *([job.size] if job and job.local_size <= most < job.size else [])]
+    degrees = list(range(1, most + 1))
+    if job and job.local_size <= most < job.size:
+        degrees.append(job.size)
     return [Placement("gpu", ranks) for ranks in degrees if config.splits_over(ranks)]
 
 
 def with_draft_worker(alone: Placement, machine: Machine) -> list[Placement]:
-    """On a spare GPU if there is one, and on spare cores. Each rank of the GPU target keeps one core busy."""
+    """Adds a draft worker on a spare GPU, if any, and on spare cores. Each GPU rank keeps one core busy."""
     ranks = local_part(alone).ranks
     cores = max(1, min(machine.cpu.fast_cores - ranks, MOST_DRAFT_CORES))
     on_gpu = [replace(alone, draft="gpu")] if ranks < len(machine.gpus) else []

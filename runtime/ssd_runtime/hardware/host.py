@@ -33,9 +33,9 @@ def probe_cpu(root: Path = Path("/")) -> Cpu:
     siblings_before = {}
     for core in allowed:
         siblings = _core_list(system / f"cpu/cpu{core}/topology/thread_siblings_list") & allowed
-        siblings_before[core] = sum(other < core for other in siblings)
+        siblings_before[core] = sum(1 for other in siblings if other < core)
     cores = tuple(sorted(allowed, key=lambda core: (siblings_before[core], node_of.get(core, 0), core)))
-    physical = sum(count == 0 for count in siblings_before.values())
+    physical = list(siblings_before.values()).count(0)
     return Cpu(name, platform.machine(), features, cores, physical, nodes, cpu_quota(root))
 
 
@@ -47,6 +47,6 @@ def probe_memory(root: Path = Path("/")) -> Memory:
 
 
 def _core_list(path: Path) -> set[int]:
-    """Reads the kernel's form: 0-3,8."""
+    """Reads a list of cores in Linux's form, such as 0-3,8."""
     spans = (span.split("-") for span in read_text(path).split(",") if span)
     return {core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)}

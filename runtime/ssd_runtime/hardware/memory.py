@@ -1,5 +1,6 @@
 """The memory that each role needs, from the models' dimensions alone."""
 
+import math
 from dataclasses import dataclass
 
 from ssd_kernels.numerics import FloatType
@@ -50,7 +51,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Resident:
-    """A model as it will be held."""
+    """A model's dimensions and the types in which it is held in memory."""
 
     config: ModelConfig
     kv: FloatType
@@ -64,7 +65,7 @@ def usable(free: int) -> int:
 def memory_needs(
     target: Resident, draft: Resident | None, placement: Placement, capacity: Capacity, policy: Policy
 ) -> Needs:
-    """Ignores `capacity.kv_pages`. The draft's pool has as many pages as the target's."""
+    """Returns each role's memory, whatever `capacity.kv_pages` is. Both KV pools have as many pages."""
 
     def footprint(model: Resident, ranks: int, scratch: int) -> Footprint:
         shapes = model.config.shapes(ranks, model.int8)
@@ -80,5 +81,5 @@ def memory_needs(
             worker = drafting + Footprint(working=PROCESS_BYTES[placement.draft])
         else:
             ranks[0] += drafting
-    request = -(-min(capacity.max_context, target.config.context) // capacity.page_size)
+    request = math.ceil(min(capacity.max_context, target.config.context) / capacity.page_size)
     return Needs(tuple(ranks), worker, request, request * capacity.max_batch)

@@ -1,4 +1,4 @@
-"""Asks NVML questions that a device may refuse."""
+"""NVML sessions, and queries that a device may refuse."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ def session() -> Iterator[str | None]:
 
 
 def ask(query: Callable[..., Any], *arguments: object) -> Any:
-    """The answer, or None if it is refused. A handle that is None gives None too."""
+    """Runs an NVML query. Returns None if it is refused, or if an argument such as a handle is None."""
     if any(argument is None for argument in arguments):
         return None
     try:
@@ -38,7 +38,7 @@ def ask(query: Callable[..., Any], *arguments: object) -> Any:
 
 
 def handle_of(gpu: Gpu) -> Any:
-    """For a MIG instance this is the instance's handle, which refuses questions about the whole board."""
+    """Returns the GPU's NVML handle. A MIG instance's handle refuses queries about the whole board."""
     return ask(pynvml.nvmlDeviceGetHandleByUUID, gpu.uuid)
 
 

@@ -28,7 +28,7 @@ class _Ports:
 
 
 def read_links(boards: Sequence[Board]) -> tuple[tuple[GpuLink, ...], ...]:
-    """Needs an NVML session."""
+    """Returns the link between each pair of boards. Needs an NVML session."""
     ports = [_read_ports(board) for board in boards]
     return tuple(tuple(_link(first, second) for second in ports) for first in ports)
 

@@ -31,7 +31,7 @@ class VisibleDevice:
 
 
 def visible_devices(boards: Sequence[Board], notes: list[str]) -> list[VisibleDevice]:
-    """Appends to `notes` why a device is left out."""
+    """Returns the devices that CUDA shows, in its order. Appends to `notes` why any is left out."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     ordered = _cuda_order(boards, notes)
     if setting is None:
@@ -57,7 +57,7 @@ def _devices_of(board: Board) -> list[VisibleDevice]:
 
 
 def _cuda_order(boards: Sequence[Board], notes: list[str]) -> list[Board]:
-    """CUDA puts the fastest kind first unless told otherwise, and GPUs of one kind in bus order."""
+    """Sorts boards as CUDA does: the fastest kind first unless told otherwise, then by bus."""
     by_bus = sorted(boards, key=lambda board: board.bus)
     if os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({board.name for board in boards}) < 2:
         return by_bus
@@ -69,7 +69,7 @@ def _cuda_order(boards: Sequence[Board], notes: list[str]) -> list[Board]:
 
 
 def _select(boards: Sequence[Board], setting: str, notes: list[str]) -> list[VisibleDevice]:
-    """As CUDA reads the list: it ends at the first invalid entry, and a repeated device voids it."""
+    """Applies CUDA_VISIBLE_DEVICES as CUDA does: an invalid entry ends the list, and a repeat voids it."""
     chosen: list[VisibleDevice] = []
     for entry in map(str.strip, setting.split(",") if setting.strip() else ()):
         named = _named(boards, entry)
@@ -84,7 +84,7 @@ def _select(boards: Sequence[Board], setting: str, notes: list[str]) -> list[Vis
 
 
 def _named(boards: Sequence[Board], entry: str) -> list[VisibleDevice]:
-    """An entry is a number, or a UUID that may be cut short while it stays unique."""
+    """Returns the devices that an entry names, by number or by a unique prefix of a UUID."""
     if entry.isdecimal():
         return _devices_of(boards[int(entry)]) if int(entry) < len(boards) else []
     matches: list[list[VisibleDevice]] = []

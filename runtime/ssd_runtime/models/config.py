@@ -1,5 +1,6 @@
 """A model's dimensions, and what follows from them without its weights."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -36,7 +37,7 @@ class ModelConfig:
     end_tokens: tuple[int, ...] = ()
 
     def splits_over(self, ranks: int) -> bool:
-        """With fewer KV heads than ranks, several ranks hold a copy of one head."""
+        """Whether the model divides among `ranks`. With fewer KV heads than ranks, each head is copied."""
         kv_fits = self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0
         return kv_fits and self.heads % ranks == 0 and self.intermediate % ranks == 0
 
@@ -52,12 +53,8 @@ class ModelConfig:
             output=LinearShape(heads * self.head_dim, self.hidden, form),
             gate_up=LinearShape(self.hidden, self.intermediate // ranks, form, gated=True),
             down=LinearShape(self.intermediate // ranks, self.hidden, form),
-            head=LinearShape(self.hidden, -(-self.vocabulary // ranks), form),
+            head=LinearShape(self.hidden, math.ceil(self.vocabulary / ranks), form),
         )
-
-
-def _bytes(shape: LinearShape) -> int:
-    return shape.inputs * shape.outputs * (1 + shape.gated) * BYTES[shape.format]
 
 
 @dataclass(frozen=True)
@@ -82,11 +79,11 @@ class ModelShapes:
     @property
     def streamed_bytes(self) -> int:
         """Weights that one pass reads."""
-        return sum(_bytes(shape) * calls for shape, calls in self.linear_calls.items())
+        return sum(shape.nbytes * calls for shape, calls in self.linear_calls.items())
 
     @property
     def weight_bytes(self) -> int:
-        return self.streamed_bytes + (0 if self.tied_embeddings else _bytes(self.head))
+        return self.streamed_bytes + (0 if self.tied_embeddings else self.head.nbytes)
 
     def kv_bytes_per_token(self, kv: FloatType) -> int:
         return 2 * self.layers * self.attention.kv_heads * self.attention.head_dim * BYTES[kv]

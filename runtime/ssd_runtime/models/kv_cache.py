@@ -1,4 +1,4 @@
-"""The storage behind the pages."""
+"""The tensors that hold a model's keys, values and token history, by slot."""
 
 import torch
 

@@ -18,7 +18,7 @@ def rope_table(config: ModelConfig, positions: int) -> Tensor:
 
 
 def _frequencies(rope: Rope, head_dim: int) -> Tensor:
-    """Every scaling divides a share of each frequency by `factor`: all of a slow one, none of a fast one."""
+    """Returns each pair's frequency. A scaling divides slow ones by `factor` and leaves fast ones alone."""
     pairs = torch.arange(head_dim // 2, dtype=torch.float32, device="cpu")
     plain = 1 / rope.theta ** (2 * pairs / head_dim)
     if rope.kind == "default":
@@ -32,14 +32,14 @@ def _frequencies(rope: Rope, head_dim: int) -> Tensor:
 
 
 def _llama3_share(rope: Rope, frequencies: Tensor) -> Tensor:
-    """Linear in the number of turns that a pair makes over the original context."""
+    """Returns the share of each frequency to scale: linear in its turns over the original context."""
     slow, fast = rope.parameters["slow_turns"], rope.parameters["fast_turns"]
     turns = frequencies * (rope.parameters["original_context"] / math.tau)
     return ((fast - turns) / (fast - slow or 1e-9)).clamp(0, 1)
 
 
 def _yarn_share(rope: Rope, pairs: Tensor) -> Tensor:
-    """Linear in the pair's index, between the pairs that make the fast and the slow number of turns."""
+    """Returns the share of each frequency to scale: linear in the index, from the fast pair to the slow."""
 
     def pair_with(turns: float) -> float:
         return len(pairs) * math.log(rope.parameters["original_context"] / (turns * math.tau), rope.theta)

@@ -30,7 +30,7 @@ class Message:
 
 
 class Link:
-    """A timeout bounds each spell of silence; None waits for ever."""
+    """One end of a connection. A timeout bounds each spell of silence; None waits for ever."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection

@@ -25,12 +25,13 @@ class WorkerKilled(LinkError):
 
 
 class WorkerProcess:
-    """`module` calls `worker_main`. With `cores`, the worker is held on them."""
+    """A child process that runs `module`, which calls `worker_main`. It is held on `cores`, if given."""
 
     def __init__(
         self, module: str, role: str, cores: Sequence[int] = (), environment: Mapping[str, str] | None = None
     ) -> None:
         self.role = role
+        import_path = os.pathsep.join(filter(None, sys.path))
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -38,11 +39,7 @@ class WorkerProcess:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # the parent's stdout may be a JSON document
-                env={
-                    **os.environ,
-                    "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-                    **(environment or {}),
-                },
+                env={**os.environ, "PYTHONPATH": import_path, **(environment or {})},
                 # Signals for the parent's group are the parent's to handle. The kernel also hangs up
                 # a stopped process whose group is orphaned, which could not notice by itself.
                 process_group=0,
@@ -72,22 +69,20 @@ class WorkerProcess:
             raise self._explain(error) from None
 
     def receive(self, timeout: float | None = None) -> Message:
-        """Raises what the worker raised, or a LinkError that says what became of it."""
+        """Returns the next message. Raises what the worker raised, or a LinkError that says how it ended."""
         try:
             message = self.link.receive(timeout)
         except LinkError as error:
             raise self._explain(error) from None
         if message.kind == FAILED:
             name, text = message.json()
-            raise (
-                _KNOWN_ERRORS[name](text)
-                if name in _KNOWN_ERRORS
-                else EngineError(f"The {self.role} failed with {name}: {text}")
-            )
+            if name in _KNOWN_ERRORS:
+                raise _KNOWN_ERRORS[name](text)
+            raise EngineError(f"The {self.role} failed with {name}: {text}")
         return message
 
     def kill(self) -> None:
-        """A worker holds nothing that needs saving."""
+        """Ends the worker with SIGKILL, since it holds nothing that needs saving."""
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
             self._process.wait(10)

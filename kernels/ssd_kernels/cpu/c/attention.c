@@ -6,7 +6,7 @@
 // or on where they are stored.
 #include "exponential.h"
 #include "formats.h"
-#include "rows.h"
+#include "layout.h"
 #include "team.h"
 
 #define BLOCK_QUERIES 6
@@ -14,7 +14,7 @@
 #define STRIP (STRIP_VECTORS * LANES)  // columns of a product that stay in registers
 
 typedef struct {
-    Rows rows;
+    BatchLayout layout;
     Cache cache;
     const float *queries;
     i64 query_stride;
@@ -25,22 +25,22 @@ typedef struct {
 
 typedef struct {
     const Attention *a;
-    i64 group, task_rows, tasks_a_request;
+    i64 group, task_rows, request_tasks;
     i64 dim;     // the head, padded to whole strips
     i64 length;  // floats from one query's scores to the next's
 } Job;
 
 // One thread's workspace. All but the last two have a line for each query of the task.
 typedef struct {
-    float *queries, *sums, *scores, *branch_weights, *totals, *widened;
+    float *queries, *sums, *scores, *branch_weights, *row_sum, *widened;
     const char **slots;
-} Space;
+} Workspace;
 
 // Where keys or values lie: `shift` bytes after each of `slots`, which may be read `prefetch` past `count`.
 typedef struct {
     const char **slots;
     i64 count, shift;
-} Source;
+} KeyRun;
 
 // c[queries][STRIP] (+)= a[queries][depth] @ b[depth][STRIP]
 typedef struct {
@@ -104,8 +104,8 @@ static void transpose_keys(const Cache *cache, const char **keys, float *to) {
     }
 }
 
-// Writes whole strips, so up to STRIP - 1 meaningless scores follow the last key's.
-static void score(const Job *job, const Space *s, Source keys, i64 query, i64 queries, i64 position) {
+// Scores queries against keys, in whole strips: up to STRIP - 1 meaningless scores follow the last key's.
+static void score(const Job *job, const Workspace *s, KeyRun keys, i64 query, i64 queries, i64 position) {
     const Cache *cache = &job->a->cache;
     const i64 bytes = cache->head_dim * type_bytes(cache->type), ahead = job->a->prefetch;
     for (i64 first = 0; first < keys.count; first += STRIP) {
@@ -120,7 +120,7 @@ static void score(const Job *job, const Space *s, Source keys, i64 query, i64 qu
     }
 }
 
-INLINE void widen_values(const i64 type, const Job *job, Source values, float *to) {
+INLINE void widen_values(const i64 type, const Job *job, KeyRun values, float *to) {
     const i64 size = job->a->cache.head_dim, ahead = job->a->prefetch, dim = job->dim;
     for (i64 i = 0; i < values.count; i++) {
         if (ahead) prefetch_head(values.slots[i + ahead] + values.shift, size * type_bytes(type));
@@ -133,11 +133,11 @@ INLINE void widen_values(const i64 type, const Job *job, Source values, float *t
     }
 }
 
-static void sum_values(const Job *job, const Space *s, Source values, const float *weights, i64 stride, i64 query,
+static void sum_values(const Job *job, const Workspace *s, KeyRun values, const float *weights, i64 stride, i64 query,
                 i64 queries) {
     const i64 type = job->a->cache.type, chunk = job->a->tile_values;
     for (i64 first = 0; first < values.count; first += chunk) {
-        Source part = {values.slots + first, least(chunk, values.count - first), values.shift};
+        KeyRun part = {values.slots + first, least(chunk, values.count - first), values.shift};
         if (type == BF16) widen_values(BF16, job, part, s->widened);
         else if (type == FP16) widen_values(FP16, job, part, s->widened);
         else widen_values(FP32, job, part, s->widened);
@@ -149,24 +149,24 @@ static void sum_values(const Job *job, const Space *s, Source values, const floa
 }
 
 // Lists `count` keys from position `first` of a row, which lie either all in pages or all in scratch slots.
-static Source locate(const Job *job, const char **slots, i64 head, i64 row, i64 first, i64 count) {
+static KeyRun locate(const Job *job, const char **slots, i64 head, i64 row, i64 first, i64 count) {
     const Attention *a = job->a;
     const i64 bytes = a->cache.head_dim * type_bytes(a->cache.type);
     for (i64 i = 0; i < count;) {
-        const char *key = a->cache.keys + (head * a->cache.slots + slot_of(&a->rows, row, first + i)) * bytes;
-        for (i64 end = least(count, i + a->rows.page_size); i < end; i++, key += bytes) slots[i] = key;
+        const char *key = a->cache.keys + (head * a->cache.slots + slot_of(&a->layout, row, first + i)) * bytes;
+        for (i64 end = least(count, i + a->layout.page_size); i < end; i++, key += bytes) slots[i] = key;
     }
     for (i64 i = count; count && i < count + LANES + a->prefetch; i++) slots[i] = slots[count - 1];
-    return (Source){slots, count, a->cache.values - a->cache.keys};
+    return (KeyRun){slots, count, a->cache.values - a->cache.keys};
 }
 
-// Returns the workspace's size in bytes.
-static i64 lay_out(const Job *job, void *own, Space *s) {
+// Divides `own` into the workspace's parts, and returns its size in bytes.
+static i64 plan_workspace(const Job *job, void *own, Workspace *s) {
     const Attention *a = job->a;
     const i64 queries = job->task_rows * job->group;
-    float **parts[] = {&s->queries, &s->sums, &s->scores, &s->branch_weights, &s->totals, &s->widened};
+    float **parts[] = {&s->queries, &s->sums, &s->scores, &s->branch_weights, &s->row_sum, &s->widened};
     const i64 sizes[] = {queries * job->dim, queries * job->dim, queries * job->length,
-                         queries * scratch_count(&a->rows), queries, most(STRIP, a->tile_values) * job->dim};
+                         queries * scratch_count(&a->layout), queries, most(STRIP, a->tile_values) * job->dim};
     i64 used = 0;
     for (int i = 0; i < 6; used += round_up(sizes[i++] * sizeof(float), LINE))
         *parts[i] = (float *)((uintptr_t)own + used);
@@ -176,11 +176,11 @@ static i64 lay_out(const Job *job, void *own, Space *s) {
 
 // Turns a query's scores into weights. Those of scratch keys move aside, and paged keys that only other
 // rows see get zero, which leaves a sum as it was.
-static void weigh(const Job *job, const Space *s, i64 query, i64 own_paged, i64 all_paged) {
-    const i64 branch = scratch_count(&job->a->rows), seen = round_up(own_paged + branch, LANES);
+static void softmax_scores(const Job *job, const Workspace *s, i64 query, i64 own_paged, i64 all_paged) {
+    const i64 branch = scratch_count(&job->a->layout), seen = round_up(own_paged + branch, LANES);
     float *scores = s->scores + query * job->length, scale = 1 / sqrt(job->a->cache.head_dim);
     store(scores + own_paged + branch, splat(-INFINITY));
-    s->totals[query] = exponential_sum(scores, seen, line_max(scores, seen), scale, scores);
+    s->row_sum[query] = exponential_sum(scores, seen, line_max(scores, seen), scale, scores);
     memcpy(s->branch_weights + query * branch, scores + own_paged, branch * sizeof(float));
     memset(scores + own_paged, 0, (all_paged - own_paged) * sizeof(float));
 }
@@ -188,63 +188,63 @@ static void weigh(const Job *job, const Space *s, i64 query, i64 own_paged, i64 
 static void attend(const void *shared, i64 task, void *own) {
     const Job *job = shared;
     const Attention *a = job->a;
-    const Rows *rows = &a->rows;
-    const i64 group = job->group, size = a->cache.head_dim, branch = scratch_count(rows);
+    const BatchLayout *layout = &a->layout;
+    const i64 group = job->group, size = a->cache.head_dim, branch = scratch_count(layout);
     // Heads come first, so that each thread's range has its share of the long and the short contexts.
-    const i64 slabs = rows->count / rows->width * job->tasks_a_request, head = task / slabs;
-    const i64 request = task % slabs / job->tasks_a_request;
-    const i64 first = request * rows->width + task % job->tasks_a_request * job->task_rows;
-    const i64 end = least(first + job->task_rows, (request + 1) * rows->width);
-    Space s;
-    lay_out(job, own, &s);
+    const i64 head_tasks = layout->count / layout->width * job->request_tasks, head = task / head_tasks;
+    const i64 request = task % head_tasks / job->request_tasks;
+    const i64 first = request * layout->width + task % job->request_tasks * job->task_rows;
+    const i64 end = least(first + job->task_rows, (request + 1) * layout->width);
+    Workspace s;
+    plan_workspace(job, own, &s);
 
     i64 live[job->task_rows], count = 0, farthest = first, paged = 0;
     for (i64 row = first; row < end; row++) {
-        if (is_padding(rows, row)) {
+        if (is_padding(layout, row)) {
             memset(a->out + row * a->out_stride + head * group * size, 0, group * size * sizeof(float));
             continue;
         }
         for (i64 g = 0; g < group; g++)
             memcpy(s.queries + (count * group + g) * job->dim,
                    a->queries + row * a->query_stride + (head * group + g) * size, size * sizeof(float));
-        if (paged_count(rows, row) > paged) paged = paged_count(rows, farthest = row);
+        if (paged_count(layout, row) > paged) paged = paged_count(layout, farthest = row);
         live[count++] = row;
     }
     if (!count) return;
 
-    const Source pages = locate(job, s.slots, head, farthest, 0, paged);
+    const KeyRun pages = locate(job, s.slots, head, farthest, 0, paged);
     const char **branch_slots = s.slots + job->length + LANES + a->prefetch;
     score(job, &s, pages, 0, count * group, 0);
     for (i64 i = 0; i < least(a->prefetch, paged); i++)
         prefetch_head(pages.slots[i] + pages.shift, size * type_bytes(a->cache.type));
     for (i64 i = 0; i < count; i++) {
-        i64 fork = paged_count(rows, live[i]);
+        i64 fork = paged_count(layout, live[i]);
         score(job, &s, locate(job, branch_slots, head, live[i], fork, branch), i * group, group, fork);
-        for (i64 g = 0; g < group; g++) weigh(job, &s, i * group + g, fork, paged);
+        for (i64 g = 0; g < group; g++) softmax_scores(job, &s, i * group + g, fork, paged);
     }
 
     memset(s.sums, 0, count * group * job->dim * sizeof(float));
     sum_values(job, &s, pages, s.scores, job->length, 0, count * group);
     for (i64 i = 0; i < count; i++) {
-        Source values = locate(job, branch_slots, head, live[i], paged_count(rows, live[i]), branch);
+        KeyRun values = locate(job, branch_slots, head, live[i], paged_count(layout, live[i]), branch);
         sum_values(job, &s, values, s.branch_weights + i * group * branch, branch, i * group, group);
         float *out = a->out + live[i] * a->out_stride + head * group * size;
         for (i64 query = i * group; query < (i + 1) * group; query++, out += size)
             for (i64 at = 0; at < size; at += LANES)
-                store_some(out + at, size - at, load(s.sums + query * job->dim + at) / s.totals[query]);
+                store_some(out + at, size - at, load(s.sums + query * job->dim + at) / s.row_sum[query]);
     }
 }
 
 EXPORT_OP(attention, Attention) {
-    const Rows *rows = &a->rows;
+    const BatchLayout *layout = &a->layout;
     Job job = {a, .group = a->cache.heads / a->cache.kv_heads, .dim = round_up(a->cache.head_dim, STRIP)};
-    job.tasks_a_request = pieces(rows->width, most(1, a->tile_queries / job.group));
-    job.task_rows = pieces(rows->width, job.tasks_a_request);
+    job.request_tasks = ceil_div(layout->width, most(1, a->tile_queries / job.group));
+    job.task_rows = ceil_div(layout->width, job.request_tasks);
     i64 longest = 0;
-    for (i64 row = 0; row < rows->count; row++) longest = most(longest, position_of(rows, row) + 1);
+    for (i64 row = 0; row < layout->count; row++) longest = most(longest, position_of(layout, row) + 1);
     job.length = round_up(longest + STRIP, 32) + 16;  // an odd number of cache lines spreads over the sets
-    if (team->reserve(team, 0, lay_out(&job, NULL, &(Space){0}))) return NO_MEMORY;
-    i64 tasks = a->cache.kv_heads * (rows->count / rows->width) * job.tasks_a_request;
-    team->run(team, attend, &job, tasks, rows->count * a->cache.heads * longest * a->cache.head_dim);
+    if (team->reserve(team, 0, plan_workspace(&job, NULL, &(Workspace){0}))) return NO_MEMORY;
+    i64 tasks = a->cache.kv_heads * (layout->count / layout->width) * job.request_tasks;
+    team->run(team, attend, &job, tasks, layout->count * a->cache.heads * longest * a->cache.head_dim);
     return 0;
 }

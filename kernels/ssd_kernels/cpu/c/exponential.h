@@ -5,7 +5,7 @@
 #define LN2_HIGH 0.693359375f  // few enough bits that its multiples are exact
 #define LN2_LOW -2.12194440e-4f
 
-// Exactly 0 below -87.
+// exp(x), and exactly 0 below -87.
 INLINE floats exponential(floats x) {
     floats held = smaller(splat(88), larger(splat(-87), x));
     floats shifted = multiply_add(held, splat(1.44269504f), splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
@@ -27,7 +27,7 @@ INLINE floats logarithm(floats x) {
     return multiply_add(n, splat(LN2_HIGH), multiply_add(n, splat(LN2_LOW), sum * s));
 }
 
-// Ignores NaN.
+// The largest value, ignoring NaN.
 static inline float line_max(const float *line, i64 count) {
     floats top[4] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};
     i64 i = 0;

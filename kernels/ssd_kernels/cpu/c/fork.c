@@ -1,10 +1,10 @@
-// Guesses the outcomes of a round: each row offers its best tokens, and a request keeps the best offers.
-#include "choices.h"
+// Guesses the outcomes of a round: each row lists its best tokens, and a request merges its rows' lists.
 #include "exponential.h"
+#include "sampling.h"
 #include "team.h"
 
 typedef struct {
-    Rows rows;
+    BatchLayout layout;
     const float *scores;
     i64 stride, vocabulary;
     const int32_t *tokens, *counts;
@@ -15,63 +15,64 @@ typedef struct {
 
 // A token's log probability is its score times the sharpness, plus `shift`.
 typedef struct {
-    double shift, stays;  // stays: the log probability of the drafted token
+    double shift, drafted_logprob;
     i64 count, taken;
-    Candidate best[];  // the best first
-} Offer;
+    ScoredToken best[];  // the best first
+} Shortlist;
 
 typedef struct {
     const Fork *a;
-    char *offers;
-} Market;
+    char *lists;
+} ForkJob;
 
-INLINE i64 offer_bytes(const Fork *a) { return round_up(sizeof(Offer) + a->budget * sizeof(Candidate), LINE); }
-INLINE Offer *offer_of(const Market *market, i64 row) { return (Offer *)(market->offers + row * offer_bytes(market->a)); }
+INLINE i64 list_bytes(const Fork *a) { return round_up(sizeof(Shortlist) + a->budget * sizeof(ScoredToken), LINE); }
+INLINE Shortlist *list_of(const ForkJob *job, i64 row) { return (Shortlist *)(job->lists + row * list_bytes(job->a)); }
 
-static void make_offer(const void *shared, i64 row, void *own) {
-    const Fork *a = ((const Market *)shared)->a;
-    if (is_padding(&a->rows, row)) return;
+static void fill_shortlist(const void *shared, i64 row, void *own) {
+    const Fork *a = ((const ForkJob *)shared)->a;
+    if (is_padding(&a->layout, row)) return;
     const float *line = a->scores + row * a->stride;
-    const i64 depth = row % a->rows.width, drafted = depth + 1 < a->rows.width ? a->tokens[row + 1] : -1;
-    Offer *offer = offer_of(shared, row);
-    *offer = (Offer){.count = a->counts ? least(a->counts[depth], a->budget) : a->budget};
-    select_best(line, a->vocabulary, drafted, offer->best, offer->count);
-    for (i64 size = offer->count - 1; size > 0; size--) {
-        Candidate worst = offer->best[0];
-        replace_worst(offer->best, size, offer->best[size]);
-        offer->best[size] = worst;
+    const i64 depth = row % a->layout.width, drafted = depth + 1 < a->layout.width ? a->tokens[row + 1] : -1;
+    Shortlist *list = list_of(shared, row);
+    *list = (Shortlist){.count = a->counts ? least(a->counts[depth], a->budget) : a->budget};
+    select_best(line, a->vocabulary, drafted, list->best, list->count);
+    for (i64 size = list->count - 1; size > 0; size--) {
+        ScoredToken worst = list->best[0];
+        replace_worst(list->best, size, list->best[size]);
+        list->best[size] = worst;
     }
     if (a->counts) return;
     const float top = line_max(line, a->vocabulary);
-    offer->shift = -top * a->sharpness - log(exponential_sum(line, a->vocabulary, top, a->sharpness, NULL));
-    offer->stays = drafted < 0 || drafted >= a->vocabulary ? -INFINITY : line[drafted] * a->sharpness + offer->shift;
+    list->shift = -top * a->sharpness - log(exponential_sum(line, a->vocabulary, top, a->sharpness, NULL));
+    const int in_vocabulary = drafted >= 0 && drafted < a->vocabulary;
+    list->drafted_logprob = in_vocabulary ? line[drafted] * a->sharpness + list->shift : -INFINITY;
 }
 
-// The depth whose next offer is the likeliest outcome, or -1 if none is left.
-static i64 likeliest(const Market *market, i64 first_row) {
+// The depth whose next token is the likeliest outcome, or -1 if none is left.
+static i64 likeliest(const ForkJob *job, i64 first_row) {
     double reach = 0, best = -INFINITY;
     i64 winner = -1;
-    for (i64 depth = 0; depth < market->a->rows.width; depth++) {
-        const Offer *offer = offer_of(market, first_row + depth);
-        if (offer->taken < offer->count) {
-            double odds = offer->best[offer->taken].score * market->a->sharpness + offer->shift + reach;
-            if (odds > best) best = odds, winner = depth;
+    for (i64 depth = 0; depth < job->a->layout.width; depth++) {
+        const Shortlist *list = list_of(job, first_row + depth);
+        if (list->taken < list->count) {
+            double logprob = list->best[list->taken].score * job->a->sharpness + list->shift + reach;
+            if (logprob > best) best = logprob, winner = depth;
         }
-        reach += offer->stays;
+        reach += list->drafted_logprob;
     }
     return winner;
 }
 
 EXPORT_OP(fork_outcomes, Fork) {
-    if (team->reserve(team, a->rows.count * offer_bytes(a), 0)) return NO_MEMORY;
-    const Market market = {a, team->shared};
-    team->run(team, make_offer, &market, a->rows.count, a->rows.count * a->vocabulary);
-    for (i64 first = 0, place = 0; first < a->rows.count; first += a->rows.width)
+    if (team->reserve(team, a->layout.count * list_bytes(a), 0)) return NO_MEMORY;
+    const ForkJob job = {a, team->shared};
+    team->run(team, fill_shortlist, &job, a->layout.count, a->layout.count * a->vocabulary);
+    for (i64 first = 0, place = 0; first < a->layout.count; first += a->layout.width)
         for (i64 end = place + a->budget; place < end; place++) {
-            i64 depth = is_padding(&a->rows, first) ? -1 : likeliest(&market, first);
-            Offer *offer = depth < 0 ? NULL : offer_of(&market, first + depth);
-            a->guesses[place] = offer ? offer->best[offer->taken++].token : 0;
-            a->positions[place] = offer ? position_of(&a->rows, first) + depth + 1 : -1;
+            i64 depth = is_padding(&a->layout, first) ? -1 : likeliest(&job, first);
+            Shortlist *list = depth < 0 ? NULL : list_of(&job, first + depth);
+            a->guesses[place] = list ? list->best[list->taken++].token : 0;
+            a->positions[place] = list ? position_of(&a->layout, first) + depth + 1 : -1;
         }
     return 0;
 }

@@ -48,7 +48,7 @@ INLINE floats round_to(i64 type, floats v) {
     return type == BF16 ? round_to_bf16(v) : type == FP16 ? from_fp16(to_fp16(v)) : v;
 }
 
-// For sizes below 2^22.
+// Rounds to the nearest integer, for magnitudes below 2^22.
 INLINE ints nearest_integer(floats v) { return (ints)(v + 0x1.8p23f) - (ints)splat(0x1.8p23f); }
 
 // A 32-bit word holds a pair of bf16 values.

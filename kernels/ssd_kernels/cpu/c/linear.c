@@ -90,13 +90,13 @@ static void multiply_panels(const void *shared, i64 task, void *own) {
     const Linear *a = job->a;
     const i64 panel = panel_bytes(&a->weight), span_bytes = SPAN / 2 * STEP_BYTES;
     const i64 chunk = INTEGER ? INTEGER_RUN / SPAN : job->blocks == 1 ? job->spans : a->depth / SPAN;
-    Block b = {.panel_gap = job->tasks * panel, .ahead_pace = pieces(LINE, job->blocks)};
+    Block b = {.panel_gap = job->tasks * panel, .ahead_pace = ceil_div(LINE, job->blocks)};
     for (i64 stream = 0; stream < job->streams; stream += a->tile_panels)
         for (i64 span = 0; span < job->spans; span += chunk) {
             b.weights = a->weight.data + task * panel + stream * b.panel_gap + span * span_bytes;
             b.spans = least(chunk, job->spans - span);
             b.fresh = span == 0;
-            b.ahead = b.weights + a->prefetch + (job->blocks > 1) * least(chunk, job->spans) * span_bytes;
+            b.ahead = b.weights + a->prefetch + (job->blocks > 1 ? least(chunk, job->spans) * span_bytes : 0);
             const i64 share = b.spans * span_bytes / job->blocks;
             const int last = span + chunk >= job->spans && stream + a->tile_panels == job->streams;
             for (i64 first = 0; first < a->rows; first += job->block_rows, b.ahead += share) {
@@ -114,18 +114,18 @@ static void multiply_panels(const void *shared, i64 task, void *own) {
 EXPORT_OP(linear, Linear) {
     if (!a->rows) return 0;
     const Packed *w = &a->weight;
-    Job job = {a, .spans = pieces(w->inputs, SPAN), .blocks = pieces(a->rows, a->tile_rows)};
-    job.block_rows = pieces(a->rows, job.blocks);
+    Job job = {a, .spans = ceil_div(w->inputs, SPAN), .blocks = ceil_div(a->rows, a->tile_rows)};
+    job.block_rows = ceil_div(a->rows, job.blocks);
     job.streams = most(a->tile_panels, w->gated ? 2 : 1);
     job.tasks = w->panels / job.streams;
     i64 activation_bytes = a->rows * job.spans * SPAN_BYTES;
-    i64 scale_bytes = pieces(w->inputs, INTEGER_RUN) * a->rows * sizeof(float);
+    i64 scale_bytes = ceil_div(w->inputs, INTEGER_RUN) * a->rows * sizeof(float);
     if (team->reserve(team, activation_bytes + scale_bytes, a->rows * MAX_PANELS * PANEL * sizeof(float)))
         return NO_MEMORY;
     job.activations = team->shared;
     job.scales = (float *)(job.activations + activation_bytes);
     team->run(team, prepare_block, &job, job.blocks, a->rows * w->inputs);
-    team->run(team, multiply_panels, &job, job.tasks, w->inputs * w->outputs * pieces(a->rows, 4));
+    team->run(team, multiply_panels, &job, job.tasks, w->inputs * w->outputs * ceil_div(a->rows, 4));
     return 0;
 }
 

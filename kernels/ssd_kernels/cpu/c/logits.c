@@ -1,24 +1,24 @@
 // From logits to scores: bans, penalties, temperature and the filters.
-#include "choices.h"
 #include "exponential.h"
+#include "sampling.h"
 #include "team.h"
 
 EXPORT const i64 settings_size = sizeof(Settings);
 
 typedef struct {
-    Rows rows;
+    BatchLayout layout;
     const int32_t *tokens;
     int32_t *history;
 } RecordTokens;
 
 EXPORT_OP(record_tokens, RecordTokens) {
-    for (i64 row = 0; row < a->rows.count; row++)
-        if (!is_padding(&a->rows, row)) a->history[own_slot(&a->rows, row)] = a->tokens[row];
+    for (i64 row = 0; row < a->layout.count; row++)
+        if (!is_padding(&a->layout, row)) a->history[own_slot(&a->layout, row)] = a->tokens[row];
     return 0;
 }
 
 typedef struct {
-    Choices choices;
+    ScoreRows score_rows;
     const float *logits;
     i64 logit_stride;
     const int32_t *history;
@@ -26,16 +26,16 @@ typedef struct {
 
 // `uses[token]` is 1 if the text has the token, plus 2 for each time that the output has it.
 static void penalise(const ProcessLogits *a, i64 row, float *line, int32_t *uses) {
-    const Choices *c = &a->choices;
+    const ScoreRows *c = &a->score_rows;
     const Settings *s = settings_of(c, row);
-    const i64 length = position_of(&c->rows, row) + 1;
+    const i64 length = position_of(&c->layout, row) + 1;
     memset(uses, 0, c->vocabulary * sizeof *uses);
     for (int applying = 0; applying < 2; applying++)
         for (i64 position = 0; position < length; position++) {
-            i64 token = a->history[slot_of(&c->rows, row, position)];
+            i64 token = a->history[slot_of(&c->layout, row, position)];
             if (token < 0 || token >= c->vocabulary) continue;
             if (!applying) {
-                uses[token] = (uses[token] | 1) + 2 * (position >= s->prompt_length);
+                uses[token] = (uses[token] | 1) + (position >= s->prompt_length ? 2 : 0);
             } else if (uses[token]) {
                 float score = line[token] > 0 ? line[token] / s->repetition : line[token] * s->repetition;
                 line[token] = score - s->frequency * (uses[token] / 2) - s->presence * (uses[token] > 1);
@@ -44,14 +44,14 @@ static void penalise(const ProcessLogits *a, i64 row, float *line, int32_t *uses
         }
 }
 
-static void drop_below(float *line, i64 count, float floor) {
+static void drop_below(float *line, i64 count, float cutoff) {
     for (i64 i = 0; i < count; i += LANES) {
         floats v = load_some(line + i, count - i, 0);
-        store_some(line + i, count - i, choose(v < floor, splat(-INFINITY), v));
+        store_some(line + i, count - i, choose(v < cutoff, splat(-INFINITY), v));
     }
 }
 
-static float kth_largest(const float *line, i64 count, i64 k, Candidate *heap) {
+static float kth_largest(const float *line, i64 count, i64 k, ScoredToken *heap) {
     if (k >= count) return -INFINITY;
     select_best(line, count, -1, heap, k);
     return heap->score;
@@ -62,35 +62,35 @@ INLINE int32_t flip_negative(int32_t bits) { return bits < 0 ? bits ^ 0x7FFFFFFF
 INLINE i64 rank_of(float value) { return flip_negative(((ints)splat(value))[0]); }
 INLINE float value_of(i64 rank) { return ((floats)((ints){0} + flip_negative(rank)))[0]; }
 
-static double mass_from(float floor, const float *scores, const float *masses, i64 count) {
+static double sum_from(float cutoff, const float *scores, const float *terms, i64 count) {
     double total = 0;
     for (i64 run = 0; run < count; run += SUM_RUN) {
         floats sum = {0};
         for (i64 i = run; i < least(run + SUM_RUN, count); i += LANES)
-            sum += choose(load(scores + i) >= floor, load(masses + i), splat(0));
+            sum += choose(load(scores + i) >= cutoff, load(terms + i), splat(0));
         total += lane_sum(sum);
     }
     return total;
 }
 
 // The largest score such that it and those above it hold `top_p` of the probability, by bisection.
-static float nucleus_floor(const float *line, i64 count, float top_p, float *space) {
-    float *masses = space, *scores = space + count + LANES, top = line_max(line, count);
-    const double total = exponential_sum(line, count, top, 1, masses);
+static float top_p_cutoff(const float *line, i64 count, float top_p, float *space) {
+    float *terms = space, *scores = space + count + LANES, top = line_max(line, count);
+    const double total = exponential_sum(line, count, top, 1, terms);
     const floats negligible = splat((1 - top_p) * total / count / 2);  // all of these together are not needed
     i64 kept = 0;
     for (i64 i = 0; i < count; i += LANES)
-        for (unsigned above = lanes_above(load_some(masses + i, count - i, 0), negligible); above;
+        for (unsigned above = lanes_above(load_some(terms + i, count - i, 0), negligible); above;
              above &= above - 1, kept++) {
             scores[kept] = line[i + __builtin_ctz(above)];
-            masses[kept] = masses[i + __builtin_ctz(above)];
+            terms[kept] = terms[i + __builtin_ctz(above)];
         }
     store(scores + kept, splat(0));
-    store(masses + kept, splat(0));
+    store(terms + kept, splat(0));
     i64 enough = rank_of(-INFINITY), too_high = rank_of(top) + 1;
     while (too_high - enough > 1) {
         i64 middle = enough + (too_high - enough) / 2;
-        if (mass_from(value_of(middle), scores, masses, kept) >= top_p * total) enough = middle;
+        if (sum_from(value_of(middle), scores, terms, kept) >= top_p * total) enough = middle;
         else too_high = middle;
     }
     return value_of(enough);
@@ -98,14 +98,14 @@ static float nucleus_floor(const float *line, i64 count, float top_p, float *spa
 
 static void process_row(const void *job, i64 row, void *own) {
     const ProcessLogits *a = job;
-    const Choices *c = &a->choices;
+    const ScoreRows *c = &a->score_rows;
     const Settings *s = settings_of(c, row);
     const i64 count = c->vocabulary;
     float *line = c->scores + row * c->stride;
     const float *logits = a->logits + row * a->logit_stride;
     if (line != logits) memcpy(line, logits, count * sizeof(float));
-    if (is_padding(&c->rows, row)) return;
-    if (position_of(&c->rows, row) + 1 < s->ban_until)
+    if (is_padding(&c->layout, row)) return;
+    if (position_of(&c->layout, row) + 1 < s->ban_until)
         for (i64 i = 0; i < least(s->banned_count, MAX_BANNED); i++)
             if (s->banned[i] >= 0 && s->banned[i] < count) line[s->banned[i]] = -INFINITY;
     if (s->repetition != 1 || s->presence != 0 || s->frequency != 0) penalise(a, row, line, own);
@@ -115,33 +115,33 @@ static void process_row(const void *job, i64 row, void *own) {
         store_some(line + i, count - i, load_some(line + i, count - i, 0) / temperature);
     if (s->min_p > 0) drop_below(line, count, line_max(line, count) + (float)log(s->min_p));
     if (s->top_k > 0) drop_below(line, count, kth_largest(line, count, s->top_k, own));
-    if (s->top_p < 1) drop_below(line, count, nucleus_floor(line, count, s->top_p, own));
+    if (s->top_p < 1) drop_below(line, count, top_p_cutoff(line, count, s->top_p, own));
 }
 
-static int each_row(Team *team, Task *task, const Choices *c) {
+static int each_row(Team *team, Task *task, const ScoreRows *c) {
     if (team->reserve(team, 0, 2 * (c->vocabulary + LANES) * sizeof(float))) return NO_MEMORY;
-    team->run(team, task, c, c->rows.count, c->rows.count * c->vocabulary);
+    team->run(team, task, c, c->layout.count, c->layout.count * c->vocabulary);
     return 0;
 }
 
-EXPORT_OP(process_logits, ProcessLogits) { return each_row(team, process_row, &a->choices); }
+EXPORT_OP(process_logits, ProcessLogits) { return each_row(team, process_row, &a->score_rows); }
 
 typedef struct {
-    Choices choices;
+    ScoreRows score_rows;
     i64 top;
     double factor;
 } DampTop;
 
 static void damp_row(const void *job, i64 row, void *own) {
     const DampTop *a = job;
-    if (!is_sampled(&a->choices, row) || a->top < 1) return;
-    const i64 count = a->choices.vocabulary;
-    float *line = a->choices.scores + row * a->choices.stride;
-    const float floor = kth_largest(line, count, a->top, own), shift = log(a->factor);
+    if (!is_sampled(&a->score_rows, row) || a->top < 1) return;
+    const i64 count = a->score_rows.vocabulary;
+    float *line = a->score_rows.scores + row * a->score_rows.stride;
+    const float cutoff = kth_largest(line, count, a->top, own), shift = log(a->factor);
     for (i64 i = 0; i < count; i += LANES) {
         floats v = load_some(line + i, count - i, 0);
-        store_some(line + i, count - i, choose(v >= floor, v + shift, v));
+        store_some(line + i, count - i, choose(v >= cutoff, v + shift, v));
     }
 }
 
-EXPORT_OP(damp_top, DampTop) { return each_row(team, damp_row, &a->choices); }
+EXPORT_OP(damp_top, DampTop) { return each_row(team, damp_row, &a->score_rows); }

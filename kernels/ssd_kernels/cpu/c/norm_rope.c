@@ -1,9 +1,9 @@
 // The ops that work on one row at a time: RMSNorm, and RoPE with the KV write.
 #include "formats.h"
-#include "rows.h"
+#include "layout.h"
 #include "team.h"
 
-static void normalise(const float *x, const float *gain, i64 count, double eps, float *out) {
+static void normalise(const float *x, const float *weight, i64 count, double eps, float *out) {
     floats squares[2] = {{0}, {0}};
     for (i64 i = 0; i < count; i += 2 * LANES)
         UNROLLED for (int j = 0; j < 2; j++) {
@@ -12,7 +12,7 @@ static void normalise(const float *x, const float *gain, i64 count, double eps, 
         }
     float scale = 1 / sqrt((double)lane_sum(squares[0] + squares[1]) / count + eps);
     for (i64 i = 0; i < count; i += LANES)
-        store_some(out + i, count - i, load_some(x + i, count - i, 0) * scale * load_some(gain + i, count - i, 0));
+        store_some(out + i, count - i, load_some(x + i, count - i, 0) * scale * load_some(weight + i, count - i, 0));
 }
 
 typedef struct {
@@ -22,7 +22,7 @@ typedef struct {
     i64 residual_stride;
     float *out;
     i64 out_stride;
-    const float *gain;
+    const float *weight;
     double eps;
     i64 first;
 } AddNorm;
@@ -36,7 +36,7 @@ static void add_norm_row(const void *job, i64 row, void *own) {
             sum += load_some(a.parts + (part * a.rows + row) * a.hidden + i, a.hidden - i, 0);
         store_some(residual + i, a.hidden - i, sum);
     }
-    normalise(residual, a.gain, a.hidden, a.eps, a.out + row * a.out_stride);
+    normalise(residual, a.weight, a.hidden, a.eps, a.out + row * a.out_stride);
 }
 
 EXPORT_OP(add_rms_norm, AddNorm) {
@@ -45,13 +45,13 @@ EXPORT_OP(add_rms_norm, AddNorm) {
 }
 
 typedef struct {
-    Rows rows;
+    BatchLayout layout;
     Cache cache;
     float *qkv;
     i64 stride;
     const float *rope;
     i64 rope_stride;
-    const float *query_gain, *key_gain;  // NULL without a head norm
+    const float *query_weight, *key_weight;  // NULL without a head norm
     double eps;
 } RopeWrite;
 
@@ -72,18 +72,18 @@ static void write_head(i64 type, const float *head, i64 size, char *slot) {
 static void rope_write_row(const void *job, i64 row, void *own) {
     const RopeWrite *a = job;
     const Cache *cache = &a->cache;
-    if (is_padding(&a->rows, row)) return;
-    const i64 size = cache->head_dim, slot = own_slot(&a->rows, row);
-    const float *angles = a->rope + position_of(&a->rows, row) * a->rope_stride;
+    if (is_padding(&a->layout, row)) return;
+    const i64 size = cache->head_dim, slot = own_slot(&a->layout, row);
+    const float *angles = a->rope + position_of(&a->layout, row) * a->rope_stride;
     float *head = a->qkv + row * a->stride;
     for (i64 h = 0; h < cache->heads; h++, head += size) {
-        if (a->query_gain) normalise(head, a->query_gain, size, a->eps, head);
+        if (a->query_weight) normalise(head, a->query_weight, size, a->eps, head);
         rotate(head, angles, size / 2, head);
     }
     for (i64 h = 0; h < cache->kv_heads; h++, head += size) {
         i64 at = (h * cache->slots + slot) * size * type_bytes(cache->type);
-        if (a->key_gain) normalise(head, a->key_gain, size, a->eps, own);
-        rotate(a->key_gain ? own : head, angles, size / 2, own);
+        if (a->key_weight) normalise(head, a->key_weight, size, a->eps, own);
+        rotate(a->key_weight ? own : head, angles, size / 2, own);
         write_head(cache->type, own, size, cache->keys + at);
         write_head(cache->type, head + cache->kv_heads * size, size, cache->values + at);
     }
@@ -91,6 +91,6 @@ static void rope_write_row(const void *job, i64 row, void *own) {
 
 EXPORT_OP(rope_write, RopeWrite) {
     if (team->reserve(team, 0, a->cache.head_dim * sizeof(float))) return NO_MEMORY;
-    team->run(team, rope_write_row, a, a->rows.count, a->rows.count * a->stride);
+    team->run(team, rope_write_row, a, a->layout.count, a->layout.count * a->stride);
     return 0;
 }

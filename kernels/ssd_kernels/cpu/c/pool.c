@@ -2,7 +2,7 @@
 //
 // The calling thread is worker 0. Each worker takes tasks from the front of its own range, so that it reads
 // memory in order, and then steals from the back of the others'. The caller waits for tasks, never for
-// threads: a worker that is asleep or descheduled with no task in hand delays nobody.
+// threads: a worker that is asleep or descheduled with no task claimed delays nothing.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
@@ -16,13 +16,13 @@
 #define SPINS 400            // pauses before a waiting thread starts to yield
 #define AWAKE_SECONDS 1e-3   // outlasts the Python between two steps
 #define WORTH_SHARING 16384  // a job that costs less is over before another thread could join it
-#define APART _Alignas(2 * LINE)
+#define OWN_LINES _Alignas(2 * LINE)
 
 typedef struct Pool Pool;
 
 typedef struct {
-    APART _Atomic uint64_t range;  // the next task in the low half, the end in the high half
-    APART void *own;
+    OWN_LINES _Atomic uint64_t range;  // the next task in the low half, the end in the high half
+    OWN_LINES void *own;
     Pool *pool;
     pthread_t thread;
 } Worker;
@@ -30,13 +30,13 @@ typedef struct {
 struct Pool {
     Team team;
     i64 shared_bytes, own_bytes;
-    pthread_mutex_t caller, bed;
-    pthread_cond_t alarm;
-    APART _Atomic uint64_t jobs;
+    pthread_mutex_t caller, sleep_lock;
+    pthread_cond_t wake_up;
+    OWN_LINES _Atomic uint64_t jobs;
     Task *task;
     const void *job;
     _Atomic int sleepers, stopping;
-    APART _Atomic i64 unfinished;
+    OWN_LINES _Atomic i64 unfinished;
     Worker workers[];
 };
 
@@ -46,7 +46,7 @@ static double now(void) {
     return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-static void relax(i64 turn) {
+static void spin_wait(i64 turn) {
     if (turn >= SPINS) sched_yield();
 #if defined(__x86_64__)
     else __builtin_ia32_pause();
@@ -76,26 +76,26 @@ static void work(Worker *self) {
 }
 
 static void await_job(Pool *pool, uint64_t seen) {
-    double bedtime = now() + AWAKE_SECONDS;
-    for (i64 turn = 0; turn < SPINS || now() < bedtime; turn++) {
+    double sleep_at = now() + AWAKE_SECONDS;
+    for (i64 turn = 0; turn < SPINS || now() < sleep_at; turn++) {
         if (atomic_load(&pool->jobs) != seen) return;
-        relax(turn);
+        spin_wait(turn);
     }
-    pthread_mutex_lock(&pool->bed);
+    pthread_mutex_lock(&pool->sleep_lock);
     for (;;) {
         atomic_store(&pool->sleepers, 1);
         if (atomic_load(&pool->jobs) != seen) break;
-        pthread_cond_wait(&pool->alarm, &pool->bed);
+        pthread_cond_wait(&pool->wake_up, &pool->sleep_lock);
     }
-    pthread_mutex_unlock(&pool->bed);
+    pthread_mutex_unlock(&pool->sleep_lock);
 }
 
-static void announce(Pool *pool) {
+static void publish_job(Pool *pool) {
     atomic_fetch_add(&pool->jobs, 1);
     if (atomic_load(&pool->sleepers) && atomic_exchange(&pool->sleepers, 0)) {
-        pthread_mutex_lock(&pool->bed);
-        pthread_cond_broadcast(&pool->alarm);
-        pthread_mutex_unlock(&pool->bed);
+        pthread_mutex_lock(&pool->sleep_lock);
+        pthread_cond_broadcast(&pool->wake_up);
+        pthread_mutex_unlock(&pool->sleep_lock);
     }
 }
 
@@ -119,12 +119,12 @@ static void run(Team *team, Task *task, const void *job, i64 count, i64 cost) {
     pool->job = job;
     atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
     for (i64 i = 0; i < team->threads; i++) {
-        uint64_t first = pieces(count * i, team->threads), end = pieces(count * (i + 1), team->threads);
+        uint64_t first = ceil_div(count * i, team->threads), end = ceil_div(count * (i + 1), team->threads);
         atomic_store_explicit(&pool->workers[i].range, end << 32 | first, memory_order_release);
     }
-    announce(pool);
+    publish_job(pool);
     work(&pool->workers[0]);
-    for (i64 turn = 0; atomic_load(&pool->unfinished); turn++) relax(turn);
+    for (i64 turn = 0; atomic_load(&pool->unfinished); turn++) spin_wait(turn);
 }
 
 static int regrow(void **space, i64 bytes) {
@@ -149,7 +149,7 @@ static int reserve(Team *team, i64 shared_bytes, i64 own_bytes) {
     return 0;
 }
 
-// A core that cannot be had leaves the thread where it was.
+// Holds a thread on a core. If the core is not available, the thread stays where it was.
 static void pin(pthread_t thread, i64 core) {
 #ifdef __linux__
     cpu_set_t *set = core < 0 ? NULL : CPU_ALLOC(core + 1);
@@ -165,7 +165,7 @@ static void pin(pthread_t thread, i64 core) {
 
 EXPORT void pool_pin_caller(i64 core) { pin(pthread_self(), core); }
 
-// `cores[i]` is negative for a thread that may run anywhere. Threads that the system refuses are done without.
+// `cores[i]` is negative for a thread that may run anywhere. A thread that cannot start is left out.
 EXPORT Pool *pool_open(const i64 *cores, i64 threads) {
     Pool *pool;
     size_t bytes = sizeof(Pool) + threads * sizeof(Worker);
@@ -173,8 +173,8 @@ EXPORT Pool *pool_open(const i64 *cores, i64 threads) {
     memset(pool, 0, bytes);
     pool->team = (Team){threads, NULL, reserve, run};
     pthread_mutex_init(&pool->caller, NULL);
-    pthread_mutex_init(&pool->bed, NULL);
-    pthread_cond_init(&pool->alarm, NULL);
+    pthread_mutex_init(&pool->sleep_lock, NULL);
+    pthread_cond_init(&pool->wake_up, NULL);
     sigset_t all, before;  // signals are for the host program's threads
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -193,7 +193,7 @@ EXPORT Pool *pool_open(const i64 *cores, i64 threads) {
 EXPORT void pool_stop(Pool *pool) {
     pthread_mutex_lock(&pool->caller);
     atomic_store(&pool->stopping, 1);
-    announce(pool);
+    publish_job(pool);
     for (i64 i = 1; i < pool->team.threads; i++)
         if (pool->workers[i].pool) pthread_join(pool->workers[i].thread, NULL);
     for (i64 i = 0; i < pool->team.threads; i++) {

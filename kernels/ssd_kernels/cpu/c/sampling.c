@@ -1,8 +1,8 @@
 // From scores to tokens: noise, the argmax and the rejection rule. reference/noise.py defines the noise.
 #include <float.h>
 
-#include "choices.h"
 #include "exponential.h"
+#include "sampling.h"
 #include "team.h"
 
 enum { SHARED_STREAM, ACCEPT_STREAM, PRIVATE_STREAM };
@@ -18,10 +18,10 @@ typedef struct {
     words inner, outer;
 } Noise;
 
-static Noise noise_of(const Choices *c, i64 row, uint32_t stream) {
+static Noise noise_of(const ScoreRows *c, i64 row, uint32_t stream) {
     const Settings *s = settings_of(c, row);
     const words low = (words){0} + s->seed_low, high = (words){0} + s->seed_high;
-    const uint32_t position = position_of(&c->rows, row) + 1;
+    const uint32_t position = position_of(&c->layout, row) + 1;
     return (Noise){mix(mix(mix(mix(low + GOLDEN) + high) + position) + stream),
                    mix(mix(mix(mix(high + 2 * GOLDEN) + low) + stream) + position)};
 }
@@ -48,18 +48,18 @@ static int32_t argmax(const float *line, i64 count) {
 }
 
 typedef struct {
-    Choices choices;
+    ScoreRows score_rows;
     int32_t *tokens;
     i64 private;
 } Sample;
 
 static void sample_row(const void *job, i64 row, void *own) {
     const Sample *a = job;
-    const Choices *c = &a->choices;
+    const ScoreRows *c = &a->score_rows;
     const i64 count = c->vocabulary;
     float *line = c->scores + row * c->stride;
     if (is_sampled(c, row)) {
-        Noise noise = noise_of(c, row, a->private ? PRIVATE_STREAM + c->rows.positions[row] : SHARED_STREAM);
+        Noise noise = noise_of(c, row, a->private ? PRIVATE_STREAM + c->layout.positions[row] : SHARED_STREAM);
         for (i64 i = 0; i < count; i += LANES) {
             floats v = load_some(line + i, count - i, -INFINITY);
             if (lanes_above(v, splat(-INFINITY))) store_some(line + i, count - i, v + gumbels(uniforms(noise, i)));
@@ -69,7 +69,7 @@ static void sample_row(const void *job, i64 row, void *own) {
 }
 
 EXPORT_OP(sample, Sample) {
-    team->run(team, sample_row, a, a->choices.rows.count, a->choices.rows.count * a->choices.vocabulary);
+    team->run(team, sample_row, a, a->score_rows.layout.count, a->score_rows.layout.count * a->score_rows.vocabulary);
     return 0;
 }
 
@@ -96,7 +96,7 @@ EXPORT_OP(softmax, Softmax) {
 }
 
 typedef struct {
-    Choices choices;
+    ScoreRows score_rows;
     const int32_t *drafted;
     const float *q;
     i64 q_stride, q_columns;
@@ -115,7 +115,7 @@ static int take_residual(float *line, i64 count, const float *q, i64 q_columns) 
 
 static void reject_row(const void *job, i64 row, void *own) {
     const Reject *a = job;
-    const Choices *c = &a->choices;
+    const ScoreRows *c = &a->score_rows;
     const i64 count = c->vocabulary, token = a->drafted[row];
     if (token < 0 || !is_sampled(c, row)) return;
     float *line = c->scores + row * c->stride;
@@ -129,6 +129,6 @@ static void reject_row(const void *job, i64 row, void *own) {
 }
 
 EXPORT_OP(reject, Reject) {
-    team->run(team, reject_row, a, a->choices.rows.count, a->choices.rows.count * a->choices.vocabulary);
+    team->run(team, reject_row, a, a->score_rows.layout.count, a->score_rows.layout.count * a->score_rows.vocabulary);
     return 0;
 }

@@ -43,8 +43,8 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
-INLINE i64 pieces(i64 count, i64 size) { return (count + size - 1) / size; }
-INLINE i64 round_up(i64 count, i64 size) { return pieces(count, size) * size; }
+INLINE i64 ceil_div(i64 count, i64 size) { return (count + size - 1) / size; }
+INLINE i64 round_up(i64 count, i64 size) { return ceil_div(count, size) * size; }
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 

@@ -4,7 +4,7 @@
 import triton.language as tl
 
 from ssd_kernels.triton.programs.draw import best_of, load_chunk
-from ssd_kernels.triton.programs.language import NOTHING, kernel
+from ssd_kernels.triton.programs.language import NEG_INF, kernel
 
 
 @kernel
@@ -17,7 +17,7 @@ def shortlist(
     if tl.load(positions + row) >= 0:
         token, line, part = load_chunk(scores, score_stride, vocabulary, CHUNK)
         drafted = tl.load(tokens + row + 1, mask=row % width < width - 1, other=-1)
-        line = tl.where(token == drafted, NOTHING, line)
+        line = tl.where(token == drafted, NEG_INF, line)
         wanted = budget
         if counts is not None:
             wanted = tl.minimum(tl.load(counts + row % width), budget)
@@ -25,13 +25,13 @@ def shortlist(
             best, winner = best_of(line, token, vocabulary)
             tl.store(listed_scores + part * budget + rank, best)
             tl.store(listed_tokens + part * budget + rank, winner)
-            line = tl.where(token == winner, NOTHING, line)
+            line = tl.where(token == winner, NEG_INF, line)
 
 
 @kernel
 def merge_lists(
-    scores, tokens, counts, positions, listed_scores, listed_tokens, peaks, masses, guesses, guess_positions,
-    sharpness, width, offset, budget, chunks, vocabulary, score_stride, DEPTHS: tl.constexpr,
+    scores, tokens, counts, positions, listed_scores, listed_tokens, row_max, row_sum, guesses,
+    guess_positions, sharpness, width, offset, budget, chunks, vocabulary, score_stride, DEPTHS: tl.constexpr,
     CHUNKS: tl.constexpr,
 ):  # fmt: skip
     """Takes the best head of any list, `budget` times. Lists are laid out [depth, chunk]."""
@@ -44,15 +44,15 @@ def merge_lists(
     lists = present[:, None] & (chunk < chunks)[None, :]
     part = row[:, None] * chunks + chunk[None, :]
     if counts is None:
-        chunk_peaks = tl.load(peaks + part, mask=lists, other=NOTHING)
-        peak = tl.max(chunk_peaks, 1)
-        mass = tl.sum(tl.load(masses + part, mask=lists, other=0.0) * tl.exp(chunk_peaks - peak[:, None]), 1)
-        log_mass = tl.where(peak > NOTHING, peak + tl.log(mass), 0.0)
+        chunk_max = tl.load(row_max + part, mask=lists, other=NEG_INF)
+        top = tl.max(chunk_max, 1)
+        exp_sum = tl.sum(tl.load(row_sum + part, mask=lists, other=0.0) * tl.exp(chunk_max - top[:, None]), 1)
+        log_sum = tl.where(top > NEG_INF, top + tl.log(exp_sum), 0.0)
         drafted = tl.load(tokens + row + 1, mask=present & (depth < width - 1), other=vocabulary)
         held = (drafted >= 0) & (drafted < vocabulary)
-        stays = tl.load(scores + row.to(tl.int64) * score_stride + drafted, mask=held, other=NOTHING)
+        drafted_score = tl.load(scores + row.to(tl.int64) * score_stride + drafted, mask=held, other=NEG_INF)
         earlier = depth[None, :] < depth[:, None]
-        shift = tl.sum(tl.where(earlier, (stays * sharpness - log_mass)[None, :], 0.0), 1) - log_mass
+        shift = tl.sum(tl.where(earlier, (drafted_score * sharpness - log_sum)[None, :], 0.0), 1) - log_sum
         quota = tl.where(present, budget, 0)
     else:
         quota = tl.load(counts + depth, mask=present, other=0)
@@ -61,14 +61,14 @@ def merge_lists(
     taken = tl.full((DEPTHS, CHUNKS), 0, tl.int32)
     for place in range(budget):
         odds = tl.load(
-            listed_scores + part * budget + taken, mask=lists & (quota > 0)[:, None], other=NOTHING
+            listed_scores + part * budget + taken, mask=lists & (quota > 0)[:, None], other=NEG_INF
         )
         if counts is None:
             odds = odds * sharpness + shift[:, None]
         best = tl.max(tl.max(odds, 1), 0)
         # One reduction carries both the winning list and its place in that list.
         code = tl.min(tl.min(tl.where(odds == best, name * budget + taken, DEPTHS * CHUNKS * budget), 1), 0)
-        winner, found = code // budget, best > NOTHING
+        winner, found = code // budget, best > NEG_INF
         listed = ((first + winner // CHUNKS) * chunks + winner % CHUNKS) * budget + code % budget
         tl.store(guesses + request * budget + place, tl.load(listed_tokens + listed, mask=found, other=0))
         position = tl.where(found, start + offset + winner // CHUNKS + 1, -1)

@@ -8,8 +8,8 @@ import triton.language as tl
 
 # Settled by TRITON_INTERPRET when Triton's own library functions were first imported.
 INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.runtime.JITFunction))
-NOTHING = tl.constexpr(float("-inf"))
-NEVER = tl.constexpr(2**30)  # a position that no token has
+NEG_INF = tl.constexpr(float("-inf"))
+NO_POSITION = tl.constexpr(2**30)  # a position that no token has
 
 # Arguments that change from step to step. Triton would build another binary whenever one of them is 1, a
 # multiple of 16 or aligned; one binary for every step compiles less and cannot differ in its bits.
@@ -47,7 +47,7 @@ def dot(a, b, total, OPERAND: tl.constexpr):
 @triton.jit
 def slot_of(position, wanted, row, start, table, scratch_slot, scratch_stride, PAGE: tl.constexpr):
     """Where `row`, which forked at `start` if it has scratch slots, keeps `position`. See `BatchLayout`."""
-    own = position >= tl.where(scratch_stride > 0, start, NEVER)
+    own = position >= tl.where(scratch_stride > 0, start, NO_POSITION)
     page = tl.load(table + position // PAGE, mask=wanted & ~own, other=0)
     paged = page.to(tl.int64) * PAGE + position % PAGE
     return tl.where(own, (scratch_slot + row * scratch_stride + position - start).to(tl.int64), paged)

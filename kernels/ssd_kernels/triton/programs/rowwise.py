@@ -20,18 +20,18 @@ def embed(table, scale, tokens, out, first_token, table_rows, hidden, out_stride
 
 @kernel
 def add_rms_norm(
-    parts, residual, gain, out, part_count, first, eps, hidden, residual_stride, out_stride,
+    parts, residual, weight, out, part_count, first, eps, hidden, residual_stride, out_stride,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     i = tl.arange(0, BLOCK)
     inside = i < hidden
-    gains = tl.load(gain + i, mask=inside, other=0.0)
+    weights = tl.load(weight + i, mask=inside, other=0.0)
     total = tl.load(residual + row * residual_stride + i, mask=i < tl.where(first == 0, hidden, 0), other=0.0)
     total += tl.load(parts + row * hidden + i, mask=i < tl.where(part_count > 0, hidden, 0), other=0.0)
     for part in range(1, part_count):
         total += tl.load(parts + (part * tl.num_programs(0) + row) * hidden + i, mask=inside, other=0.0)
-    normal = total * tl.rsqrt(tl.sum(total * total, 0) / hidden + eps) * gains
+    normal = total * tl.rsqrt(tl.sum(total * total, 0) / hidden + eps) * weights
     tl.debug_barrier()  # in a short row several threads read the element that one of them overwrites
     tl.store(residual + row * residual_stride + i, total, mask=inside)
     tl.store(out + row * out_stride + i, convert(normal, out.dtype.element_ty), mask=inside)
@@ -39,11 +39,11 @@ def add_rms_norm(
 
 @kernel
 def rope_write(
-    qkv, rope, keys, values, query_gain, key_gain, eps, heads, kv_heads, qkv_stride, head_stride, positions,
-    block_tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    qkv, rope, keys, values, query_weight, key_weight, eps, heads, kv_heads, qkv_stride, head_stride,
+    positions, block_tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
+    HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
 ):  # fmt: skip
-    """Heads are numbered as in `qkv`: queries, then keys, then values."""
+    """Rotates a row's queries and keys, and stores its KV. Heads run queries, keys, values, as in `qkv`."""
     row = tl.program_id(0)
     start = tl.load(positions + row)
     if start >= 0:
@@ -58,15 +58,15 @@ def rope_write(
         raw_low = tl.load(source, mask=inside, other=0.0).to(tl.float32)
         raw_high = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
         low, high = raw_low, raw_high
-        if query_gain is not None:
+        if query_weight is not None:
             inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
             low *= inverse * tl.where(
-                is_query, tl.load(query_gain + i, mask=i < HALF), tl.load(key_gain + i, mask=i < HALF)
+                is_query, tl.load(query_weight + i, mask=i < HALF), tl.load(key_weight + i, mask=i < HALF)
             )
             high *= inverse * tl.where(
                 is_query,
-                tl.load(query_gain + HALF + i, mask=i < HALF),
-                tl.load(key_gain + HALF + i, mask=i < HALF),
+                tl.load(query_weight + HALF + i, mask=i < HALF),
+                tl.load(key_weight + HALF + i, mask=i < HALF),
             )
         angles = rope + position.to(tl.int64) * (2 * HALF) + i
         cos, sin = tl.load(angles, mask=i < HALF), tl.load(angles + HALF, mask=i < HALF)
@@ -78,10 +78,8 @@ def rope_write(
         tl.store(source + HALF, convert(new_high, qkv.dtype.element_ty), mask=inside & is_query)
         kv_head = head - tl.where(is_value, heads + kv_heads, heads)
         place = kv_head.to(tl.int64) * head_stride + slot * (2 * HALF) + i
-        kept_low, kept_high = (
-            convert(new_low, keys.dtype.element_ty),
-            convert(new_high, keys.dtype.element_ty),
-        )
+        kept_low = convert(new_low, keys.dtype.element_ty)
+        kept_high = convert(new_high, keys.dtype.element_ty)
         tl.store(keys + place, kept_low, mask=inside & ~is_query & ~is_value)
         tl.store(keys + place + HALF, kept_high, mask=inside & ~is_query & ~is_value)
         tl.store(values + place, kept_low, mask=inside & is_value)

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from ssd_kernels.triton.programs.language import NOTHING, kernel, slot_of
+from ssd_kernels.triton.programs.language import NEG_INF, kernel, slot_of
 from ssd_kernels.triton.programs.settings import (
     BAN_UNTIL,
     BANNED,
@@ -17,7 +17,7 @@ from ssd_kernels.triton.programs.settings import (
     TEMPERATURE,
     TOP_K,
     TOP_P,
-    real,
+    load_float,
 )
 
 _IN_PROMPT = tl.constexpr(1 << 30)  # a flag above the count of a token's uses in the output
@@ -45,9 +45,13 @@ def adjust(
         length = start + offset + 1
         if length < tl.load(own + BAN_UNTIL):
             for index in range(tl.load(own + BANNED_COUNT)):
-                line = tl.where(token == tl.load(own + BANNED + index), NOTHING, line)
+                line = tl.where(token == tl.load(own + BANNED + index), NEG_INF, line)
 
-        repetition, presence, frequency = real(own, REPETITION), real(own, PRESENCE), real(own, FREQUENCY)
+        repetition, presence, frequency = (
+            load_float(own, REPETITION),
+            load_float(own, PRESENCE),
+            load_float(own, FREQUENCY),
+        )
         if (repetition != 1) | (presence != 0) | (frequency != 0):
             tally = tallies + row.to(tl.int64) * score_stride
             table = block_tables + (row // width) * pages
@@ -70,7 +74,7 @@ def adjust(
             line = tl.where(uses > 0, lowered, line) - frequency * written.to(tl.float32)
             line -= tl.where(written > 0, presence, 0.0)
 
-        temperature = real(own, TEMPERATURE)
+        temperature = load_float(own, TEMPERATURE)
         if temperature > 0:
             line = tl.div_rn(line, temperature)
     tl.debug_barrier()
@@ -78,17 +82,17 @@ def adjust(
 
 
 @triton.jit
-def _survey(line, vocabulary, pivot, peak, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+def _scan_row(line, vocabulary, pivot, score_max, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
     """The count or mass of the finite scores from `pivot` up, the least of them, and the best of the rest."""
     weight = tl.full((BLOCK,), 0, tl.float32)
-    above = tl.full((BLOCK,), -NOTHING, tl.float32)
-    below = tl.full((BLOCK,), NOTHING, tl.float32)
+    above = tl.full((BLOCK,), -NEG_INF, tl.float32)
+    below = tl.full((BLOCK,), NEG_INF, tl.float32)
     for begin in range(0, vocabulary, BLOCK):
         token = begin + tl.arange(0, BLOCK)
-        score = tl.load(line + token, mask=token < vocabulary, other=NOTHING)
-        kept = (score >= pivot) & (score > NOTHING)
+        score = tl.load(line + token, mask=token < vocabulary, other=NEG_INF)
+        kept = (score >= pivot) & (score > NEG_INF)
         if BY_MASS:
-            weight += tl.where(kept, tl.exp(score - peak), 0.0)
+            weight += tl.where(kept, tl.exp(score - score_max), 0.0)
         else:
             weight += kept.to(tl.float32)
         above = tl.where(kept, tl.minimum(above, score), above)
@@ -97,16 +101,16 @@ def _survey(line, vocabulary, pivot, peak, BY_MASS: tl.constexpr, BLOCK: tl.cons
 
 
 @triton.jit
-def _threshold(line, vocabulary, low, peak, wanted, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """The highest score in [low, peak] from which the count or mass reaches `wanted`; else `low`.
+def _threshold(line, vocabulary, low, score_max, wanted, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """The highest score in [low, score_max] from which the count or mass reaches `wanted`; else `low`.
 
     A bisection whose ends move to scores that occur, so it stops as soon as no score lies between them.
     """
-    high = peak
+    high = score_max
     while low < high:
         middle = 0.5 * low + 0.5 * high
-        weight, above, below = _survey(
-            line, vocabulary, tl.where(middle > low, middle, high), peak, BY_MASS, BLOCK
+        weight, above, below = _scan_row(
+            line, vocabulary, tl.where(middle > low, middle, high), score_max, BY_MASS, BLOCK
         )
         low, high = tl.where(weight >= wanted, above, low), tl.where(weight >= wanted, high, below)
     return low
@@ -119,22 +123,22 @@ def truncate(
     """Min-p, top-k and top-p, in one program for each row. Greedy and unfiltered rows return at once."""
     row = tl.program_id(0)
     own = settings + (row // width) * settings_stride
-    min_p, top_k, top_p = real(own, MIN_P), tl.load(own + TOP_K), real(own, TOP_P)
-    sampled = (tl.load(positions + row) >= 0) & (real(own, TEMPERATURE) > 0)
+    min_p, top_k, top_p = load_float(own, MIN_P), tl.load(own + TOP_K), load_float(own, TOP_P)
+    sampled = (tl.load(positions + row) >= 0) & (load_float(own, TEMPERATURE) > 0)
     if sampled & ((min_p > 0) | (top_k > 0) | (top_p < 1)):
         line = scores + row.to(tl.int64) * score_stride
-        _, _, peak = _survey(line, vocabulary, -NOTHING, 0.0, False, BLOCK)
-        _, floor, _ = _survey(line, vocabulary, peak + tl.log(min_p), peak, False, BLOCK)
+        _, _, score_max = _scan_row(line, vocabulary, -NEG_INF, 0.0, False, BLOCK)
+        _, floor, _ = _scan_row(line, vocabulary, score_max + tl.log(min_p), score_max, False, BLOCK)
         if top_k > 0:
-            floor = _threshold(line, vocabulary, floor, peak, top_k.to(tl.float32), False, BLOCK)
+            floor = _threshold(line, vocabulary, floor, score_max, top_k.to(tl.float32), False, BLOCK)
         if top_p < 1:
-            mass, _above, _below = _survey(line, vocabulary, floor, peak, True, BLOCK)
-            floor = _threshold(line, vocabulary, floor, peak, top_p * mass, True, BLOCK)
+            mass, _above, _below = _scan_row(line, vocabulary, floor, score_max, True, BLOCK)
+            floor = _threshold(line, vocabulary, floor, score_max, top_p * mass, True, BLOCK)
         tl.debug_barrier()
         for begin in range(0, vocabulary, BLOCK):
             token = begin + tl.arange(0, BLOCK)
             score = tl.load(line + token, mask=token < vocabulary)
-            tl.store(line + token, tl.where(score < floor, NOTHING, score), mask=token < vocabulary)
+            tl.store(line + token, tl.where(score < floor, NEG_INF, score), mask=token < vocabulary)
 
 
 @kernel
@@ -144,11 +148,11 @@ def damp_top(
 ):  # fmt: skip
     row = tl.program_id(0)
     own = settings + (row // width) * settings_stride
-    if (tl.load(positions + row) >= 0) & (real(own, TEMPERATURE) > 0):
+    if (tl.load(positions + row) >= 0) & (load_float(own, TEMPERATURE) > 0):
         line = scores + row.to(tl.int64) * score_stride
-        _, _, peak = _survey(line, vocabulary, -NOTHING, 0.0, False, BLOCK)
-        _, floor, _ = _survey(line, vocabulary, NOTHING, peak, False, BLOCK)
-        floor = _threshold(line, vocabulary, floor, peak, top.to(tl.float32), False, BLOCK)
+        _, _, score_max = _scan_row(line, vocabulary, -NEG_INF, 0.0, False, BLOCK)
+        _, floor, _ = _scan_row(line, vocabulary, NEG_INF, score_max, False, BLOCK)
+        floor = _threshold(line, vocabulary, floor, score_max, top.to(tl.float32), False, BLOCK)
         for begin in range(0, vocabulary, BLOCK):
             token = begin + tl.arange(0, BLOCK)
             score = tl.load(line + token, mask=token < vocabulary)

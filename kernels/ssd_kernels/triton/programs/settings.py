@@ -30,7 +30,7 @@ _TWICE_GOLDEN = tl.constexpr(2 * 0x9E3779B9 % 2**32)
 
 
 @triton.jit
-def real(own, COLUMN: tl.constexpr):
+def load_float(own, COLUMN: tl.constexpr):
     return tl.load(own + COLUMN).to(tl.float32, bitcast=True)
 
 

@@ -16,7 +16,7 @@ FAMILIES = {
 
 
 def parse_config(values: Mapping[str, Any], name: str) -> ModelConfig:
-    """`values` is the content of config.json. `name` names the model in errors."""
+    """Parses the content of config.json with its family's parser. `name` names the model in errors."""
     fields = Fields(values, f"config.json of {name}")
     model_type, named = values.get("model_type"), fields.names("architectures")
     for key, family in FAMILIES.items():

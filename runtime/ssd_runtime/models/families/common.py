@@ -11,7 +11,7 @@ _UNQUANTISED = "Use the model's bf16, fp16 or fp32 checkpoint."
 
 
 def parse_decoder(fields: Fields, family: str, *, context: int, head_dim: int | None = None) -> ModelConfig:
-    """A pre-norm decoder with RoPE, grouped-query attention and SwiGLU. The keywords are defaults."""
+    """Parses a pre-norm decoder with RoPE, grouped-query attention and SwiGLU. Keywords are defaults."""
     _refuse_other_arithmetic(fields)
     layers, hidden = fields.count("num_hidden_layers"), fields.count("hidden_size")
     if layers > MAX_LAYERS:
@@ -46,7 +46,7 @@ def parse_decoder(fields: Fields, family: str, *, context: int, head_dim: int | 
 
 
 def refuse_sliding_window(fields: Fields, config: ModelConfig) -> None:
-    """A window is harmless if it is switched off, covers no layer, or spans the whole context."""
+    """Refuses a sliding window, unless it is off, covers no layer, or spans the whole context."""
     if not fields.flag("use_sliding_window") or fields.values.get("sliding_window", 4096) is None:
         return
     if fields.has("layer_types"):

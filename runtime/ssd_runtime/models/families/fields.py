@@ -23,7 +23,7 @@ class Fields:
         return self.values.get(key) is not None
 
     def get(self, key: str, default: object = None) -> Any:
-        """With no default, the key is required."""
+        """Returns the key's value or `default`. With no default, the key is required."""
         if self.has(key):
             return self.values[key]
         if default is None:
@@ -74,7 +74,7 @@ class Fields:
         return Fields(value, f"{key} in {self.origin}")
 
     def token_ids(self, key: str, vocabulary: int) -> tuple[int, ...]:
-        """One id or a list. An id outside the vocabulary can never be chosen, and is left out."""
+        """Reads one id or a list. An id outside the vocabulary can never be chosen, and is left out."""
         value = self.get(key, [])
         ids = value if isinstance(value, list) else [value]
         if not all(_is_number(token, -1, _LARGEST_COUNT) and token == int(token) for token in ids):

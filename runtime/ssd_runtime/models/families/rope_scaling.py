@@ -48,12 +48,14 @@ def _llama3(scaling: Fields, original: int) -> dict[str, float]:
 def _yarn(scaling: Fields, original: int, context: int) -> dict[str, float]:
     factor = scaling.positive("factor", context / original)
 
-    def gain(weight: float) -> float:
+    def amplitude_for(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    amplitude = gain(1)
+    amplitude = amplitude_for(1)
     if scaling.values.get("mscale") and scaling.values.get("mscale_all_dim"):
-        amplitude = gain(scaling.positive("mscale")) / gain(scaling.positive("mscale_all_dim"))
+        amplitude = amplitude_for(scaling.positive("mscale")) / amplitude_for(
+            scaling.positive("mscale_all_dim")
+        )
     return {
         "factor": factor,
         "original_context": original,

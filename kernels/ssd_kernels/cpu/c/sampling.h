@@ -1,6 +1,6 @@
 // What the sampling ops share: each row's settings, and picking a line's largest values without a sort.
 #pragma once
-#include "rows.h"
+#include "layout.h"
 
 #define MAX_BANNED 36
 
@@ -13,32 +13,32 @@ typedef struct {
 } Settings;
 
 typedef struct {
-    Rows rows;
+    BatchLayout layout;
     const Settings *settings;
     float *scores;
     i64 stride, vocabulary;
-} Choices;
+} ScoreRows;
 
-INLINE const Settings *settings_of(const Choices *c, i64 row) { return c->settings + row / c->rows.width; }
+INLINE const Settings *settings_of(const ScoreRows *c, i64 row) { return c->settings + row / c->layout.width; }
 
-INLINE int is_sampled(const Choices *c, i64 row) {
-    return !is_padding(&c->rows, row) && settings_of(c, row)->temperature > 0;
+INLINE int is_sampled(const ScoreRows *c, i64 row) {
+    return !is_padding(&c->layout, row) && settings_of(c, row)->temperature > 0;
 }
 
 typedef struct {
     float score;
     int32_t token;
-} Candidate;
+} ScoredToken;
 
-INLINE int is_worse(Candidate a, Candidate b) {
+INLINE int is_worse(ScoredToken a, ScoredToken b) {
     return a.score < b.score || (a.score == b.score && a.token > b.token);
 }
 
 // Puts `entry` in place of the root of a heap whose root is its worst entry.
-static inline void replace_worst(Candidate *heap, i64 size, Candidate entry) {
+static inline void replace_worst(ScoredToken *heap, i64 size, ScoredToken entry) {
     i64 at = 0;
     for (i64 child; (child = 2 * at + 1) < size; at = child) {
-        child += child + 1 < size && is_worse(heap[child + 1], heap[child]);
+        if (child + 1 < size && is_worse(heap[child + 1], heap[child])) child++;
         if (!is_worse(heap[child], entry)) break;
         heap[at] = heap[child];
     }
@@ -46,14 +46,14 @@ static inline void replace_worst(Candidate *heap, i64 size, Candidate entry) {
 }
 
 // Fills a heap with the `size` best tokens but `skipped`. Places left over have a score of -inf.
-static inline void select_best(const float *line, i64 count, i64 skipped, Candidate *heap, i64 size) {
-    for (i64 i = 0; i < size; i++) heap[i] = (Candidate){-INFINITY, 0};
+static inline void select_best(const float *line, i64 count, i64 skipped, ScoredToken *heap, i64 size) {
+    for (i64 i = 0; i < size; i++) heap[i] = (ScoredToken){-INFINITY, 0};
     for (i64 i = 0; size && i < count; i += LANES) {
         unsigned above = lanes_above(load_some(line + i, count - i, -INFINITY), splat(heap->score));
         for (; above; above &= above - 1) {
             i64 token = i + __builtin_ctz(above);
             if (token != skipped && line[token] > heap->score)
-                replace_worst(heap, size, (Candidate){line[token], token});
+                replace_worst(heap, size, (ScoredToken){line[token], token});
         }
     }
 }
