@@ -2,8 +2,9 @@
 
 import argparse
 import statistics
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,12 +24,13 @@ from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.placement import Device, Placement
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import Capacity, ModelSource
-from ssd_runtime.speculation.draft_model.sd import SdProposer
-from ssd_runtime.speculation.proposer import Query
+from ssd_runtime.speculation.draft_model.sd import SdDrafter
+from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.timeline import TimelineRecorder
+from ssd_tune.measure import alternate
 
 _CAPACITY = Capacity(max_batch=32, max_context=4096, kv_pages=512)
 _MOST_ROWS = 512
@@ -36,7 +38,7 @@ _CONTEXT = 128
 
 
 @dataclass(frozen=True)
-class Pass:
+class PassSize:
     requests: int = 1
     width: int = 1
     context: int = _CONTEXT
@@ -47,17 +49,17 @@ class Pass:
         return self.width >= _CONTEXT
 
     def segments(self) -> list[Segment]:
-        pages = -(-(self.context + 16) // _CAPACITY.page_size)
+        pages = _CAPACITY.pages_for(self.context + 16)
         tables = [range(request * pages, (request + 1) * pages) for request in range(self.requests)]
         tokens = range(100, 100 + self.width)
         return [Segment(tokens, self.context - self.width, table, pack_settings()) for table in tables]
 
 
 PASSES = {
-    "rows": [Pass(width=width) for width in (1, 2, 4, 6, 8, 16)],
-    "batch": [Pass(), Pass(8), Pass(8, 4), Pass(32)],
-    "context": [Pass(), *(Pass(1, width, context) for context in (1000, 4000) for width in (1, 4))],
-    "prefill": [Pass(), Pass(1, 128, 128), Pass(1, 512, 512), Pass(1, 128, 4000)],
+    "rows": [PassSize(width=width) for width in (1, 2, 4, 6, 8, 16)],
+    "batch": [PassSize(), PassSize(8), PassSize(8, 4), PassSize(32)],
+    "context": [PassSize(), *(PassSize(1, width, context) for context in (1000, 4000) for width in (1, 4))],
+    "prefill": [PassSize(), PassSize(1, 128, 128), PassSize(1, 512, 512), PassSize(1, 128, 4000)],
 }
 
 
@@ -75,7 +77,7 @@ def open_model(source: ModelSource, device: Device, instructions: str) -> tuple[
     return backend, Model(loaded, cache, Tiling(backend, loaded.weights.shapes, {}), _MOST_ROWS, 32)
 
 
-def capture(model: Model, one: Pass) -> Step:
+def capture(model: Model, one: PassSize) -> Step:
     inputs = StepInputs(model.backend, _CAPACITY, one.requests, one.width)
     inputs.fill(one.segments())
 
@@ -92,24 +94,24 @@ def profile(backend: CpuBackend, step: Step) -> dict[str, float]:
     return {**seconds, "total": total}
 
 
-def alternate(
-    measures: Sequence[Callable[[], Mapping[str, float]]], seconds: float
-) -> list[Mapping[str, float]]:
-    """Each measure's round of median total. They take turns for at least three rounds."""
-    rounds: list[list[Mapping[str, float]]] = []
-    deadline = time.monotonic() + seconds
-    while len(rounds) < 3 or time.monotonic() < deadline:
-        rounds.append([measure() for measure in measures])
-    return [sorted(own, key=lambda each: each["total"])[len(own) // 2] for own in zip(*rounds, strict=True)]
+def median_profiles(backend: CpuBackend, steps: Sequence[Step], seconds: float) -> list[dict[str, float]]:
+    """Returns each step's profile of median total. The steps alternate for at least three rounds."""
+
+    def measure(step: Step, _round: int) -> dict[str, float]:
+        return profile(backend, step)
+
+    measures = {index: partial(measure, step) for index, step in enumerate(steps)}
+    profiles = alternate(measures, sys.maxsize, deadline=time.monotonic() + seconds, least=3)
+    return [sorted(own, key=lambda each: each["total"])[len(own) // 2] for own in profiles.values()]
 
 
 def print_passes(
-    backend: CpuBackend, model: Model, source: ModelSource, passes: Sequence[Pass], seconds: float
+    backend: CpuBackend, model: Model, source: ModelSource, passes: Sequence[PassSize], seconds: float
 ) -> None:
     shapes = read_config(source).shapes(int8=source.int8)
     steps = [capture(model, one) for one in passes]
     before = read_bandwidth(backend)
-    results = alternate([partial(profile, backend, step) for step in steps], seconds)
+    results = median_profiles(backend, steps, seconds)
     bandwidth, peak = (before + read_bandwidth(backend)) / 2, multiply_rate(backend, shapes.head.format)
     print(f"\nBandwidth {bandwidth / 1e9:.1f} GB/s; multiply rate {peak / 1e9:.0f} GFLOP/s.\n")
     print(
@@ -130,14 +132,14 @@ def print_passes(
 
 
 def print_draft_step(backend: CpuBackend, model: Model, length: int = 4) -> None:
-    """The proposer's whole call: filling its inputs, K passes with their sampling, and reading the tokens."""
-    proposer = SdProposer(model, Strategy("sd", draft_length=length), _CAPACITY, 1, TimelineRecorder())
-    queries = [Query(0, segment) for segment in Pass(width=2).segments()]
+    """Prints the time to draft: filling the inputs, K passes with their sampling, and reading the tokens."""
+    drafter = SdDrafter(model, Strategy("sd", draft_length=length), _CAPACITY, 1, TimelineRecorder())
+    queries = [Query(0, segment) for segment in PassSize(width=2).segments()]
 
-    def propose() -> None:
-        proposer.propose(queries)
+    def draft() -> None:
+        drafter.draft(queries)
 
-    runs = [profile(backend, propose) for _ in range(21)]
+    runs = [profile(backend, draft) for _ in range(21)]
     outside = statistics.median(2 - sum(run.values()) / run["total"] for run in runs)
     total = statistics.median(run["total"] for run in runs)
     print(f"\nDrafting {length} tokens takes {1e3 * total:.2f} ms, {outside:.1%} of it outside kernels.")
@@ -158,9 +160,8 @@ def main() -> None:
     device = bind(Placement(target_cores=arguments.cores)).ranks[0]
     for source in sources:
         backend, model = open_model(source, device, arguments.instructions)
-        print(
-            f"\n## {source.name}{' (int8)' * source.int8}, {arguments.cores} cores, {arguments.instructions}"
-        )
+        title = f"{source.name} (int8)" if source.int8 else source.name
+        print(f"\n## {title}, {arguments.cores} cores, {arguments.instructions}")
         for name in ["rows"] if source is draft else tables:
             print_passes(backend, model, source, PASSES[name], arguments.seconds)
         if source is draft:

@@ -1,11 +1,16 @@
-"""The engine that services import. Names load on first use, so that importing this package is instant."""
+"""The engine that services import. `Engine` loads on first use, so that this import is instant."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ssd_kernels.numerics import Numerics
 from ssd_runtime.errors import EngineError, InputError, Overloaded
-from ssd_runtime.outputs import Delta, Output, Stats
+from ssd_runtime.outputs import Delta, Output, Round, Stats, Status, TokenLogprobs
+from ssd_runtime.placement import Binding, Device, Placement
+from ssd_runtime.policy import Policy, PolicyEntry, Strategy
 from ssd_runtime.sampling_params import SamplingParams
+from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
+from ssd_runtime.timeline import Span
 
 if TYPE_CHECKING:
     from ssd_runtime.async_engine import AsyncEngine
@@ -13,14 +18,30 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AsyncEngine",
+    "Binding",
+    "Capacity",
     "Delta",
+    "Device",
     "Engine",
     "EngineError",
+    "EngineSpec",
     "InputError",
+    "ModelSource",
+    "Numerics",
+    "Options",
     "Output",
     "Overloaded",
+    "Placement",
+    "Policy",
+    "PolicyEntry",
+    "Round",
     "SamplingParams",
+    "Span",
     "Stats",
+    "Status",
+    "Strategy",
+    "Tiles",
+    "TokenLogprobs",
 ]
 _LAZY = {"Engine": "ssd_runtime.engine", "AsyncEngine": "ssd_runtime.async_engine"}
 

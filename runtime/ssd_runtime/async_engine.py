@@ -21,7 +21,7 @@ _Result = TypeVar("_Result")
 
 
 def _in_thread(work: Callable[[], _Result]) -> Future[_Result]:
-    """The work runs to its end, whichever of its waiters are cancelled."""
+    """Starts `work` on a thread. It runs to its end, even if those who wait for it are cancelled."""
     future: Future[_Result] = Future()
     future.set_running_or_notify_cancel()
 
@@ -36,7 +36,7 @@ def _in_thread(work: Callable[[], _Result]) -> Future[_Result]:
 
 
 def _engine_class() -> type[Engine]:
-    """Importing torch takes seconds, so it is part of loading."""
+    """Imports `Engine`. That takes seconds because of torch, so it is done on the loading thread."""
     from ssd_runtime.engine import Engine
 
     return Engine
@@ -73,7 +73,8 @@ class Generation:
             self._unfinished = 0
             self.cancel()
             raise arrival
-        self._unfinished -= arrival.output is not None
+        if arrival.output is not None:
+            self._unfinished -= 1
         return index, arrival
 
     def _admit(self, engine: Engine, prompts: Sequence[Prompt], params: Params) -> None:
@@ -87,9 +88,11 @@ class Generation:
 
 
 class AsyncEngine:
-    """`from_config` and `from_models` return at once and load on a thread. `await` the result, or enter it
-    with `async with`, to wait for that; requests wait for it by themselves. Cancelling a task, or closing a
-    stream, cancels its requests."""
+    """An `Engine` whose methods are awaited. Cancelling a task, or closing a stream, cancels its requests.
+
+    `from_config` and `from_models` return at once and load on a thread. `await` the result, or enter it
+    with `async with`, to wait for that; requests wait for it by themselves.
+    """
 
     def __init__(self, load: Callable[[], Engine]) -> None:
         self._loading = _in_thread(load)
@@ -142,7 +145,7 @@ class AsyncEngine:
         messages: Conversation | Sequence[Conversation],
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[list[int]]:
-        """The token ids of each conversation, ready for `generate`, `stream` or `submit`."""
+        """Returns the token ids of each conversation, ready for `generate`, `stream` or `submit`."""
         return await asyncio.to_thread((await self).engine.chat_prompts, messages, chat_template_kwargs)
 
     async def stream(

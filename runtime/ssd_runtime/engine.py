@@ -15,7 +15,7 @@ from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.loop.core import Core
-from ssd_runtime.loop.startup import check_kinds, plan_from_config, plan_from_models, prepare
+from ssd_runtime.loop.startup import arguments_from_config, arguments_from_models, check_types, prepare
 from ssd_runtime.loop.thread import EngineThread
 from ssd_runtime.outputs import Delta, Output, Status
 from ssd_runtime.placement import Binding
@@ -45,7 +45,7 @@ class Engine:
         options: Options | None = None,
         digest: str | None = None,
     ) -> None:
-        """Load the models and capture every step, so that no request waits for either."""
+        """Loads the models and captures every step, so that no request waits for either."""
         self.options, self.digest = options or Options(), digest
         self.spec, self.binding = prepare(spec, binding)
         queue = self.options.max_queue
@@ -56,7 +56,9 @@ class Engine:
         self._close = weakref.finalize(self, self._thread.close)
         try:
             self.tokenizer = Tokenizer.find(spec.target)
-            self._intake = InputProcessor(read_config(spec.target), self.spec.capacity, self.tokenizer)
+            self._input_processor = InputProcessor(
+                read_config(spec.target), self.spec.capacity, self.tokenizer
+            )
             self._thread.await_loaded()
         except BaseException:
             self.close()
@@ -64,29 +66,31 @@ class Engine:
 
     @classmethod
     def from_config(cls, path: PathLike, **settings: Any) -> Self:
-        """Load a frozen file, or from a folder the one for this hardware and `model=`.
+        """Loads a frozen file, or from a folder the one for this hardware and `model=`.
 
         `allow=["hardware"]` and its like waive a check, `mode="ar"` loads no draft, `target=` and `draft=`
         name models that have moved, and `max_context=` sets the longest request. Other keywords are the
         fields of `Options`.
         """
-        plan = plan_from_config(path, **settings)
-        return cls(plan.spec, binding=plan.binding, options=plan.options, digest=plan.digest)
+        arguments = arguments_from_config(path, **settings)
+        return cls(
+            arguments.spec, binding=arguments.binding, options=arguments.options, digest=arguments.digest
+        )
 
     @classmethod
     def from_models(
         cls, target: PathLike | ModelSource, draft: PathLike | ModelSource | None = None, **settings: Any
     ) -> Self:
-        """An untuned engine, by default in mode "ssd" with a draft and "ar" without.
+        """Loads an untuned engine, by default in mode "ssd" with a draft and "ar" without.
 
         Keywords are the fields of `Strategy`, `Capacity` and `Options`, and `policy`, `placement`,
         `binding`, `numerics`, `tiles` and `int8_draft`.
         """
-        plan = plan_from_models(target, draft, **settings)
-        return cls(plan.spec, binding=plan.binding, options=plan.options)
+        arguments = arguments_from_models(target, draft, **settings)
+        return cls(arguments.spec, binding=arguments.binding, options=arguments.options)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
-        """One output per prompt, in order. A prompt is a string or a list of token ids."""
+        """Returns one output per prompt, in order. A prompt is a string or a list of token ids."""
         batch = as_prompts(prompts)
         ends: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
 
@@ -120,7 +124,7 @@ class Engine:
         messages: Conversation | Sequence[Conversation],
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[list[int]]:
-        """The token ids of each conversation, ready for `generate`, `stream` or `submit`."""
+        """Returns the token ids of each conversation, ready for `generate`, `stream` or `submit`."""
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer. Give prompts as token ids.", "messages")
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
@@ -128,7 +132,7 @@ class Engine:
         return [self.tokenizer.encode_chat(each, **(chat_template_kwargs or {})) for each in conversations]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Iterator[Delta]:
-        """Deltas as they come; the last carries the `Output`. Closing the iterator cancels the request."""
+        """Yields deltas; the last carries the `Output`. Closing the iterator cancels the request."""
         events: SimpleQueue[Delta | EngineError] = SimpleQueue()
         ticket = self.submit([prompt], params, lambda _, event: events.put(event))
         try:
@@ -145,46 +149,45 @@ class Engine:
     def submit(
         self, prompts: Sequence[Prompt], params: Params, deliver: Callable[[int, Delta | EngineError], None]
     ) -> Ticket:
-        """Queue all the prompts or none. `deliver(index, event)` runs on the engine's thread: be quick."""
-        each = [params or SamplingParams()] * len(prompts) if not isinstance(params, Sequence) else params
+        """Queues all the prompts or none. `deliver(index, event)` runs on the engine's thread: be quick."""
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts) or not all(isinstance(one, SamplingParams) for one in each):
             raise InputError(
                 f"Give one SamplingParams, or one for each of the {len(prompts)} prompts.", "params"
             )
         requests = [
-            self._intake.request(prompt, one, partial(deliver, index))
+            self._input_processor.request(prompt, one, partial(deliver, index))
             for index, (prompt, one) in enumerate(zip(prompts, each, strict=True))
         ]
         self._thread.submit(requests)
         return Ticket(partial(self._thread.cancel, requests))
 
     def reconfigure(self, policy: Policy | None = None, tiles: Tiles | None = None) -> None:
-        """Change how an idle engine decodes, without loading its models again.
+        """Changes how an idle engine decodes, without loading its models again.
 
         If the new steps cannot be captured, for lack of memory or a bad tile, the engine stops.
         """
-        check_kinds(policy=policy, tiles=tiles)
-        refusals: list[InputError] = []
+        check_types(policy=policy, tiles=tiles)
 
-        def change(core: Core) -> EngineSpec:
+        def change(core: Core) -> EngineSpec | InputError:
             try:
-                spec = core.planned(policy, tiles)
-            except InputError as error:
-                refusals.append(error)
-            else:
-                core.reconfigure(spec)
-            return core.spec
+                spec = core.changed_spec(policy, tiles)
+            except InputError as refusal:
+                return refusal  # raising it here would stop the engine
+            core.reconfigure(spec)
+            return spec
 
-        self.spec = self._thread.call(change, vital=True)
-        if refusals:
-            raise refusals[0]
+        result = self._thread.call(change, vital=True)
+        if isinstance(result, InputError):
+            raise result
+        self.spec = result
 
     def clear_prefix_cache(self) -> None:
         self._thread.call(lambda core: core.scheduler.clear_prefix_cache())
 
     @contextmanager
     def timeline(self) -> Iterator[list[Span]]:
-        """Record what the target and the draft do. The list is complete once the block ends."""
+        """Records what the target and the draft do. The list is complete once the block ends."""
         spans: list[Span] = []
         self._thread.call(lambda core: core.record(spans))
         try:
@@ -202,24 +205,24 @@ class Engine:
 
     @property
     def backend_name(self) -> str:
-        """The spec's, unless that could not run and the reference stands in."""
+        """The back end in use: the spec's, or the reference if the spec's could not run."""
         return self._thread.call(lambda core: core.target.backend.numerics.backend)
 
     @property
     def sum_order(self) -> str | None:
-        """Engines with an equal value give a model's tokens alike. None if they may vary with the batch."""
+        """A key that is equal for engines that give the same tokens. None if tokens vary with the batch."""
         return self._thread.call(lambda core: core.target.sum_order())
 
     @property
     def draft_pid(self) -> int | None:
-        return self._thread.call(lambda core: core.worker.pid if core.worker else None)
+        return self._thread.call(lambda core: core.proposer.status().pid)
 
     @property
     def rank_pids(self) -> tuple[int, ...]:
         return self._thread.call(lambda core: core.group.pids if core.group else ())
 
     def close(self) -> None:
-        """Fail the requests that remain, stop the workers and free the models."""
+        """Fails the requests that remain, stops the workers and frees the models."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -230,7 +233,7 @@ class Engine:
 
 
 def as_prompts(prompts: Any) -> list[Prompt]:
-    """A string, or a flat list, array or tensor of token ids, is one prompt."""
+    """Returns a list of prompts. A string, or a flat list, array or tensor of token ids, is one prompt."""
     several = hasattr(prompts, "__iter__") and not isinstance(prompts, str | bytes | Mapping)
     given: Any = prompts if several else [prompts]
     items = [each.tolist() if hasattr(each, "tolist") else each for each in given]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "cancelled"]
+DraftState = Literal["none", "ready", "restarting"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Round:
 
 @dataclass(frozen=True)
 class Stats:
-    """The first token comes from the prompt's pass, so it belongs to no round."""
+    """One request's timings and counts. Its first token comes from the prefill, so it is in no round."""
 
     arrival: float  # time.perf_counter()
     first_token_time: float | None
@@ -53,7 +54,7 @@ class Stats:
 
     @property
     def decode_seconds(self) -> float:
-        """From the first token to the last."""
+        """The time from the first token to the last."""
         return self.history[-1].time - self.first_token_time if self.history and self.first_token_time else 0
 
     @property
@@ -70,7 +71,7 @@ class TokenLogprobs:
 
 @dataclass(frozen=True)
 class Output:
-    """`token_ids` ends with the token that stopped the output; `text` holds no end token or stop string."""
+    """A request's result. `token_ids` ends with the stopping token. `text` has no end token or stop text."""
 
     text: str
     token_ids: list[int]
@@ -95,7 +96,7 @@ class Status:
     """A snapshot of the engine. Counters run from its start."""
 
     failure: str | None  # why the engine has stopped, if it has
-    draft: Literal["none", "ready", "restarting"]
+    draft: DraftState
     draft_restarts: int
     waiting: int
     running: int

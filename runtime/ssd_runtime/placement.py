@@ -8,7 +8,7 @@ from ssd_runtime.validation import check_choice, check_number
 
 @dataclass(frozen=True)
 class Placement:
-    """Holds on any machine with the same hardware key."""
+    """The kind and number of each role's devices. It holds on any machine with the same hardware key."""
 
     target: Literal["cpu", "gpu"] = "cpu"
     ranks: int = 1
@@ -24,8 +24,10 @@ class Placement:
         check_choice("placement.target", self.target, ("cpu", "gpu"))
         check_choice("placement.draft", self.draft, ("none", "shared", "cpu", "gpu"))
         check_number("placement.ranks", self.ranks, 1, whole=True)
-        check_number("placement.target_cores", self.target_cores, int(self.target == "cpu"), whole=True)
-        check_number("placement.draft_cores", self.draft_cores, int(self.draft == "cpu"), whole=True)
+        check_number(
+            "placement.target_cores", self.target_cores, 1 if self.target == "cpu" else 0, whole=True
+        )
+        check_number("placement.draft_cores", self.draft_cores, 1 if self.draft == "cpu" else 0, whole=True)
 
     @property
     def draft_is_worker(self) -> bool:
@@ -33,13 +35,13 @@ class Placement:
 
     @property
     def gpus(self) -> int:
-        return self.ranks * (self.target == "gpu") + (self.draft == "gpu")
+        target = self.ranks if self.target == "gpu" else 0
+        return target + 1 if self.draft == "gpu" else target
 
     @property
     def cores(self) -> int:
-        return self.ranks * self.target_cores * (self.target == "cpu") + self.draft_cores * (
-            self.draft == "cpu"
-        )
+        target = self.ranks * self.target_cores if self.target == "cpu" else 0
+        return target + self.draft_cores if self.draft == "cpu" else target
 
     @property
     def devices(self) -> int:
@@ -47,14 +49,16 @@ class Placement:
         return self.gpus or self.cores
 
     def __str__(self) -> str:
-        def counted(count: int, noun: str) -> str:
-            return f"{count} {noun}{'s' * (count != 1)}"
-
-        target = counted(self.ranks, "GPU")
+        target = _counted(self.ranks, "GPU")
         if self.target == "cpu":
-            target = f"{self.ranks} x " * (self.ranks > 1) + counted(self.target_cores, "core")
-        own = "1 GPU" if self.draft == "gpu" else counted(self.draft_cores, "core")
-        return target + {"none": "", "shared": ", shared"}.get(self.draft, f" + {own}")
+            cores = _counted(self.target_cores, "core")
+            target = f"{self.ranks} x {cores}" if self.ranks > 1 else cores
+        draft = {"none": "", "shared": ", shared", "gpu": " + 1 GPU"}
+        return target + draft.get(self.draft, f" + {_counted(self.draft_cores, 'core')}")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ MAX_FAN_OUT_BUDGET = 128
 
 @dataclass(frozen=True)
 class Strategy:
-    """The fan-out and the fallback matter to `ssd` alone, and nothing but `mode` matters to `ar`."""
+    """How a round is decoded. The fan-out and fallback matter only to `ssd`, and only `mode` to `ar`."""
 
     mode: Mode = "ar"
     draft_length: int = 3
@@ -117,7 +117,7 @@ class Strategy:
 
 
 def _apportion(total: int, weights: list[float]) -> tuple[int, ...]:
-    """Whole shares by weight, rounded by largest remainder. Ties go to the last, then the first."""
+    """Splits `total` by weight, rounding by largest remainder. Ties go to the last, then the first."""
     shares = [total * weight / sum(weights) for weight in weights]
     counts = [int(share) for share in shares]
     order = sorted(range(len(shares)), key=lambda k: (counts[k] - shares[k], (k + 1) % len(shares)))
@@ -134,7 +134,7 @@ class PolicyEntry:
 
 @dataclass(frozen=True)
 class Policy:
-    """An entry holds from its `min_batch` up to the next entry's."""
+    """A strategy for each batch size. An entry holds from its `min_batch` up to the next entry's."""
 
     entries: tuple[PolicyEntry, ...]
 
@@ -153,3 +153,8 @@ class Policy:
     @property
     def modes(self) -> set[Mode]:
         return {entry.strategy.mode for entry in self.entries}
+
+    @property
+    def needs_draft(self) -> bool:
+        """Whether any strategy uses a draft model."""
+        return self.modes != {"ar"}

@@ -1,5 +1,6 @@
 """Everything that defines an engine. A frozen file is a spec with its provenance and evidence."""
 
+import math
 import os
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -18,7 +19,7 @@ class ModelSource:
     """A Hugging Face id or a folder."""
     revision: str | None = None
     int8: bool = False
-    """Quantise while loading. For drafts only."""
+    """Whether to quantise while loading. For drafts only."""
     weights: Literal["checkpoint", "random"] = "checkpoint"
     config_json: str | None = None
     """For random weights: the text of a config.json, so that nothing is downloaded."""
@@ -38,6 +39,9 @@ class Capacity:
             check_number(name, value, 2 if name == "max_context" else 1, whole=True)
             object.__setattr__(self, name, int(value))  # NumPy's numbers cannot be sent to a worker
 
+    def pages_for(self, tokens: int) -> int:
+        return math.ceil(tokens / self.page_size)
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -51,7 +55,7 @@ class EngineSpec:
     draft: ModelSource | None
     placement: Placement
     numerics: Numerics
-    """The target's. A draft worker on another kind of device uses that kind's default."""
+    """The target's numerics. A draft worker on another kind of device uses that kind's default."""
     policy: Policy
     capacity: Capacity = field(default_factory=Capacity)
     tiles: Tiles = field(default_factory=Tiles)
@@ -61,7 +65,7 @@ class EngineSpec:
             raise InputError("Only the draft may be int8: the target runs at its checkpoint's precision.")
         if (self.draft is None) != (self.placement.draft == "none"):
             raise InputError("Give a draft model and a place for it together, or neither.", "draft")
-        if self.draft is None and self.policy.modes != {"ar"}:
+        if self.draft is None and self.policy.needs_draft:
             raise InputError('Modes "sd" and "ssd" need a draft model. Give one, or use mode="ar".', "draft")
         if "ssd" in self.policy.modes and not self.placement.draft_is_worker:
             raise InputError(
@@ -71,7 +75,7 @@ class EngineSpec:
             )
 
     def without_draft(self) -> "EngineSpec":
-        """Plain decoding under the same numerics, with no draft loaded."""
+        """Returns the spec for plain decoding under the same numerics, with no draft loaded."""
         placement = replace(self.placement, draft="none", draft_cores=0)
         return replace(self, draft=None, placement=placement, policy=Policy.always(Strategy("ar")))
 

@@ -13,7 +13,7 @@ WAIT = "wait for draft"
 
 @dataclass(frozen=True)
 class Span:
-    """Times are `time.perf_counter()`, which all processes of a machine share.
+    """One piece of work, timed by `time.perf_counter()`, which all processes of a machine share.
 
     The target's spans are "prefill", "decode", "verify" and "wait for draft"; the draft's are "prefill",
     "draft", "miss" and "branches".
@@ -27,10 +27,9 @@ class Span:
 
 
 class TimelineRecorder:
-    """Records only while `spans` is a list."""
+    """Records spans, but only while `spans` is a list."""
 
-    def __init__(self, spans: list[Span] | None = None) -> None:
-        self.spans = spans
+    spans: list[Span] | None = None
 
     @contextmanager
     def span(self, track: Track, name: str, **args: int) -> Iterator[dict[str, int]]:
@@ -44,14 +43,14 @@ class TimelineRecorder:
 
 
 def waiting_share(spans: Iterable[Span]) -> float:
-    """The share of the target's decoding time that it spent waiting for the draft."""
+    """Returns the share of the target's decoding time that it spent waiting for the draft."""
     decoding = [span for span in spans if span.track == "target" and span.name != "prefill"]
     total = sum(span.end - span.start for span in decoding)
     return sum(span.end - span.start for span in decoding if span.name == WAIT) / total if total else 0.0
 
 
 def perfetto_json(spans: Iterable[Span]) -> str:
-    """The Chrome trace event format, which ui.perfetto.dev opens."""
+    """Returns the spans in the Chrome trace event format, which ui.perfetto.dev opens."""
     ordered = sorted(spans, key=lambda span: span.start)
     threads = {"target": 1, "draft": 2}
     events: list[dict[str, object]] = [

@@ -9,7 +9,7 @@ from ssd_runtime.errors import InputError
 
 
 def did_you_mean(word: object, options: Collection[str]) -> str:
-    """A sentence with the closest option, if any is close, and one with all of them."""
+    """Returns a sentence with the closest option, if any is close, and one with all of them."""
     close = get_close_matches(str(word), list(options), n=1)
     return (f"Did you mean {close[0]!r}? " if close else "") + f"Choose from: {', '.join(options)}."
 
@@ -22,7 +22,7 @@ def check_choice(name: str, value: object, options: Collection[str]) -> None:
 def check_number(
     name: str, value: object, low: float, high: float = math.inf, *, whole: bool = False, above: bool = False
 ) -> None:
-    """Require low <= value <= high, or low < value if `above`."""
+    """Requires low <= value <= high, or low < value if `above`."""
     if isinstance(value, Integral if whole else Real) and not isinstance(value, bool):
         number = int(value) if isinstance(value, Integral) else float(value)
         if low <= number <= high and number != math.inf and not (above and number == low):

@@ -14,7 +14,7 @@ from ssd_runtime import Engine
 from ssd_runtime.policy import Strategy
 from ssd_runtime.steps.target import TargetRunner
 from support.checkpoints import make_checkpoint
-from support.decoding import AR, exactly, ids, under
+from support.decoding import AR, cut_proposals, exactly, ids, under
 
 VOCABULARY, PROMPT, LENGTH, SAMPLES = 6, [1, 4], 5, 2000
 FILTERED = exactly(
@@ -141,6 +141,12 @@ def p_value(engine, truth, strategy, params):
 )
 def test_outputs_follow_the_targets_distribution(engine, truth, strategy, params):
     assert p_value(engine, truth, strategy, params) > 1e-3
+
+
+@pytest.mark.parametrize("mode", ["sd", "ssd"])
+def test_short_proposals_follow_the_targets_distribution(engine, truth, monkeypatch, mode):
+    cut_proposals(monkeypatch, [1, 2, 1, 0, 1])
+    assert p_value(engine, truth, replace(REJECTION, mode=mode), PLAIN) > 1e-3
 
 
 def test_the_wrong_q_is_caught(engine, truth, monkeypatch):

@@ -107,14 +107,14 @@ def test_a_chat_has_one_start_token(mirror):
 def shown(tokenizer, text, **settings):
     """The text of each delta, when the tokens are the bytes of `text`."""
     tokens = list(text.encode())
-    transcript = OutputProcessor(
+    processor = OutputProcessor(
         SamplingParams(max_tokens=None, **settings), len(tokens), (), tokenizer.stream()
     )
     pieces = []
-    while not transcript.finish_reason:
-        transcript.push(tokens[len(pieces)])
-        pieces.append(transcript.take_delta().text)
-    return pieces, transcript.finish_reason
+    while not processor.finish_reason:
+        processor.push(tokens[len(pieces)])
+        pieces.append(processor.take_delta().text)
+    return pieces, processor.finish_reason
 
 
 def test_a_stream_never_splits_a_character(mirror):
@@ -133,8 +133,8 @@ def test_a_stop_string_counts_only_after_min_tokens(mirror):
 
 
 def test_the_text_searched_for_stop_strings_does_not_grow(mirror):
-    transcript = OutputProcessor(SamplingParams(stop="aaab"), 10**6, (), mirror.tokenizer.stream())
+    processor = OutputProcessor(SamplingParams(stop="aaab"), 10**6, (), mirror.tokenizer.stream())
     for _ in range(5000):
-        transcript.push(ord("a"))
-    assert transcript.take_delta().text == "a" * 4997
-    assert transcript._held == "aaa"
+        processor.push(ord("a"))
+    assert processor.take_delta().text == "a" * 4997
+    assert processor._held == "aaa"

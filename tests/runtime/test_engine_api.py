@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from ssd_runtime import Engine, EngineError, InputError, Overloaded, SamplingParams
-from ssd_runtime.loop.drift import WINDOW, DriftWatch
+from ssd_runtime.loop.drift import WINDOW, DriftMonitor
 from ssd_runtime.policy import Policy, Strategy
-from ssd_runtime.requests.logprobs import token_logprobs
+from ssd_runtime.requests.outputs import token_logprobs
 from ssd_runtime.spec import EngineSpec, Tiles, TunedRange
 from ssd_runtime.workers.messages import from_json, to_json
 from support.decoding import AR, SSD, eventually, exactly, ids, under
@@ -202,7 +202,7 @@ def test_a_spec_survives_the_trip_to_a_worker(engine):
     [((9, 3, 1), "batch size averages 9.0"), ((2, 1, 1), "acceptance is 50%"), ((4, 4, 1), None)],
 )
 def test_drift_is_reported_once_and_clears(step, reason, caplog):
-    watch = DriftWatch(TunedRange(1, 4, 0.75))
+    watch = DriftMonitor(TunedRange(1, 4, 0.75))
     for _ in range(3 * WINDOW):
         watch.observe(*step)
     assert watch.reason is None if reason is None else reason in watch.reason

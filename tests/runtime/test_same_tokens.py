@@ -73,7 +73,7 @@ def test_rejection_is_greedy_matching_at_temperature_zero(engine, plain, mode):
 def test_the_policy_switches_in_mid_request_and_back(engine):
     policy = Policy((PolicyEntry(1, SSD), PolicyEntry(2, Strategy("sd", 2)), PolicyEntry(3, AR)))
     params = [exactly(120, temperature=0.8, seed=7), exactly(50), exactly(25)]
-    prompts = ["a" * 15, "b", "c"]  # the first fills a turn, and so starts alone
+    prompts = ["a" * 15, "b", "c"]  # the first fills a step, and so starts alone
     expected = ids(under(engine, AR).generate(prompts, params))
     outputs = under(engine, policy).generate(prompts, params)
     assert ids(outputs) == expected

@@ -37,10 +37,10 @@ def arrive(core, prompt, params, events):
     return request
 
 
-def turn(core):
+def step(core):
     core.poll()
-    list(core.decoder.turn())
-    core.decoder.deliver()
+    list(core.loop.step())
+    core.loop.deliver()
 
 
 def assert_pages_add_up(scheduler):
@@ -55,7 +55,7 @@ def assert_pages_add_up(scheduler):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("policy", POLICIES)
 def test_no_leak_no_starvation_and_every_output_is_the_request_run_alone(core, engine, policy, seed):
-    core.reconfigure(core.planned(POLICIES[policy], None))
+    core.reconfigure(core.changed_spec(POLICIES[policy], None))
     rng, scheduler, arrivals = random.Random(seed), core.scheduler, []
     stems = [rng.choices(range(256), k=24) for _ in range(3)]
     for _ in range(600):
@@ -70,16 +70,16 @@ def test_no_leak_no_starvation_and_every_output_is_the_request_run_alone(core, e
             )
             arrivals.append((prompt, params, events, arrive(core, prompt, params, events)))
         elif roll < 0.19 and (live := [*scheduler.running, *scheduler.waiting]):
-            core.decoder.cancel(rng.choice(live))
+            core.loop.cancel(rng.choice(live))
         elif roll < 0.2:
             scheduler.clear_prefix_cache()
         oldest = min([*scheduler.running, *scheduler.waiting], key=lambda each: each.id, default=None)
         before = oldest and oldest.computed
-        turn(core)
+        step(core)
         assert_pages_add_up(scheduler)
-        assert oldest is None or oldest.transcript.finish_reason or oldest.computed > before
+        assert oldest is None or oldest.output.finish_reason or oldest.computed > before
     for _ in range(5000):
-        turn(core)
+        step(core)
         if core.idle:
             break
     assert scheduler.free_pages == CAPACITY.kv_pages
@@ -98,27 +98,27 @@ def test_no_leak_no_starvation_and_every_output_is_the_request_run_alone(core, e
 
 @pytest.mark.parametrize("policy", ["ar", "sd", "ssd"])
 def test_a_long_prompt_does_not_stall_a_running_request(core, policy):
-    core.reconfigure(core.planned(POLICIES[policy], None))
+    core.reconfigure(core.changed_spec(POLICIES[policy], None))
     core.scheduler.clear_prefix_cache()
     running = arrive(core, [1], exactly(30), [])
-    turn(core)
+    step(core)
     long = arrive(core, [2] * 40, exactly(1), [])
     for chunk in range(1, 5):
         before = len(running.tokens)
-        turn(core)
+        step(core)
         assert long.computed == chunk * CAPACITY.prefill_chunk
         assert len(running.tokens) > before
     for request in (running, long):
-        core.decoder.cancel(request)
+        core.loop.cancel(request)
 
 
-def test_short_prompts_join_the_batch_in_one_turn(core):
-    core.reconfigure(core.planned(POLICIES["ar"], None))
+def test_short_prompts_join_the_batch_in_one_step(core):
+    core.reconfigure(core.changed_spec(POLICIES["ar"], None))
     requests = [arrive(core, [token] * 3, exactly(9), []) for token in range(3)]
-    turn(core)
+    step(core)
     assert [request.decoding for request in requests] == [True, True, False]
     for request in requests:
-        core.decoder.cancel(request)
+        core.loop.cancel(request)
 
 
 def test_a_request_that_can_never_fit_is_refused_and_harms_no_other(tiny_target):

@@ -5,13 +5,13 @@ import json
 import pytest
 
 from ssd_runtime import Engine
-from ssd_runtime.policy import Strategy
+from ssd_runtime.policy import Policy, PolicyEntry, Strategy
 from ssd_runtime.speculation.draft_model.client import RemoteDraft
 from ssd_runtime.speculation.ngram import NgramIndex
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import WAIT, Span, perfetto_json, waiting_share
 from support.checkpoints import make_checkpoint
-from support.decoding import AR, SD, SSD, exactly, ids, under
+from support.decoding import AR, SD, SSD, cut_proposals, exactly, ids, under
 
 PROMPTS = ["The quick brown fox", "jumps over", "the lazy dog, twice over"]
 PARAMS = [
@@ -31,14 +31,14 @@ def mirror(tiny_target):
 @pytest.fixture
 def proposals(monkeypatch):
     """Every (query, proposal) that crosses the link."""
-    seen, propose = [], RemoteDraft.propose
+    seen, draft = [], RemoteDraft.draft
 
     def spy(self, queries, strategy):
-        answers = propose(self, queries, strategy)
+        answers = draft(self, queries, strategy)
         seen.extend(zip(queries, answers, strict=True))
         return answers
 
-    monkeypatch.setattr(RemoteDraft, "propose", spy)
+    monkeypatch.setattr(RemoteDraft, "draft", spy)
     return seen
 
 
@@ -69,6 +69,38 @@ def test_the_draft_reads_pages_that_only_the_target_cached(mirror, strategy):
     (output,) = mirror.generate(["z" * 50], exactly(40))
     assert output.stats.cached_tokens == 48
     assert_all_accepted([output])
+
+
+def test_a_page_that_the_target_refills_alone_has_no_draft_kv(mirror):
+    under(mirror, SD).generate(["a" * 120], exactly(1))
+    under(mirror, AR).generate([PROMPTS[2] * 4], exactly(1))  # into the same pages
+    mirror.reconfigure(Policy.always(SD))
+    (output,) = mirror.generate([PROMPTS[2] * 4], exactly(25))
+    assert output.stats.cached_tokens > 90
+    assert_all_accepted([output])
+
+
+def test_the_draft_does_not_prefill_cached_pages_again(mirror):
+    under(mirror, SD).generate([[9] * 50], exactly(1))
+    with mirror.timeline() as spans:
+        mirror.generate([[9] * 50], exactly(9))
+    assert [span.args["tokens"] for span in spans if (span.track, span.name) == ("draft", "prefill")] == [2]
+
+
+@pytest.mark.parametrize("mode", ["sd", "ssd"])
+def test_a_short_proposal_is_judged_against_its_own_q(mirror, monkeypatch, mode):
+    """Here p equals q, so a token is rejected only if it is judged against another row's q."""
+    cut_proposals(monkeypatch, [1, 3, 2, 4, 3])
+    under(mirror, Strategy(mode, 4, acceptance="rejection"))
+    assert_all_accepted(mirror.generate(PROMPTS[1:], PARAMS[1:]))
+
+
+def test_a_chain_that_stops_early_leaves_its_last_token_without_draft_kv(mirror, monkeypatch, proposals):
+    short, draft = Strategy("sd", 2), RemoteDraft.draft
+    under(mirror, Policy((PolicyEntry(1, SD), PolicyEntry(2, short))))
+    monkeypatch.setattr(RemoteDraft, "draft", lambda self, queries, _: draft(self, queries, short))
+    assert_all_accepted(mirror.generate(PROMPTS[:1], PARAMS[1]))
+    assert {len(query.segment.tokens) for query, _ in proposals[1:]} == {2}
 
 
 @pytest.mark.parametrize("fan_out", ["uniform", "geometric", "adaptive", (4, 0, 1, 3)])
@@ -110,7 +142,7 @@ def test_the_ngram_fallback_answers_a_miss_from_the_text(engine, proposals):
     misses = [(query, each) for query, each in proposals if each.hit is False]
     assert misses
     for query, proposal in misses:
-        assert list(proposal.tokens) == NgramIndex().propose(text[: query.segment.end], 3)
+        assert list(proposal.tokens) == NgramIndex().continuation(text[: query.segment.end], 3)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +155,7 @@ def test_the_ngram_fallback_answers_a_miss_from_the_text(engine, proposals):
     ],
 )
 def test_ngram_proposals(text, expected):
-    assert NgramIndex().propose(text, 3) == expected
+    assert NgramIndex().continuation(text, 3) == expected
 
 
 def test_fan_out_counts():
@@ -155,17 +187,17 @@ def test_the_timeline_holds_each_round_and_each_miss(engine):
 
 
 def test_the_draft_finishes_its_branches_while_the_target_is_still_verifying(engine, monkeypatch):
-    workers, during, propose, verify = [], [], RemoteDraft.propose, TargetRunner.verify
+    workers, during, draft, verify = [], [], RemoteDraft.draft, TargetRunner.verify
 
     def noted(self, *arguments):
         workers.append(self)
-        return propose(self, *arguments)
+        return draft(self, *arguments)
 
     def held(self, *arguments):
         during.append([span.name for span in workers[-1].record(True)])  # answered once the worker is free
         return verify(self, *arguments)
 
-    monkeypatch.setattr(RemoteDraft, "propose", noted)
+    monkeypatch.setattr(RemoteDraft, "draft", noted)
     monkeypatch.setattr(TargetRunner, "verify", held)
     with under(engine, SSD).timeline():
         stats = engine.generate(PROMPTS[:1], PARAMS[0])[0].stats

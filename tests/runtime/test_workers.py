@@ -1,5 +1,6 @@
 """The draft worker's deaths, and what an engine leaves behind."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -12,7 +13,9 @@ import pytest
 import torch
 
 from ssd_runtime import Engine, EngineError, InputError
+from ssd_runtime.errors import OutOfMemory
 from ssd_runtime.speculation.draft_model.client import RemoteDraft
+from ssd_runtime.steps.loading import memory_errors
 from ssd_runtime.steps.target import TargetRunner
 from support.decoding import AR, SSD, eventually, exactly, ids, under
 from support.processes import children, gone
@@ -136,3 +139,27 @@ def test_a_killed_script_with_no_main_guard_leaves_no_worker(tiny_target, tiny_d
             eventually(lambda: gone(int(worker)), 30)
         finally:
             os.kill(int(child), signal.SIGKILL)
+
+
+def fail_with(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        pytest.param(lambda: torch.empty(1 << 55), id="torch on the CPU"),
+        pytest.param(lambda: fail_with(torch.OutOfMemoryError("CUDA")), id="torch on a GPU"),
+        pytest.param(lambda: bytearray(1 << 57), id="Python"),
+        pytest.param(lambda: fail_with(OSError(errno.ENOMEM, "in any language")), id="the system"),
+    ],
+)
+def test_each_allocators_failure_is_out_of_memory(allocate):
+    with pytest.raises(OutOfMemory, match="The draft ran out of memory"), memory_errors("draft"):
+        allocate()
+
+
+@pytest.mark.parametrize("kind", [EngineError, RuntimeError, FileNotFoundError])
+def test_another_failure_is_not_out_of_memory_whatever_it_says(kind):
+    with pytest.raises(kind, match=r"^cannot allocate memory$"), memory_errors("draft"):
+        raise kind("cannot allocate memory")

@@ -1,9 +1,12 @@
 """Short ways to drive an engine."""
 
 import time
+from dataclasses import replace
+from itertools import cycle
 
 from ssd_runtime import SamplingParams
 from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.speculation.draft_model.client import RemoteDraft
 
 AR, SD, SSD = Strategy("ar"), Strategy("sd", 4), Strategy("ssd", 4)
 
@@ -21,6 +24,22 @@ def exactly(tokens, **settings):
 
 def ids(outputs):
     return [output.token_ids for output in outputs]
+
+
+def shortened(proposal, length):
+    return replace(
+        proposal, tokens=proposal.tokens[:length], q=None if proposal.q is None else proposal.q[:length]
+    )
+
+
+def cut_proposals(monkeypatch, lengths):
+    """Cuts the draft worker's proposals to each of these lengths in turn."""
+    draft, lengths = RemoteDraft.draft, cycle(lengths)
+
+    def cut(self, queries, strategy):
+        return [shortened(proposal, next(lengths)) for proposal in draft(self, queries, strategy)]
+
+    monkeypatch.setattr(RemoteDraft, "draft", cut)
 
 
 def eventually(condition, seconds=120):

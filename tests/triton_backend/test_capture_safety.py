@@ -13,7 +13,8 @@ from ssd_kernels.triton.backend import TritonBackend
 from ssd_runtime.models.config import ModelConfig, Rope
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import Capacity
-from ssd_runtime.speculation.proposer import Proposal, Query
+from ssd_runtime.speculation.draft_model.wire import Query
+from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.segment import Segment
 from support.capture_safety import CheckingLauncher, UnsafeStep
 from support.dry_runs import EVERY_STEP, dry_draft, dry_target
@@ -85,12 +86,12 @@ def test_the_draft_freezes_no_value_and_its_round_is_one_replay():
     for turn in (0, 1):
         for size in range(1, 9):
             assert reads(draft.prefill, *segments(1, size, turn)) == 0
-        for largest, strategy in enumerate(draft.proposers, 1):
+        for largest, strategy in enumerate(map(EVERY_STEP.at, (1, 2, 3)), 1):
             for batch in range(1, largest + 1):
                 queries = [Query(n, segment) for n, segment in enumerate(segments(batch, 1 + turn, turn))]
-                assert reads(draft.propose, queries, strategy) == 1
+                assert reads(draft.draft, queries, strategy) == 1
                 sent, before = [Proposal([turn] * strategy.lookahead)] * batch, len(launcher.replayed)
-                count = reads(draft.proposers[strategy].look_ahead, queries, sent)
+                count = reads(draft.look_ahead, queries, sent, strategy)
                 assert count == len(launcher.replayed) - before == (strategy.mode == "ssd")
     assert set(launcher.replayed) == set(launcher.captured)
 

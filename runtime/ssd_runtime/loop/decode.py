@@ -1,30 +1,30 @@
-"""The decode loop that AR, SD and SSD share. They differ only in what the draft proposes."""
+"""The decode loop that AR, SD and SSD share. They differ only in what the proposer offers."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ssd_runtime.errors import EngineError
-from ssd_runtime.loop.drift import DriftWatch
+from ssd_runtime.loop.drift import DriftMonitor
 from ssd_runtime.outputs import Delta, Round
 from ssd_runtime.policy import Policy, Strategy
-from ssd_runtime.requests.logprobs import token_logprobs
+from ssd_runtime.requests.outputs import token_logprobs
 from ssd_runtime.requests.request import Request
 from ssd_runtime.scheduling.scheduler import Scheduler
-from ssd_runtime.speculation.draft_model.proposer import Speculation
-from ssd_runtime.speculation.proposer import Proposal
+from ssd_runtime.speculation.proposer import Proposal, Proposer
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import TimelineRecorder
 
 log = logging.getLogger(__name__)
 _PLAIN, _NOTHING = Strategy("ar"), Proposal(())
-_PREFILLS_PER_TURN = 8  # a pass reads every weight, however short its prompt
+_PREFILLS_PER_STEP = 8  # a pass reads every weight, however short its prompt
 
 
 def count_accepted(drafted: Sequence[int], chosen: Sequence[int]) -> int:
-    """A drafted token stands while the target chose it too. The target's next token is the bonus."""
+    """Counts the leading drafted tokens that the target chose too. The target's next is the bonus."""
     return next((depth for depth, token in enumerate(drafted) if token != chosen[depth]), len(drafted))
 
 
@@ -32,24 +32,24 @@ class DecodeLoop:
     def __init__(
         self,
         target: TargetRunner,
-        speculation: Speculation | None,
+        proposer: Proposer,
         scheduler: Scheduler,
         policy: Policy,
         timeline: TimelineRecorder,
-        drift: DriftWatch,
+        drift: DriftMonitor,
     ) -> None:
         self.policy = policy
         self.counts: Counter[str] = Counter()
-        self._target, self._speculation, self._scheduler = target, speculation, scheduler
+        self._target, self._proposer, self._scheduler = target, proposer, scheduler
         self._timeline, self._drift = timeline, drift
         self._outbox: list[tuple[Request, Delta | EngineError]] = []
 
-    def turn(self) -> Iterator[None]:
-        """At most one chunk's worth of prompts, then a round for the batch. Yields after each pass."""
+    def step(self) -> Iterator[None]:
+        """Prefills at most one chunk's worth of prompts, then decodes one round. Yields after each pass."""
         allowance = chunk = self._scheduler.prefill_chunk
         while request := self._scheduler.next_prefill():
             segment = request.segment(request.computed, request.computed + chunk)
-            allowance -= max(len(segment.tokens), -(-chunk // _PREFILLS_PER_TURN))
+            allowance -= max(len(segment.tokens), math.ceil(chunk / _PREFILLS_PER_STEP))
             if allowance < 0:
                 break
             self._prefill(request, segment)
@@ -59,8 +59,7 @@ class DecodeLoop:
             yield
 
     def _prefill(self, request: Request, segment: Segment) -> None:
-        if self._speculation and self.policy.at(len(self._scheduler.running)).lookahead:
-            self._speculation.catch_up(request, segment.end)
+        self._proposer.prefill(request, segment.end, self.policy.at(len(self._scheduler.running)))
         with self._timeline.span("target", "prefill", tokens=len(segment.tokens)):
             token = self._target.prefill(segment)
         request.computed = segment.end
@@ -69,17 +68,17 @@ class DecodeLoop:
             return
         request.decoding = True
         self._append(request, 0, [token], 1)
-        if request.transcript.first_token_time is None:
-            request.transcript.first_token_time = time.perf_counter()
+        if request.output.first_token_time is None:
+            request.output.first_token_time = time.perf_counter()
             self.counts.update(prompt_tokens=segment.end, cached_tokens=request.cached_tokens)
         else:
-            request.transcript.rounds.append(Round(time.perf_counter(), 1, 0, 0, None))
+            request.output.rounds.append(Round(time.perf_counter(), 1, 0, 0, None))
         self._report(request)
 
     def _decode(self, batch: Sequence[Request]) -> None:
         strategy = self.policy.at(len(batch))
-        offered = self._speculation.propose(batch, strategy) if self._speculation else {}
-        proposals = [offered.get(request, _NOTHING) for request in batch]
+        proposals = self._propose(batch, strategy)
+        speculating = any(proposal.tokens for proposal in proposals)
         segments = [
             Segment(
                 [request.tokens[-1], *proposal.tokens],
@@ -90,26 +89,33 @@ class DecodeLoop:
             for request, proposal in zip(batch, proposals, strict=True)
         ]
         q = {index: proposal.q for index, proposal in enumerate(proposals) if proposal.q is not None}
-        with self._timeline.span("target", "verify" if offered else "decode", requests=len(batch)):
-            verdicts = self._target.verify(segments, strategy if offered else _PLAIN, q)
+        with self._timeline.span("target", "verify" if speculating else "decode", requests=len(batch)):
+            samples = self._target.verify(segments, strategy if speculating else _PLAIN, q)
 
         now, load = time.perf_counter(), len(self._scheduler.running) + len(self._scheduler.waiting)
         rounds = []
-        for index, (request, proposal, chosen) in enumerate(zip(batch, proposals, verdicts, strict=True)):
+        for index, (request, proposal, chosen) in enumerate(zip(batch, proposals, samples, strict=True)):
             accepted = count_accepted(proposal.tokens, chosen)
             kept = self._append(request, index, chosen[: accepted + 1], len(chosen))
             drafted = len(proposal.tokens) if kept > accepted else kept  # nothing counts past the end
             rounds.append(Round(now, kept, drafted, min(accepted, kept), proposal.hit))
-            request.transcript.rounds.append(rounds[-1])
+            request.output.rounds.append(rounds[-1])
             request.computed += kept
-            if self._speculation:
-                self._speculation.settle(request, strategy if proposal.tokens else _PLAIN, kept - 1)
+            self._proposer.commit(request, strategy, len(proposal.tokens), kept - 1)
             self._report(request)
         self._tally(rounds, load)
 
+    def _propose(self, batch: Sequence[Request], strategy: Strategy) -> list[Proposal]:
+        """Returns a proposal for each request. It is empty where pages or context are too short for one."""
+        if not (lookahead := strategy.lookahead):
+            return [_NOTHING] * len(batch)
+        with_room = [each for each in batch if self._scheduler.reserve(each, len(each.tokens) + lookahead)]
+        offered = self._proposer.propose(with_room, strategy)
+        return [offered.get(request, _NOTHING) for request in batch]
+
     def cancel(self, request: Request) -> None:
         if self._scheduler.remove(request):
-            request.transcript.finish("cancelled")
+            request.output.finish("cancelled")
             self._post(request)
 
     def fail_all(self, error: EngineError) -> None:
@@ -118,7 +124,7 @@ class DecodeLoop:
             self._outbox.append((request, error))
 
     def deliver(self) -> None:
-        """Hand callers what has happened since the last call."""
+        """Hands each caller the deltas and errors that have come since the last call."""
         while self._outbox:
             events, self._outbox = self._outbox, []
             for request, event in events:
@@ -129,13 +135,13 @@ class DecodeLoop:
                     self._scheduler.remove(request)
 
     def _append(self, request: Request, index: int, tokens: Sequence[int], rows: int) -> int:
-        """Add tokens until the output ends, and return how many that was."""
-        transcript, alternatives = request.transcript, request.transcript.alternatives
+        """Appends tokens until the output ends, and returns how many were kept."""
+        output, alternatives = request.output, request.output.alternatives
         logits = () if alternatives is None else self._target.logits(index, rows)
         kept = 0
-        while kept < len(tokens) and transcript.finish_reason is None:
+        while kept < len(tokens) and output.finish_reason is None:
             token = tokens[kept]
-            transcript.push(
+            output.push(
                 token, None if alternatives is None else token_logprobs(logits[kept], token, alternatives)
             )
             request.tokens.append(token)
@@ -145,16 +151,14 @@ class DecodeLoop:
 
     def _report(self, request: Request) -> None:
         self._scheduler.publish(request)
-        if request.transcript.finish_reason:
+        if request.output.finish_reason:
             self._scheduler.remove(request)
         self._post(request)
 
     def _post(self, request: Request) -> None:
-        transcript = request.transcript
-        output = transcript.output(
-            request.tokens, request.arrival, request.cached_tokens, request.preemptions
-        )
-        self._outbox.append((request, transcript.take_delta(output)))
+        output = request.output
+        result = output.result(request.tokens, request.arrival, request.cached_tokens, request.preemptions)
+        self._outbox.append((request, output.take_delta(result)))
 
     def _tally(self, rounds: Sequence[Round], load: int) -> None:
         accepted = sum(each.accepted for each in rounds)

@@ -7,31 +7,31 @@ from ssd_runtime.spec import TunedRange
 log = logging.getLogger(__name__)
 
 WINDOW = 500
-"""Decode steps in each verdict. Acceptance over that many is known to about 0.02."""
+"""Decode steps between checks. Acceptance over that many is known to about 0.02."""
 ACCEPTANCE_MARGIN = 0.15
 LOAD_MARGIN = 1.5
 
 
-class DriftWatch:
+class DriftMonitor:
     def __init__(self, tuned: TunedRange | None) -> None:
         self._tuned = tuned
         self.reason: str | None = None
         self._steps = self._load = self._accepted = self._judged = 0
 
     def observe(self, load: int, accepted: int, rejections: int) -> None:
-        """One decode step. `load` counts the requests that run or wait."""
+        """Records one decode step. `load` counts the requests that run or wait."""
         self._steps += 1
         self._load += load
         self._accepted += accepted
         self._judged += accepted + rejections
         if self._steps == WINDOW:
-            reason = self._verdict()
+            reason = self._drift_reason()
             if reason and not self.reason:
                 log.warning("It is time to retune: %s. Run ssd-tune search on current prompts.", reason)
             self.reason = reason
             self._steps = self._load = self._accepted = self._judged = 0
 
-    def _verdict(self) -> str | None:
+    def _drift_reason(self) -> str | None:
         tuned = self._tuned
         if tuned is None:
             return None

@@ -1,4 +1,4 @@
-"""From what a caller passes to a checked spec with its devices."""
+"""Turns a caller's arguments into a checked spec with its devices."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -30,48 +30,50 @@ _MODEL_KEYWORDS: Mapping[str, type] = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class EngineArguments:
     spec: EngineSpec
     binding: Binding | None
     options: Options
     digest: str | None = None
 
 
-def plan_from_config(path: str | os.PathLike[str], **settings: Any) -> Plan:
+def arguments_from_config(path: str | os.PathLike[str], **settings: Any) -> EngineArguments:
     from ssd_runtime.frozen import open_config  # only frozen files need pydantic
 
     own, options = _sort_keywords(settings, _CONFIG_KEYWORDS, _names(Options))
     opened = open_config(path, **own)
-    return Plan(
+    return EngineArguments(
         opened.spec, opened.binding, Options(**{"tuned_range": opened.tuned_range, **options}), opened.digest
     )
 
 
-def plan_from_models(
+def arguments_from_models(
     target: str | os.PathLike[str] | ModelSource,
     draft: str | os.PathLike[str] | ModelSource | None,
     **settings: Any,
-) -> Plan:
+) -> EngineArguments:
     own, strategy, capacity, options = _sort_keywords(
         settings, _MODEL_KEYWORDS, _names(Strategy), _names(Capacity), _names(Options)
     )
-    check_kinds(**own)
+    check_types(**own)
     if strategy and own.get("policy"):
         raise InputError(f"Give either policy or {', '.join(strategy)}, which a policy already holds.")
     policy = own.get("policy") or Policy.always(Strategy(**{"mode": "ssd" if draft else "ar", **strategy}))
     placement = own.get("placement")
-    drafter = None
-    if draft is not None and (placement.draft != "none" if placement else policy.modes != {"ar"}):
-        drafter = replace(_source(draft), int8=True) if own.get("int8_draft") else _source(draft)
+    draft_source = None
+    if draft is not None and (placement.draft != "none" if placement else policy.needs_draft):
+        draft_source = replace(_source(draft), int8=True) if own.get("int8_draft") else _source(draft)
     spec = default_spec(
-        _source(target), drafter, policy, placement=placement, numerics=own.get("numerics"), **capacity
+        _source(target), draft_source, policy, placement=placement, numerics=own.get("numerics"), **capacity
     )
     if _download(spec):  # the stored tensors' type sets the default numerics
-        return plan_from_models(target, draft, **settings)
-    return Plan(replace(spec, tiles=own.get("tiles") or Tiles()), own.get("binding"), Options(**options))
+        return arguments_from_models(target, draft, **settings)
+    return EngineArguments(
+        replace(spec, tiles=own.get("tiles") or Tiles()), own.get("binding"), Options(**options)
+    )
 
 
-def check_kinds(**settings: object) -> None:
+def check_types(**settings: object) -> None:
     for name, value in settings.items():
         kind = _MODEL_KEYWORDS[name]
         if value is not None and not isinstance(value, kind):
@@ -81,7 +83,7 @@ def check_kinds(**settings: object) -> None:
 
 
 def prepare(spec: EngineSpec, binding: Binding | None) -> tuple[EngineSpec, Binding]:
-    """Refuse what cannot work before any worker starts, and download once for all of them."""
+    """Checks the spec, binds its devices and downloads its models, once and before any worker starts."""
     if job_for(spec.placement.ranks):
         share_job()
     config, placement = read_config(spec.target), spec.placement
@@ -98,7 +100,7 @@ def prepare(spec: EngineSpec, binding: Binding | None) -> tuple[EngineSpec, Bind
 
 
 def _download(spec: EngineSpec) -> bool:
-    """Whether the weights turned out to differ from what their config said."""
+    """Fetches the weights, and returns whether they differ from what their config said."""
     sources = [source for source in (spec.target, spec.draft) if source and source.weights == "checkpoint"]
     expected = [read_config(source) for source in sources]
     for source in sources:

@@ -63,12 +63,12 @@ class EngineThread:
     def cancel(self, requests: Sequence[Request]) -> None:
         def drop(core: Core) -> None:
             for request in requests:
-                core.decoder.cancel(request)
+                core.loop.cancel(request)
 
         self._inbox.put(drop)
 
     def call(self, action: Callable[[Core], T], *, vital: bool = False) -> T:
-        """Run `action` between two steps. If a `vital` one raises, the engine stops."""
+        """Runs `action` between two steps. If a `vital` one raises, the engine stops."""
         result: Future[T] = Future()
 
         def run(core: Core) -> None:
@@ -118,7 +118,7 @@ class EngineThread:
         self._loaded.set_result(None)
         try:
             while not self._failure:
-                self._turn(core)
+                self._step(core)
         except Exception as error:
             log.error("The engine has stopped: %s", error, exc_info=not isinstance(error, EngineError))
             self._stop(f"The engine has stopped and must be loaded again: {error}")
@@ -126,17 +126,17 @@ class EngineThread:
             with self._lock:
                 pass  # whoever saw the engine alive has now finished with the inbox
             self._drain(core, 0)
-            core.decoder.fail_all(EngineError(self._failure))
+            core.loop.fail_all(EngineError(self._failure))
             self._publish(core)
             core.close()
 
-    def _turn(self, core: Core) -> None:
+    def _step(self, core: Core) -> None:
         self._drain(core, _IDLE_POLL if core.idle else 0)
         if self._failure:
             return
         core.poll()
         self._publish(core)
-        for _ in core.decoder.turn():
+        for _ in core.loop.step():
             self._publish(core)
 
     def _drain(self, core: Core, wait: float) -> None:
@@ -148,6 +148,6 @@ class EngineThread:
             pass
 
     def _publish(self, core: Core) -> None:
-        """The status comes first, so that a caller who has its output sees its pages free."""
+        """Updates the status, then delivers outputs, so that a caller with an output sees its pages free."""
         self._status = core.status()
-        core.decoder.deliver()
+        core.loop.deliver()

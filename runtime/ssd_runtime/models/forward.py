@@ -31,13 +31,13 @@ class TensorParallel(Protocol):
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """What stays when the policy or the tiles change."""
+    """A model's weights on their device: the part that stays when the policy or the tiles change."""
 
     backend: Backend
     weights: ModelWeights
     rope: Tensor
     vocabulary: int
-    """The logits that count. A draft's stop at the target's vocabulary."""
+    """How many logits are used. A draft uses no more than the target has."""
     group: TensorParallel | None = None
 
 
@@ -48,12 +48,9 @@ class Model:
         self, loaded: LoadedModel, cache: KVCache, tiling: Tiling, rows: int, logit_rows: int
     ) -> None:
         self.backend, self.cache, self.vocabulary = loaded.backend, cache, loaded.vocabulary
-        self._weights, self._rope, self._group, self._tiling = (
-            loaded.weights,
-            loaded.rope,
-            loaded.group,
-            tiling,
-        )
+        self._weights, self._rope, self._group = loaded.weights, loaded.rope, loaded.group
+        self._tiling = tiling
+        self._first_token = loaded.group.rank * loaded.weights.shapes.head.outputs if loaded.group else 0
         shapes, hidden = loaded.weights.shapes, loaded.weights.config.hidden
         zeros, between_ops = self.backend.zeros, self.backend.buffer_type
         self._residual = zeros((rows, hidden), torch.float32)
@@ -69,8 +66,8 @@ class Model:
             self._gathered = zeros((self._group.size * widest,), torch.float32)
             self._all_logits = zeros((logit_rows, self._group.size * shapes.head.outputs), torch.float32)
 
-    def forward(self, tokens: Tensor, rows: BatchLayout) -> Tensor:
-        """Write the rows' KV and return their final states, [rows, hidden]."""
+    def forward(self, tokens: Tensor, layout: BatchLayout) -> Tensor:
+        """Writes the rows' KV and returns their final states, [rows, hidden]."""
         ops, weights, count = self.backend, self._weights, len(tokens)
         shape, eps = weights.shapes.attention, weights.config.norm_eps
         residual, part, x = self._residual[:count], self._part[:count], self._normed[:count]
@@ -78,15 +75,15 @@ class Model:
         queries, parts = qkv[:, : attended.shape[1]], part[None]
         attention_tile = self._tiling.tile(shape, count)
 
-        ops.record_tokens(tokens, rows, self.cache.history)
-        ops.embed(weights.embedding, tokens, part, (self._group.rank if self._group else 0) * self._shard)
+        ops.record_tokens(tokens, layout, self.cache.history)
+        ops.embed(weights.embedding, tokens, part, self._first_token)
         for index, (layer, cache) in enumerate(zip(weights.layers, self.cache.layers, strict=True)):
             ops.add_rms_norm(
-                self._from_all_ranks(parts), residual, layer.attention_norm, eps, x, first=not index
+                self._from_all_ranks(parts), residual, layer.attention_norm, eps, x, first=index == 0
             )
             self._linear(x, layer.qkv, qkv, count)
-            ops.rope_write(shape, qkv, rows, self._rope, cache, layer.head_norm)
-            ops.attention(shape, queries, rows, cache, attended, attention_tile)
+            ops.rope_write(shape, qkv, layout, self._rope, cache, layer.head_norm)
+            ops.attention(shape, queries, layout, cache, attended, attention_tile)
             self._linear(attended, layer.output, part, count)
             ops.add_rms_norm(self._from_all_ranks(parts), residual, layer.mlp_norm, eps, x)
             self._linear(x, layer.gate_up, gated, count)
@@ -95,7 +92,7 @@ class Model:
         return x
 
     def logits(self, states: Tensor) -> Tensor:
-        """fp32 [rows, vocabulary], valid until the next call."""
+        """Returns the logits, fp32 [rows, vocabulary], valid until the next call."""
         count = len(states)
         logits = self._logits[:count]
         self._linear(states, self._weights.head, logits, count)
@@ -110,21 +107,17 @@ class Model:
             self.backend.call_torch(join)
         return logits[:, : self.vocabulary]
 
-    def scores(self, logits: Tensor, rows: BatchLayout, settings: Tensor) -> Tensor:
-        """The logits after each request's sampling settings, valid until the next call."""
+    def scores(self, logits: Tensor, layout: BatchLayout, settings: Tensor) -> Tensor:
+        """Returns the logits after each request's sampling settings, valid until the next call."""
         scores = self._scores[: len(logits)]
-        self.backend.process_logits(logits, rows, settings, self.cache.history, scores)
+        self.backend.process_logits(logits, layout, settings, self.cache.history, scores)
         return scores
-
-    @property
-    def _shard(self) -> int:
-        return self._weights.shapes.head.outputs
 
     def _linear(self, x: Tensor, weight: Weight, out: Tensor, count: int) -> None:
         self.backend.linear(x, weight, out, self._tiling.tile(weight.shape, count))
 
     def _from_all_ranks(self, own: Tensor) -> Tensor:
-        """[1, rows, hidden] -> every rank's partial sum, to be added in rank order."""
+        """Turns this rank's [1, rows, hidden] into every rank's partial sum, to be added in rank order."""
         group = self._group
         if group is None:
             return own

@@ -37,8 +37,8 @@ class InputProcessor:
         ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.config.end_tokens)}
         if params.stop_strings and self.tokenizer is None:
             raise InputError("This model has no tokenizer, so use stop_token_ids, not stop.", "stop")
-        decoder = self.tokenizer.stream() if self.tokenizer else None
-        transcript = OutputProcessor(params, self._max_tokens(len(tokens), params), ends, decoder)
+        text_stream = self.tokenizer.stream() if self.tokenizer else None
+        output = OutputProcessor(params, self._max_tokens(len(tokens), params), ends, text_stream)
         sampled = params.temperature >= _GREEDY_BELOW
         settings = pack_settings(
             temperature=params.temperature if sampled else 0,
@@ -53,7 +53,7 @@ class InputProcessor:
             ban_until=len(tokens) + params.min_tokens,
             banned=self._banned(ends) if params.min_tokens else (),
         )
-        return Request(tokens, settings, sampled, transcript, deliver)
+        return Request(tokens, settings, sampled, output, deliver)
 
     def _tokens(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -81,7 +81,7 @@ class InputProcessor:
         return list(map(int, prompt))
 
     def _max_tokens(self, prompt: int, params: SamplingParams) -> int:
-        """The context cuts an output short. An output that the KV pool would cut is refused."""
+        """Returns the output's limit, cut to the context. Refuses an output that the KV pool would cut."""
         in_context = self.capacity.max_context - prompt
         slots = self.capacity.kv_pages * self.capacity.page_size
         in_pool = slots + 1 - prompt  # the last token needs no slot

@@ -1,28 +1,34 @@
 """A request's output as it grows: where it ends, and how much of its text is safe to show."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
-from typing import Protocol
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ssd_runtime.outputs import Delta, FinishReason, Output, Round, Stats, TokenLogprobs
 from ssd_runtime.sampling_params import SamplingParams
 
-
-class TextStream(Protocol):
-    def push(self, token: int, /) -> str: ...
-
-    def flush(self) -> str: ...
+if TYPE_CHECKING:
+    from ssd_runtime.checkpoint.tokenizer import TextStream
 
 
 class OutputProcessor:
     def __init__(
-        self, params: SamplingParams, max_tokens: int, end_tokens: Collection[int], decoder: TextStream | None
+        self,
+        params: SamplingParams,
+        max_tokens: int,
+        end_tokens: Collection[int],
+        text_stream: TextStream | None,
     ) -> None:
         self.alternatives = params.logprobs
         self.finish_reason: FinishReason | None = None
         self.first_token_time: float | None = None
         self.rounds: list[Round] = []
         self._min_tokens, self._max_tokens, self._end_tokens = params.min_tokens, max_tokens, end_tokens
-        self._stops, self._decoder = params.stop_strings, decoder
+        self._stops, self._text_stream = params.stop_strings, text_stream
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
         self._pieces: list[str] = []
@@ -36,14 +42,14 @@ class OutputProcessor:
         if token in self._end_tokens:
             self.finish("stop")
             return
-        if self._decoder is not None:
-            self._add_text(self._decoder.push(token))
+        if self._text_stream is not None:
+            self._add_text(self._text_stream.push(token))
         if len(self._tokens) == self._max_tokens:
             self.finish("length")
 
     def finish(self, reason: FinishReason) -> None:
-        if self.finish_reason is None and self._decoder is not None:
-            self._add_text(self._decoder.flush())
+        if self.finish_reason is None and self._text_stream is not None:
+            self._add_text(self._text_stream.flush())
         if self.finish_reason is None:
             self._pieces.append(self._held)
             self.finish_reason = reason
@@ -54,10 +60,10 @@ class OutputProcessor:
         logprobs = None if self.alternatives is None else self._logprobs[first:]
         return Delta(text, self._tokens[first:], logprobs, output)
 
-    def output(
+    def result(
         self, tokens: list[int], arrival: float, cached_tokens: int, preemptions: int
     ) -> Output | None:
-        """None until it has ended. `tokens` is the prompt followed by the output."""
+        """Returns the whole output, or None until it has ended. `tokens` is the prompt and the output."""
         if self.finish_reason is None:
             return None
         return Output(
@@ -83,8 +89,18 @@ class OutputProcessor:
         self._held = text[safe:]
 
 
+def token_logprobs(logits: NDArray[np.float32], token: int, alternatives: int) -> TokenLogprobs:
+    """Returns a token's log-probabilities, computed on the host so that other requests pay nothing."""
+    shifted = logits.astype(np.float64) - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    count = min(alternatives, len(logits))
+    best = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
+    top = sorted(((each, float(logprobs[each])) for each in best), key=lambda pair: (-pair[1], pair[0]))
+    return TokenLogprobs(token, float(logprobs[token]), tuple(top))
+
+
 def _possible_start(text: str, stop: str) -> int:
-    """Where an unfinished `stop` may have begun, or the end of the text."""
+    """Returns where an unfinished `stop` may have begun, or the end of the text."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

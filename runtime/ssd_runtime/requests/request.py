@@ -7,9 +7,7 @@ from itertools import count
 
 from ssd_runtime.errors import EngineError
 from ssd_runtime.outputs import Delta
-from ssd_runtime.policy import Strategy
 from ssd_runtime.requests.outputs import OutputProcessor
-from ssd_runtime.speculation.ngram import NgramIndex
 from ssd_runtime.steps.segment import Segment
 
 _ids = count()
@@ -21,7 +19,7 @@ class Request:
     """The prompt and the output so far."""
     settings: bytes
     sampled: bool
-    transcript: OutputProcessor
+    output: OutputProcessor
     deliver: Callable[[Delta | EngineError], None]
     id: int = field(default_factory=lambda: next(_ids))
     arrival: float = field(default_factory=time.perf_counter)
@@ -31,20 +29,11 @@ class Request:
     """The prefix cache's key for each full page of `tokens`, as far as they were needed."""
     computed: int = 0
     """Tokens that the target's KV holds."""
-    draft_computed: int = 0
-    """Tokens that the draft's KV holds. It may lag."""
     published: int = 0
     """Pages offered to the prefix cache."""
-    draft_published: int = 0
     decoding: bool = False
-    outcome: tuple[Strategy, int] | None = None
-    """How many tokens the latest round accepted, if the draft was preparing for it under this strategy."""
-    ngrams: NgramIndex = field(default_factory=NgramIndex)
     cached_tokens: int = 0
     preemptions: int = 0
 
     def segment(self, start: int, end: int) -> Segment:
         return Segment(self.tokens[start:end], start, self.block_table, self.settings)
-
-    def forget_draft(self) -> None:
-        self.draft_computed, self.draft_published, self.outcome = 0, 0, None

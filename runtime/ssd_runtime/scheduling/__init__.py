@@ -1,1 +1,1 @@
-"""Which requests run, in which pages, and when they end. Integers only, no tensors."""
+"""Decides which requests run, and in which KV pages. Integers only, no tensors."""

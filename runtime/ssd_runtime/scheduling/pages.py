@@ -1,11 +1,10 @@
-"""Who holds each KV page."""
+"""Allocates KV pages and counts their holders."""
 
 
 class PageAllocator:
-    """Counts a page's holders. A page that none holds stays out of use until it is `recycle`d."""
+    """A page that loses its last holder stays out of use until it is `recycle`d."""
 
     def __init__(self, pages: int) -> None:
-        self.total = pages
         self._holders = [0] * pages
         self._free = list(reversed(range(pages)))
 
@@ -22,7 +21,7 @@ class PageAllocator:
         self._holders[page] += 1
 
     def drop(self, page: int) -> bool:
-        """Whether that was the last holder."""
+        """Removes one holder, and returns whether it was the last."""
         self._holders[page] -= 1
         return self._holders[page] == 0
 

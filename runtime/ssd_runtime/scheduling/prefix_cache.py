@@ -15,8 +15,6 @@ class PrefixCache:
         self._keys: dict[int, bytes] = {}
         self.idle: dict[int, None] = {}
         """Cached pages that no request holds, the longest unused first."""
-        self.drafted: set[int] = set()
-        """Cached pages whose KV the draft holds too."""
 
     def find(self, key: bytes) -> int | None:
         return self._pages.get(key)
@@ -31,12 +29,11 @@ class PrefixCache:
     def evict(self) -> int:
         page = next(iter(self.idle))
         del self.idle[page], self._pages[self._keys.pop(page)]
-        self.drafted.discard(page)
         return page
 
     def clear(self) -> list[int]:
-        """Forget every page, and return those that no request holds."""
+        """Forgets every page, and returns those that no request holds."""
         idle = list(self.idle)
-        for table in (self._pages, self._keys, self.idle, self.drafted):
+        for table in (self._pages, self._keys, self.idle):
             table.clear()
         return idle

@@ -1,6 +1,7 @@
-"""First come, first served. When pages run out, the youngest request gives up its own."""
+"""Schedules requests in order of arrival. When pages run out, the youngest request is preempted."""
 
 from collections import deque
+from collections.abc import Callable
 
 from ssd_runtime.requests.request import Request
 from ssd_runtime.scheduling.pages import PageAllocator
@@ -9,7 +10,9 @@ from ssd_runtime.spec import Capacity
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
+    def __init__(self, capacity: Capacity, prefix_cache: bool, on_release: Callable[[Request], None]) -> None:
+        """`on_release` is called for each request that loses its pages, by ending or by preemption."""
+        self._on_release = on_release
         self._capacity, self._page_size, self._caching = capacity, capacity.page_size, prefix_cache
         self._pages, self._cache = PageAllocator(capacity.kv_pages), PrefixCache()
         self.waiting: deque[Request] = deque()
@@ -22,7 +25,7 @@ class Scheduler:
         return self._pages.free + len(self._cache.idle)
 
     def next_prefill(self) -> Request | None:
-        """One request prefills at a time, so that the next can reuse its pages."""
+        """Returns the request to prefill. One prefills at a time, so that the next can reuse its pages."""
         if self.running and not self.running[-1].decoding:
             return self.running[-1]
         if self.waiting and len(self.running) < self._capacity.max_batch and self._admit(self.waiting[0]):
@@ -31,16 +34,16 @@ class Scheduler:
         return None
 
     def next_batch(self) -> list[Request]:
-        """The decoding requests, each with a slot for its last token."""
+        """Returns the decoding requests, each with a slot for its last token. It may preempt for those."""
         for request in list(self.running):
             while request.decoding and not self.reserve(request, len(request.tokens)):
                 self._preempt(self.running[-1])
         return [request for request in self.running if request.decoding]
 
     def reserve(self, request: Request, tokens: int) -> bool:
-        """Give the request pages for this many tokens, if there are enough."""
-        missing = -(-tokens // self._page_size) - len(request.block_table)
-        if missing > self.free_pages:
+        """Gives the request pages for this many tokens. Returns False if they exceed the pool or context."""
+        missing = self._capacity.pages_for(tokens) - len(request.block_table)
+        if missing > self.free_pages or tokens > self._capacity.max_context:
             return False
         for _ in range(missing):
             if not self._pages.free:
@@ -49,19 +52,16 @@ class Scheduler:
         return True
 
     def publish(self, request: Request) -> None:
-        """Offer the prefix cache the pages that the request has filled."""
+        """Offers the prefix cache the pages that the request has filled."""
         if not self._caching:
             return
         full = request.computed // self._page_size
         for index in range(request.published, full):
             self._cache.add(self._key(request, index), request.block_table[index])
-        drafted = min(full, request.draft_computed // self._page_size)
-        pages = request.block_table[request.draft_published : drafted]
-        self._cache.drafted.update(page for page in pages if page in self._cache)
-        request.published, request.draft_published = full, drafted
+        request.published = full
 
     def remove(self, request: Request) -> bool:
-        """False if the request has left already."""
+        """Removes the request and frees its pages. Returns False if it had already left."""
         if request in self.running:
             self._release(request)
         elif request in self.waiting:
@@ -70,35 +70,28 @@ class Scheduler:
             return False
         return True
 
-    def forget_draft(self) -> None:
-        self._cache.drafted.clear()
-        for request in self.running:
-            request.forget_draft()
-
     def clear_prefix_cache(self) -> None:
         for page in self._cache.clear():
             self._pages.recycle(page)
 
     def _admit(self, request: Request) -> bool:
         cached = self._cached_pages(request)
-        needed = -(-len(request.tokens) // self._page_size) - len(cached)
+        needed = self._capacity.pages_for(len(request.tokens)) - len(cached)
         revived = sum(page in self._cache.idle for page in cached)
-        # A spare page for each running request keeps a newcomer from being preempted at once.
+        # A spare page for each running request keeps a new one from being preempted at once.
         if needed + revived + len(self.running) > self.free_pages:
             return False
         for page in cached:
             self._pages.hold(page)
             self._cache.idle.pop(page, None)
-        drafted = next((i for i, page in enumerate(cached) if page not in self._cache.drafted), len(cached))
         request.block_table = list(cached)
         request.published, request.computed = len(cached), len(cached) * self._page_size
-        request.draft_published, request.draft_computed = drafted, drafted * self._page_size
         if not request.preemptions:
             request.cached_tokens = request.computed
         return self.reserve(request, len(request.tokens))
 
     def _cached_pages(self, request: Request) -> list[int]:
-        """The last token is always run, for its logits."""
+        """Returns the cached pages of the request's prefix, short of its last token, which must be run."""
         pages: list[int] = []
         for index in range((len(request.tokens) - 1) // self._page_size if self._caching else 0):
             if (page := self._cache.find(self._key(request, index))) is None:
@@ -128,4 +121,4 @@ class Scheduler:
             else:
                 self._pages.recycle(page)
         request.block_table, request.computed, request.decoding = [], 0, False
-        request.forget_draft()
+        self._on_release(request)

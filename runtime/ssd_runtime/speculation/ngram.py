@@ -8,14 +8,14 @@ _LONGEST = 3
 
 
 class NgramIndex:
-    """For one text that only grows."""
+    """Finds the latest occurrence of each n-gram in one text, which may only grow."""
 
     def __init__(self) -> None:
         self._follows: dict[tuple[int, ...], int] = {}  # n-gram -> where its latest continuation starts
         self._indexed = 1
 
-    def propose(self, tokens: Sequence[int], count: int) -> list[int]:
-        """Always `count` tokens, since steps have a fixed shape. With no match, the last token repeats."""
+    def continuation(self, tokens: Sequence[int], count: int) -> list[int]:
+        """Returns `count` tokens: what followed the longest match, or with no match the last token again."""
         for position in range(self._indexed, len(tokens)):
             for size in range(1, min(_LONGEST, position) + 1):
                 self._follows[tuple(tokens[position - size : position])] = position
@@ -31,7 +31,7 @@ def ngram_matches(prompt: Sequence[int], answer: Sequence[int]) -> list[int]:
     index, text, matches = NgramIndex(), list(prompt), []
     for position, token in enumerate(answer):
         truth = answer[position : position + MAX_DRAFT_LENGTH]
-        proposed = index.propose(text, len(truth))
+        proposed = index.continuation(text, len(truth))
         matches.append(next((at for at, each in enumerate(truth) if each != proposed[at]), len(truth)))
         text.append(token)
     return matches

@@ -1,62 +1,81 @@
-"""What the engine asks of a draft, and what it gets."""
+"""The interface between the decode loop and a way of drafting tokens."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import NamedTuple
 
+from torch import Tensor
+
+from ssd_kernels.backend import Backend
+from ssd_runtime.outputs import DraftState
 from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.requests.request import Request
 from ssd_runtime.spec import Tiles
-from ssd_runtime.steps.segment import Segment
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-
-@dataclass(frozen=True, slots=True)
-class Query:
-    request: int
-    segment: Segment
-    """The one or two tokens that the draft has not read. The last is the previous round's bonus."""
-    accepted: int | None = None
-    """With the bonus, the outcome of the previous round, if the draft prepared for it."""
-    wants_q: bool = False
-    ngram: Sequence[int] = ()
-    """The `ngram` fallback's proposal, made ahead by the engine, which holds the text."""
+from ssd_runtime.timeline import Span
 
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
     tokens: Sequence[int]
+    """From none up to the strategy's `lookahead`."""
     hit: bool | None = None
+    """Whether SSD's speculation cache held the tokens. None if it was not asked."""
     q: Tensor | None = None
-    """[K, vocabulary]: what the tokens were drawn from, valid until the draft's next step.
+    """[len(tokens), vocabulary]: what the tokens were drawn from, valid until the next `propose`.
 
     Without it, a token is accepted when the target's own sample equals it. For a proposal that was not
     random, that is the rejection rule with q = 1.
     """
 
 
-class Draft(Protocol):
-    """A draft in this process or in a worker."""
+class ProposerStatus(NamedTuple):
+    state: DraftState = "none"
+    restarts: int = 0
+    pid: int | None = None
 
-    @property
-    def ready(self) -> bool: ...
 
-    @property
-    def restarts(self) -> int:
-        """Its KV is empty again whenever this changes."""
+class Proposer:
+    """Proposes tokens for the target to verify, and owns all the state that this takes.
+
+    This base class proposes nothing, which is plain decoding. A subclass overrides `propose` and the other
+    methods that it needs, and `registry.py` chooses it. Only the engine's thread calls it.
+    """
+
+    # A request's life
+
+    def prefill(self, request: Request, end: int, strategy: Strategy) -> None:
+        """Called just before the target prefills the request from `request.computed` to `end`."""
+
+    def propose(self, batch: Sequence[Request], strategy: Strategy) -> Mapping[Request, Proposal]:
+        """Returns this round's proposals. A request that is left out decodes plainly.
+
+        Each request has KV pages, and room in the context, for `strategy.lookahead` more tokens.
+        """
+        return {}
+
+    def commit(self, request: Request, strategy: Strategy, proposed: int, accepted: int) -> None:
+        """Called after each round, once the accepted tokens and the bonus are in `request.tokens`."""
+
+    def release(self, request: Request) -> None:
+        """Forgets a request that has lost its pages. If it was preempted, it is prefilled again later."""
+
+    # The engine's life
+
+    def load(self, backend: Backend) -> None:
+        """Finishes loading, after the target has loaded onto `backend`."""
+
+    def configure(self, policy: Policy, tiles: Tiles) -> None:
+        """Prepares for another policy or other tiles. The engine is idle."""
 
     def poll(self) -> None:
-        """Notice a death or a finished restart, without waiting."""
+        """Checks on worker processes, without waiting. Called before each step of the loop."""
 
-    def configure(self, policy: Policy, tiles: Tiles) -> None: ...
+    def record(self, on: bool) -> list[Span]:
+        """Starts or stops the timeline of worker processes, and returns the spans that they held."""
+        return []
 
-    def prefill(self, segment: Segment) -> None:
-        """Write the segment's KV. It may return before that is done."""
+    def status(self) -> ProposerStatus:
+        return ProposerStatus()
 
-    def propose(self, queries: Sequence[Query], strategy: Strategy) -> Sequence[Proposal] | None:
-        """None if the draft failed."""
-
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stops worker processes."""

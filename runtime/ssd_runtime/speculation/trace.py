@@ -10,7 +10,7 @@ UNREACHABLE = 2**30
 
 @dataclass(frozen=True)
 class DraftTrace:
-    """One entry for each output token within the draft's context. It holds none of the user's text."""
+    """Has one entry for each output token within the draft's context, and none of the user's text."""
 
     ranks: Sequence[int]
     """0 is the draft's own choice. The scores that are ranked include the shared noise."""

@@ -1,5 +1,6 @@
 """A step's inputs: one buffer that the host fills and one copy takes to the device."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,9 +21,9 @@ class StepInputs:
 
     def __init__(self, backend: Backend, capacity: Capacity, requests: int, width: int) -> None:
         self.requests, self.width = requests, width
-        pages = -(-capacity.max_context // capacity.page_size)
+        pages = capacity.pages_for(capacity.max_context)
         columns = [width, width, width, 1, SETTINGS_WIDTH, pages]
-        sizes = [-(-requests * count // _ALIGNMENT) * _ALIGNMENT for count in columns]
+        sizes = [math.ceil(requests * count / _ALIGNMENT) * _ALIGNMENT for count in columns]
         self._device = backend.zeros((sum(sizes),), torch.int32)
         # Pageable memory is staged before the copy returns, so it can be refilled while the step runs.
         self._host = self._device if self._device.is_cpu else torch.zeros(sum(sizes), dtype=torch.int32)
@@ -41,11 +42,11 @@ class StepInputs:
         self.fill([])
 
     def last(self, matrix: Tensor) -> Tensor:
-        """The rows of `matrix` that `last_layout` describes."""
+        """Returns the rows of `matrix` that `last_layout` describes."""
         return matrix[self.width - 1 :: self.width]
 
     def fill(self, segments: Sequence[Segment], judged: Sequence[int] = ()) -> None:
-        """`judged` indexes the segments that the rejection rule applies to."""
+        """Writes the segments to the device. `judged` indexes those that the rejection rule applies to."""
         tokens, positions, drafted, last, settings, block_tables = self._fields
         positions.fill(-1)
         drafted.fill(-1)

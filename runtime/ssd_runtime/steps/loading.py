@@ -1,5 +1,6 @@
 """Opens a device and loads a model onto it."""
 
+import errno
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,15 +52,22 @@ def load_model(
 
 @contextmanager
 def memory_errors(role: str) -> Iterator[None]:
-    """Turn each allocator's own failure into OutOfMemory."""
+    """Turns each allocator's own failure into OutOfMemory."""
     try:
         yield
     except (MemoryError, RuntimeError, OSError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
-            error
-        ):
+        if not _is_allocation_failure(error):
             raise
+        cause = str(error).partition("\n")[0]
         raise OutOfMemory(
-            f"The {role} ran out of memory ({str(error).partition(chr(10))[0]}). Free the device, or lower "
+            f"The {role} ran out of memory ({cause}). Free the device, or lower "
             "kv_pages, max_batch or fan_out_budget."
         ) from error
+
+
+def _is_allocation_failure(error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    if type(error) is RuntimeError:  # torch's CPU allocator has no error type or code of its own
+        return "DefaultCPUAllocator" in str(error)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError)

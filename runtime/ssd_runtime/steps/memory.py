@@ -12,24 +12,24 @@ def _largest_batches(policy: Policy, capacity: Capacity) -> list[tuple[Strategy,
 
 
 def target_rows(policy: Policy, capacity: Capacity) -> int:
-    """The most rows in a decode or verify step."""
+    """Returns the most rows in a decode or verify step."""
     return max(batch * (each.lookahead + 1) for each, batch in _largest_batches(policy, capacity))
 
 
 def draft_rows(policy: Policy, capacity: Capacity) -> int:
-    """The most rows in a pass of the draft's round."""
+    """Returns the most rows in a pass of the draft's round."""
     return max(
         batch * max(each.lookahead + 1, each.branches) for each, batch in _largest_batches(policy, capacity)
     )
 
 
 def scratch_slots(policy: Policy, capacity: Capacity) -> int:
-    """The draft's KV slots for branches, beyond its pages."""
+    """Returns the number of KV slots that the draft needs for branches, beyond its pages."""
     return max(batch * each.branches * each.lookahead for each, batch in _largest_batches(policy, capacity))
 
 
 def step_bytes(config: ModelConfig, ranks: int, capacity: Capacity, policy: Policy) -> int:
-    """An upper bound on one rank's buffers beside its weights and KV pool, as target or as draft."""
+    """Returns an upper bound on one rank's buffers beside its weights and KV pool, as target or as draft."""
     logit_rows = draft_rows(policy, capacity)
     rows, shapes = max(logit_rows, draft_chunk(capacity)), config.shapes(ranks)
     activations = (3 + ranks) * config.hidden + shapes.qkv.outputs + shapes.output.inputs + shapes.down.inputs

@@ -56,14 +56,14 @@ class TargetStep:
 
     def _run(self) -> None:
         model, inputs = self._model, self.inputs
-        states, rows = model.forward(inputs.tokens, inputs.layout), inputs.layout
+        states, layout = model.forward(inputs.tokens, inputs.layout), inputs.layout
         if self._kind is Pass.PREFILL:
-            states, rows = inputs.last(states), inputs.last_layout
+            states, layout = inputs.last(states), inputs.last_layout
         self.logits = model.logits(states)
-        scores = model.scores(self.logits, rows, inputs.settings)
+        scores = model.scores(self.logits, layout, inputs.settings)
         if self._kind is Pass.REJECTION:
-            model.backend.reject(scores, rows, inputs.settings, inputs.drafted, self.q)
-        model.backend.sample(scores, rows, inputs.settings, self.tokens)
+            model.backend.reject(scores, layout, inputs.settings, inputs.drafted, self.q)
+        model.backend.sample(scores, layout, inputs.settings, self.tokens)
 
 
 def _verify_shape(strategy: Strategy, requests: int) -> StepShape:
@@ -72,7 +72,7 @@ def _verify_shape(strategy: Strategy, requests: int) -> StepShape:
 
 
 class TargetRunner:
-    """One rank of the target. Rank 0 is called by the engine, and the others `follow` it.
+    """Runs one rank of the target. Rank 0 is called by the engine, and the others `follow` it.
 
     It claims the thread that builds it, and must be used from that thread.
     """
@@ -96,16 +96,16 @@ class TargetRunner:
         self._capture(policy, tiles.target)
 
     def prefill(self, segment: Segment) -> int:
-        """The token that follows the segment."""
+        """Writes the segment's KV, and returns the token that follows it."""
         width = bucket(len(segment.tokens), self._capacity.prefill_chunk)
         return self._run(StepShape(Pass.PREFILL, 1, width), [segment], {})[0]
 
     def verify(
         self, segments: Sequence[Segment], strategy: Strategy, q: Mapping[int, Tensor]
     ) -> list[list[int]]:
-        """The target's token after each token of each segment.
+        """Returns the target's token after each token of each segment. Segments may differ in length.
 
-        `q` gives, by segment, the [K, vocabulary] probabilities that its draft was drawn from.
+        `q` gives, by segment, the [drafted, vocabulary] probabilities that its draft was drawn from.
         """
         shape = _verify_shape(strategy, bucket(len(segments), self._capacity.max_batch))
         tokens = self._run(shape, segments, q)
@@ -113,7 +113,7 @@ class TargetRunner:
         return [tokens[end - len(segment.tokens) : end] for segment, end in zip(segments, ends, strict=False)]
 
     def logits(self, segment: int, count: int) -> NDArray[np.float32]:
-        """From the latest step, the unprocessed logits after a segment's last `count` tokens."""
+        """Returns the latest step's unprocessed logits after a segment's last `count` tokens."""
         end = (segment + 1) * len(self._latest.tokens) // self._latest.inputs.requests
         return self._latest.logits[end - count : end].cpu().numpy()
 
@@ -126,7 +126,7 @@ class TargetRunner:
         return json.dumps([numerics.backend, numerics.activations, numerics.kv, ranks, values])
 
     def follow(self, group: RankGroup) -> None:
-        """Repeat rank 0's steps until it closes."""
+        """Repeats rank 0's steps until it closes."""
         while message := group.receive():
             kind, parts = message
             if kind == _CONFIGURE:
@@ -146,15 +146,15 @@ class TargetRunner:
         self.tiling = Tiling(self.backend, self._loaded.weights.shapes, tiles)
         rows = target_rows(policy, capacity)
         model = Model(self._loaded, self._cache, self.tiling, max(rows, chunk), rows)
-        judged = max(shape.requests * shape.width * (shape.kind is Pass.REJECTION) for shape in shapes)
-        q = self.backend.zeros((max(judged, 1), model.vocabulary), torch.float32)
-        self._meet_ranks()
+        judged = [shape.requests * shape.width for shape in shapes if shape.kind is Pass.REJECTION]
+        q = self.backend.zeros((max(judged, default=1), model.vocabulary), torch.float32)
+        self._barrier()
         # Every rank captures in the same order, largest first so that workspaces are sized once.
         ordered = sorted(shapes, key=lambda shape: (-shape.requests * shape.width, shape))
         self.steps = {shape: TargetStep(model, capacity, shape, q) for shape in ordered}
-        self._meet_ranks()
+        self._barrier()
 
-    def _meet_ranks(self) -> None:
+    def _barrier(self) -> None:
         if self._group:
             self._group.barrier()
 
@@ -164,8 +164,10 @@ class TargetRunner:
         self._latest = step = self.steps[shape]
         step.inputs.fill(segments, list(q))
         for index, probabilities in q.items():
-            drafted, vocabulary = probabilities.shape
-            _copy(step.q[index * shape.width :][:drafted, :vocabulary], probabilities)
+            # Segments are padded on the left, and no drafted token follows a segment's last row.
+            end = (index + 1) * shape.width
+            first = end - len(segments[index].tokens)
+            _copy(step.q[first : end - 1, : probabilities.shape[1]], probabilities)
         step.replay()
         if self._group:
             self._group.await_step()

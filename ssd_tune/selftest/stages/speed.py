@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -18,10 +19,11 @@ from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import EngineSpec, ModelSource, Options
 from ssd_runtime.speculation.draft_model.runner import LocalDraft, load_draft
-from ssd_runtime.speculation.proposer import Query
+from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import TimelineRecorder
+from ssd_tune.measure import alternate
 from ssd_tune.selftest.result import StageResult
 from ssd_tune.selftest.scope import CAPACITY, Scope
 
@@ -57,7 +59,7 @@ def _kernels(scope: Scope, backend: Backend, bandwidth: float) -> Iterator[Stage
 
 
 def _fitted(scope: Scope) -> ModelSource:
-    """The timed target, with as many of its layers as the free memory holds."""
+    """Returns the timed target, with as many of its layers as the free memory holds."""
     if not scope.on_gpu:
         return scope.timed_target
     torch.cuda.empty_cache()
@@ -87,13 +89,13 @@ def _fill_context(prefill: Callable[[Segment], object]) -> None:
 
 
 def _medians(backend: Backend, *steps: Callable[[], object]) -> list[float]:
-    """By the wall clock, with each step's copies to and from the device. The steps take turns."""
+    """Returns each step's median wall time, with its copies to and from the device. The steps alternate."""
 
-    def once(step: Callable[[], object]) -> None:
-        step()
+    def timed(step: Callable[[], Any], _round: int) -> float:
+        return time_step(backend, step)
 
-    turns = [[time_step(backend, partial(once, step)) for step in steps] for _ in range(31)]
-    return [statistics.median(seconds) for seconds in zip(*turns, strict=True)]
+    timings = alternate({index: partial(timed, step) for index, step in enumerate(steps)}, rounds=31)
+    return [statistics.median(seconds) for seconds in timings.values()]
 
 
 def _pass_bytes(source: ModelSource, scope: Scope) -> int:
@@ -130,15 +132,12 @@ def _target_steps(scope: Scope, spec: EngineSpec, bandwidth: float, judged: bool
 
 def _draft_steps(scope: Scope, spec: EngineSpec, bandwidth: float) -> Iterator[StageResult]:
     with closing(scope.open(deterministic=False)) as backend:
-        draft, queries = (
-            LocalDraft(load_draft(spec, backend), spec, TimelineRecorder()),
-            [Query(0, _segment(_CONTEXT, 1))],
-        )
+        draft = LocalDraft(load_draft(spec, backend), spec, TimelineRecorder())
+        queries = [Query(0, _segment(_CONTEXT, 1))]
         _fill_context(draft.prefill)
-        proposer = draft.proposers[_SSD]
-        sent = proposer.propose(queries)
+        sent = draft.draft(queries, _SSD)
         chain, branches = _medians(
-            backend, partial(proposer.propose, queries), partial(proposer.look_ahead, queries, sent)
+            backend, partial(draft.draft, queries, _SSD), partial(draft.look_ahead, queries, sent, _SSD)
         )
     name, nbytes, length = scope.timed_draft.name, _pass_bytes(scope.timed_draft, scope), _SSD.draft_length
     yield _timing(f"{name} chain of {length} tokens", chain, length * nbytes, bandwidth)

@@ -13,8 +13,8 @@ from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import EngineSpec, Options, Tiles
-from ssd_runtime.speculation.draft_model.wire import Kind, decode_proposal, encode_query
-from ssd_runtime.speculation.proposer import Proposal, Query
+from ssd_runtime.speculation.draft_model.wire import DraftMessage, Query, decode_proposal, encode_query
+from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.timeline import Span
 from ssd_runtime.workers.link import LinkError, Message
@@ -40,31 +40,29 @@ class RemoteDraft:
 
     def await_ready(self) -> None:
         try:
-            self._expect(Kind.READY, self._options.load_timeout)
+            self._expect(DraftMessage.READY, self._options.load_timeout)
         except LinkError as error:
             raise EngineError(f'{error} Check its memory and device, or load with mode="ar".') from None
         self.ready = True
 
     def poll(self) -> None:
-        with self._surviving():
+        """Notices a death or a finished restart, without waiting."""
+        with self._restarting_on_error():
             if self._worker is None and time.monotonic() >= self._since + self._pause:
                 self._start()
             while self._worker and self._worker.link.readable():
-                if self._worker.receive(self._options.draft_timeout).kind == Kind.READY:
+                if self._worker.receive(self._options.draft_timeout).kind == DraftMessage.READY:
                     self.ready = True
                     log.warning("The draft worker is back (pid %d). Speculation resumes.", self._worker.pid)
-            if (
-                self._worker
-                and not self.ready
-                and time.monotonic() > self._since + self._options.load_timeout
-            ):
+            loading = self._worker is not None and not self.ready
+            if loading and time.monotonic() > self._since + self._options.load_timeout:
                 raise EngineError("The draft worker did not finish loading.")
 
     def configure(self, policy: Policy, tiles: Tiles) -> None:
         self._spec = replace(self._spec, policy=policy, tiles=tiles)
         self.poll()
         if self.ready:
-            self._send(Kind.CONFIGURE, _encoded([policy, tiles]))
+            self._send(DraftMessage.CONFIGURE, _encoded([policy, tiles]))
         else:
             self.close()
             self._start()
@@ -75,23 +73,25 @@ class RemoteDraft:
             raise
 
     def prefill(self, segment: Segment) -> None:
-        with self._surviving():
-            self._send(Kind.PREFILL, segment.to_bytes())
+        """Has the worker write the segment's KV, and returns before that is done."""
+        with self._restarting_on_error():
+            self._send(DraftMessage.PREFILL, segment.to_bytes())
 
-    def propose(self, queries: Sequence[Query], strategy: Strategy) -> Sequence[Proposal] | None:
+    def draft(self, queries: Sequence[Query], strategy: Strategy) -> Sequence[Proposal] | None:
+        """Returns a proposal for each query, or None if the worker failed."""
         entry = [each.strategy for each in self._spec.policy.entries].index(strategy)
-        with self._surviving():
-            self._send(Kind.PROPOSE, b"%d" % entry, *chain.from_iterable(map(encode_query, queries)))
-            parts = self._expect(Kind.PROPOSALS, self._options.draft_timeout).parts
+        with self._restarting_on_error():
+            self._send(DraftMessage.DRAFT, b"%d" % entry, *chain.from_iterable(map(encode_query, queries)))
+            parts = self._expect(DraftMessage.PROPOSALS, self._options.draft_timeout).parts
             return list(map(decode_proposal, parts[::2], parts[1::2]))
         return None
 
     def record(self, on: bool) -> list[Span]:
-        """Start or stop the worker's timeline, and take what it holds."""
-        with self._surviving():
+        """Starts or stops the worker's timeline, and returns the spans that it held."""
+        with self._restarting_on_error():
             if self.ready:
-                self._send(Kind.RECORD, _encoded(on))
-                spans = self._expect(Kind.RECORD, self._options.draft_timeout).json()
+                self._send(DraftMessage.RECORD, _encoded(on))
+                spans = self._expect(DraftMessage.RECORD, self._options.draft_timeout).json()
                 return [from_json(Span, span) for span in spans]
         return []
 
@@ -105,23 +105,23 @@ class RemoteDraft:
         cores = self._device.cores if self._device.pin else ()
         self._worker = WorkerProcess("ssd_runtime.speculation.draft_model.worker", "draft worker", cores)
         start = _encoded([self._spec, self._device, self._options])
-        self._worker.send(Kind.LOAD, start, timeout=self._options.load_timeout)
+        self._worker.send(DraftMessage.LOAD, start, timeout=self._options.load_timeout)
 
     def _live_worker(self) -> WorkerProcess:
         if self._worker is None:
             raise EngineError("The draft worker is not running.")
         return self._worker
 
-    def _send(self, kind: Kind, *parts: bytes) -> None:
+    def _send(self, kind: DraftMessage, *parts: bytes) -> None:
         self._live_worker().send(kind, *parts, timeout=self._options.draft_timeout)
 
-    def _expect(self, kind: Kind, timeout: float) -> Message:
+    def _expect(self, kind: DraftMessage, timeout: float) -> Message:
         while (message := self._live_worker().receive(timeout)).kind != kind:
             pass  # progress reports, which show that it is alive
         return message
 
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _restarting_on_error(self) -> Iterator[None]:
         try:
             yield
         except (EngineError, InputError, OSError) as error:
@@ -129,6 +129,7 @@ class RemoteDraft:
             self._discard()
 
     def _discard(self) -> None:
+        """Kills the worker. `poll` starts the next, after a pause that grows while workers keep failing."""
         short_lived = self.restarts and time.monotonic() - self._since < _LONGEST_PAUSE + self._pause
         self._pause = min(2 * self._pause + 0.5, _LONGEST_PAUSE) if short_lived else 0.0
         self._since = time.monotonic()

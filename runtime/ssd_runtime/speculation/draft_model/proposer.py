@@ -1,83 +1,164 @@
-"""The engine's bookkeeping for its draft: which requests can speculate, and what the draft has read."""
+"""The proposer that uses a draft model. It tracks which tokens and pages the draft has KV for."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from ssd_runtime.policy import Strategy
+from ssd_kernels.backend import Backend
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.placement import Binding
+from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.requests.request import Request
-from ssd_runtime.scheduling.scheduler import Scheduler
-from ssd_runtime.speculation.proposer import Draft, Proposal, Query
-from ssd_runtime.timeline import WAIT, TimelineRecorder
+from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.speculation.draft_model.client import RemoteDraft
+from ssd_runtime.speculation.draft_model.runner import LocalDraft, draft_source, load_draft
+from ssd_runtime.speculation.draft_model.wire import QUERY_TOKENS, Query
+from ssd_runtime.speculation.ngram import NgramIndex
+from ssd_runtime.speculation.proposer import Proposal, Proposer, ProposerStatus
+from ssd_runtime.steps.buckets import draft_chunk
+from ssd_runtime.timeline import WAIT, Span, TimelineRecorder
 
-_UNREAD = 2  # tokens that a query can carry; a longer gap is prefilled first
+
+@dataclass(slots=True)
+class _Progress:
+    """The draft's state for one running request."""
+
+    computed: int
+    """Tokens that the draft has KV for. It may lag behind the target's count."""
+    target_pages: int
+    """Pages that the target had filled at the latest `_track_pages`."""
+    draft_pages: int
+    """Those of them that the draft had filled too."""
+    outcome: tuple[Strategy, int] | None = None
+    """The latest round's strategy and accepted count, if SSD drafted branches for that round."""
+    ngrams: NgramIndex = field(default_factory=NgramIndex)
 
 
-class Speculation:
-    def __init__(
-        self, draft: Draft, scheduler: Scheduler, context: int, chunk: int, timeline: TimelineRecorder
-    ):
-        """`context` is the lower of the draft's and the engine's. `chunk` bounds a round's catching up."""
-        self._draft, self._scheduler, self._timeline = draft, scheduler, timeline
-        self._context, self._chunk = context, chunk
-        self._restarts = draft.restarts
+class DraftModelProposer(Proposer):
+    """The draft's KV lies under the target's page numbers, so a cached prefix can serve both models."""
 
-    def poll(self) -> None:
-        self._draft.poll()
-        if self._restarts != self._draft.restarts:
-            self._restarts = self._draft.restarts
-            self._scheduler.forget_draft()
+    _draft: LocalDraft | RemoteDraft
 
-    def catch_up(self, request: Request, end: int) -> int:
-        """Have the draft read at most one chunk towards `end`. Returns the number of tokens."""
-        start, end = request.draft_computed, min(end, request.draft_computed + self._chunk)
-        if not self._draft.ready or len(request.tokens) >= self._context or end <= start:
-            return 0
-        self._draft.prefill(request.segment(start, end))
-        request.draft_computed = end
-        return end - start
+    def __init__(self, spec: EngineSpec, binding: Binding, options: Options, timeline: TimelineRecorder):
+        self._spec, self._timeline = spec, timeline
+        self._context = read_config(draft_source(spec)).context
+        self._chunk, self._page_size = draft_chunk(spec.capacity), spec.capacity.page_size
+        self._progress: dict[Request, _Progress] = {}
+        self._filled_pages: set[int] = set()  # of the target's full pages, those that have the draft's KV too
+        self._restarts = 0
+        self._worker: RemoteDraft | None = None
+        if spec.placement.draft_is_worker and binding.draft:
+            self._draft = self._worker = RemoteDraft(spec, binding.draft, options)
+
+    def prefill(self, request: Request, end: int, strategy: Strategy) -> None:
+        if request not in self._progress:
+            cached = request.computed // self._page_size
+            filled = 0
+            while filled < cached and request.block_table[filled] in self._filled_pages:
+                filled += 1
+            self._progress[request] = _Progress(filled * self._page_size, cached, filled)
+        if strategy.lookahead:
+            self._catch_up(request, end)
+        self._track_pages(request, end)
 
     def propose(self, batch: Sequence[Request], strategy: Strategy) -> dict[Request, Proposal]:
-        """A request that is left out decodes plainly in this round."""
-        if not strategy.lookahead or not self._draft.ready:
+        if not self._draft.ready:
             return {}
         with self._timeline.span("target", WAIT) as notes:
-            requests = self._able(batch, strategy.lookahead)
+            requests = self._eligible(batch, strategy.lookahead)
             queries = [self._query(request, strategy) for request in requests]
-            proposals = self._draft.propose(queries, strategy) if queries and self._draft.ready else None
+            proposals = self._draft.draft(queries, strategy) if queries and self._draft.ready else None
             if not proposals:
                 return {}
             hits = [proposal.hit for proposal in proposals]
             notes.update(hits=hits.count(True), misses=hits.count(False))
         return dict(zip(requests, proposals, strict=True))
 
-    def settle(self, request: Request, strategy: Strategy, accepted: int) -> None:
-        """After a round under `strategy`, once the request's tokens are appended."""
-        request.outcome = (strategy, accepted) if strategy.branches else None
-        if strategy.lookahead:
-            # A chain never reads its own last token; the pass before the branches does.
-            unread = accepted == strategy.lookahead and not strategy.branches
-            request.draft_computed = request.computed - unread
+    def commit(self, request: Request, strategy: Strategy, proposed: int, accepted: int) -> None:
+        progress = self._progress[request]
+        progress.outcome = None
+        if proposed and strategy.branches:
+            # SSD's pass before the branches wrote KV for every proposed token.
+            progress.computed, progress.outcome = request.computed, (strategy, accepted)
+        elif proposed:
+            # SD samples its last token but never runs it, so that token has no draft KV.
+            progress.computed = request.computed - 1 if accepted == proposed else request.computed
+        self._track_pages(request, request.computed)
 
-    def _able(self, batch: Sequence[Request], lookahead: int) -> list[Request]:
-        able, allowance = [], self._chunk
+    def release(self, request: Request) -> None:
+        self._progress.pop(request, None)
+
+    def load(self, backend: Backend) -> None:
+        if self._worker:
+            self._worker.await_ready()
+        else:
+            self._draft = LocalDraft(load_draft(self._spec, backend), self._spec, self._timeline)
+
+    def configure(self, policy: Policy, tiles: Tiles) -> None:
+        self._draft.configure(policy, tiles)
+
+    def poll(self) -> None:
+        if self._worker is None:
+            return
+        self._worker.poll()
+        if self._restarts != self._worker.restarts:  # a new worker starts with no KV
+            self._restarts = self._worker.restarts
+            self._filled_pages.clear()
+            for progress in self._progress.values():
+                progress.computed, progress.draft_pages, progress.outcome = 0, 0, None
+
+    def record(self, on: bool) -> list[Span]:
+        return self._worker.record(on) if self._worker else []
+
+    def status(self) -> ProposerStatus:
+        if worker := self._worker:
+            return ProposerStatus("ready" if worker.ready else "restarting", worker.restarts, worker.pid)
+        return ProposerStatus("ready")
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+    def _catch_up(self, request: Request, end: int) -> int:
+        """Prefills the draft by at most one chunk towards `end`, and returns the number of tokens."""
+        progress = self._progress[request]
+        start, end = progress.computed, min(end, progress.computed + self._chunk)
+        if not self._draft.ready or len(request.tokens) >= self._context or end <= start:
+            return 0
+        self._draft.prefill(request.segment(start, end))
+        progress.computed = end
+        return end - start
+
+    def _eligible(self, batch: Sequence[Request], lookahead: int) -> list[Request]:
+        """Returns the requests that the draft can continue, after one chunk of catching up among them all."""
+        eligible, allowance = [], self._chunk
         for request in batch:
-            length = len(request.tokens)
+            length, progress = len(request.tokens), self._progress[request]
             if length + lookahead > self._context:
                 continue
-            if length - request.draft_computed > _UNREAD:
-                allowance -= self.catch_up(request, min(length - 1, request.draft_computed + allowance))
-            if length - request.draft_computed <= _UNREAD and self._scheduler.reserve(
-                request, length + lookahead
-            ):
-                able.append(request)
-        return able
+            if length - progress.computed > QUERY_TOKENS:
+                allowance -= self._catch_up(request, min(length - 1, progress.computed + allowance))
+            if length - progress.computed <= QUERY_TOKENS:
+                eligible.append(request)
+        return eligible
 
     def _query(self, request: Request, strategy: Strategy) -> Query:
-        accepted = request.outcome[1] if request.outcome and request.outcome[0] == strategy else None
+        progress = self._progress[request]
+        accepted = progress.outcome[1] if progress.outcome and progress.outcome[0] == strategy else None
         by_ngram = accepted is not None and strategy.fallback == "ngram"
         return Query(
             request.id,
-            request.segment(request.draft_computed, len(request.tokens)),
+            request.segment(progress.computed, len(request.tokens)),
             accepted,
             wants_q=request.sampled and strategy.acceptance == "rejection",
-            ngram=request.ngrams.propose(request.tokens, strategy.lookahead) if by_ngram else (),
+            ngram=progress.ngrams.continuation(request.tokens, strategy.lookahead) if by_ngram else (),
         )
+
+    def _track_pages(self, request: Request, target_computed: int) -> None:
+        """Updates `_filled_pages`. The prefix cache offers only full pages, so each passes here first."""
+        progress, table = self._progress[request], request.block_table
+        target_pages = target_computed // self._page_size
+        draft_pages = min(target_pages, progress.computed // self._page_size)
+        # A page that the target has just filled may still be listed for the text that it held before.
+        self._filled_pages.difference_update(table[progress.target_pages : target_pages])
+        self._filled_pages.update(table[progress.draft_pages : draft_pages])
+        progress.target_pages, progress.draft_pages = target_pages, draft_pages

@@ -1,7 +1,8 @@
-"""The draft model with a proposer for each strategy, in the calling process."""
+"""The draft model with a drafter for each strategy, in the calling process."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from ssd_kernels.backend import Backend
 from ssd_runtime.checkpoint.locate import read_config
@@ -13,9 +14,10 @@ from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
-from ssd_runtime.speculation.draft_model.sd import SdProposer
-from ssd_runtime.speculation.draft_model.ssd import SsdProposer
-from ssd_runtime.speculation.proposer import Proposal, Query
+from ssd_runtime.speculation.draft_model.sd import SdDrafter
+from ssd_runtime.speculation.draft_model.ssd import SsdDrafter
+from ssd_runtime.speculation.draft_model.wire import Query
+from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.buckets import batch_ranges, bucket, buckets, draft_chunk
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model, open_device
@@ -23,25 +25,36 @@ from ssd_runtime.steps.memory import draft_rows, scratch_slots
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.timeline import TimelineRecorder
 
-PROPOSERS = {"sd": SdProposer, "ssd": SsdProposer}
+_DRAFTERS: dict[str, type[SdDrafter | SsdDrafter]] = {"sd": SdDrafter, "ssd": SsdDrafter}
 
 
-def _source(spec: EngineSpec) -> ModelSource:
+class Drafter(Protocol):
+    """The captured steps that draft tokens under one strategy."""
+
+    def draft(self, queries: Sequence[Query]) -> Sequence[Proposal]: ...
+
+    def look_ahead(self, queries: Sequence[Query], proposals: Sequence[Proposal]) -> None:
+        """Prepares the next round while the target verifies these proposals."""
+
+
+def draft_source(spec: EngineSpec) -> ModelSource:
     if spec.draft is None:
         raise InputError("This spec has no draft model. Give one.", "draft")
     return spec.draft
 
 
 def open_draft_device(spec: EngineSpec, device: Device, options: Options) -> Backend:
-    """For a draft with a device of its own. It cannot change the output, so any order of sums will do."""
+    """Opens a draft's own device. A draft cannot change the output, so its sums may take any order."""
     numerics = spec.numerics
     if (device.name == "cpu") != (spec.placement.target == "cpu"):
-        numerics = default_numerics(device.name, read_config(_source(spec)).dtype)
+        numerics = default_numerics(device.name, read_config(draft_source(spec)).dtype)
     return open_device(replace(numerics, deterministic=False), device, options)
 
 
 def load_draft(spec: EngineSpec, backend: Backend) -> LoadedModel:
-    return load_model(_source(spec), backend, spec.capacity, vocabulary=read_config(spec.target).vocabulary)
+    return load_model(
+        draft_source(spec), backend, spec.capacity, vocabulary=read_config(spec.target).vocabulary
+    )
 
 
 class PrefillStep:
@@ -55,10 +68,9 @@ class PrefillStep:
 
 
 class LocalDraft:
-    """Its KV lies under the same page numbers as the target's, followed by the branches' scratch slots."""
+    """The draft model in this process. Its KV has the target's pages, then the branches' scratch slots."""
 
     ready = True
-    restarts = 0
 
     def __init__(self, loaded: LoadedModel, spec: EngineSpec, timeline: TimelineRecorder) -> None:
         self._loaded, self._capacity, self._timeline = loaded, spec.capacity, timeline
@@ -70,8 +82,8 @@ class LocalDraft:
         tiling = Tiling(loaded.backend, loaded.weights.shapes, tiles.draft)
         cache, rows = self._cache_with(scratch_slots(policy, capacity)), draft_rows(policy, capacity)
         model = Model(loaded, cache, tiling, max(rows, chunk), rows)
-        self.proposers = {
-            strategy: PROPOSERS[strategy.mode](model, strategy, capacity, largest, self._timeline)
+        self._drafters: dict[Strategy, Drafter] = {
+            strategy: _DRAFTERS[strategy.mode](model, strategy, capacity, largest, self._timeline)
             for strategy, (_, largest) in batch_ranges(policy, capacity).items()
             if strategy.lookahead
         }
@@ -85,16 +97,14 @@ class LocalDraft:
             step.inputs.fill([segment])
             step.replay()
 
-    def propose(self, queries: Sequence[Query], strategy: Strategy) -> Sequence[Proposal]:
-        return self.proposers[strategy].propose(queries)
+    def draft(self, queries: Sequence[Query], strategy: Strategy) -> Sequence[Proposal]:
+        return self._drafters[strategy].draft(queries)
 
-    def poll(self) -> None:
-        """It lives and dies with the engine."""
-
-    def close(self) -> None:
-        """Its back end is the target's."""
+    def look_ahead(self, queries: Sequence[Query], proposals: Sequence[Proposal], strategy: Strategy) -> None:
+        self._drafters[strategy].look_ahead(queries, proposals)
 
     def _cache_with(self, scratch: int) -> KVCache:
+        """Returns a cache with this many scratch slots. If it must grow, the pages keep their KV."""
         paged, old = self._capacity.kv_pages * self._capacity.page_size, self._cache
         if old is not None and old.slots >= paged + scratch:
             return old

@@ -1,4 +1,4 @@
-"""The SD proposer: draft K tokens now, while the target waits."""
+"""SD: draft K tokens now, while the target waits."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,20 +9,21 @@ from ssd_runtime.models.forward import Model
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import Capacity
 from ssd_runtime.speculation.draft_model.sampler import DraftSampler
-from ssd_runtime.speculation.proposer import Proposal, Query
+from ssd_runtime.speculation.draft_model.wire import QUERY_TOKENS, Query
+from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.buckets import bucket, buckets
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.timeline import TimelineRecorder
 
 
 class ChainStep:
-    """K passes. The first is two tokens wide: after a round with no rejection, two are unread."""
+    """Drafts K tokens in K passes. The first pass runs the query's tokens, and each later one the newest."""
 
     def __init__(
-        self, model: Model, chooser: DraftSampler, capacity: Capacity, length: int, requests: int
+        self, model: Model, sampler: DraftSampler, capacity: Capacity, length: int, requests: int
     ) -> None:
-        self._model, self._chooser = model, chooser
-        self.inputs = StepInputs(model.backend, capacity, requests, 2)
+        self._model, self._sampler = model, sampler
+        self.inputs = StepInputs(model.backend, capacity, requests, QUERY_TOKENS)
         self.drafted = model.backend.zeros((length, requests), torch.int32)
         self.replay = model.backend.capture(self._run)
 
@@ -30,28 +31,28 @@ class ChainStep:
         model, inputs = self._model, self.inputs
         states = inputs.last(model.forward(inputs.tokens, inputs.layout))
         for depth, tokens in enumerate(self.drafted):
-            rows = replace(inputs.last_layout, offset=depth)
+            layout = replace(inputs.last_layout, offset=depth)
             if depth:
-                states = model.forward(self.drafted[depth - 1], rows)
-            self._chooser.choose(states, rows, inputs.settings, tokens)
+                states = model.forward(self.drafted[depth - 1], layout)
+            self._sampler.sample(states, layout, inputs.settings, tokens)
 
 
-class SdProposer:
+class SdDrafter:
     def __init__(
         self, model: Model, strategy: Strategy, capacity: Capacity, batch: int, timeline: TimelineRecorder
     ):
         self._max_batch, self._timeline = capacity.max_batch, timeline
         sizes = buckets(batch, capacity.max_batch)
-        self._chooser = DraftSampler(model, strategy, sizes[-1])
+        self._sampler = DraftSampler(model, strategy, sizes[-1])
         self._chains = {
-            size: ChainStep(model, self._chooser, capacity, strategy.draft_length, size)
+            size: ChainStep(model, self._sampler, capacity, strategy.draft_length, size)
             for size in reversed(sizes)
         }
 
-    def propose(self, queries: Sequence[Query]) -> list[Proposal]:
-        """A query that names an outcome comes here only after it has missed the speculation cache."""
-        misses = sum(query.accepted is not None for query in queries)
-        with self._timeline.span("draft", "miss" if misses else "draft", requests=len(queries)):
+    def draft(self, queries: Sequence[Query]) -> list[Proposal]:
+        """Drafts a chain for each query. A query that has an outcome is one that missed SSD's cache."""
+        missed = any(query.accepted is not None for query in queries)
+        with self._timeline.span("draft", "miss" if missed else "draft", requests=len(queries)):
             step = self._chains[bucket(len(queries), self._max_batch)]
             step.inputs.fill([query.segment for query in queries])
             step.replay()
@@ -60,10 +61,10 @@ class SdProposer:
             Proposal(
                 drafts[row],
                 hit=None if query.accepted is None else False,
-                q=self._chooser.q(row) if query.wants_q else None,
+                q=self._sampler.q(row) if query.wants_q else None,
             )
             for row, query in enumerate(queries)
         ]
 
     def look_ahead(self, queries: Sequence[Query], proposals: Sequence[Proposal]) -> None:
-        """Work to do while the target verifies: none."""
+        """Does nothing: under SD the draft is idle while the target verifies."""

@@ -42,8 +42,8 @@ class DraftTracer:
     def trace(
         self, prompt_ids: Sequence[int], output_ids: Sequence[int], params: SamplingParams
     ) -> DraftTrace:
-        """`params` must be the ones that produced the output, seed included."""
-        request = self._intake.request(prompt_ids, replace(params, stop=None), lambda _: None)
+        """Ranks each output token. `params` must be the ones that produced the output, seed included."""
+        request = self._input_processor.request(prompt_ids, replace(params, stop=None), lambda _: None)
         tokens = [*prompt_ids, *output_ids][: self._context]
         return self._thread.submit(self._trace, tokens, len(prompt_ids), request.settings).result()
 
@@ -62,10 +62,10 @@ class DraftTracer:
         backend = open_draft_device(spec, device, options)
         loaded = load_draft(spec, backend)
         backend.claim_thread()
-        capacity = replace(spec.capacity, kv_pages=-(-spec.capacity.max_context // spec.capacity.page_size))
-        self._intake = InputProcessor(read_config(spec.target), capacity, None)
+        capacity = replace(spec.capacity, kv_pages=spec.capacity.pages_for(spec.capacity.max_context))
+        self._input_processor = InputProcessor(read_config(spec.target), capacity, None)
         self._context = min(capacity.max_context, loaded.weights.config.context)
-        self._table = range(capacity.kv_pages)
+        self._block_table = range(capacity.kv_pages)
         cache = KVCache(backend, loaded.weights.shapes, capacity.kv_pages * capacity.page_size)
         self._model = Model(
             loaded, cache, Tiling(backend, loaded.weights.shapes, spec.tiles.draft), _CHUNK, _CHUNK
@@ -84,7 +84,9 @@ class DraftTracer:
     def _trace(self, tokens: list[int], prompt: int, settings: bytes) -> DraftTrace:
         def segments(first: int, end: int) -> list[Segment]:
             starts = range(first, end, _CHUNK)
-            return [Segment(tokens[at : min(at + _CHUNK, end)], at, self._table, settings) for at in starts]
+            return [
+                Segment(tokens[at : min(at + _CHUNK, end)], at, self._block_table, settings) for at in starts
+            ]
 
         ranks, top_logprobs = [], []
         for segment in segments(0, min(prompt, len(tokens)) - 1):

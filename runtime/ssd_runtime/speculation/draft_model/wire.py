@@ -1,19 +1,38 @@
-"""The messages between the engine and its draft worker."""
+"""The queries that the draft answers, and the messages that carry them to and from its worker."""
 
 from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 
 import torch
 
-from ssd_runtime.speculation.proposer import Proposal, Query
+from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.segment import Segment
 
+QUERY_TOKENS = 2
+"""The most tokens that a query carries: the last one drafted, if it was accepted, and the bonus."""
 
-class Kind(IntEnum):
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """Asks for one request's next proposal."""
+
+    request: int
+    segment: Segment
+    """The tokens that the draft has no KV for. The last is the previous round's bonus."""
+    accepted: int | None = None
+    """The tokens that the previous round accepted, if SSD drafted branches for that round."""
+    wants_q: bool = False
+    ngram: Sequence[int] = ()
+    """The `ngram` fallback's tokens, found in the engine's process, which holds the text."""
+
+
+class DraftMessage(IntEnum):
     LOAD = 0  # JSON [spec, device, options] -> READY
     CONFIGURE = 1  # JSON [policy, tiles] -> READY
     PREFILL = 2  # a segment -> PROGRESS, which the engine does not wait for
-    PROPOSE = 3  # the index of a policy entry, then two parts per query -> PROPOSALS
+    DRAFT = 3  # the index of a policy entry, then two parts per query -> PROPOSALS
     RECORD = 4  # JSON: whether to record spans from now on -> RECORD, with those recorded so far
     READY = 5
     PROGRESS = 6

@@ -8,7 +8,7 @@ from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_runtime.speculation.draft_model.runner import LocalDraft, load_draft, open_draft_device
-from ssd_runtime.speculation.draft_model.wire import Kind, decode_query, encode_proposal
+from ssd_runtime.speculation.draft_model.wire import DraftMessage, decode_query, encode_proposal
 from ssd_runtime.steps.loading import memory_errors
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.timeline import TimelineRecorder
@@ -27,26 +27,26 @@ def serve(link: Link) -> None:
     loaded, timeline, policy = load_draft(spec, backend), TimelineRecorder(), spec.policy
     backend.claim_thread()
     draft = LocalDraft(loaded, spec, timeline)
-    link.send(Kind.READY)
+    link.send(DraftMessage.READY)
 
     while True:
         message = link.receive()
-        if message.kind == Kind.PROPOSE:
+        if message.kind == DraftMessage.DRAFT:
             entry, *parts = message.parts
             queries = list(map(decode_query, parts[::2], parts[1::2]))
-            proposer = draft.proposers[policy.entries[int(entry)].strategy]
-            proposals = proposer.propose(queries)
-            link.send(Kind.PROPOSALS, *chain.from_iterable(map(encode_proposal, proposals)))
-            proposer.look_ahead(queries, proposals)  # the target is verifying now
-        elif message.kind == Kind.PREFILL:
+            strategy = policy.entries[int(entry)].strategy
+            proposals = draft.draft(queries, strategy)
+            link.send(DraftMessage.PROPOSALS, *chain.from_iterable(map(encode_proposal, proposals)))
+            draft.look_ahead(queries, proposals, strategy)  # the target is verifying now
+        elif message.kind == DraftMessage.PREFILL:
             draft.prefill(Segment.from_bytes(message.parts[0]))
-            link.send(Kind.PROGRESS)
-        elif message.kind == Kind.CONFIGURE:
+            link.send(DraftMessage.PROGRESS)
+        elif message.kind == DraftMessage.CONFIGURE:
             policy = from_json(Policy, message.json()[0])
             draft.configure(policy, from_json(Tiles, message.json()[1]))
-            link.send(Kind.READY)
-        elif message.kind == Kind.RECORD:
-            link.send_json(Kind.RECORD, to_json(timeline.spans or []))
+            link.send(DraftMessage.READY)
+        elif message.kind == DraftMessage.RECORD:
+            link.send_json(DraftMessage.RECORD, to_json(timeline.spans or []))
             timeline.spans = [] if message.json() else None
 
 
