@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from ssd_runtime.policy import Mode
 from ssd_tune.settings import Positional
+from ssd_tune.settings.model import expand_home
 
 if TYPE_CHECKING:
     from ssd_runtime.engine import Engine
@@ -27,11 +28,10 @@ class ConfigSettings:
     """The folder for compiled kernels. By default, the user's cache folder."""
 
     def selection(self) -> dict[str, Any]:
-        """The keywords that `open_config` and `Engine.from_config` share."""
-        moved = {"target": self.target, "draft": self.draft}
-        folders = {role: str(Path(at).expanduser()) for role, at in moved.items() if at and at[:2] == "~/"}
+        """Returns the keywords that `open_config` and `Engine.from_config` share."""
+        target, draft = (expand_home(name) if name else name for name in (self.target, self.draft))
         allow = tuple(name.strip() for item in self.allow for name in item.split(","))
-        return {"allow": allow, "model": self.model} | moved | folders
+        return {"allow": allow, "model": self.model, "target": target, "draft": draft}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class EngineSettings(ConfigSettings):
     """The longest prompt plus output, in tokens, if not the tuned one."""
 
     def open_engine(self, **options: Any) -> "Engine":
-        """`options` are further fields of `Options`."""
+        """Starts an engine from the frozen file. `options` are further fields of `Options`."""
         from ssd_runtime.engine import Engine
 
         cache_dir = str(self.cache_dir) if self.cache_dir else None

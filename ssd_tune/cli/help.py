@@ -1,4 +1,4 @@
-"""The text of `--help`, built from the settings' own types, defaults and docstrings."""
+"""Builds `--help` from the settings' types, defaults and docstrings. It avoids pydantic, a slow import."""
 
 import ast
 import dataclasses
@@ -61,9 +61,10 @@ def _rows(schema: Any, prefix: str = "", from_preset: bool = False) -> list[str]
 def _row(left: str, right: str) -> str:
     width = min(max(shutil.get_terminal_size((110, 24)).columns, 60), 120)
     lines = textwrap.wrap(right, width - _INDENT, break_on_hyphens=False)
+    newline = "\n" + " " * _INDENT
     if len(left) + 4 > _INDENT:
-        return ("\n" + " " * _INDENT).join([f"  {left}", *lines])
-    return (f"  {left:<{_INDENT - 2}}" + ("\n" + " " * _INDENT).join(lines)).rstrip()
+        return newline.join([f"  {left}", *lines])
+    return (f"  {left}".ljust(_INDENT) + newline.join(lines)).rstrip()
 
 
 def _is_required(setting: Setting) -> bool:
@@ -100,7 +101,7 @@ def _default(setting: Setting) -> str:
 
 
 def _docstrings(schema: Any) -> dict[str, str]:
-    """The string that follows each field. Python keeps it only in the source."""
+    """Returns the string that follows each field. Python keeps it only in the source."""
     docs = {}
     owners: list[Any] = [owner for owner in reversed(schema.__mro__) if dataclasses.is_dataclass(owner)]
     for owner in owners:

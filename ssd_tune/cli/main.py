@@ -57,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("Interrupted.", INTERRUPTED)
     except BrokenPipeError:
-        _abandon_stdout()
+        _discard_stdout()
         return BROKEN_PIPE
     except OSError as error:
         return _fail_on_file(error)
@@ -104,7 +104,7 @@ def _dispatch(words: list[str]) -> int:
 def _fail_on_file(error: OSError) -> int:
     place = error.filename or "the output"
     if error.errno in _DISK_FULL:
-        _abandon_stdout()
+        _discard_stdout()
         return _fail(f"Cannot write {place}: {error.strerror}. Free some space, or write elsewhere.", FAILED)
     if error.errno in _BAD_PATH and error.filename:
         return _fail(f"Cannot use {place}: {error.strerror}. Check the path and its permissions.", BAD_INPUT)
@@ -117,8 +117,8 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def _abandon_stdout() -> None:
-    """If stdout takes no more, Python's last flush must not fail again and change the exit status."""
+def _discard_stdout() -> None:
+    """Redirects a stdout that takes no more, so that Python's last flush cannot change the exit status."""
     try:
         sys.stdout.flush()
     except OSError:

@@ -1,4 +1,4 @@
-"""Where a command's output goes: results to stdout, progress and warnings to stderr."""
+"""Sends a command's results to stdout, and its progress and warnings to stderr."""
 
 import dataclasses
 import json
@@ -28,14 +28,14 @@ class _Console(Console):
 
 
 def _console(stream: TextIO) -> Console:
-    """Strings are printed as they are: for a style, pass a `rich.text.Text`."""
+    """Returns a console that prints strings as they are. For a style, pass it a `rich.text.Text`."""
     tty = stream.isatty()
     width = None if tty else _PIPED_WIDTH
     return _Console(file=stream, force_terminal=tty, width=width, markup=False, emoji=False, highlight=False)
 
 
 class Terminal:
-    """A command calls both `show` and `document`; `json=` decides which of the two reaches stdout."""
+    """A command's output. It calls both `show` and `document`, and `json=` decides which reaches stdout."""
 
     def __init__(
         self,
@@ -54,19 +54,19 @@ class Terminal:
         self.err = _console(stderr)
 
     def show(self, *parts: RenderableType) -> None:
-        """Results for people: lines of text, tables."""
+        """Prints results for people: lines of text and tables."""
         if not self.json:
             for part in parts:
                 self.out.print(part, soft_wrap=isinstance(part, str | Text))
 
     def stream(self, text: str) -> None:
-        """Text for people, at once and unchanged."""
+        """Prints text for people, at once and unchanged."""
         if not self.json:
             self.out.file.write(text)
             self.out.file.flush()
 
     def document(self, content: object) -> None:
-        """The one JSON document. It may hold dataclasses and paths; NaN and infinity become null."""
+        """Prints the one JSON document. It may hold dataclasses and paths; NaN and infinity become null."""
         if self.json:
             self.out.file.write(json.dumps(_plain(content), indent=2, default=str) + "\n")
             self.out.file.flush()
@@ -76,7 +76,7 @@ class Terminal:
 
     @contextmanager
     def progress(self, text: str) -> Iterator[Update]:
-        """A live line on a terminal. When piped, a plain line every few seconds."""
+        """Shows progress as a live line on a terminal, or as a plain line every few seconds when piped."""
         if not self.err.is_terminal:
             yield self._plain_progress(text)
             return

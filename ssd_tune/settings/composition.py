@@ -35,7 +35,10 @@ class Composed:
 def compose_presets(
     choices: Mapping[str, str], overrides: Mapping[str, Any], config_dir: Path | None
 ) -> Composed:
-    """`choices` names a preset for each group. `overrides` are only shown to the files' interpolations."""
+    """Returns the values of the preset that `choices` names for each group.
+
+    `overrides` serve only the files' interpolations; the caller applies them.
+    """
     origins: dict[str, str] = {}
     with _own_hydra():
         defaults = [
@@ -47,7 +50,7 @@ def compose_presets(
             config = compose(f"{_NAMESPACE}/root")
             OmegaConf.set_struct(config, False)
             for key, value in overrides.items():
-                if isinstance(value, str | int | float) and "${" not in str(value) and value != "???":
+                if _is_literal(value):
                     with suppress(OmegaConfBaseException, ValueError):  # conversion names a wrong key
                         OmegaConf.update(config, key, str(value) if isinstance(value, str) else value)
             values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
@@ -61,7 +64,7 @@ def compose_presets(
 def _store(
     group: str, name: str, config_dir: Path | None, children: tuple[Path, ...], origins: dict[str, str]
 ) -> str:
-    """Puts a preset, and those that it extends, in the store. Returns its name there."""
+    """Puts a preset, and those that it extends, in Hydra's config store, and returns its name there."""
     path = find_preset(group, name, config_dir, children)
     file = read_yaml(path)
     node = {key: value for key, value in file.content.items() if not (children and key == "name")}
@@ -85,13 +88,18 @@ def _store(
     return stored_name
 
 
+def _is_literal(value: object) -> bool:
+    """Tells whether OmegaConf takes the value as it is, and not as an interpolation or a missing value."""
+    return isinstance(value, str | int | float) and "${" not in str(value) and value != "???"
+
+
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 @contextmanager
 def _own_hydra() -> Iterator[None]:
-    """Hydra's state is global. A caller that uses Hydra itself gets its own back."""
+    """Initialises Hydra, and afterwards restores the global state of a caller that uses Hydra itself."""
     with _HYDRA_LOCK:
         theirs = GlobalHydra.instance().hydra
         GlobalHydra.instance().clear()

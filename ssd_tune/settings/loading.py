@@ -1,4 +1,4 @@
-"""From overrides to a typed settings object: presets first, then the overrides on top."""
+"""Builds a typed settings object from presets, with the overrides on top."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -25,8 +25,9 @@ _OVERRIDE = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 
 
 def load_settings(schema: type[T], overrides: Overrides = (), config_dir: Path | str | None = None) -> T:
-    """`overrides` are words as on the command line, or a mapping from dotted keys to Python values.
+    """Returns the dataclass `schema`, filled from its presets and `overrides`.
 
+    `overrides` are words as on the command line, or a mapping from dotted keys to Python values.
     `config_dir` holds the user's own presets; by default, the working directory.
     """
     from ssd_tune.settings.conversion import convert  # here, so that --help needs no pydantic
@@ -65,7 +66,7 @@ def load_group(
     overrides: Mapping[str, Any] | None = None,
     config_dir: Path | str | None = None,
 ) -> T:
-    """One preset by itself: `load_group(ModelSettings, "model", "smollm2", {"weights": "random"})`."""
+    """Loads one preset: `load_group(ModelSettings, "model", "smollm2", {"weights": "random"})`."""
     holder = make_dataclass("Holder", [(group, Annotated[schema, Group(name)])])
     dotted = {f"{group}.{key}": value for key, value in (overrides or {}).items()}
     return cast(T, getattr(load_settings(holder, dotted, config_dir), group))
@@ -86,7 +87,8 @@ def parse_words(schema: Any, words: Iterable[str]) -> dict[str, Any]:
     for word in keyless:
         if word.startswith("-"):
             key, _, value = word.lstrip("-").partition("=")
-            example = f"{key.replace('-', '_')}={value or ('true' if key == 'json' else 'VALUE')}"
+            placeholder = "true" if key == "json" else "VALUE"
+            example = f"{key.replace('-', '_')}={value or placeholder}"
             raise InputError(f"Settings take no dashes: write {example} in place of {word}.")
         if not free:
             raise InputError(
@@ -113,7 +115,9 @@ def _check_key(schema: Any, key: str) -> None:
     wanted = key.lower().replace("-", "_")
     close = [known for known in keys if known.endswith(f".{wanted}")] or get_close_matches(wanted, keys, n=1)
     hint = f"Did you mean {close[0]!r}? " if close else ""
-    section = key.rpartition(".")[0] if key.rpartition(".")[0] in keys else ""
+    section = key.rpartition(".")[0]
+    if section not in keys:
+        section = ""
     siblings = [known for known in keys if known.rpartition(".")[0] == section] or [section]
     raise InputError(f"Unknown setting {key!r}. {hint}Choose from: {', '.join(siblings)}.", key)
 
@@ -142,7 +146,7 @@ def _take_choices(schema: Any, given: dict[str, Any]) -> dict[str, str]:
 def _name_after_presets(
     schema: Any, values: dict[str, Any], choices: Mapping[str, str], given: Mapping[str, Any]
 ) -> None:
-    """A section with a `name` gets its preset's, unless the file gives one or its target is replaced."""
+    """Sets each section's `name` to its preset's, unless the file gives one or the target is overridden."""
     for group, choice in choices.items():
         section = section_of(settings_of(schema)[group].type)
         if section and "name" in settings_of(section) and f"{group}.target" not in given:

@@ -9,6 +9,11 @@ from ssd_runtime.errors import InputError
 from ssd_runtime.spec import ModelSource
 
 
+def expand_home(model: str) -> str:
+    """Expands the ~ of a model's folder, and leaves a Hugging Face id as it is."""
+    return str(Path(model).expanduser()) if model.startswith("~/") else model
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     target: str
@@ -39,13 +44,13 @@ class ModelSettings:
         return tuple(self._source(name) for name in self.draft)
 
     def for_planning(self) -> "ModelSettings":
-        """The same models, whose sources carry the preset's dimensions, so `read_config` needs no hub."""
+        """Returns the same models with the preset's dimensions, so that `read_config` needs no hub."""
         return replace(self, weights="random")
 
     def _source(self, name: str) -> ModelSource:
         config = self.dimensions.get(name) if self.weights == "random" else None
         return ModelSource(
-            name=str(Path(name).expanduser()) if name.startswith("~/") else name,
+            name=expand_home(name),
             revision=self.revisions.get(name),
             weights=self.weights,
             config_json=json.dumps(config, sort_keys=True) if config else None,

@@ -11,14 +11,16 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def packaged(folder: str) -> Path:
-    """`conf` or `search_spaces`: inside the package in a wheel, beside it in a checkout."""
+    """Locates `conf` or `search_spaces`: inside the package in a wheel, beside it in a checkout."""
     return _PACKAGE / folder if (_PACKAGE / folder).is_dir() else _PACKAGE.parent / folder
 
 
 def _preset_files(group: str, config_dir: Path | None = None) -> dict[str, list[Path]]:
-    """The files of each name. The user's come before the packaged one, and so win."""
+    """Returns a group's files by preset name. The user's come before the packaged one, and so win."""
     home = config_dir or Path()
-    folders = [home / "conf" / group, home / group, *([home / "search_spaces"] if group == "space" else [])]
+    folders = [home / "conf" / group, home / group]
+    if group == "space":
+        folders.append(home / "search_spaces")
     files: dict[str, list[Path]] = {}
     for folder in (*folders, _packaged_folder(group)):
         for path in sorted(folder.glob("*.y*ml")):
@@ -29,8 +31,8 @@ def _preset_files(group: str, config_dir: Path | None = None) -> dict[str, list[
 
 
 def preset_names(group: str) -> list[str]:
-    """The packaged presets. The user's folders may hold files that are meant for another program."""
-    return [path.stem for path in sorted(_packaged_folder(group).glob("[!_]*.yaml"), key=lambda p: p.stem)]
+    """Returns the packaged presets' names only, since the user's folders may hold other programs' files."""
+    return sorted(path.stem for path in _packaged_folder(group).glob("[!_]*.yaml"))
 
 
 def _packaged_folder(group: str) -> Path:
@@ -38,9 +40,14 @@ def _packaged_folder(group: str) -> Path:
 
 
 def find_preset(group: str, name: str, config_dir: Path | None, children: Sequence[Path] = ()) -> Path:
-    """`children` are the files that extend this one, so a user's file can extend the one that it hides."""
+    """Returns the file of a preset.
+
+    `children` are the files that extend it. They are skipped, so a user's file can extend the one it hides.
+    """
     files = _preset_files(group, config_dir)
-    places = [*(child.parent for child in children[-1:]), *([config_dir] if config_dir else [])]
+    places = [children[-1].parent] if children else []
+    if config_dir:
+        places.append(config_dir)
     if name.lower().endswith(SUFFIXES):
         path = Path(name).expanduser()
         candidates = [*(place / path for place in places), path, *files.get(name.rsplit(".", 1)[0], [])]
@@ -53,10 +60,10 @@ def find_preset(group: str, name: str, config_dir: Path | None, children: Sequen
             return path
     if any(path.is_file() for path in candidates):
         raise InputError(f"{children[-1]} extends {name!r}, which leads back to it. Correct its defaults.")
-    raise InputError(_unknown(group, name, config_dir, children), group)
+    raise InputError(_unknown_message(group, name, config_dir, children), group)
 
 
-def _unknown(group: str, name: str, config_dir: Path | None, children: Sequence[Path]) -> str:
+def _unknown_message(group: str, name: str, config_dir: Path | None, children: Sequence[Path]) -> str:
     where = f" in the defaults of {children[-1]}" if children else ""
     if name.lower().endswith(SUFFIXES):
         return f"The {group} file {name}{where} does not exist. Check the path."

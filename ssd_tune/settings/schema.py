@@ -1,4 +1,4 @@
-"""What a settings dataclass declares. A field's docstring is its line in `--help`."""
+"""Describes what a settings dataclass declares. A field's docstring is its line in `--help`."""
 
 import dataclasses
 from dataclasses import MISSING, dataclass
@@ -53,7 +53,7 @@ def settings_of(schema: Any) -> dict[str, Setting]:
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
-    """The members of a union, or the type itself."""
+    """Returns the members of a union, or the type itself."""
     return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
 
 
@@ -62,12 +62,12 @@ def is_optional(kind: Any) -> bool:
 
 
 def section_of(kind: Any) -> Any | None:
-    """The dataclass that holds the keys below a setting, if it has any."""
+    """Returns the dataclass that holds the keys below a setting, if it has any."""
     return next((each for each in alternatives(kind) if dataclasses.is_dataclass(each)), None)
 
 
 def dotted_keys(schema: Any, prefix: str = "") -> dict[str, Setting]:
-    """Every setting under the key that a user types, each section before its own keys."""
+    """Returns every setting under the key that a user types, each section before its own keys."""
     keys = {}
     for name, setting in settings_of(schema).items():
         keys[prefix + name] = setting

@@ -38,7 +38,7 @@ class Yaml:
 
 
 def read_yaml(path: Path) -> Yaml:
-    """A file that holds a mapping. One that has only comments holds an empty one."""
+    """Reads a file that holds a mapping. A file with only comments holds an empty mapping."""
     text = read_text(path, MAX_BYTES)
     if not text.strip():
         raise InputError(f"{path} is empty. Give it lines of the form `key: value`.")
@@ -76,7 +76,7 @@ def parse_yaml(text: str, source: str) -> Yaml:
 
 
 def _walk(node: yaml.Node, key: str, line: int, depth: int, source: str) -> Iterator[tuple[str, int]]:
-    """Every value's key and line. Aliases are followed, so the limits hold for what they expand to."""
+    """Yields every value's key and line. Aliases are followed, so the limits hold for what they expand to."""
     if depth > MAX_DEPTH:
         raise InputError(f"{source}, line {line}: nested deeper than the limit of {MAX_DEPTH} levels.")
     yield key, line

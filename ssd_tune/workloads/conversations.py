@@ -1,4 +1,4 @@
-"""From one row, in any of the common layouts, to the turns that the model is to answer."""
+"""Finds the turns that the model is to answer in a row of any common layout."""
 
 import json
 from typing import Any
@@ -27,19 +27,19 @@ def is_message(value: Any) -> bool:
     return {"role", "content"} <= names or {"from", "value"} <= names
 
 
-class Conversations:
-    """Reads the rows of one file, in order."""
+class ConversationReader:
+    """Reads the rows of one file, in order. It remembers the first row's key, to check the others."""
 
     def __init__(self, field: str | None) -> None:
         self._field = field
         self._first_key: str | None = None
 
-    def of(self, row: Any) -> Turns:
+    def read(self, row: Any) -> Turns:
         if not isinstance(row, dict):
             return _turns(row, "")
         key, value = self._named(row, self._field) if self._field else self._recognised(row)
         if isinstance(value, dict):  # as in OpenAI's batch files, whose `body` is the request
-            return self.of(value) if not self._field else Conversations(None).of(value)
+            return self.read(value) if not self._field else ConversationReader(None).read(value)
         turns = _turns(value, key)
         others = {
             plain_name(name): item for name, item in row.items() if isinstance(item, str) and item.strip()
@@ -95,7 +95,7 @@ def _turns(value: Any, key: str) -> Turns:
             return _dialogue(value)
         if plain_name(key) in CONVERSATION_KEYS or len(value) == 1:
             value = value[0]  # MT-Bench: the later questions follow answers that we do not have
-    what = f"{key!r}" if key else "the row"
+    what = repr(key) if key else "the row"
     if value in (None, []) or (isinstance(value, str) and not value.strip()):
         raise RowError(f"{what} is empty. Give it a prompt, or remove it")
     if not isinstance(value, str):
@@ -104,7 +104,7 @@ def _turns(value: Any, key: str) -> Turns:
 
 
 def _dialogue(messages: list[Any]) -> Turns:
-    """Up to the user's last message: what follows is the answer that the model is to write itself."""
+    """Returns the turns up to the user's last message. The model is to write what follows."""
     turns = [_turn(message, number) for number, message in enumerate(messages, 1)]
     while turns and turns[-1][0] != "user":
         turns.pop()

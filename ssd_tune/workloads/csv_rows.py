@@ -1,4 +1,4 @@
-"""The rows of a table as spreadsheets save it: any common separator, perhaps under a title."""
+"""Reads the rows of a table as spreadsheets save it: any common separator, perhaps under a title."""
 
 import csv
 import re
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import islice
 
-from ssd_tune.workloads.rows import PROMPT_KEYS, Row, RowError, lines_of, listed, plain_name
+from ssd_tune.workloads.rows import PROMPT_KEYS, FileRow, RowError, lines_of, listed, plain_name
 
 HEADER_WITHIN_LINES = 30
 _SEPARATORS = ",;\t|"
@@ -33,7 +33,7 @@ class Header:
 
 
 def starts_as_table(text: str) -> bool:
-    """Whether a file of no stated format has a header. "Problem, my car will not start" is none."""
+    """Tells whether a file of no stated format has a header. "Problem, my car will not start" is none."""
     header = _find_header(text, None)
     if header is None or not header.is_plain:
         return False
@@ -41,7 +41,7 @@ def starts_as_table(text: str) -> bool:
 
 
 def _find_header(text: str, field: str | None) -> Header | None:
-    """The first line that names the prompt's column. One name alone is a title if a wider header follows."""
+    """Returns the first line that names the prompt's column. A lone name above a wider header is a title."""
     wanted = _prompt_columns(field)
     headers = [
         header for header in _lines_as_headers(text) if wanted.intersection(map(plain_name, header.names))
@@ -51,7 +51,10 @@ def _find_header(text: str, field: str | None) -> Header | None:
 
 
 def _is_a_row_of_data(header: Header, text: str) -> bool:
-    """A cell may say "question" under a header that we do not know. A title is not as wide as its table."""
+    """Tells whether the supposed header is a row whose cell says "question", under an unknown header.
+
+    The lines above it are then as wide as it is, which a title is not.
+    """
     above = {each.line: each for each in _lines_as_headers(text) if len(each.names) == len(header.names) > 1}
     first = header.line
     while first - 1 in above:
@@ -75,7 +78,7 @@ def _lines_as_headers(text: str) -> Iterator[Header]:
                 yield max(splits, key=lambda header: len(header.cells))
 
 
-def csv_rows(text: str, field: str | None, warn: Callable[[str], None]) -> Iterator[Row]:
+def csv_rows(text: str, field: str | None, warn: Callable[[str], None]) -> Iterator[FileRow]:
     if not text.strip():
         return
     header = _find_header(text, field)
@@ -97,16 +100,17 @@ def csv_rows(text: str, field: str | None, warn: Callable[[str], None]) -> Itera
         if [cell.lstrip("\ufeff").strip() for cell in cells[: len(names)]] == names:
             continue  # files that were joined repeat their header
         if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
+            noun = "cell" if len(cells) == 1 else "cells"
             raise RowError(
-                f"the row has {len(cells)} cell{'s' * (len(cells) != 1)}, but the header has {len(names)}. "
+                f"the row has {len(cells)} {noun}, but the header has {len(names)}. "
                 f"Complete or remove it, and put double quotes around text that holds {header.separator!r}",
                 line,
             )
-        yield Row(line, dict(zip(names, cells, strict=False)))
+        yield FileRow(line, dict(zip(names, cells, strict=False)))
 
 
 def _records(lines: Iterator[str], header: Header, padded: bool) -> Iterator[tuple[int, list[str]]]:
-    """The records below the header that are not blank, and the line on which each starts."""
+    """Yields the records below the header that are not blank, and the line on which each starts."""
     csv.field_size_limit(max(csv.field_size_limit(), 2**30))  # the prompt's own limit has a better message
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=padded, strict=True)
     line = header.line + 1

@@ -1,4 +1,4 @@
-"""The rows of JSON and JSONL, each with its line. Either may be saved under the other's name."""
+"""Reads the rows of JSON and JSONL, each with its line. Either may be saved under the other's name."""
 
 import json
 import re
@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from ssd_runtime.files.strict_json import RepeatedKeyError, TooDeepError
 from ssd_tune.workloads.conversations import is_message
-from ssd_tune.workloads.rows import JSON_DECODER, PROMPT_KEYS, Row, RowError, listed, plain_name
+from ssd_tune.workloads.rows import JSON_DECODER, PROMPT_KEYS, FileRow, RowError, listed, plain_name
 
 _LIST_KEYS = ("prompts", "questions", "data", "rows", "records", "items", "examples", "instances")
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their BOMs
 
 
-def json_rows(text: str, field: str | None) -> Iterator[Row]:
-    """The file is a run of rows, an array of them, or one object that holds such an array."""
+def json_rows(text: str, field: str | None) -> Iterator[FileRow]:
+    """Yields the rows of a file that is a run of rows, an array of them, or one object with such an array."""
     cursor = _Cursor(text)
     cursor.peek()
     beginning = cursor.place
@@ -30,7 +30,7 @@ def json_rows(text: str, field: str | None) -> Iterator[Row]:
         yield row
 
 
-def _key_of_rows(row: Row, field: str | None) -> str | None:
+def _key_of_rows(row: FileRow, field: str | None) -> str | None:
     if not isinstance(row.value, dict):
         return None
     lists = [
@@ -46,7 +46,7 @@ def _key_of_rows(row: Row, field: str | None) -> str | None:
 
 
 class _Cursor:
-    """Steps through the outer levels itself, for the line numbers, and leaves each row to `json`."""
+    """Steps through a file's outer arrays and objects to count lines, and leaves each row to the decoder."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -56,7 +56,7 @@ class _Cursor:
         self.place = position, self.place[1] + self._text.count("\n", self.place[0], position)
 
     def peek(self) -> str:
-        """The next character that is not space, or nothing at the end."""
+        """Returns the next character that is not space, or nothing at the end."""
         if space := _SPACE.match(self._text, self.place[0]):
             self._move_to(space.end())
         return self._text[self.place[0] : self.place[0] + 1]
@@ -66,7 +66,7 @@ class _Cursor:
             self._move_to(self.place[0] + 1)
         return found
 
-    def row(self) -> Row:
+    def row(self) -> FileRow:
         self.peek()
         position, line = self.place
         try:
@@ -80,16 +80,16 @@ class _Cursor:
         except RepeatedKeyError as error:
             raise RowError(f"the key {error.key!r} is given twice. Keep one", line) from None
         self._move_to(end)
-        return Row(line, value)
+        return FileRow(line, value)
 
     def starts_conversation(self) -> bool:
-        """Whether the array here is one row, a list of messages, and not a list of rows."""
+        """Tells whether the array here is one row, a list of messages, and not a list of rows."""
         start = self.place
         first = next(self.items(), None)
         self.place = start
         return first is not None and is_message(first.value)
 
-    def items(self) -> Iterator[Row]:
+    def items(self) -> Iterator[FileRow]:
         self._skip("[")
         while not self._skip("]"):
             yield self.row()

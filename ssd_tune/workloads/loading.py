@@ -16,7 +16,10 @@ _BUILT_IN = Path(__file__).parent / "built_in"
 
 
 def load_workload(workload: WorkloadSettings | str = "mixed", **overrides: object) -> Workload:
-    """From settings, or from a preset: `load_workload("code", max_tokens=64)`, `load_workload(path=FILE)`."""
+    """Reads, samples and splits the prompts that settings or a preset's name give.
+
+    For example, `load_workload("code", max_tokens=64)` or `load_workload(path=FILE)`.
+    """
     if isinstance(workload, str):
         settings = load_group(WorkloadSettings, "workload", workload, overrides)
     else:
@@ -40,7 +43,7 @@ def load_workload(workload: WorkloadSettings | str = "mixed", **overrides: objec
 
 
 def _sample(files: list[list[Prompt]], settings: WorkloadSettings) -> list[Prompt]:
-    """Shuffles by a hash of the content, so that a file's format and row order do not matter.
+    """Samples the prompts by a hash of their content, so that a file's format and row order do not matter.
 
     A repeated prompt counts once: it would leak from one part to the other, and hit the prefix cache.
     """
@@ -49,10 +52,10 @@ def _sample(files: list[list[Prompt]], settings: WorkloadSettings) -> list[Promp
         return hashlib.sha256(f"{settings.seed} {prompt.digest}".encode()).digest()
 
     shuffled = [heapq.nsmallest(settings.max_prompts, set(file), key=rank) for file in files]
-    return list(dict.fromkeys(_in_turn(shuffled)))[: settings.max_prompts]
+    return list(dict.fromkeys(_interleave(shuffled)))[: settings.max_prompts]
 
 
-def _in_turn(files: list[list[Prompt]]) -> Iterable[Prompt]:
+def _interleave(files: list[list[Prompt]]) -> Iterable[Prompt]:
     return (prompt for row in zip_longest(*files) for prompt in row if prompt)
 
 

@@ -1,4 +1,4 @@
-"""From a workload file to its prompts. A row that cannot be used is an error, never a silent gap."""
+"""Reads the prompts of a workload file. A row that cannot be used is an error, never a silent gap."""
 
 import re
 import warnings
@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.files.text import MIB, read_text
-from ssd_tune.workloads.conversations import Conversations, Turns
+from ssd_tune.workloads.conversations import ConversationReader, Turns
 from ssd_tune.workloads.csv_rows import csv_rows, starts_as_table
 from ssd_tune.workloads.json_rows import json_rows
-from ssd_tune.workloads.rows import Row, RowError, text_rows
+from ssd_tune.workloads.rows import FileRow, RowError, text_rows
 from ssd_tune.workloads.settings import Format, WorkloadSettings
 
 MAX_BYTES = 1024 * MIB
@@ -23,7 +23,7 @@ _STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
 
 
 def read_conversations(path: Path, settings: WorkloadSettings) -> list[Turns]:
-    reader = Conversations(settings.field)
+    reader = ConversationReader(settings.field)
     conversations: list[Turns] = []
     skipped: list[str] = []
     try:
@@ -31,7 +31,7 @@ def read_conversations(path: Path, settings: WorkloadSettings) -> list[Turns]:
             if count > MAX_ROWS:
                 raise RowError(f"more than the limit of {MAX_ROWS:,} rows. Give a sample of them", row.line)
             try:
-                conversations.append(_checked(reader.of(row.value)))
+                conversations.append(_checked(reader.read(row.value)))
             except RowError as error:
                 if not settings.skip_bad_rows:
                     hint = ". workload.skip_bad_rows=true leaves such rows out" if conversations else ""
@@ -52,7 +52,7 @@ def _warn(path: Path, text: str) -> None:
     warnings.warn(f"{path}: {text}.", stacklevel=2)
 
 
-def _rows(path: Path, settings: WorkloadSettings) -> Iterator[Row]:
+def _rows(path: Path, settings: WorkloadSettings) -> Iterator[FileRow]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name its files: workload.path=[A,B].", "workload.path")
@@ -73,7 +73,7 @@ def _rows(path: Path, settings: WorkloadSettings) -> Iterator[Row]:
 
 
 def _format_by_content(path: Path, suffix: str, text: str, field: str | None) -> Format:
-    """Tables and JSON get saved as .txt, and must not be taken for prompts line by line."""
+    """Tells the format from the text, since tables and JSON saved as .txt must not be read line by line."""
     if _STARTS_AS_JSON.match(text):
         return "json"
     if field or starts_as_table(text):

@@ -1,4 +1,4 @@
-"""What the readers of every format share."""
+"""Holds what the readers of every format share."""
 
 import re
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ LOOSE_KEYS = ("text", "input", "inputs", "content", "message")  # these give way
 PROMPT_KEYS = ("prompt", "question", "instruction", "query", "problem", *CONVERSATION_KEYS, *LOOSE_KEYS)
 
 
-class Row(NamedTuple):
+class FileRow(NamedTuple):
     line: int  # where it starts
     value: Any
 
 
 class RowError(Exception):
-    """The cause and the remedy. The reader of the file adds its name."""
+    """A row cannot be used. The message has the cause and the remedy; the file's reader adds its name."""
 
     def __init__(self, message: str, line: int = 0) -> None:
         super().__init__(message)
@@ -29,22 +29,24 @@ class RowError(Exception):
 
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """A column's name, whatever its letter case and spacing."""
+    """Returns a column's name in a form that ignores letter case and spacing."""
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
 def listed(names: Any) -> str:
     shown = [repr(name if len(name) <= 30 else name[:27] + "...") for name in names]
-    return ", ".join(shown[:12] + ["..."] * (len(shown) > 12)) or "none"
+    if len(shown) > 12:
+        shown[12:] = ["..."]
+    return ", ".join(shown) or "none"
 
 
 def lines_of(text: str) -> Iterator[str]:
-    """With their newlines. `splitlines` would also split at form feeds and U+2028, and copy the text."""
+    """Yields lines with their newlines. `splitlines` copies the text, and splits at form feeds and U+2028."""
     return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
 
 
-def text_rows(text: str) -> Iterator[Row]:
-    """One prompt on each line."""
+def text_rows(text: str) -> Iterator[FileRow]:
+    """Yields each line that is not blank as a prompt."""
     for number, line in enumerate(lines_of(text), 1):
         if prompt := line.lstrip("\ufeff").strip():
-            yield Row(number, prompt)
+            yield FileRow(number, prompt)

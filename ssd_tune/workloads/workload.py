@@ -33,7 +33,7 @@ class Prompt:
         return hashlib.sha256(json.dumps([self.turns, self.chat]).encode()).hexdigest()
 
     def token_ids(self, tokenizer: "Tokenizer | None", vocab_size: int = 100) -> list[int]:
-        """Random weights have no tokenizer: they get repeatable ids, about as many as the text would."""
+        """Encodes the prompt. Random weights have no tokenizer, and get about as many repeatable ids."""
         if tokenizer is None:
             count = max(1, len(self.text) // _CHARACTERS_PER_TOKEN)
             return random.Random(self.digest).choices(range(vocab_size), k=count)
@@ -44,17 +44,20 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Workload:
-    """Both parts hold at least one prompt. They take the files in turn, so any first few are a fair mix."""
+    """The sampled prompts, split into a part to search with and a held-out part, and how to decode them.
+
+    Each part has at least one prompt, and takes the files in turn, so its first few are a fair mix.
+    """
 
     name: str
     search: tuple[Prompt, ...]
     held_out: tuple[Prompt, ...]
     longest: Prompt
-    """Of all rows, by characters, whether or not it was sampled. Size the capacity for it."""
+    """The prompt with the most characters, whether or not it was sampled. Size the capacity for it."""
     rows: int
     """Prompts read, before sampling."""
     digest: str
-    """Of the two parts' prompts alone. Store it in place of their text."""
+    """The SHA-256 of the two parts' prompts alone. Store it in place of their text."""
     max_tokens: int
     temperature: float
     concurrency: tuple[int, ...]  # rising

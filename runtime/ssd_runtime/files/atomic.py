@@ -9,7 +9,7 @@ from ssd_runtime.errors import InputError
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
-    """Makes missing folders, and writes text as UTF-8. On failure an existing file stays as it was."""
+    """Replaces a file in one step, making missing folders. Text is UTF-8. On failure the old file stays."""
     destination = Path(os.path.realpath(Path(path).expanduser()))
     scratch = destination.parent / f".{secrets.token_hex(8)}.tmp"
     try:

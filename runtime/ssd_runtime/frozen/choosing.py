@@ -18,14 +18,14 @@ logger = logging.getLogger(__name__)
 
 
 def wanted_hardware(config: FrozenConfig, drafted: bool) -> tuple[Placement, HardwareKey]:
-    """Plain decoding asks nothing of the draft's devices."""
+    """Returns the placement and hardware that a config needs. Plain decoding needs no draft device."""
     if drafted:
         return config.placement, config.hardware
     return config.spec.without_draft().placement, replace(config.hardware, draft=None)
 
 
 def hardware_differences(config: FrozenConfig, machine: Machine, drafted: bool = True) -> list[str]:
-    """Empty if some of this machine's devices match the config's key, whether or not they are free."""
+    """Lists how this machine differs from the config's key. Matching devices count even if they are busy."""
     placement, key = wanted_hardware(config, drafted)
     try:
         return key.differences(hardware_key(assign(placement, machine, prefer=key)))
@@ -43,7 +43,7 @@ def choose_file(
     if not named:
         raise InputError(f"No config in {folder} is for {model!r}. Choose from: {_listed(configs)}.", "model")
     # The whole key comes first, so that mode="ar" picks the file that would be picked without it.
-    fitting = _fitting(named, machine, True) or _fitting(named, machine, drafted)
+    fitting = _fitting(named, machine, drafted=True) or _fitting(named, machine, drafted)
     if not fitting and "hardware" not in allow:
         raise InputError(
             f"No config in {folder} was tuned for this machine, which has {machine}. It holds: "
@@ -66,7 +66,7 @@ def _fitting(configs: dict[Path, FrozenConfig], machine: Machine, drafted: bool)
 
 
 def _read_folder(folder: Path) -> dict[Path, FrozenConfig]:
-    """Its JSON files, and the tuned.json of each search's folder in it. Reports beside them are ignored."""
+    """Reads the frozen files in a folder, and the tuned.json of each subfolder. Other JSON is ignored."""
     configs = {}
     for path in sorted([*folder.glob("[!.]*.json"), *folder.glob("[!.]*/tuned.json")]):
         try:

@@ -1,4 +1,4 @@
-"""Digests of a document's values, whatever its layout.
+"""Computes digests of a document's values, whatever its layout.
 
 They cover the JSON as it stands in the file, not the parsed config, so a field that a later release adds
 cannot change an old file's digest. They catch accidents and edits; they are no signature.
@@ -18,12 +18,12 @@ def digest_of(document: Mapping[str, Any]) -> str:
 
 
 def section_digests(document: Mapping[str, Any]) -> dict[str, str]:
-    """These serve only to name what was edited."""
+    """Returns a short digest of each section. These serve only to name what was edited."""
     return {key: _hash(value)[:_SECTION_DIGITS] for key, value in _values(document).items()}
 
 
 def edited_sections(document: Mapping[str, Any]) -> list[str]:
-    """Empty if the values are those that were frozen."""
+    """Returns the names of the sections whose values are not those that were frozen."""
     if document.get("digest") == digest_of(document):
         return []
     stored, actual = document.get("section_digests"), section_digests(document)

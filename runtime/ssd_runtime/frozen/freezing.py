@@ -29,7 +29,10 @@ def freeze(
     baselines: Mapping[str, EngineSpec] | None = None,
     evidence: Mapping[str, Any] | None = None,
 ) -> FrozenConfig:
-    """`hardware` is the key of the devices that were timed; by default, of those the spec would get now."""
+    """Returns the frozen config of a spec, with its models pinned and its digest set.
+
+    `hardware` is the key of the devices that were timed; by default, of those that the spec would get now.
+    """
     machine, pin = probe_machine(), cache(_pin)
 
     def setup(each: EngineSpec) -> Setup:
@@ -57,7 +60,7 @@ def freeze(
 
 
 def _pin(source: ModelSource) -> FrozenModel:
-    """A hub model is held to its commit, and a folder is named so that any working directory finds it."""
+    """Pins a hub model to its commit, or a folder to its absolute path."""
     identity, folder = identify(source), Path(source.name).expanduser()
     name = str(folder.absolute()) if folder.is_dir() else source.name
     revision = identity.revision or source.revision

@@ -1,4 +1,4 @@
-"""From a frozen file to a spec bound to this machine's devices. Nothing is searched."""
+"""Turns a frozen file into a spec bound to this machine's devices. Nothing is searched."""
 
 import logging
 import os
@@ -50,8 +50,9 @@ def open_config(
     mode: Mode | None = None,
     max_context: int | None = None,
 ) -> Opened:
-    """`path` is a file or a folder of them. `target` and `draft` say where models that have moved are now.
+    """Checks a frozen file against this machine and its models, and returns its spec and devices.
 
+    `path` is a file or a folder of them. `target` and `draft` say where models that have moved are now.
     Checks that need no download come first.
     """
     allow, machine, drafted = parse_waivers(allow), probe_machine(), mode != "ar"
@@ -72,12 +73,12 @@ def open_config(
     if spec.draft is not None and config.models.draft is not None:
         spec = replace(spec, draft=locate_model("draft", config.models.draft, draft, allow))
     spec, assignment = fit_to_memory(spec, machine, key, max_context)
-    _warn_of_doubts(config, file, machine)
+    _warn_if_unconfirmed_or_stale(config, file, machine)
     return Opened(spec, assignment.binding, config.digest, config.tuned_range, config, file)
 
 
 def in_mode(spec: EngineSpec, mode: Mode | None) -> EngineSpec:
-    """The same devices, numerics and draft lengths, with one mode at every batch size."""
+    """Returns the spec with one mode at every batch size. Devices, numerics and draft lengths stay."""
     if mode is None:
         return spec
     if mode == "ar":
@@ -89,7 +90,7 @@ def in_mode(spec: EngineSpec, mode: Mode | None) -> EngineSpec:
 def locate_model(
     role: str, frozen: FrozenModel, moved: Location | None, allow: Collection[str]
 ) -> ModelSource:
-    """Where the model is now. Its content must be what was tuned."""
+    """Returns where the model is now, after checking that its content is what was tuned."""
     source = frozen.source
     if moved is not None and os.fspath(moved) != source.name:
         source = replace(source, name=os.fspath(moved), revision=None)
@@ -112,7 +113,7 @@ def locate_model(
 def fit_to_memory(
     spec: EngineSpec, machine: Machine, prefer: HardwareKey | None = None, max_context: int | None = None
 ) -> tuple[EngineSpec, Assignment]:
-    """Keeps the tuned KV pool where it fits. A smaller one must still hold the longest request."""
+    """Assigns devices, and shrinks the KV pool to their free memory. It must hold the longest request."""
     if max_context is not None:
         spec = replace(spec, capacity=replace(spec.capacity, max_context=max_context))
     needs, pages = spec_needs(spec), spec.capacity.kv_pages
@@ -152,7 +153,7 @@ def _with_usable_tiles(config: FrozenConfig, file: Path, allow: Collection[str])
     return replace(config.spec, tiles=Tiles())
 
 
-def _warn_of_doubts(config: FrozenConfig, file: Path, machine: Machine) -> None:
+def _warn_if_unconfirmed_or_stale(config: FrozenConfig, file: Path, machine: Machine) -> None:
     if not config.confirmed:
         logger.warning(
             "%s is unconfirmed: its search was cut short or disturbed. Run it again on an idle machine.", file

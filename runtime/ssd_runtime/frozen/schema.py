@@ -1,4 +1,4 @@
-"""What a frozen file holds.
+"""Declares what a frozen file holds.
 
 Within a format, a field may be added only with a default that means what its absence meant. This goes for
 the runtime's own dataclasses below too.
@@ -45,7 +45,7 @@ class Models:
         return any(model.weights == "random" for model in (self.target, self.draft) if model)
 
     def answers_to(self, word: str) -> bool:
-        """The preset's name, or the target's with or without its owner or parent folder."""
+        """Tells whether `word` is the preset's name, or the target's with or without its owner or folder."""
         names = (self.preset, self.target.name, self.target.name.rpartition("/")[2])
         return word.rstrip("/").casefold() in (name.casefold() for name in names if name)
 
@@ -72,7 +72,7 @@ class FrozenConfig:
     __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     digest: str = ""
-    """Of the values as they were read or frozen."""
+    """The digest of the values as they were read or frozen."""
     created: str
     models: Models
     hardware: HardwareKey

@@ -1,4 +1,4 @@
-"""The versions that a config's speed depends on."""
+"""Lists the software versions that a config's speed depends on."""
 
 import platform
 from collections.abc import Mapping
@@ -11,7 +11,8 @@ from ssd_runtime.placement import Placement
 
 def software_versions(placement: Placement, machine: Machine) -> dict[str, str]:
     versions = {"python": ".".join(platform.python_version_tuple()[:2])}
-    for package in ("ssd-tune", "torch", *(["triton"] if placement.gpus else [])):
+    packages = ("ssd-tune", "torch", "triton") if placement.gpus else ("ssd-tune", "torch")
+    for package in packages:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     if placement.gpus and machine.driver:

@@ -1,4 +1,4 @@
-"""Between a FrozenConfig and its file."""
+"""Reads and writes a FrozenConfig's file."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _ENVELOPE = ("kind", "format", "section_digests")
 
 
 def to_document(config: FrozenConfig) -> dict[str, Any]:
-    """The file's JSON, with fresh digests."""
+    """Returns the file's JSON, with fresh digests."""
     document: dict[str, Any] = {"kind": KIND, "format": FORMAT} | json.loads(_ADAPTER.dump_json(config))
     return document | {"digest": digest_of(document), "section_digests": section_digests(document)}
 
@@ -30,7 +30,7 @@ def write_frozen(config: FrozenConfig, path: str | os.PathLike[str]) -> None:
 
 
 def read_frozen(path: str | os.PathLike[str], *, allow: Collection[str] = ()) -> FrozenConfig:
-    """Reads any machine's file, and needs neither its models nor its hardware."""
+    """Reads a frozen file and checks its digest. It needs neither the file's models nor its hardware."""
     file = Path(path).expanduser()
     document = read_document(file)
     check_format(document, file)
@@ -60,7 +60,7 @@ def check_format(document: Any, path: Path) -> None:
 
 
 def to_config(document: dict[str, Any], path: Path) -> FrozenConfig:
-    """Checks the values but not the digest. The result's digest is that of the values as they are."""
+    """Converts a document, and checks its values but not its digest. The result gets their present digest."""
     values = {key: value for key, value in document.items() if key not in _ENVELOPE}
     try:
         return _ADAPTER.validate_python(values | {"digest": digest_of(document)})
@@ -72,7 +72,8 @@ def to_config(document: dict[str, Any], path: Path) -> FrozenConfig:
     elif first["type"] == "missing":
         problem = f"{place} is missing. {RESTORE}"
     elif first["type"] == "value_error":
-        problem = f"{place}: " * bool(place) + first["msg"].removeprefix("Value error, ")
+        cause = first["ctx"]["error"]
+        problem = f"{place}: {cause}" if place else str(cause)
     else:
         problem = f"{place} is {json.dumps(first['input'])[:60]}. {first['msg']}. {RESTORE}"
     raise InputError(f"{path}: {problem}", "config")

@@ -1,4 +1,4 @@
-"""The checks at load that `allow=` can waive, one each."""
+"""Lets `allow=` waive the checks that a frozen file gets at load, each by its name."""
 
 import logging
 from collections.abc import Collection

@@ -95,7 +95,7 @@ def _speed(output: Output) -> float | None:
 
 def _summary(output: Output) -> str:
     stats, count = output.stats, len(output.token_ids)
-    parts = [f"{count} token{'s' * (count != 1)}"]
+    parts = ["1 token" if count == 1 else f"{count} tokens"]
     if speed := _speed(output):
         parts.append(f"{speed:.1f} tok/s")
     if stats.drafted:

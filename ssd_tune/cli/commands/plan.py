@@ -80,7 +80,8 @@ def run(settings: Settings, terminal: Terminal) -> int:
 
 def _table(plan: Plan) -> Table:
     titles = ["Mode", "GiB per\ndevice", "KV\ntokens", "Predicted\ntok/s", "Replicas", "Predicted\nper node"]
-    titles += ["Idle\nGPUs"] * bool(plan.machine.gpus)
+    if plan.machine.gpus:
+        titles.append("Idle\nGPUs")
     columns = (Column(title, justify="right", overflow="fold") for title in titles)
     table = Table("Placement", *columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for option in plan.options:
@@ -98,7 +99,7 @@ def _table(plan: Plan) -> Table:
 
 
 def _rejections(plan: Plan) -> list[str]:
-    """Where the target alone does not fit, its placements with a draft go unsaid."""
+    """Lists the rejected placements, but not those with a draft where the target alone does not fit."""
     rejected = {each.placement for each in plan.rejected}
     return [
         f'Rejected: "{each.placement}" {each.reason}.'
@@ -109,6 +110,6 @@ def _rejections(plan: Plan) -> list[str]:
 
 
 def _memory(option: Option) -> str:
-    """The target's fullest device, then the draft's own."""
+    """Formats the GiB on the target's fullest device, and on the draft's own if it has one."""
     sizes = [f"{(each.weights + each.working + each.kv_pool) / GIB:.1f}" for each in option.memory]
     return f"{sizes[0]} + {sizes[-1]}" if option.placement.draft_is_worker and len(sizes) > 1 else sizes[0]

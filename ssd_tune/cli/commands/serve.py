@@ -94,7 +94,7 @@ def _require_extra() -> None:
 
 
 def _log_with_times() -> None:
-    """Other commands show each warning once. A server's log needs every one, and when it came."""
+    """Logs every message with its time, as a server must. Other commands show each warning only once."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for package in ("ssd_kernels", "ssd_runtime", "ssd_tune"):
         logging.getLogger(package).handlers.clear()
