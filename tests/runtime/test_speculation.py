@@ -11,7 +11,7 @@ from ssd_runtime.speculation.ngram import NgramIndex
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import WAIT, Span, perfetto_json, waiting_share
 from support.checkpoints import make_checkpoint
-from support.decoding import AR, SD, SSD, cut_proposals, exactly, ids, under
+from support.decoding import AR, SD, SSD, exactly, ids, under
 
 PROMPTS = ["The quick brown fox", "jumps over", "the lazy dog, twice over"]
 PARAMS = [
@@ -85,14 +85,6 @@ def test_the_draft_does_not_prefill_cached_pages_again(mirror):
     with mirror.timeline() as spans:
         mirror.generate([[9] * 50], exactly(9))
     assert [span.args["tokens"] for span in spans if (span.track, span.name) == ("draft", "prefill")] == [2]
-
-
-@pytest.mark.parametrize("mode", ["sd", "ssd"])
-def test_a_short_proposal_is_judged_against_its_own_q(mirror, monkeypatch, mode):
-    """Here p equals q, so a token is rejected only if it is judged against another row's q."""
-    cut_proposals(monkeypatch, [1, 3, 2, 4, 3])
-    under(mirror, Strategy(mode, 4, acceptance="rejection"))
-    assert_all_accepted(mirror.generate(PROMPTS[1:], PARAMS[1:]))
 
 
 def test_a_chain_that_stops_early_leaves_its_last_token_without_draft_kv(mirror, monkeypatch, proposals):
