@@ -17,11 +17,6 @@ from ssd_runtime.steps.rank_group import RankGroup
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import Span, TimelineRecorder
 
-_COUNTS = (
-    *("prompt_tokens", "cached_tokens", "generated_tokens", "steps", "rounds"),
-    *("drafted", "accepted", "cache_lookups", "cache_hits"),
-)
-
 
 class Core:
     def __init__(self, spec: EngineSpec, binding: Binding, options: Options) -> None:
@@ -90,5 +85,5 @@ class Core:
             free_pages=scheduler.free_pages,
             preemptions=scheduler.preemptions,
             drift=self._drift.reason,
-            **{name: self.loop.counts[name] for name in _COUNTS},
+            **self.loop.counts,
         )

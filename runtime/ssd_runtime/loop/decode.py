@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ssd_runtime.errors import EngineError
@@ -21,6 +20,10 @@ from ssd_runtime.timeline import TimelineRecorder
 log = logging.getLogger(__name__)
 _PLAIN, _NOTHING = Strategy("ar"), Proposal(())
 _PREFILLS_PER_STEP = 8  # a pass reads every weight, however short its prompt
+_COUNTS = (
+    *("prompt_tokens", "cached_tokens", "generated_tokens", "steps", "rounds"),
+    *("drafted", "accepted", "cache_lookups", "cache_hits"),
+)
 
 
 def count_accepted(drafted: Sequence[int], chosen: Sequence[int]) -> int:
@@ -39,7 +42,7 @@ class DecodeLoop:
         drift: DriftMonitor,
     ) -> None:
         self.policy = policy
-        self.counts: Counter[str] = Counter()
+        self.counts = dict.fromkeys(_COUNTS, 0)
         self._target, self._proposer, self._scheduler = target, proposer, scheduler
         self._timeline, self._drift = timeline, drift
         self._outbox: list[tuple[Request, Delta | EngineError]] = []
@@ -70,7 +73,8 @@ class DecodeLoop:
         self._append(request, 0, [token], 1)
         if request.output.first_token_time is None:
             request.output.first_token_time = time.perf_counter()
-            self.counts.update(prompt_tokens=segment.end, cached_tokens=request.cached_tokens)
+            self.counts["prompt_tokens"] += segment.end
+            self.counts["cached_tokens"] += request.cached_tokens
         else:
             request.output.rounds.append(Round(time.perf_counter(), 1, 0, 0, None))
         self._report(request)
@@ -161,13 +165,17 @@ class DecodeLoop:
         self._outbox.append((request, output.take_delta(result)))
 
     def _tally(self, rounds: Sequence[Round], load: int) -> None:
-        accepted = sum(each.accepted for each in rounds)
-        self.counts.update(
-            steps=1,
-            rounds=len(rounds),
-            drafted=sum(each.drafted for each in rounds),
-            accepted=accepted,
-            cache_lookups=sum(each.hit is not None for each in rounds),
-            cache_hits=sum(each.hit is True for each in rounds),
-        )
-        self._drift.observe(load, accepted, sum(each.accepted < each.drafted for each in rounds))
+        counts, accepted, rejections = self.counts, 0, 0
+        for each in rounds:
+            accepted += each.accepted
+            counts["drafted"] += each.drafted
+            if each.accepted < each.drafted:
+                rejections += 1
+            if each.hit is not None:
+                counts["cache_lookups"] += 1
+            if each.hit:
+                counts["cache_hits"] += 1
+        counts["steps"] += 1
+        counts["rounds"] += len(rounds)
+        counts["accepted"] += accepted
+        self._drift.observe(load, accepted, rejections)
