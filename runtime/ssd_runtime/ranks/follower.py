@@ -65,12 +65,10 @@ class Follower:
     def barrier(self) -> None:
         release = self._await_release()
         if not self._connected:
-            store, rank_spec = self._open_store(release.parts[0].decode()), self._rank_spec
+            store = self._open_store(release.parts[0].decode())
             self._await_release()
-            device = torch.device(rank_spec.device.name)
-            self._collectives = Collectives(
-                store, self.rank, self.size, device, self._address, rank_spec.options
-            )
+            device, options = torch.device(self._rank_spec.device.name), self._rank_spec.options
+            self._collectives = Collectives(store, self.rank, self.size, device, self._address, options)
             self._connected = True
             self._await_release()
 

@@ -68,9 +68,8 @@ class Leader:
         while not finished():
             self._monitor.check()
             if time.monotonic() > deadline and not finished():
-                raise self._monitor.fail(
-                    EngineError(f"A step waited {timeout:g} s for the other target ranks.")
-                )
+                late = EngineError(f"A step waited {timeout:g} s for the other target ranks.")
+                raise self._monitor.fail(late)
             time.sleep(0)
         self._monitor.check()  # an aborted collective finishes too, with wrong values
 
@@ -118,9 +117,8 @@ class Leader:
             return result.result(0)
         except Exception as error:
             cause = str(error) or "it took longer than load_timeout"
-            raise self._monitor.fail(
-                EngineError(f"The target ranks cannot connect: {cause}"), _GRACE
-            ) from None
+            failure = EngineError(f"The target ranks cannot connect: {cause}")
+            raise self._monitor.fail(failure, _GRACE) from None
 
     def _run_collective(self, operation: Callable[[Collectives], None]) -> None:
         if self._collectives is None:

@@ -4,16 +4,15 @@ import os
 import tempfile
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from torch._C._distributed_c10d import FileStore, Store
 
 from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Binding
-from ssd_runtime.ranks.protocol import LOOPBACK, RankMessage, RankSpec
+from ssd_runtime.ranks.protocol import LOOPBACK, FollowerHandle, RankMessage, RankSpec
 from ssd_runtime.spec import EngineSpec, Options
-from ssd_runtime.workers.link import Link
 from ssd_runtime.workers.process import WorkerProcess
 
 _OPEN_FILES = Path("/proc/self/fd")
@@ -30,31 +29,19 @@ def open_file_store(name: str) -> Store:
     return FileStore(str(_OPEN_FILES / str(os.open(name, os.O_RDWR))), -1)
 
 
-@dataclass(frozen=True)
-class _LocalHandle:
-    process: WorkerProcess
-
-    @property
-    def link(self) -> Link:
-        return self.process.link
-
-    @property
-    def name(self) -> str:
-        return f"{self.process.role} (pid {self.process.pid})"
-
-    def death(self) -> str | None:
-        for _ in range(20):  # its link closes a moment before it can be reaped
-            if death := self.process.death():
-                return death
-            time.sleep(0.01)
-        return None
+def _await_death(process: WorkerProcess) -> str | None:
+    for _ in range(20):  # its link closes a moment before it can be reaped
+        if death := process.death():
+            return death
+        time.sleep(0.01)
+    return None
 
 
 class LocalFollowers:
     address = LOOPBACK
 
     def __init__(self, spec: EngineSpec, binding: Binding, options: Options) -> None:
-        self.handles: list[_LocalHandle] = []
+        self._processes: list[WorkerProcess] = []
         self._file: Path | None = None
         environment = {"NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo")}
         with ExitStack() as on_error:
@@ -62,12 +49,16 @@ class LocalFollowers:
             for rank, device in enumerate(binding.ranks[1:], 1):
                 cores = device.cores if device.pin else ()
                 process = WorkerProcess("ssd_runtime.ranks.worker", f"target rank {rank}", cores, environment)
-                self.handles.append(_LocalHandle(process))
-            for rank, follower in enumerate(self.handles, 1):
+                self._processes.append(process)
+            for rank, process in enumerate(self._processes, 1):
                 rank_spec = RankSpec(rank, spec, binding.ranks[rank], options)
-                follower.process.send(RankMessage.START, rank_spec.encode(), timeout=options.load_timeout)
+                process.send(RankMessage.START, rank_spec.encode(), timeout=options.load_timeout)
             on_error.pop_all()
-        self.pids = tuple(follower.process.pid for follower in self.handles)
+        self.handles = [
+            FollowerHandle(each.link, f"{each.role} (pid {each.pid})", partial(_await_death, each))
+            for each in self._processes
+        ]
+        self.pids = tuple(process.pid for process in self._processes)
 
     def open_store(self) -> tuple[Store, str]:
         try:
@@ -85,8 +76,8 @@ class LocalFollowers:
             self._remove_file()
 
     def close(self) -> None:
-        for follower in self.handles:
-            follower.process.kill()
+        for process in self._processes:
+            process.kill()
         self._remove_file()
 
     def _remove_file(self) -> None:

@@ -15,7 +15,7 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache
 from typing import NoReturn
@@ -30,7 +30,7 @@ from ssd_runtime.errors import EngineError
 from ssd_runtime.hardware.job import Job
 from ssd_runtime.placement import Binding, Device
 from ssd_runtime.ranks.follower import Follower
-from ssd_runtime.ranks.protocol import LOOPBACK, RankMessage, RankSpec
+from ssd_runtime.ranks.protocol import LOOPBACK, FollowerHandle, RankMessage, RankSpec
 from ssd_runtime.spec import EngineSpec, Options
 from ssd_runtime.workers.link import Link, LinkError
 from ssd_runtime.workers.messages import from_json
@@ -48,17 +48,8 @@ def join_job(job: Job) -> None:
     _liveness_listener(job)
 
 
-@dataclass(frozen=True)
-class _RemoteHandle:
-    link: Link
-    name: str
-
-    def death(self) -> None:
-        """Returns None: only the rank's own node knows how it ended."""
-
-
 class TorchrunFollowers:
-    pids = ()
+    pids: tuple[int, ...] = ()
 
     def __init__(self, job: Job, spec: EngineSpec, binding: Binding, options: Options) -> None:
         _liveness_listener(job)
@@ -69,13 +60,12 @@ class TorchrunFollowers:
             connections = self._accept_ranks(options.load_timeout, on_error)
             # The last rank is on another node, if any is, and has found a route to this one.
             self.address: str = connections[job.size - 1].getsockname()[0]
-            self.handles = []
+            self.handles: list[FollowerHandle] = []
             for rank, connection in sorted(connections.items()):
                 name = f"target rank {rank} (at {connection.getpeername()[0]})"
-                handle = _RemoteHandle(Link(connection), name)
-                rank_spec = RankSpec(
-                    rank, spec, binding.ranks[rank], options, self.address, identity.fingerprint
-                )
+                handle = FollowerHandle(Link(connection), name, death=lambda: None)  # only its node knows
+                device = binding.ranks[rank]
+                rank_spec = RankSpec(rank, spec, device, options, self.address, identity.fingerprint)
                 with suppress(LinkError):  # the monitor will name it
                     handle.link.send(RankMessage.START, rank_spec.encode(), timeout=options.load_timeout)
                 self.handles.append(handle)

@@ -1,7 +1,7 @@
 """The control messages between rank 0 and the other ranks, and rank 0's view of those ranks."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol
@@ -48,30 +48,22 @@ class RankSpec:
         return json.dumps(to_json(self)).encode()
 
 
-class FollowerHandle(Protocol):
+@dataclass(frozen=True)
+class FollowerHandle:
     """Rank 0's view of another rank."""
 
-    @property
-    def link(self) -> Link: ...
-
-    @property
-    def name(self) -> str: ...
-
-    def death(self) -> str | None:
-        """Returns how the rank's process ended, if that is known."""
+    link: Link
+    name: str
+    death: Callable[[], str | None]
+    """Returns how the rank's process ended, if that is known."""
 
 
 class Followers(Protocol):
     """The other ranks, each of which has been sent its RankSpec."""
 
-    @property
-    def handles(self) -> Sequence[FollowerHandle]: ...
-
-    @property
-    def pids(self) -> tuple[int, ...]: ...
-
-    @property
-    def address(self) -> str: ...
+    handles: list[FollowerHandle]
+    pids: tuple[int, ...]
+    address: str
 
     def open_store(self) -> tuple[Store, str]:
         """Returns the store where ranks exchange addresses, and the name that the others open it by."""
