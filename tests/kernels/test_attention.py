@@ -9,7 +9,7 @@ import torch
 
 from ssd_kernels.operands import BatchLayout, LayerCache, Scratch
 from ssd_kernels.profiling import check_case, layer_cases
-from ssd_kernels.profiling.inputs import Inputs
+from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.tiles import AttentionShape
 from support.cpu_backends import cpu_backend, every_instruction_set
 
@@ -57,7 +57,7 @@ def test_rope_matches_the_reference(instructions, kv):
 @pytest.mark.parametrize("shape", SHAPES[1:4], ids=lambda shape: shape.key)
 def test_bits_depend_on_neither_rows_nor_tile_nor_threads(instructions, kv, shape):
     alone, team = (cpu_backend(instructions, kv=kv, threads=n) for n in (1, 4))
-    inputs = Inputs(team, torch.float32, seed=0)
+    inputs = CaseInputs(team, torch.float32, seed=0)
     layout, slots = inputs.layout([list(range(110, 140))], 16)
     cache, queries = (
         layer_cases.random_cache(inputs, shape, slots),
@@ -86,7 +86,7 @@ def test_a_branch_has_the_bits_of_the_same_keys_in_pages(instructions, kv, offse
         AttentionShape(6, 2, 64),
         [61, 62, 64, 0, 65, 61],
     )
-    inputs, table = Inputs(backend, torch.float32, seed=1), torch.arange(8, dtype=torch.int32)[None]
+    inputs, table = CaseInputs(backend, torch.float32, seed=1), torch.arange(8, dtype=torch.int32)[None]
     cache, queries = layer_cases.random_cache(inputs, shape, 128 + 6 * 20), inputs.normal(6, 384)
     branches = BatchLayout(6, torch.tensor(forks, dtype=torch.int32), table, 16, offset, Scratch(128, 20))
     together = attend(backend, shape, queries, branches, cache)

@@ -12,11 +12,11 @@ from ssd_kernels.numerics import WeightFormat
 from ssd_kernels.operands import TORCH_TYPES
 from ssd_kernels.profiling import layer_cases as layers
 from ssd_kernels.profiling import sampling_cases as sampling
-from ssd_kernels.profiling.inputs import Inputs
+from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.reference import ReferenceBackend
 from ssd_kernels.tiles import AttentionShape, LinearShape, Shape
 
-Case = Callable[[Inputs], Sequence[Tensor]]
+Case = Callable[[CaseInputs], Sequence[Tensor]]
 
 WRONG = 1.0
 """The error of a result that is not merely imprecise: a wrong token, a NaN, a write out of bounds."""
@@ -59,9 +59,9 @@ def tolerance_for(backend: Backend, shape: Shape | None = None) -> float:
 
 def check_case(backend: Backend, case: Case, seed: int = 0) -> float:
     """Returns the case's error on this back end, relative to the reference."""
-    tested = Inputs(backend, backend.buffer_type, seed)
+    tested = CaseInputs(backend, backend.buffer_type, seed)
     found = case(tested)
-    expected = case(Inputs(ReferenceBackend(backend.numerics), backend.buffer_type, seed))
+    expected = case(CaseInputs(ReferenceBackend(backend.numerics), backend.buffer_type, seed))
     errors = [relative_error(*pair) for pair in zip(found, expected, strict=True)]
     return max(errors) if tested.canaries_alive() else WRONG
 

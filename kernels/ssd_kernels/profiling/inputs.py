@@ -12,7 +12,7 @@ _FENCE = 64  # elements before and after each operand, and between a matrix's ro
 _INT_CANARY = -12345
 
 
-class Inputs:
+class CaseInputs:
     def __init__(self, backend: Backend, buffer_type: torch.dtype, seed: int) -> None:
         """Buffers hold values that `buffer_type`, that of the back end under test, can represent."""
         self.backend = backend

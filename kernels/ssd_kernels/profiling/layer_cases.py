@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.operands import TORCH_TYPES, HeadNorm, LayerCache
-from ssd_kernels.profiling.inputs import Inputs
+from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.tiles import AttentionShape, LinearShape, Tile
 
 _RAGGED = [[0, 1, 2], [-1, -1, -1], [15, 16, -1], [-1, 130, 131]]
 
 
-def embed(inputs: Inputs, shape: LinearShape) -> list[Tensor]:
+def embed(inputs: CaseInputs, shape: LinearShape) -> list[Tensor]:
     first = 5
     table = inputs.backend.pack(shape, inputs.normal(shape.outputs, shape.inputs))
     edges = torch.tensor([-1, 0, shape.outputs - 1, shape.outputs], dtype=torch.int32)
@@ -20,7 +20,9 @@ def embed(inputs: Inputs, shape: LinearShape) -> list[Tensor]:
     return [out]
 
 
-def add_rms_norm(inputs: Inputs, hidden: int, parts: int, first: bool = False, rows: int = 5) -> list[Tensor]:
+def add_rms_norm(
+    inputs: CaseInputs, hidden: int, parts: int, first: bool = False, rows: int = 5
+) -> list[Tensor]:
     residual, out = inputs.matrix(rows, hidden), inputs.buffer(rows, hidden)
     summands, weight = inputs.place(inputs.normal(parts, rows, hidden)), inputs.place(inputs.normal(hidden))
     inputs.backend.add_rms_norm(summands, residual, weight, 1e-2, out, first=first)
@@ -28,7 +30,7 @@ def add_rms_norm(inputs: Inputs, hidden: int, parts: int, first: bool = False, r
 
 
 def linear(
-    inputs: Inputs, shape: LinearShape, rows: int, bias: bool = False, tile: Tile | None = None
+    inputs: CaseInputs, shape: LinearShape, rows: int, bias: bool = False, tile: Tile | None = None
 ) -> list[Tensor]:
     backend, count = inputs.backend, shape.weight_rows
     matrix = inputs.normal(count, shape.inputs) * shape.inputs**-0.5
@@ -38,13 +40,13 @@ def linear(
     return [out]
 
 
-def random_cache(inputs: Inputs, shape: AttentionShape, slots: int) -> LayerCache:
+def random_cache(inputs: CaseInputs, shape: AttentionShape, slots: int) -> LayerCache:
     both = inputs.normal(2, shape.kv_heads, slots, shape.head_dim).to(TORCH_TYPES[inputs.backend.numerics.kv])
     return LayerCache(inputs.place(both[0]), inputs.place(both[1]))
 
 
 def rope_write(
-    inputs: Inputs, shape: AttentionShape, norm: bool = False, branches: bool = False
+    inputs: CaseInputs, shape: AttentionShape, norm: bool = False, branches: bool = False
 ) -> list[Tensor]:
     layout, slots = inputs.layout(_RAGGED, 16, 2 if branches else 0, branches)
     cache, size = random_cache(inputs, shape, slots), shape.head_dim
@@ -57,7 +59,7 @@ def rope_write(
 
 
 def attention(
-    inputs: Inputs,
+    inputs: CaseInputs,
     shape: AttentionShape,
     positions: list[list[int]] = _RAGGED,
     page_size: int = 16,

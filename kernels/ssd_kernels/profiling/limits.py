@@ -2,12 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
-from ssd_kernels.backend import Backend, Step
+from ssd_kernels.backend import Backend
 from ssd_kernels.cpu import CpuBackend
 from ssd_kernels.numerics import WeightFormat
 from ssd_kernels.operands import TORCH_TYPES
@@ -21,11 +21,11 @@ def read_bandwidth(backend: Backend, seconds: float = 0.5, nbytes: int | None = 
     """Bytes per second from memory, on the back end's own threads, by the fastest of several ways to read."""
     mebibytes = max(1, (nbytes or 2 * uncached_bytes(backend)) // MIB)
     data = backend.zeros((mebibytes, MIB // 4), torch.float32).fill_(1)  # untouched pages are all one page
-    steps: list[Step]
+    steps: list[Callable[[], object]]
     if isinstance(backend, CpuBackend):
         steps = [backend.capture(partial(backend.read_only, data, *pattern)) for pattern in _READ_PATTERNS]
     else:
-        steps = [partial(_add_up, view) for view in (data, data.view(-1, 1024), data.view(-1))]
+        steps = [partial(view.sum, -1) for view in (data, data.view(-1, 1024), data.view(-1))]
     return data.nbytes / _fastest(backend, steps, seconds)
 
 
@@ -43,18 +43,10 @@ def multiply_rate(backend: Backend, format: WeightFormat = "bf16", seconds: floa
     size, dtype = (512, torch.float32) if on_host else (8192, TORCH_TYPES[backend.numerics.activations])
     generator = torch.Generator(backend.device)
     square = torch.randn(size, size, dtype=dtype, device=backend.device, generator=generator)
-
-    def multiply() -> None:
-        torch.mm(square, square)
-
-    return 2 * size**3 / _fastest(backend, [multiply], seconds)
+    return 2 * size**3 / _fastest(backend, [partial(torch.mm, square, square)], seconds)
 
 
-def _add_up(data: torch.Tensor) -> None:
-    data.sum(-1)
-
-
-def _fastest(backend: Backend, steps: Sequence[Step], seconds: float) -> float:
+def _fastest(backend: Backend, steps: Sequence[Callable[[], object]], seconds: float) -> float:
     """The least of the steps' median times. They take turns for at least three rounds."""
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.operands import BatchLayout
-from ssd_kernels.profiling.inputs import Inputs
+from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.settings import pack_settings
 
 _WIDTH = 3
@@ -22,7 +22,7 @@ class _Operands:
     real: Tensor
 
 
-def _operands(inputs: Inputs, vocabulary: int, branches: bool = False) -> _Operands:
+def _operands(inputs: CaseInputs, vocabulary: int, branches: bool = False) -> _Operands:
     requests = [
         pack_settings(),
         pack_settings(repetition=1.3, presence=0.4, frequency=0.2, prompt_length=4),
@@ -42,7 +42,7 @@ def _operands(inputs: Inputs, vocabulary: int, branches: bool = False) -> _Opera
     return _Operands(layout, inputs.place(settings), history, scores, layout.positions >= 0)
 
 
-def record_tokens(inputs: Inputs, branches: bool = False) -> list[Tensor]:
+def record_tokens(inputs: CaseInputs, branches: bool = False) -> list[Tensor]:
     step = _operands(inputs, 50, branches)
     inputs.backend.record_tokens(
         inputs.place(inputs.integers(999, len(step.real))), step.layout, step.history
@@ -50,27 +50,27 @@ def record_tokens(inputs: Inputs, branches: bool = False) -> list[Tensor]:
     return [step.history]
 
 
-def process_logits(inputs: Inputs, vocabulary: int, branches: bool = False) -> list[Tensor]:
+def process_logits(inputs: CaseInputs, vocabulary: int, branches: bool = False) -> list[Tensor]:
     step = _operands(inputs, vocabulary, branches)
     out = inputs.matrix(*step.scores.shape)
     inputs.backend.process_logits(step.scores, step.layout, step.settings, step.history, out)
     return [out[step.real], step.scores]
 
 
-def damp_top(inputs: Inputs, vocabulary: int, top: int = 4) -> list[Tensor]:
+def damp_top(inputs: CaseInputs, vocabulary: int, top: int = 4) -> list[Tensor]:
     step = _operands(inputs, vocabulary)
     inputs.backend.damp_top(step.scores, step.layout, step.settings, top, 0.3)
     return [step.scores[step.real]]
 
 
-def softmax(inputs: Inputs, vocabulary: int) -> list[Tensor]:
+def softmax(inputs: CaseInputs, vocabulary: int) -> list[Tensor]:
     scores, out = inputs.matrix(4, vocabulary, scale=3), inputs.matrix(4, vocabulary)
     scores[1, 1::2] = -torch.inf
     inputs.backend.softmax(scores, out)
     return [out]
 
 
-def reject(inputs: Inputs, vocabulary: int) -> list[Tensor]:
+def reject(inputs: CaseInputs, vocabulary: int) -> list[Tensor]:
     step = _operands(inputs, vocabulary)
     count, columns = len(step.real), vocabulary - 3
     q = (step.scores[:, :columns].cpu() + inputs.normal(count, columns)).softmax(-1)
@@ -82,7 +82,7 @@ def reject(inputs: Inputs, vocabulary: int) -> list[Tensor]:
     return list(step.scores[step.real].softmax(-1))
 
 
-def sample(inputs: Inputs, vocabulary: int, private: bool = False) -> list[Tensor]:
+def sample(inputs: CaseInputs, vocabulary: int, private: bool = False) -> list[Tensor]:
     step = _operands(inputs, vocabulary, branches=private)
     step.scores[:, 1::3] = -torch.inf
     step.scores[0, [2, vocabulary - 1]] = 20  # a tie
@@ -91,7 +91,7 @@ def sample(inputs: Inputs, vocabulary: int, private: bool = False) -> list[Tenso
     return [tokens[step.real], step.scores[step.real], ((tokens >= 0) & (tokens < vocabulary)).int()]
 
 
-def fork(inputs: Inputs, vocabulary: int, counts: Sequence[int] | None = None) -> list[Tensor]:
+def fork(inputs: CaseInputs, vocabulary: int, counts: Sequence[int] | None = None) -> list[Tensor]:
     step = _operands(inputs, vocabulary)
     budget, requests = sum(counts or [9]), len(step.settings)
     step.scores[_WIDTH : 2 * _WIDTH, 2:] = -torch.inf  # fewer candidates than places

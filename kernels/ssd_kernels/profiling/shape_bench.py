@@ -14,7 +14,7 @@ from ssd_kernels.backend import Backend
 from ssd_kernels.numerics import BYTES
 from ssd_kernels.operands import BatchLayout, LayerCache
 from ssd_kernels.profiling.checks import Check, relative_error, tolerance_for
-from ssd_kernels.profiling.inputs import Inputs
+from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.profiling.layer_cases import random_cache
 from ssd_kernels.profiling.timing import MIB, time_step, uncached_bytes
 from ssd_kernels.reference import ReferenceBackend
@@ -41,7 +41,7 @@ class ShapeBench(ABC):
         self.nbytes = nbytes
         """The weights or KV that one call reads."""
         self._copies = min(_MOST_COPIES, math.ceil((cold_bytes or uncached_bytes(backend)) / nbytes))
-        self._inputs = Inputs(backend, backend.buffer_type, seed=0)
+        self._inputs = CaseInputs(backend, backend.buffer_type, seed=0)
         self._reference = ReferenceBackend(backend.numerics)
         self._calls: dict[int, _Call] = {}
         self._expected: dict[int, Tensor] = {}

@@ -1,15 +1,16 @@
 """Times a step, and says how much memory a step must read to miss every cache."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ssd_kernels.backend import Backend, Step
+from ssd_kernels.backend import Backend
 
 MIB = 1 << 20
 
 
-def time_step(backend: Backend, step: Step) -> float:
+def time_step(backend: Backend, step: Callable[[], object]) -> float:
     backend.synchronize()
     start = time.perf_counter()
     step()

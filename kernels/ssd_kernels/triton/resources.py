@@ -24,7 +24,7 @@ def shared_limit(architecture: int | None) -> int:
 
 
 @dataclass(frozen=True)
-class Resources:
+class KernelResources:
     kernel: str
     architecture: int
     shared_bytes: int
@@ -51,7 +51,7 @@ class Specialisation:
     target: Any = field(compare=False)
     options: dict[str, Any] = field(compare=False)
 
-    def compile(self) -> Resources:
+    def compile(self) -> KernelResources:
         """Compiles the binary into Triton's cache, for later launches too, and returns its resources."""
         binary = triton.compile(self.source, target=self.target, options=self.options)
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -61,7 +61,7 @@ class Specialisation:
             report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", report)}
         spilled = usage["STACK"] + usage["LOCAL"]
-        return Resources(
+        return KernelResources(
             binary.name, self.target.arch, binary.metadata.shared, usage["REG"], spilled, binary.asm["ptx"]
         )
 
@@ -86,5 +86,5 @@ def specialise(launch: Launch, architecture: int) -> Specialisation:
 _compiled = lru_cache(maxsize=512)(Specialisation.compile)
 
 
-def resources(launch: Launch, architecture: int) -> Resources:
+def resources(launch: Launch, architecture: int) -> KernelResources:
     return _compiled(specialise(launch, architecture))

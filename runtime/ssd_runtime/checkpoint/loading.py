@@ -10,9 +10,8 @@ from ssd_kernels.operands import TORCH_TYPES, HeadNorm, Weight
 from ssd_kernels.tiles import LinearShape
 from ssd_runtime.checkpoint.files import model_files
 from ssd_runtime.checkpoint.locate import fetch, read_config
-from ssd_runtime.checkpoint.random_tensors import RandomTensors
 from ssd_runtime.checkpoint.shards import read_headers
-from ssd_runtime.checkpoint.tensors import CheckpointTensors
+from ssd_runtime.checkpoint.tensors import CheckpointTensors, RandomTensors
 from ssd_runtime.errors import InputError
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.models.tensor_names import EMBEDDING, FINAL_NORM, HEAD, layer_prefix

@@ -1,6 +1,7 @@
-"""Reads parts of a checkpoint's tensors straight into the caller's memory. No file is ever mapped."""
+"""The sources of a model's tensors: a checkpoint, read without mapping any file, or random stand-ins."""
 
 import os
+import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -14,6 +15,8 @@ from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.models.tensor_names import EMBEDDING, HEAD, layer_prefix, tensor_shapes
 
 _LARGEST_READ = 2**30
+_WINDOWS = 524_287  # a prime above any real row count, so that no two rows of a matrix are equal
+_STEP = 200_003
 
 
 class CheckpointTensors:
@@ -47,6 +50,32 @@ class CheckpointTensors:
             raise InputError(f"Cannot read {name} from {tensor.path}: {error}. {AGAIN}") from None
         if block is not out:
             out.copy_(block)
+
+
+class RandomTensors:
+    """Fills each row from a window on one pool of noise: quick, and the same however ranks slice it."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        self._shapes = tensor_shapes(config)
+        self._pools: dict[int, Tensor] = {}
+
+    def read(self, name: str, out: Tensor, first_row: int = 0, first_column: int = 0) -> None:
+        if out.dim() == 1:
+            out.fill_(0 if name.endswith(".bias") else 1)
+            return
+        rows = torch.arange(first_row, first_row + len(out), device="cpu")
+        starts = (zlib.crc32(name.encode()) + rows * _STEP) % _WINDOWS + first_column
+        windows = self._pool(self._shapes[name][1], out.dtype).unfold(0, out.shape[1], 1)
+        torch.index_select(windows, 0, starts, out=out)
+
+    def _pool(self, inputs: int, dtype: torch.dtype) -> Tensor:
+        """Returns noise scaled so that a linear op keeps its input's variance and stays finite."""
+        if inputs not in self._pools:
+            generator = torch.Generator().manual_seed(inputs)
+            noise = torch.randn(_WINDOWS + inputs, generator=generator, dtype=torch.float32, device="cpu")
+            self._pools[inputs] = (noise * inputs**-0.5).to(dtype)
+        return self._pools[inputs]
 
 
 def _read_fully(descriptor: int, target: memoryview, offset: int) -> None:

@@ -1,16 +1,9 @@
 """A container's limits on CPU time and memory, from cgroup v1 or v2."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 _UNLIMITED = 2**60  # v1 writes "no limit" as a huge number
-
-
-@dataclass(frozen=True)
-class MemoryLimit:
-    limit: int
-    room: int
 
 
 def read_text(path: Path) -> str:
@@ -43,17 +36,14 @@ def cpu_quota(root: Path) -> float | None:
     return min(quotas, default=None)
 
 
-def memory_limit(root: Path) -> MemoryLimit | None:
-    found = []
+def memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Yields the limit, and the bytes still free under it, of each group that has a memory limit."""
     for group in _groups(root, "memory"):
         limit = read_text(group / "memory.max") or read_text(group / "memory.limit_in_bytes")
         if limit.isdigit() and int(limit) < _UNLIMITED:
             used = read_text(group / "memory.current") or read_text(group / "memory.usage_in_bytes")
             held = max(0, int(used or 0) - _file_cache(group))
-            found.append(MemoryLimit(int(limit), max(0, int(limit) - held)))
-    if not found:
-        return None
-    return MemoryLimit(min(each.limit for each in found), min(each.room for each in found))
+            yield int(limit), max(0, int(limit) - held)
 
 
 def _file_cache(group: Path) -> int:

@@ -12,12 +12,10 @@ def fastest_first() -> list[str]:
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-P", "-m", __name__]
     try:
-        done = subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=60, check=True
-        )
+        uuids = subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL, timeout=60)
     except (OSError, subprocess.SubprocessError):
         return []
-    return done.stdout.split()
+    return uuids.decode().split()
 
 
 def _print_uuids() -> None:

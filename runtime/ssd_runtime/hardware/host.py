@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from ssd_kernels.processor import describe_processor
-from ssd_runtime.hardware.cgroups import cpu_quota, memory_limit, read_text
+from ssd_runtime.hardware.cgroups import cpu_quota, memory_limits, read_text
 from ssd_runtime.hardware.machine import Cpu, Memory
 
 _VECTOR_FEATURES = (
@@ -40,10 +40,9 @@ def probe_cpu(root: Path = Path("/")) -> Cpu:
 
 
 def probe_memory(root: Path = Path("/")) -> Memory:
-    system, container = psutil.virtual_memory(), memory_limit(root)
-    if container is None:
-        return Memory(system.total, system.available)
-    return Memory(system.total, min(system.available, container.room), container.limit)
+    system, groups = psutil.virtual_memory(), list(memory_limits(root))
+    available = min([system.available, *(free for _, free in groups)])
+    return Memory(system.total, available, min((limit for limit, _ in groups), default=None))
 
 
 def _core_list(path: Path) -> set[int]:

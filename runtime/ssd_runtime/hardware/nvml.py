@@ -16,10 +16,9 @@ def session() -> Iterator[str | None]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        absent = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
-        problem = (
-            "No NVIDIA driver is installed." if absent else f"The NVIDIA driver does not answer: {error}."
-        )
+        problem = f"The NVIDIA driver does not answer: {error}."
+        if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            problem = "No NVIDIA driver is installed."
     try:
         yield problem
     finally:

@@ -1,16 +1,33 @@
-"""Takes a snapshot of this machine."""
+"""Takes a snapshot of this machine: its processor, memory, GPUs and the links between them."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import pynvml
 
 from ssd_runtime.hardware.host import probe_cpu, probe_memory
-from ssd_runtime.hardware.machine import Gpu, Machine
+from ssd_runtime.hardware.machine import Gpu, GpuLink, Machine
 from ssd_runtime.hardware.nvml import ask, process_ids, session
-from ssd_runtime.hardware.topology import read_links
 from ssd_runtime.hardware.visibility import Board, VisibleDevice, visible_devices
 
 UNPINNED = "This system cannot pin threads to cores, so they run unpinned and timings vary more."
+_PCIE_LEVELS: dict[int, GpuLink] = {
+    pynvml.NVML_TOPOLOGY_INTERNAL: "pcie-switch",
+    pynvml.NVML_TOPOLOGY_SINGLE: "pcie-switch",
+    pynvml.NVML_TOPOLOGY_MULTIPLE: "pcie-switch",
+    pynvml.NVML_TOPOLOGY_HOSTBRIDGE: "pcie-host",
+    pynvml.NVML_TOPOLOGY_NODE: "pcie-host",
+    pynvml.NVML_TOPOLOGY_SYSTEM: "pcie-socket",
+}
+
+
+@dataclass(frozen=True)
+class _Ports:
+    handle: object
+    bus: str
+    on_switch: bool
+    peers: frozenset[str]  # bus ids at the far ends of its live NVLinks
 
 
 def probe_machine() -> Machine:
@@ -21,7 +38,7 @@ def probe_machine() -> Machine:
             return Machine(cpu, memory, notes=(*notes, problem))
         visible = visible_devices(_read_boards(notes), notes)
         gpus = tuple(_read_gpu(index, device) for index, device in enumerate(visible))
-        links = read_links([device.board for device in visible])
+        links = _read_links([device.board for device in visible])
         return Machine(cpu, memory, gpus, links, ask(pynvml.nvmlSystemGetDriverVersion), tuple(notes))
 
 
@@ -64,3 +81,28 @@ def _read_gpu(index: int, device: VisibleDevice) -> Gpu:
         mig=device.mig,
         processes=None if running is None else tuple(pid for pid in running if pid != os.getpid()),
     )
+
+
+def _read_links(boards: Sequence[Board]) -> tuple[tuple[GpuLink, ...], ...]:
+    ports = [_read_ports(board) for board in boards]
+    return tuple(tuple(_link(first, second) for second in ports) for first in ports)
+
+
+def _read_ports(board: Board) -> _Ports:
+    handle = ask(pynvml.nvmlDeviceGetHandleByIndex, board.nvml_index)
+    live = [n for n in range(pynvml.NVML_NVLINK_MAX_LINKS) if ask(pynvml.nvmlDeviceGetNvLinkState, handle, n)]
+    kinds = [ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, n) for n in live]
+    ends = [ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, n) for n in live]
+    peers = frozenset(end.busId for end in ends if end is not None)
+    return _Ports(handle, board.bus, pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH in kinds, peers)
+
+
+def _link(first: _Ports, second: _Ports) -> GpuLink:
+    if first is second:
+        return "unknown"
+    if first.on_switch and second.on_switch:
+        return "nvswitch"
+    if second.bus in first.peers:
+        return "nvlink"
+    level = ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, first.handle, second.handle)
+    return _PCIE_LEVELS.get(level, "unknown")

@@ -27,7 +27,8 @@ def _build(kind: Any, value: Any) -> Any:
         return value
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
-        return _build(next(each for each in arguments if is_dataclass(each) or _is_container(each)), value)
+        structured = [each for each in arguments if is_dataclass(each) or isinstance(get_origin(each), type)]
+        return _build(structured[0], value)
     if isinstance(value, list):
         items = [_build(arguments[0] if arguments else Any, item) for item in value]
         return tuple(items) if origin is tuple else items
@@ -36,7 +37,3 @@ def _build(kind: Any, value: Any) -> Any:
         return kind(**{name: _build(hints[name], item) for name, item in value.items()})
     key_kind, item_kind = arguments or (str, Any)
     return {int(key) if key_kind is int else key: _build(item_kind, item) for key, item in value.items()}
-
-
-def _is_container(kind: Any) -> bool:
-    return isinstance(get_origin(kind), type)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ssd_kernels.backend import Backend
 from ssd_kernels.operands import BatchLayout, Scratch
 from ssd_kernels.profiling import layer_cases
-from ssd_kernels.profiling.inputs import Inputs
+from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.tiles import LinearShape, Shape, Tile
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.models.forward import Model
@@ -55,7 +55,7 @@ def _logits(model: Model) -> Iterator[StageResult]:
 
 def _tiles(backend: Backend, shape: Shape) -> StageResult:
     def result(tile: Tile) -> Tensor:
-        inputs = Inputs(backend, backend.buffer_type, seed=0)
+        inputs = CaseInputs(backend, backend.buffer_type, seed=0)
         if not isinstance(shape, LinearShape):
             return layer_cases.attention(inputs, shape, tile=tile)[0]
         weight, out = (
