@@ -1,13 +1,11 @@
 """Sends a command's results to stdout, and its progress and warnings to stderr."""
 
-import dataclasses
 import json
-import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol, TextIO
+from typing import Protocol, TextIO
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -67,8 +65,11 @@ class Terminal:
 
     def document(self, content: object) -> None:
         """Prints the one JSON document. It may hold dataclasses and paths; NaN and infinity become null."""
+        from pydantic_core import to_jsonable_python  # here, so that --help needs no pydantic
+
         if self.json:
-            self.out.file.write(json.dumps(_plain(content), indent=2, default=str) + "\n")
+            plain = to_jsonable_python(content, inf_nan_mode="null", fallback=str)
+            self.out.file.write(json.dumps(plain, indent=2) + "\n")
             self.out.file.flush()
 
     def note(self, text: str) -> None:
@@ -106,13 +107,3 @@ class Terminal:
                 self.note(text if fraction is None else f"[{min(fraction, 1):4.0%}] {text}")
 
         return update
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

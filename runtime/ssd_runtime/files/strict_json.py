@@ -30,11 +30,10 @@ class StrictDecoder(json.JSONDecoder):
         parse_int: Callable[[str], Any] = int,
     ) -> None:
         number = float if allow_nan else _finite
-        members = _agreeing_members if allow_equal_repeats else _distinct_members
         super().__init__(
-            object_pairs_hook=members, parse_float=number, parse_constant=number, parse_int=parse_int
+            object_pairs_hook=self._members, parse_float=number, parse_constant=number, parse_int=parse_int
         )
-        self.max_depth = max_depth
+        self.max_depth, self._allow_equal_repeats = max_depth, allow_equal_repeats
 
     def raw_decode(self, s: str, idx: int = 0) -> tuple[Any, int]:
         try:
@@ -57,23 +56,16 @@ class StrictDecoder(json.JSONDecoder):
             problem = f"{origin} is not valid JSON: {error}"
         raise InputError(f"{problem}. {remedy}")
 
-
-def _distinct_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = {}
-    for key, value in pairs:
-        if key in members:
-            raise RepeatedKeyError(key, f"the key {key!r} appears twice in one object")
-        members[key] = value
-    return members
-
-
-def _agreeing_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in members and members[key] != value:
-            raise RepeatedKeyError(key, f"it gives {key!r} two different values")
-        members.setdefault(key, value)
-    return members
+    def _members(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members: dict[str, Any] = {}
+        for key, value in pairs:
+            if key not in members:
+                members[key] = value
+            elif not self._allow_equal_repeats:
+                raise RepeatedKeyError(key, f"the key {key!r} appears twice in one object")
+            elif members[key] != value:
+                raise RepeatedKeyError(key, f"it gives {key!r} two different values")
+        return members
 
 
 def _finite(text: str) -> float:
