@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from benchmarks.paper.runs import Runs
 from ssd_runtime.policy import Strategy
 from ssd_tune.measure import Interval
-from ssd_tune.search.replay import Replayer
+from ssd_tune.search.passes.predict.replay import Replayer
 
 ADAPTIVE_24 = Strategy("ssd", 3, "adaptive", 24)
 ADAPTIVE_8 = Strategy("ssd", 3, "adaptive", 8)

@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks.serving.finding import Finding
 from ssd_runtime import Engine, SamplingParams
 from ssd_tune.measure.alternate import alternate
-from ssd_tune.measure.openai_client import RemoteServer, Reply
+from ssd_tune.measure.openai_client import RemoteReply, RemoteServer
 
 _ENDING_TOKENS = 8
 
@@ -43,8 +43,8 @@ def http_against_library(
 def repeated_prefix(server: RemoteServer, prompts: Sequence[list[int]], length: int, rounds: int) -> Finding:
     """Each prefix is new, and comes twice with different endings."""
     text = cycle(chain.from_iterable(reversed(prompts)))
-    first: list[Reply] = []
-    again: list[Reply] = []
+    first: list[RemoteReply] = []
+    again: list[RemoteReply] = []
     for number in range(rounds):
         prefix = [100 + number, *islice(text, length - 1)]
         for replies in (first, again):

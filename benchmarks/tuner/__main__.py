@@ -4,13 +4,13 @@ import argparse
 from pathlib import Path
 
 from benchmarks.tuner import grid, policy, samplers
-from benchmarks.tuner.lab import open_lab, problem_of_words
-from ssd_tune.search.study import quiet_optuna
+from benchmarks.tuner.lab import open_lab
+from ssd_tune.search.study.studies import quiet_optuna
 
 
 def trace(arguments: argparse.Namespace) -> None:
-    with open_lab(problem_of_words(arguments.settings), arguments.store) as lab:
-        for draft, replayer in lab.yardstick(lab.problem.sites).predictor.traces.items():
+    with open_lab(arguments.settings, arguments.store) as lab:
+        for draft, replayer in lab.yardstick(lab.problem.deployments).predictor.traces.items():
             print(f"Traced {replayer.tokens} held-out tokens for {draft}.")
 
 

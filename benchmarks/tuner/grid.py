@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
 
-from benchmarks.tuner.lab import Lab, open_lab, problem_of_search
-from benchmarks.tuner.tables import name_of, print_table
+from benchmarks.tuner.lab import Lab, reopen_search
+from benchmarks.tuner.tables import print_table
 from benchmarks.tuner.yardstick import Yardstick, average, ratio
 from ssd_tune.results.search_record import SearchRecord, read_record
-from ssd_tune.search.proposers import setups_of
-from ssd_tune.search.site import Setup, Site
+from ssd_tune.search.candidates import Candidate, Deployment
+from ssd_tune.search.passes.tiles import tune_tiles
 
 _GRID_PASSES, _FINAL_PASSES = 4, 8
 _TILE_SECONDS = 5.0  # only for a placement that the frozen file has no tiles for
@@ -19,17 +19,23 @@ _TILE_SECONDS = 5.0  # only for a placement that the frozen file has no tiles fo
 def run(arguments: argparse.Namespace) -> None:
     record = read_record(arguments.folder)
     _print_search(record)
-    with open_lab(problem_of_search(record, arguments.folder), arguments.store) as lab:
+    with reopen_search(record, arguments.folder, arguments.store) as lab:
         problem, won = lab.problem, record.evidence.contender("winner")
         if won is None:
             raise SystemExit("That search has no winner.")
-        level = problem.prompts.concurrency[0]
-        winner = Setup(lab.site_of(won), won.policy.at(level), level, problem.space.tiles[0])
-        yardstick, grid = lab.yardstick(problem.sites), dict[Setup, float]()
-        for site in sorted(problem.sites, key=lambda site: site == winner.site):  # the last stays loaded
+        concurrency = problem.prompts.concurrency[0]
+        winner = Candidate(
+            lab.deployment_of(won), won.policy.at(concurrency), concurrency, problem.space.tiles[0]
+        )
+        yardstick, grid = lab.yardstick(problem.deployments), dict[Candidate, float]()
+        # The winner's deployment goes last, so that it stays loaded.
+        for deployment in sorted(problem.deployments, key=lambda each: each == winner.deployment):
             if problem.space.tiles != ("default",):
-                lab.rig.tune_tiles(site, _TILE_SECONDS)
-            cells = {cell: yardstick.time(cell, _GRID_PASSES) for cell in _cells(lab, yardstick, site, level)}
+                tune_tiles(problem, deployment, _TILE_SECONDS, lab.runner)
+            cells = {
+                cell: yardstick.time(cell, _GRID_PASSES)
+                for cell in _cells(lab, yardstick, deployment, concurrency)
+            }
             grid |= {cell: yardstick.speed(cell, timed) for cell, timed in cells.items()}
         _print_grid(grid)
         leaders = sorted(grid, key=grid.__getitem__, reverse=True)[: arguments.leaders]
@@ -39,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
         ["Measured again, side by side", "tok/s", "Over the grid's best"],
         [
             [
-                name_of(each) + " (the search's winner)" * (each == winner),
+                f"{each.label} (the search's winner)" if each == winner else each.label,
                 average(found).text(),
                 "1" if each == best else ratio(found, speeds[best]).text(3),
             ]
@@ -49,16 +55,16 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{yardstick.note()} SSD runs at the fan-out that is predicted best for its K.")
 
 
-def _cells(lab: Lab, yardstick: Yardstick, site: Site, level: int) -> Iterator[Setup]:
+def _cells(lab: Lab, yardstick: Yardstick, deployment: Deployment, concurrency: int) -> Iterator[Candidate]:
     """Each mode and K. The cost model learns from one cell before it picks the next one's fan-out."""
     predictor, space = yardstick.predictor, lab.problem.space
     space = replace(space, fallback=("draft",) if "draft" in space.fallback else space.fallback)
-    cells: dict[tuple[str, int], list[Setup]] = {}
-    for setup in setups_of(site, level, space, predictor.replayer(site).geometric):
-        cells.setdefault((setup.strategy.mode, setup.strategy.lookahead), []).append(setup)
-    for setups in cells.values():
-        speeds = predictor.predict(setups)
-        yield setups[speeds.index(max(speeds))]
+    cells: dict[tuple[str, int], list[Candidate]] = {}
+    for candidate in predictor.candidates(deployment, concurrency, space):
+        cells.setdefault((candidate.strategy.mode, candidate.strategy.lookahead), []).append(candidate)
+    for candidates in cells.values():
+        speeds = yardstick.predictor.predict(candidates)
+        yield max(speeds, key=speeds.__getitem__)
 
 
 def _print_search(record: SearchRecord) -> None:
@@ -77,12 +83,12 @@ def _print_search(record: SearchRecord) -> None:
     )
 
 
-def _print_grid(grid: dict[Setup, float]) -> None:
+def _print_grid(grid: dict[Candidate, float]) -> None:
     lengths = sorted({each.strategy.lookahead for each in grid})
     rows: dict[tuple[str, str], dict[int, str]] = {}
-    for setup, speed in grid.items():
-        row = rows.setdefault((setup.site.name, setup.strategy.mode.upper()), {})
-        row[setup.strategy.lookahead] = f"{speed:.1f}"
+    for candidate, speed in grid.items():
+        row = rows.setdefault((candidate.deployment.name, candidate.strategy.mode.upper()), {})
+        row[candidate.strategy.lookahead] = f"{speed:.1f}"
     print_table(
         ["Grid, tok/s", "Mode", *(f"K={length}" for length in lengths)],
         [[*key, *(row.get(length, "") for length in lengths)] for key, row in sorted(rows.items())],

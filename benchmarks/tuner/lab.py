@@ -1,26 +1,23 @@
-"""A search's problem with its real rig, opened again for measuring."""
+"""A search's problem with its real runner, opened again for measuring."""
 
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from benchmarks.tuner.yardstick import Yardstick
 from ssd_runtime.frozen import read_frozen
-from ssd_runtime.spec import Options
 from ssd_tune.cache import PassCache
 from ssd_tune.results.evidence import Contender
 from ssd_tune.results.search_record import SearchRecord
-from ssd_tune.search.pipeline import tile_job
-from ssd_tune.search.predictor import Predictor
-from ssd_tune.search.problem import Problem, pose
-from ssd_tune.search.replay import Replayer
+from ssd_tune.search.candidates import Deployment
+from ssd_tune.search.passes.plan import Problem, plan
+from ssd_tune.search.passes.predict import Predictor
+from ssd_tune.search.passes.probe import probe
+from ssd_tune.search.passes.trace import Tracer
 from ssd_tune.search.settings import SearchSettings
-from ssd_tune.search.site import Site
-from ssd_tune.search.trace_pass import TracePass
-from ssd_tune.search.worker_rig import WorkerRig
+from ssd_tune.search.worker.client import SubprocessRunner
 from ssd_tune.settings import load_settings
 
 _UNHURRIED = 3600.0
@@ -28,46 +25,43 @@ _UNHURRIED = 3600.0
 
 @dataclass(frozen=True)
 class Lab:
+    settings: SearchSettings
     problem: Problem
-    rig: WorkerRig
+    runner: SubprocessRunner
     store: PassCache
 
-    def yardstick(self, sites: Sequence[Site]) -> Yardstick:
-        """For the drafts of these sites. Its trace is of the held-out prompts, which no sampler sees."""
-        problem, prompts = self.problem, self.problem.prompts
-        keys = {draft: [key, "held out"] for draft, key in problem.trace_keys.items()}
-        tracing = TracePass(self.rig, replace(prompts, search=prompts.held_out), self.store, keys, _UNHURRIED)
-        host, predictor = min(sites, key=lambda s: s.target_cost.row_seconds), Predictor(prompts.temperature)
-        for site in sites:
-            if site.draft and site.draft not in predictor.traces:
-                predictor.traces[site.draft] = Replayer(tracing.trace(site, host))
-        return Yardstick(predictor, prompts, self.rig.run)
+    def yardstick(self, deployments: Sequence[Deployment]) -> Yardstick:
+        """Traces these deployments' drafts on the held-out prompts, which no sampler sees."""
+        prompts = self.problem.prompts
+        keys = {draft: [key, "held out"] for draft, key in self.problem.trace_keys.items()}
+        held_out = replace(self.problem, prompts=replace(prompts, search=prompts.held_out), trace_keys=keys)
+        tracer, predictor = Tracer(held_out, _UNHURRIED, self.runner, self.store), Predictor(prompts)
+        host = min(deployments, key=lambda each: each.target_cost.row_seconds)
+        for each in deployments:
+            if each.draft and each.draft not in predictor.traces:
+                predictor = predictor.with_trace(each.draft, tracer.trace(each, host))
+        return Yardstick(predictor, prompts, self.runner.run)
 
-    def site_of(self, contender: Contender) -> Site:
-        """For a config with no draft, a site that gives the target the same devices."""
+    def deployment_of(self, contender: Contender) -> Deployment:
+        """Returns the contender's deployment; with no draft, one that gives the target the same devices."""
         return next(
-            site
-            for site in self.problem.sites
-            if site.placement_for(contender.policy.modes) == contender.placement
-            and contender.draft in (None, site.draft)
+            each
+            for each in self.problem.deployments
+            if contender.placement in (each.placement, each.ar_placement)
+            and contender.draft in (None, each.draft)
         )
 
 
 @contextmanager
-def open_lab(problem: Problem, store: Path) -> Iterator[Lab]:
-    folder = problem.settings.cache_dir
-    options = Options(cache_dir=str(folder) if folder else None)
-    job = partial(tile_job, problem, options, PassCache.in_cache_dir(folder), None)
-    with closing(WorkerRig(options, problem.settings.trial_timeout, job)) as rig:
-        yield Lab(problem, rig, PassCache.in_cache_dir(store))
+def open_lab(words: Sequence[str], store: Path, tuned: Path | None = None) -> Iterator[Lab]:
+    """Plans the search that `words` describe. The frozen file `tuned` gives tiles for its placements."""
+    settings = load_settings(SearchSettings, [word for word in words if not word.startswith("json=")])
+    problem = plan(probe(settings))
+    if tuned:
+        problem = replace(problem, earlier=read_frozen(tuned))
+    with closing(SubprocessRunner(settings.trial_timeout, settings.cache_dir)) as runner:
+        yield Lab(settings, problem, runner, PassCache.in_cache_dir(store))
 
 
-def problem_of_words(words: Sequence[str]) -> Problem:
-    return pose(load_settings(SearchSettings, [word for word in words if not word.startswith("json=")]))
-
-
-def problem_of_search(record: SearchRecord, folder: Path) -> Problem:
-    """With the frozen file's tiles for the placements that it names."""
-    return replace(
-        problem_of_words(shlex.split(record.command)[2:]), earlier=read_frozen(folder / "tuned.json")
-    )
+def reopen_search(record: SearchRecord, folder: Path, store: Path) -> AbstractContextManager[Lab]:
+    return open_lab(shlex.split(record.command)[2:], store, folder / "tuned.json")

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from statistics import fmean
 
 import optuna
@@ -10,67 +11,69 @@ from benchmarks.tuner.lab import Lab
 from ssd_tune.cache import PassCache
 from ssd_tune.search import budget as shares
 from ssd_tune.search.budget import Budget
-from ssd_tune.search.finalists import Finalists
-from ssd_tune.search.predictor import Predictor
-from ssd_tune.search.site import Setup, Site
-from ssd_tune.search.space import APPLIES
-from ssd_tune.search.study import Studies, distributions, plain, suggest
-from ssd_tune.search.tour import Tour
-from ssd_tune.search.trace import ASSUMED_A, ASSUMED_R
-from ssd_tune.search.trace_pass import TracePass
-from ssd_tune.search.trials import Trials
+from ssd_tune.search.candidates import Candidate, Deployment
+from ssd_tune.search.passes.confirm.ranking import rank_by_trials
+from ssd_tune.search.passes.optimize import PlacementSearch
+from ssd_tune.search.passes.predict.geometric import ASSUMED_A, ASSUMED_R
+from ssd_tune.search.progress import Progress
+from ssd_tune.search.resources import Resources
+from ssd_tune.search.study.studies import Studies, suggest_point
 
-Picks = list[tuple[float, Setup]]
+Picks = list[tuple[float, Candidate]]
 
 
 def ours(lab: Lab, seconds: float, seed: int, cached_trace: bool) -> Picks:
     """The search up to its confirm pass. It pays for any trace that it has to make."""
-    problem, rig, picks = lab.problem, lab.rig, Picks()
-    budget = Budget(seconds / (1 - shares.CONFIRM), rig.now)
-    budget.end = rig.now() + budget.seconds  # nothing is frozen
+    problem, runner, picks = lab.problem, lab.runner, Picks()
+    budget = Budget(seconds / (1 - shares.CONFIRM), runner.now)
+    budget.end = runner.now() + budget.seconds  # nothing is frozen
 
-    def pick(*_: object) -> None:
-        if winner := Finalists.of(tour.so_far(), tour.space, tour.merit).judge.winner():
-            picks.append((budget.elapsed, winner.setups[0]))
+    def pick() -> None:
+        if winner := rank_by_trials(problem, search.result()).roles.get("winner"):
+            picks.append((budget.elapsed, winner.candidates[0]))
 
-    storage, names = optuna.storages.InMemoryStorage(), [site.name for site in problem.sites]
+    class Picking(Progress):
+        def add_trial(self, candidate: Candidate, speed: float) -> None:
+            pick()
+
+    storage, names = optuna.storages.InMemoryStorage(), [each.name for each in problem.deployments]
     studies = Studies(storage, {}, {"any": "this"}, problem.space, names, problem.prompts.concurrency)
-    trials = Trials(rig, studies, Predictor(problem.prompts.temperature), problem.prompts, budget, pick)
     with tempfile.TemporaryDirectory() as empty:
-        cache = PassCache.in_cache_dir(problem.settings.cache_dir if cached_trace else empty)
-        tracing = TracePass(rig, problem.prompts, cache, problem.trace_keys, shares.TRACE * budget.seconds)
-        tour = Tour(trials, problem.sites, problem.space, problem.settings.objective, budget, tracing, seed)
-        tour.run()
-    last = picks.pop()[0]  # its run-off is judged once the last trial is in
+        cache = PassCache.in_cache_dir(lab.settings.cache_dir if cached_trace else empty)
+        resources = Resources(runner, studies, budget, Picking(budget), cache)
+        search = PlacementSearch(replace(problem, seed=seed), resources)
+        search.run()
+    last = picks.pop()[0]  # the leaders are ranked again once the last trial is in
     pick()
     return [*picks[:-1], (last, picks[-1][1])]
 
 
 def black_box(lab: Lab, seconds: float, sampler: optuna.samplers.BaseSampler, tokens: int) -> Picks:
     """Optuna as it comes: a trial's value is its own tokens per second, and the best value is the pick."""
-    rig, prompts, picks = lab.rig, lab.problem.prompts, Picks()
-    study, start = optuna.create_study(sampler=sampler, direction="maximize"), rig.now()
-    speeds: dict[Setup, list[float]] = defaultdict(list)
-    warm: set[Site] = set()
-    while rig.now() - start < seconds:
+    runner, prompts, picks = lab.runner, lab.problem.prompts, Picks()
+    study, start = optuna.create_study(sampler=sampler, direction="maximize"), runner.now()
+    speeds: dict[Candidate, list[float]] = defaultdict(list)
+    warm: set[Deployment] = set()
+    while runner.now() - start < seconds:
         trial = study.ask()
-        setup = _suggest(lab, trial)
-        load = prompts.for_trial(setup.concurrency, tokens, cold=setup.site not in warm)
-        warm.add(setup.site)
-        speeds[setup].append(rig.run(setup, load).tokens_per_second)
-        study.tell(trial, speeds[setup][-1])
-        picks.append((rig.now() - start, max(speeds, key=lambda each: fmean(speeds[each]))))
+        candidate = _suggest(lab, trial)
+        load = prompts.for_trial(candidate.concurrency, tokens, cold=candidate.deployment not in warm)
+        warm.add(candidate.deployment)
+        speeds[candidate].append(runner.run(candidate, load).tokens_per_second)
+        study.tell(trial, speeds[candidate][-1])
+        picks.append((runner.now() - start, max(speeds, key=lambda each: fmean(speeds[each]))))
     return picks
 
 
-def _suggest(lab: Lab, trial: optuna.Trial) -> Setup:
-    space, point = lab.problem.space, dict[str, object]()
-    known = distributions(space)
-    for name, applies in APPLIES.items():
-        if applies(point):
-            chosen = suggest(trial, name, known[name])
-            point[name] = next(value for value in getattr(space, name) if plain(value) == chosen)
-    strategy = space.strategy(point, ASSUMED_A, ASSUMED_R)
-    able = {site.name: site for site in lab.problem.sites if strategy.mode in site.modes}
-    name = trial.suggest_categorical("placement" + " for ssd" * (strategy.mode == "ssd"), list(able))
-    return Setup(able[name], strategy, lab.problem.prompts.concurrency[0], space.tiles[0])
+def _suggest(lab: Lab, trial: optuna.Trial) -> Candidate:
+    space = lab.problem.space
+    strategy = space.strategy(suggest_point(trial, space), ASSUMED_A, ASSUMED_R)
+    able = {
+        deployment.name: deployment
+        for deployment in lab.problem.deployments
+        if strategy.mode in deployment.modes
+    }
+    name = trial.suggest_categorical(
+        "placement for ssd" if strategy.mode == "ssd" else "placement", list(able)
+    )
+    return Candidate(able[name], strategy, lab.problem.prompts.concurrency[0], space.tiles[0])

@@ -7,12 +7,12 @@ from statistics import fmean
 import optuna
 from matplotlib.figure import Figure
 
-from benchmarks.tuner.lab import open_lab, problem_of_words
+from benchmarks.tuner.lab import open_lab
 from benchmarks.tuner.methods import Picks, black_box, ours
-from benchmarks.tuner.tables import name_of, print_table
+from benchmarks.tuner.tables import print_table
 from benchmarks.tuner.yardstick import average
 from ssd_runtime.policy import Strategy
-from ssd_tune.search.site import Setup
+from ssd_tune.search.candidates import Candidate
 
 _MOMENTS, _PASSES = 8, 5
 _PLAIN = {"Random": optuna.samplers.RandomSampler, "TPE": optuna.samplers.TPESampler}
@@ -20,15 +20,15 @@ _FIXED = ["space.tiles=default", "max_context=512"]  # a small KV pool lets ever
 
 
 def run(arguments: argparse.Namespace) -> None:
-    problem, seconds = problem_of_words([*_FIXED, *arguments.settings]), arguments.budget
     runs: dict[str, list[Picks]] = {name: [] for name in ("ssd-tune", *_PLAIN)}
-    with open_lab(problem, arguments.store) as lab:
-        if not lab.rig.fit_together(problem.sites):
+    with open_lab([*_FIXED, *arguments.settings], arguments.store) as lab:
+        problem, seconds = lab.problem, arguments.budget
+        if not lab.runner.fit_together(problem.deployments):
             raise SystemExit("The engines do not fit in memory together. Add space.int8_draft=true.")
-        yardstick, level = lab.yardstick(problem.sites), problem.prompts.concurrency[0]
-        for site in problem.sites:  # loading and compiling are charged to no method
-            first = Setup(site, Strategy(site.modes[-1]), level, problem.space.tiles[0])
-            lab.rig.run(first, problem.prompts.for_trial(level, 2))
+        yardstick, concurrency = lab.yardstick(problem.deployments), problem.prompts.concurrency[0]
+        for deployment in problem.deployments:  # loading and compiling are charged to no method
+            first = Candidate(deployment, Strategy(deployment.modes[-1]), concurrency, problem.space.tiles[0])
+            lab.runner.run(first, problem.prompts.for_trial(concurrency, 2))
         for seed in range(arguments.seeds):
             runs["ssd-tune"].append(ours(lab, seconds, seed, arguments.cached_trace))
             for name, sampler in _PLAIN.items():
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
         picked = dict.fromkeys(pick for seeds in held.values() for row in seeds for pick in row if pick)
         speeds = yardstick.side_by_side(list(picked), arguments.rounds, _PASSES)
 
-    def value(pick: Setup | None) -> float:
+    def value(pick: Candidate | None) -> float:
         return average(speeds[pick]).value if pick else 0.0
 
     curves = {name: [list(map(value, row)) for row in seeds] for name, seeds in held.items()}
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
                 name,
                 seed,
                 _trials(runs[name][seed], seconds),
-                row[-1] and name_of(row[-1]),
+                row[-1] and row[-1].label,
                 f"{value(row[-1]):.1f}",
             ]
             for name, seeds in held.items()
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
     _plot(moments, curves, arguments.plot)
 
 
-def _pick_at(picks: Picks, moment: float) -> Setup | None:
+def _pick_at(picks: Picks, moment: float) -> Candidate | None:
     return next((pick for at, pick in reversed(picks) if at <= moment), None)
 
 

@@ -12,39 +12,45 @@ from statistics import fmean
 from ssd_tune.measure import Interval, Load, Sample, alternate
 from ssd_tune.measure.prompts import Prompts
 from ssd_tune.measure.statistics import interval_around
-from ssd_tune.search.observation import Observation
-from ssd_tune.search.predictor import Predictor
-from ssd_tune.search.site import Setup
+from ssd_tune.search.candidates import Candidate
+from ssd_tune.search.passes.predict import Predictor
+from ssd_tune.search.study.history import TrialResult
 
 
 @dataclass
 class Yardstick:
     predictor: Predictor
     prompts: Prompts
-    run: Callable[[Setup, Load], Sample]
-    seen: list[Observation] = field(default_factory=list)
+    run: Callable[[Candidate, Load], Sample]
+    seen: list[TrialResult] = field(default_factory=list)
     disturbed: int = 0
 
-    def time(self, setup: Setup, passes: int) -> Observation:
+    def time(self, candidate: Candidate, passes: int) -> TrialResult:
         """About this many passes of the target."""
-        tokens = 1 + math.ceil(passes * self.predictor.pace(setup))
-        sample = self.run(setup, self.prompts.for_trial(setup.concurrency, tokens))
+        tokens = 1 + math.ceil(passes * self.predictor.tokens_per_round(candidate))
+        sample = self.run(candidate, self.prompts.for_trial(candidate.concurrency, tokens))
         self.disturbed += sample.disturbance is not None
-        self.seen.append(Observation.of(setup).timed(sample))
-        self.predictor.learn(setup.site, self.seen)
+        self.seen.append(TrialResult.of(candidate).timed(sample))
+        self.predictor = self.predictor.with_trials(candidate.deployment, self.seen)
         return self.seen[-1]
 
-    def speed(self, setup: Setup, observation: Observation) -> float:
-        """`observation` may be of another setup that does the same work in a round."""
-        return self.predictor.measured(setup.site, replace(observation, strategy=setup.strategy))
+    def speed(self, candidate: Candidate, result: TrialResult) -> float:
+        """`result` may be of another candidate that does the same work in a round."""
+        return self.predictor.trial_speed(candidate.deployment, replace(result, strategy=candidate.strategy))
 
-    def side_by_side(self, setups: Sequence[Setup], rounds: int, passes: int) -> dict[Setup, list[float]]:
+    def side_by_side(
+        self, candidates: Sequence[Candidate], rounds: int, passes: int
+    ) -> dict[Candidate, list[float]]:
         """Tokens per second in each round of an alternation."""
-        timed = {(each.site, each.work): each for each in setups}
-        runs = {key: partial(lambda setup, _: self.time(setup, passes), each) for key, each in timed.items()}
+        timed = {(each.deployment, each.work): each for each in candidates}
+        runs = {
+            key: partial(lambda candidate, _: self.time(candidate, passes), each)
+            for key, each in timed.items()
+        }
         found = alternate(runs, rounds)
         return {
-            setup: [self.speed(setup, each) for each in found[setup.site, setup.work]] for setup in setups
+            candidate: [self.speed(candidate, each) for each in found[candidate.deployment, candidate.work]]
+            for candidate in candidates
         }
 
     def note(self) -> str:

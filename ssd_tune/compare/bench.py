@@ -1,30 +1,30 @@
 """Measures a tuned config beside AR, SD, SSD and an outside server, in alternation."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
 from ssd_runtime.errors import InputError, OutOfMemory
 from ssd_runtime.frozen import Opened
 from ssd_runtime.frozen.opening import in_mode, locate_model
-from ssd_runtime.hardware.binding import Assignment
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Mode
 from ssd_runtime.spec import EngineSpec, Options, Tiles
-from ssd_tune.compare.lineup import Lineup, disturbances, place, sized_for
 from ssd_tune.compare.outside import run_outside
-from ssd_tune.compare.rounds import Dealer, Round, recorded_speeds, usual_rounds
+from ssd_tune.compare.rounds import PromptBatch, PromptBatches, recorded_speeds, usual_rounds
+from ssd_tune.compare.runner import BenchRunner, disturbances, place, sized_for
 from ssd_tune.measure import Interval, Sample, Speed, alternate, speedup, summarize
 from ssd_tune.measure.openai_client import RemoteServer
 
 TUNED, OUTSIDE = "tuned", "against"
 BASELINES: tuple[Mode, ...] = ("ar", "sd", "ssd")
 Progress = Callable[[str, float], None]
-Runner = Callable[[Round], Sample]
+Runner = Callable[[PromptBatch], Sample]
 
 
 @dataclass(frozen=True)
-class Row:
+class BenchRow:
     name: str
     setting: str
     """The strategy at this concurrency, or a server's model and URL."""
@@ -44,12 +44,12 @@ class BenchResult:
     workload_digest: str
     max_tokens: int
     temperature: float
-    rows: tuple[Row, ...]
+    rows: tuple[BenchRow, ...]
     notes: tuple[str, ...]
 
 
 def baseline_spec(opened: Opened, mode: Mode, draft: str | None, allow: Collection[str]) -> EngineSpec:
-    """The search's best for this mode, or else the tuned config in this mode. Raises InputError."""
+    """Returns the search's best for this mode, or else the tuned config in this mode. Raises InputError."""
     config = opened.config
     setup = config.baselines.get(mode)
     if setup is None:
@@ -64,7 +64,7 @@ def baseline_spec(opened: Opened, mode: Mode, draft: str | None, allow: Collecti
 
 def bench(
     opened: Opened,
-    dealer: Dealer,
+    batches: PromptBatches,
     rounds: int | None,
     options: Options,
     progress: Progress,
@@ -73,14 +73,12 @@ def bench(
     draft: str | None = None,
     allow: Collection[str] = (),
 ) -> BenchResult:
-    machine, workload, notes = probe_machine(), dealer.workload, []
+    machine, workload, notes = probe_machine(), batches.workload, []
     recorded = recorded_speeds(opened.config)
-    dealt = [dealer.deal(level, rounds or usual_rounds(recorded, level)) for level in workload.concurrency]
-    loads = [each.load for level in dealt for each in level]
+    planned = [batches.take(each, rounds or usual_rounds(recorded, each)) for each in workload.concurrency]
+    loads = [batch.load for each in planned for batch in each]
     tuned = sized_for(opened.spec, loads)
-    placed: dict[str, tuple[EngineSpec, Assignment]] = {
-        TUNED: (tuned, place(tuned, machine, opened.config.hardware))
-    }
+    placed = {TUNED: (tuned, place(tuned, machine, opened.config.hardware))}
     for mode in BASELINES:
         try:
             spec = sized_for(baseline_spec(opened, mode, draft, allow), loads)
@@ -93,18 +91,19 @@ def bench(
         )
     # A baseline that is the tuned config itself shares its samples.
     distinct = {name: each for name, each in placed.items() if name == TUNED or each[0] != tuned}
-    with Lineup(distinct, options) as lineup:
-        runners: dict[str, Runner] = {name: partial(_run_own, lineup, name) for name in distinct}
+    with closing(BenchRunner(distinct, options)) as runner:
+        runners: dict[str, Runner] = {name: partial(_run_own, runner, name) for name in distinct}
         if server is not None:
-            runners[OUTSIDE] = partial(run_outside, server, tokenizer=dealer.tokenizer)
-        if not lineup.together:
+            runners[OUTSIDE] = partial(run_outside, server, tokenizer=batches.tokenizer)
+        if not runner.fit_together:
             notes.append(
                 "The engines do not fit in memory together, so each took two turns of half the rounds."
             )
-        levels = _take_turns(runners, dealt, max(map(len, dealt)) if lineup.together else 2, progress)
-    notes += disturbances([sample for level in levels for samples in level.values() for sample in samples])
+        turns = max(map(len, planned)) if runner.fit_together else 2
+        measured = _take_turns(runners, planned, turns, progress)
+    notes += disturbances([sample for each in measured for samples in each.values() for sample in samples])
     rows = []
-    for samples in levels:
+    for samples in measured:
         samples = {name: samples.get(name, samples[TUNED]) for name in (*placed, *samples)}
         rows += [_row(name, samples, placed[name][0] if name in placed else None, server) for name in samples]
     notes += [
@@ -116,33 +115,33 @@ def bench(
     return BenchResult(opened.digest, str(machine), *settings, tuple(rows), tuple(dict.fromkeys(notes)))
 
 
-def _run_own(lineup: Lineup, name: str, dealt: Round) -> Sample:
-    return lineup.run(name, dealt.load)
+def _run_own(runner: BenchRunner, name: str, batch: PromptBatch) -> Sample:
+    return runner.run(name, batch.load)
 
 
 def _take_turns(
-    runners: Mapping[str, Runner], dealt: Sequence[Sequence[Round]], turns: int, progress: Progress
+    runners: Mapping[str, Runner], planned: Sequence[Sequence[PromptBatch]], turns: int, progress: Progress
 ) -> list[dict[str, list[Sample]]]:
-    """For each concurrency, every contender's samples. All run the same rounds in the same order."""
-    levels: list[dict[str, list[Sample]]] = [{name: [] for name in runners} for _ in dealt]
+    """Returns every contender's samples, for each concurrency. All run the same rounds in the same order."""
+    measured: list[dict[str, list[Sample]]] = [{name: [] for name in runners} for _ in planned]
 
     def take_turn(name: str, turn: int) -> None:
-        done = sum(len(samples) for level in levels for samples in level.values())
-        progress(f"Turn {turn + 1} of {turns}: {name}", done / (len(runners) * sum(map(len, dealt))))
-        for level, rounds in zip(levels, dealt, strict=True):
-            level[name] += map(runners[name], rounds[turn::turns])
+        done = sum(len(samples) for each in measured for samples in each.values())
+        progress(f"Turn {turn + 1} of {turns}: {name}", done / (len(runners) * sum(map(len, planned))))
+        for samples, rounds in zip(measured, planned, strict=True):
+            samples[name] += map(runners[name], rounds[turn::turns])
 
     alternate({name: partial(take_turn, name) for name in runners}, turns)
-    return levels
+    return measured
 
 
 def _row(
     name: str, samples: Mapping[str, list[Sample]], spec: EngineSpec | None, server: RemoteServer | None
-) -> Row:
+) -> BenchRow:
     speed = summarize(samples[name])
     value = speed.tokens_per_second.value
     ratio = speedup(samples[name], samples["ar"]) if name != "ar" and "ar" in samples and value else None
     if spec is None:
-        return Row(name, f"{server.model} at {server.url}" if server else "", None, speed, ratio, None)
+        return BenchRow(name, f"{server.model} at {server.url}" if server else "", None, speed, ratio, None)
     setting = spec.policy.at(speed.concurrency).label
-    return Row(name, setting, str(spec.placement), speed, ratio, value / spec.placement.devices)
+    return BenchRow(name, setting, str(spec.placement), speed, ratio, value / spec.placement.devices)

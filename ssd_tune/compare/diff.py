@@ -9,20 +9,20 @@ from ssd_tune.results.evidence import Evidence
 
 
 @dataclass(frozen=True)
-class Difference:
-    """None stands for a value that a file lacks."""
+class Change:
+    """A value that differs. None stands for one that a file lacks."""
 
     key: str
     first: Any
     second: Any
 
 
-def differences(first: FrozenConfig, second: FrozenConfig) -> list[Difference]:
-    """Leaves out when each was made, and of the evidence all but the workload and the speeds."""
+def differences(first: FrozenConfig, second: FrozenConfig) -> list[Change]:
+    """Lists the differences, but for the files' dates. Of the evidence, only workload and speeds count."""
     one, other = _facts(first), _facts(second)
     sections = list(dict.fromkeys(key.partition(".")[0] for key in one | other))
     keys = sorted(one | other, key=lambda key: sections.index(key.partition(".")[0]))
-    return [Difference(key, one.get(key), other.get(key)) for key in keys if one.get(key) != other.get(key)]
+    return [Change(key, one.get(key), other.get(key)) for key in keys if one.get(key) != other.get(key)]
 
 
 def _facts(config: FrozenConfig) -> dict[str, Any]:

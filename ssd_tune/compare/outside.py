@@ -1,17 +1,17 @@
 """An OpenAI-compatible server as one more contender."""
 
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
-from ssd_tune.compare.rounds import Round
+from ssd_tune.compare.rounds import PromptBatch
 from ssd_tune.measure import RequestTiming, Sample
 from ssd_tune.measure.openai_client import RemoteMeasurement, RemoteServer
 from ssd_tune.measure.sample import fullest_windows
 
 
-def run_outside(server: RemoteServer, dealt: Round, tokenizer: Tokenizer | None) -> Sample:
-    """A prompt goes to the chat endpoint wherever our own engine would apply the template."""
-    templated, load = tokenizer is None or tokenizer.has_chat_template, dealt.load
+def run_outside(server: RemoteServer, batch: PromptBatch, tokenizer: Tokenizer | None) -> Sample:
+    """Times one batch. A prompt goes to the chat endpoint wherever our engine would apply the template."""
+    templated, load = tokenizer is None or tokenizer.has_chat_template, batch.load
     measurement = server.measure(
-        [prompt.messages if prompt.chat and templated else prompt.text for prompt in dealt.prompts],
+        [prompt.messages if prompt.chat and templated else prompt.text for prompt in batch.prompts],
         max_tokens=load.max_tokens,
         temperature=load.temperature,
         seed=load.seed,
@@ -21,7 +21,7 @@ def run_outside(server: RemoteServer, dealt: Round, tokenizer: Tokenizer | None)
 
 
 def as_sample(measurement: RemoteMeasurement, concurrency: int) -> Sample:
-    """Counts the time with a full batch, as for our own engine. A stream is taken to flow evenly."""
+    """Counts the tokens while the batch was full, as for our engine, taking each stream to be even."""
     streamed = [reply for reply in measurement.replies if reply.decode_seconds > 0]
     windows = fullest_windows([(reply.first_token_time, reply.last_token_time) for reply in streamed])
     tokens = sum(

@@ -1,5 +1,6 @@
 """Runs each mode alone on the hardware, and keeps when each piece of its answer came."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,8 +14,8 @@ from ssd_tune.compare.bench import baseline_spec
 
 
 @dataclass(frozen=True)
-class Moment:
-    """An answer so far. The clock starts at the first token, so every mode leaves the line together."""
+class Snapshot:
+    """An answer so far. The clock starts at the first token, so that prefill counts for no mode."""
 
     seconds: float
     text: str
@@ -28,20 +29,20 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Lap:
+class Run:
     mode: Mode
     setting: str
     placement: str
     token_ids: Sequence[int]
-    moments: Sequence[Moment]
+    snapshots: Sequence[Snapshot]
     spans: Sequence[Span]
 
-    def at(self, seconds: float) -> Moment:
-        return next(moment for moment in reversed(self.moments) if moment.seconds <= seconds)
+    def at(self, seconds: float) -> Snapshot:
+        return next(snapshot for snapshot in reversed(self.snapshots) if snapshot.seconds <= seconds)
 
 
 def racing_spec(opened: Opened, mode: Mode, draft: str | None, allow: Collection[str]) -> EngineSpec:
-    """The search's best for this mode; if it has none, the tuned draft on a default placement."""
+    """Returns the search's best for this mode, or else the tuned draft on a default placement."""
     try:
         return baseline_spec(opened, mode, draft, allow)
     except InputError:
@@ -53,27 +54,25 @@ def racing_spec(opened: Opened, mode: Mode, draft: str | None, allow: Collection
         return default_spec(tuned.target, tuned.draft, policy, numerics=tuned.numerics, max_context=context)
 
 
-def run_lap(engine: Engine, mode: Mode, prompt: Sequence[int], params: SamplingParams) -> Lap:
-    engine.generate(
-        [prompt[:1]], replace(params, max_tokens=8, ignore_eos=True)
-    )  # first touch of every buffer
+def run_mode(engine: Engine, mode: Mode, prompt: Sequence[int], params: SamplingParams) -> Run:
+    warm_up = replace(params, max_tokens=8, ignore_eos=True)
+    engine.generate([prompt[:1]], warm_up)  # touches every buffer once
     with engine.timeline() as spans:
         deltas = list(engine.stream(prompt, params))
     output = deltas[-1].output
     if output is None:
         raise EngineError("The engine stopped before the answer was complete.")
     setting, placement = engine.spec.policy.at(1).label, str(engine.spec.placement)
-    return Lap(mode, setting, placement, output.token_ids, _moments(deltas, output), spans)
+    return Run(mode, setting, placement, output.token_ids, _snapshots(deltas, output), spans)
 
 
-def _moments(deltas: Sequence[Delta], output: Output) -> list[Moment]:
-    """The first delta is the prompt's pass, and each later one a round."""
+def _snapshots(deltas: Sequence[Delta], output: Output) -> list[Snapshot]:
+    """Returns a snapshot for the prompt's pass, which gives the first delta, and one for each round."""
     start = output.stats.first_token_time or output.stats.arrival
-    moments = [Moment(0.0, deltas[0].text, 1, 0, 0)]
+    snapshots, lookups = [Snapshot(0.0, deltas[0].text, 1, 0, 0)], Counter[bool | None]()
     for delta, each in zip(deltas[1:], output.stats.history, strict=True):
-        last = moments[-1]
-        hits, misses = last.hits + (each.hit is True), last.misses + (each.hit is False)
-        moments.append(
-            Moment(each.time - start, last.text + delta.text, last.tokens + each.tokens, hits, misses)
-        )
-    return moments
+        last = snapshots[-1]
+        lookups[each.hit] += 1
+        text, tokens = last.text + delta.text, last.tokens + each.tokens
+        snapshots.append(Snapshot(each.time - start, text, tokens, lookups[True], lookups[False]))
+    return snapshots

@@ -1,4 +1,4 @@
-"""Draws laps side by side, and replays them at their true pace."""
+"""Draws runs side by side, and replays them at their true pace."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,28 +9,28 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from ssd_tune.compare.race import Lap
+from ssd_tune.compare.race import Run
 
 _FRAME = 1 / 30
 _FRAME_LINES = 12  # of a table, beside its text
 
 
-def columns(laps: Sequence[Lap], seconds: float, console: Console, lines: int | None = None) -> Table:
-    """The race after `seconds`. With `lines`, only the end of each answer is shown."""
+def columns(runs: Sequence[Run], seconds: float, console: Console, lines: int | None = None) -> Table:
+    """Returns the race after `seconds`. With `lines`, only the end of each answer is shown."""
     table = Table(box=box.ROUNDED, expand=True, show_lines=True)
     figures, answers = [], []
-    for lap in laps:
-        moment = lap.at(seconds)
-        table.add_column(Text(f"{lap.setting}\n{lap.placement}"), ratio=1, overflow="fold")
-        done = moment is lap.moments[-1]
-        figure = Text(f"{moment.tokens_per_second:.1f} tok/s", style="bold green" if done else "bold")
-        clock = f"{_count(moment.tokens, 'token')} in {min(seconds, lap.moments[-1].seconds):.1f} s"
-        lookups = f"{_count(moment.hits, 'hit')}, {_count(moment.misses, 'miss', 'es')}"
-        cache = lookups if lap.mode == "ssd" else "no speculation cache"
+    for run in runs:
+        snapshot = run.at(seconds)
+        table.add_column(Text(f"{run.setting}\n{run.placement}"), ratio=1, overflow="fold")
+        done = snapshot is run.snapshots[-1]
+        figure = Text(f"{snapshot.tokens_per_second:.1f} tok/s", style="bold green" if done else "bold")
+        clock = f"{_count(snapshot.tokens, 'token')} in {min(seconds, run.snapshots[-1].seconds):.1f} s"
+        lookups = f"{_count(snapshot.hits, 'hit')}, {_count(snapshot.misses, 'miss', 'es')}"
+        cache = lookups if run.mode == "ssd" else "no speculation cache"
         figures.append(Text.assemble(figure, f"\n{clock}\n{cache}"))
-        answer = Text("".join(each if each.isprintable() or each in "\n\t" else "�" for each in moment.text))
+        answer = Text("".join(c if c.isprintable() or c in "\n\t" else "�" for c in snapshot.text))
         if lines is not None:
-            answer = Text("\n").join(answer.wrap(console, max(1, console.width // len(laps) - 4))[-lines:])
+            answer = Text("\n").join(answer.wrap(console, max(1, console.width // len(runs) - 4))[-lines:])
         answers.append(answer)
     table.add_row(*figures)
     table.add_row(*answers)
@@ -42,13 +42,13 @@ def _count(number: int, noun: str, plural: str = "s") -> str:
 
 
 def replay(
-    laps: Sequence[Lap],
+    runs: Sequence[Run],
     console: Console,
     clock: Callable[[], float] = time.perf_counter,
     sleep: Callable[[float], None] = time.sleep,
 ) -> None:
-    end, start = max(lap.moments[-1].seconds for lap in laps), clock()
+    end, start = max(run.snapshots[-1].seconds for run in runs), clock()
     with Live(console=console, auto_refresh=False, transient=True) as live:
         while (seconds := clock() - start) < end:
-            live.update(columns(laps, seconds, console, max(1, console.height - _FRAME_LINES)), refresh=True)
+            live.update(columns(runs, seconds, console, max(1, console.height - _FRAME_LINES)), refresh=True)
             sleep(_FRAME)

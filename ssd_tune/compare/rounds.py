@@ -19,13 +19,13 @@ DEFAULT_ROUNDS = 6
 
 
 @dataclass(frozen=True)
-class Round:
+class PromptBatch:
     prompts: tuple[Prompt, ...]
     load: Load
 
 
 def choose_workload(given: WorkloadSettings | None, config: FrozenConfig) -> Workload:
-    """By default, the one that was tuned for. A frozen file holds no prompts, so a user's own need naming."""
+    """Returns the given workload, or else the built-in one that was tuned for. The file holds no prompts."""
     evidence = Evidence.from_json(config.evidence)
     if given is not None or evidence is None:
         return load_workload(given or "mixed")
@@ -40,26 +40,26 @@ def choose_workload(given: WorkloadSettings | None, config: FrozenConfig) -> Wor
 
 
 def as_tuned(workload: Workload, tuned: WorkloadSummary) -> Workload:
-    """The same prompts, decoded as in the search's confirm pass."""
+    """Returns the same prompts, to be decoded as in the search's confirm pass."""
     length = tuned.measured_tokens or tuned.output_tokens
     return replace(workload, max_tokens=length, temperature=tuned.temperature, concurrency=tuned.concurrency)
 
 
 def recorded_speeds(config: FrozenConfig) -> list[Speed]:
-    """The tuned config's, by rising concurrency."""
+    """Returns the tuned config's speeds, by rising concurrency."""
     evidence = Evidence.from_json(config.evidence)
     winner = evidence.contender("winner") if evidence else None
     return [result.speed for result in winner.results] if winner else []
 
 
 def usual_rounds(recorded: Sequence[Speed], concurrency: int) -> int:
-    """As many as the search ran, since other prompts alone would move the speed."""
+    """Returns as many rounds as the search ran, since other prompts alone would move the speed."""
     counts = (speed.samples for speed in recorded if speed.concurrency == concurrency and speed.samples > 1)
     return next(counts, DEFAULT_ROUNDS)
 
 
-class Dealer:
-    """Deals a workload's held-out prompts out to rounds, as the confirm pass does."""
+class PromptBatches:
+    """Splits a workload's held-out prompts into rounds, as the confirm pass does."""
 
     def __init__(self, workload: Workload, target: ModelSource) -> None:
         self.workload, self.tokenizer = workload, Tokenizer.find(target)
@@ -68,9 +68,7 @@ class Dealer:
         self._prompt_of: dict[Sequence[int], Prompt] = dict(zip(ids, workload.held_out, strict=True))
         self._prompts = Prompts((), ids, (), workload.max_tokens, workload.temperature, workload.concurrency)
 
-    def deal(self, concurrency: int, rounds: int) -> Sequence[Round]:
+    def take(self, concurrency: int, rounds: int) -> Sequence[PromptBatch]:
         length = self.workload.max_tokens
-        loads = (
-            self._prompts.for_confirming(number, concurrency, length, cold=True) for number in range(rounds)
-        )
-        return [Round(tuple(self._prompt_of[ids] for ids in load.prompts), load) for load in loads]
+        loads = [self._prompts.for_confirming(each, concurrency, length, cold=True) for each in range(rounds)]
+        return [PromptBatch(tuple(self._prompt_of[ids] for ids in load.prompts), load) for load in loads]

@@ -1,44 +1,47 @@
-"""Does a frozen config still hold here? Three questions, each answered apart."""
+"""Checks a frozen config on this machine: its hardware, its tokens and its speed."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
-from ssd_runtime.engine import Engine
 from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.frozen import Opened, open_config, waivers
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Options
-from ssd_tune.compare.lineup import Lineup, disturbances, place, sized_for
-from ssd_tune.compare.rounds import Dealer, as_tuned, recorded_speeds, usual_rounds
+from ssd_tune.compare.rounds import PromptBatches, as_tuned, recorded_speeds, usual_rounds
+from ssd_tune.compare.runner import BenchRunner, disturbances, place, sized_for
 from ssd_tune.measure import Load, Speed, summarize
+from ssd_tune.measure.equality import Agreement, Difference, compare_outputs, score_gap, worst
 from ssd_tune.results.evidence import Evidence
-from ssd_tune.search.agreement import NEAR_TIE
 from ssd_tune.workloads import Workload
 
-Status = Literal["pass", "fail", "skipped"]
+Status = Literal["pass", "warn", "fail", "skipped"]
 Answer = tuple[Status, str]
 _TOKEN_ROUNDS, _TOKEN_LIMIT = 3, 64
 
 
 @dataclass(frozen=True)
-class Check:
+class VerifyCheck:
     name: Literal["machine", "tokens", "speed"]
     status: Status
     detail: str
 
 
-def check_machine(path: Any, **selection: Any) -> tuple[Check, Opened | None]:
-    """Also opens the config with every check waived, where it can run at all, for the other questions."""
+def check_machine(path: Any, **selection: Any) -> tuple[VerifyCheck, Opened | None]:
+    """Checks that the file loads here. Returns the config too, with every check waived if it must be."""
     try:
         opened = open_config(path, **selection)
     except (InputError, EngineError) as error:
-        failed = Check("machine", "fail", str(error))
+        failed = VerifyCheck("machine", "fail", str(error))
     else:
         waived = [name for name in selection["allow"] if name != "random_weights"]
         detail = f"The file loads here. It was tuned on {opened.config.hardware}."
-        return Check("machine", "pass", detail + f" Waived: {', '.join(waived)}." * bool(waived)), opened
+        if waived:
+            detail += f" Waived: {', '.join(waived)}."
+        return VerifyCheck("machine", "pass", detail), opened
     selection["allow"] = waivers.WAIVERS
     waivers.logger.disabled = True  # these waivers are not the user's, so no warning may say that they are
     try:
@@ -56,86 +59,78 @@ def check_running(
     tolerance: float,
     options: Options,
     note: Callable[[str], None],
-) -> list[Check]:
-    """The tokens and the speed, on one engine."""
+) -> list[VerifyCheck]:
+    """Checks the tokens and the speed, on one engine."""
     spec, evidence = opened.spec, Evidence.from_json(opened.config.evidence)
     workload = as_tuned(workload, evidence.workload) if evidence else workload
-    dealer, recorded = Dealer(workload, spec.target), recorded_speeds(opened.config)
+    batches, recorded = PromptBatches(workload, spec.target), recorded_speeds(opened.config)
     counts = {each.concurrency: rounds or usual_rounds(recorded, each.concurrency) for each in recorded}
-    timed = [[each.load for each in dealer.deal(level, count)] for level, count in counts.items()]
-    compared = _token_loads(dealer, spec.policy, spec.capacity.max_batch, spec.numerics.deterministic)
-    spec = sized_for(spec, [*compared, *(load for level in timed for load in level)])
+    timed = [[each.load for each in batches.take(size, count)] for size, count in counts.items()]
+    compared = _token_loads(batches, spec.policy, spec.capacity.max_batch)
+    spec = sized_for(spec, [*compared, *(load for loads in timed for load in loads)])
     assignment = place(spec, probe_machine(), opened.config.hardware)
-    with Lineup({"tuned": (spec, assignment), "ar": (spec.without_draft(), assignment)}, options) as lineup:
+    placed = {"tuned": (spec, assignment), "ar": (spec.without_draft(), assignment)}
+    with closing(BenchRunner(placed, options)) as runner:
 
         def speed() -> Answer:
-            samples = [[lineup.run("tuned", load) for load in level] for level in timed]
+            samples = [[runner.run("tuned", load) for load in loads] for loads in timed]
             same_prompts = evidence is not None and evidence.workload.digest == workload.digest
             status, detail = judge_speed(list(map(summarize, samples)), recorded, tolerance, same_prompts)
-            return status, " ".join([detail, *disturbances([each for level in samples for each in level])])
+            return status, " ".join([detail, *disturbances([each for some in samples for each in some])])
 
         note("Comparing tokens with AR's")
-        tokens = _answer(lineup, lambda: _compare_tokens(lineup, compared))
+        tokens = _answer(runner, lambda: _compare_tokens(runner, compared))
         note("Measuring speed")
-        return [Check("tokens", *tokens), Check("speed", *_answer(lineup, speed))]
+        return [VerifyCheck("tokens", *tokens), VerifyCheck("speed", *_answer(runner, speed))]
 
 
-def _answer(lineup: Lineup, question: Callable[[], Answer]) -> Answer:
+def _answer(runner: BenchRunner, question: Callable[[], Answer]) -> Answer:
     try:
         return question()
     except EngineError as error:
-        lineup.close()  # the next question starts afresh
+        runner.close()  # the next question starts afresh
         return "fail", f"The engine failed: {error}"
 
 
-def _token_loads(dealer: Dealer, policy: Policy, max_batch: int, deterministic: bool) -> list[Load]:
-    """A batch for each entry of the policy. Only `coupled` promises AR's text when sampling."""
-    sampled = deterministic and all(entry.strategy.acceptance == "coupled" for entry in policy.entries)
-    temperature = dealer.workload.temperature if sampled else 0.0
+def _token_loads(batches: PromptBatches, policy: Policy, max_batch: int) -> list[Load]:
+    """Returns batches for each entry of the policy. Only `coupled` promises AR's text when sampling."""
+    sampled = all(entry.strategy.acceptance == "coupled" for entry in policy.entries)
+    temperature = batches.workload.temperature if sampled else 0.0
     return [
         replace(each.load, max_tokens=min(each.load.max_tokens, _TOKEN_LIMIT), temperature=temperature)
         for entry in policy.entries
         if entry.min_batch <= max_batch
-        for each in dealer.deal(entry.min_batch, _TOKEN_ROUNDS if entry.min_batch == 1 else 1)
+        for each in batches.take(entry.min_batch, _TOKEN_ROUNDS if entry.min_batch == 1 else 1)
     ]
 
 
-def _compare_tokens(lineup: Lineup, loads: Sequence[Load]) -> Answer:
-    tuned = [request.token_ids for load in loads for request in lineup.run("tuned", load).requests]
-    plain = [request.token_ids for load in loads for request in lineup.run("ar", load).requests]
-    asked = [(load, index) for load in loads for index in range(len(load.prompts))]
-    ties = 0
-    for number, (ours, theirs) in enumerate(zip(tuned, plain, strict=True)):
-        if ours == theirs:
-            continue
-        pairs = enumerate(zip((*ours, None), (*theirs, None), strict=False))
-        at, rivals = next((at, pair) for at, pair in pairs if pair[0] != pair[1])
-        if not _near_tie(lineup.engine("ar"), *asked[number], theirs[:at], rivals):
-            return "fail", (
-                f"Answer {number + 1} of {len(plain)} leaves AR's at token {at + 1}: {rivals[0]}, not "
-                f'{rivals[1]}. Load with mode="ar" until this is explained.'
-            )
-        ties += 1
-    detail = f"{len(plain) - ties} of {len(plain)} answers ({sum(map(len, plain))} tokens) equal AR's."
-    return "pass", detail + " The others part at a near-tie, as deterministic=false permits." * bool(ties)
-
-
-def _near_tie(
-    engine: Engine, load: Load, index: int, common: Sequence[int], rivals: Sequence[int | None]
-) -> bool:
-    if engine.spec.numerics.deterministic:
-        return False
-    params = replace(load.params(index), max_tokens=1, logprobs=5)
-    (output,) = engine.generate([[*load.prompts[index], *common]], params)
-    top = dict(output.logprobs[0].top) if output.logprobs else {}
-    scores = [top[token] for token in rivals if token in top]
-    return len(scores) == 2 and abs(scores[0] - scores[1]) <= NEAR_TIE
+def _compare_tokens(runner: BenchRunner, loads: Sequence[Load]) -> Answer:
+    tuned, plain = ([runner.run(name, load) for load in loads] for name in ("tuned", "ar"))
+    found: dict[Difference, Agreement] = {}
+    answers = 0
+    for load, ours, theirs in zip(loads, tuned, plain, strict=True):
+        judged = compare_outputs(ours, theirs, partial(score_gap, runner.engine("ar"), load))
+        found |= {replace(each, request=answers + each.request): judged[each] for each in judged}
+        answers += len(load.prompts)
+    agreement = worst(found.values())
+    if agreement in ("equal", "near_tie"):
+        tokens = sum(request.tokens for sample in plain for request in sample.requests)
+        detail = f"{answers - len(found)} of {answers} answers ({tokens} tokens) equal AR's."
+        if found:
+            detail += " The others part at a near-tie, as deterministic=false permits."
+        return "pass", detail
+    first = next(each for each in found if found[each] == agreement)
+    where = f"Answer {first.request + 1} of {answers} leaves AR's at token {len(first.common) + 1}"
+    detail = f"{where}: {first.rivals[0]}, not {first.rivals[1]}."
+    if agreement == "diverged":
+        return "fail", f'{detail} Load with mode="ar" until this is explained.'
+    return "warn", f"{detail} That is no near-tie, but under deterministic=false sums have no fixed order."
 
 
 def judge_speed(
     measured: Sequence[Speed], recorded: Sequence[Speed], tolerance: float, same_prompts: bool
 ) -> Answer:
-    """Other prompts are accepted at another rate, so with those only the time of a round is compared."""
+    """Compares speeds. On other prompts, with their other acceptance, only a round's time counts."""
     if not recorded:
         return "skipped", "The file records no speed to compare with."
     parts, holds = [], True

@@ -18,7 +18,7 @@ def alternate(
     clock: Callable[[], float] = time.monotonic,
     takes_part: Callable[[Name, int], bool] = lambda name, number: True,
 ) -> dict[Name, list[Result]]:
-    """Call each contender with the round's number, in the order A B C, C B A, A B C and so on.
+    """Calls each contender with the round's number, in the order A B C, C B A, A B C and so on.
 
     After `least` rounds, no round starts that would end after `deadline`. The lists are equally long,
     unless `takes_part` leaves a contender out of some rounds.
@@ -30,7 +30,7 @@ def alternate(
         expected = sum(spent[name] / len(results[name]) for name in names if results[name])
         if number >= max(1, least) and clock() + expected > deadline:
             break
-        for name in names[:: -1 if number % 2 else 1]:
+        for name in reversed(names) if number % 2 else names:
             start = clock()
             results[name].append(contenders[name](number))
             spent[name] += clock() - start

@@ -9,7 +9,7 @@ from ssd_runtime.placement import Binding
 
 
 def read_joules(binding: Binding) -> float | None:
-    """A counter: subtract two readings. None where there is no GPU, or NVML does not tell."""
+    """Reads the GPUs' energy counter. Returns None where there is no GPU, or NVML does not tell."""
     gpus = _gpus(binding)
     return energy_joules(gpus) if gpus else None
 

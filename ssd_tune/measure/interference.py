@@ -15,7 +15,7 @@ _FOREIGN_SECONDS = 0.08  # the kernel counts in ticks of 10 ms, so less than thi
 
 
 class InterferenceMonitor:
-    """Made before a timed run and asked after it. This process and all its descendants count as ours."""
+    """Watches the devices from its creation on. This process and all its descendants count as ours."""
 
     def __init__(self, binding: Binding, gpus: Sequence[Gpu] = (), engines: int = 1) -> None:
         """`engines` is how many of ours are loaded on those GPUs."""

@@ -40,7 +40,7 @@ class Load:
 
 
 def run_load(engine: Engine, load: Load) -> Sample:
-    """Start `concurrency` requests together, and another whenever one ends."""
+    """Starts `concurrency` requests together, and another whenever one ends."""
     if load.cold:
         engine.clear_prefix_cache()
     ended: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
@@ -65,9 +65,8 @@ def run_load(engine: Engine, load: Load) -> Sample:
         submit(load.concurrency + len(outputs), 1)
         outputs[index] = result
     seconds, joules_after = time.perf_counter() - start, read_joules(engine.binding)
-    sample = Sample.of_outputs(
-        [outputs[index] for index in sorted(outputs)], load.concurrency, seconds, load.cold
-    )
-    if joules_before is None or joules_after is None or joules_after <= joules_before:
-        return sample
-    return replace(sample, joules=joules_after - joules_before)
+    in_order = [outputs[index] for index in sorted(outputs)]
+    sample = Sample.of_outputs(in_order, load.concurrency, seconds, load.cold)
+    if joules_before is not None and joules_after is not None and joules_after > joules_before:
+        sample = replace(sample, joules=joules_after - joules_before)
+    return replace(sample, sum_order=engine.sum_order)

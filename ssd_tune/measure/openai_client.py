@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPException, HTTPResponse
-from statistics import median
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
@@ -23,7 +22,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 @dataclass(frozen=True)
-class Reply:
+class RemoteReply:
     """One request. Times are time.perf_counter()."""
 
     sent: float
@@ -47,7 +46,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class RemoteMeasurement:
-    replies: tuple[Reply, ...]
+    replies: tuple[RemoteReply, ...]
 
     @property
     def tokens(self) -> int:
@@ -58,32 +57,16 @@ class RemoteMeasurement:
         """From the first request to the last token."""
         return max(each.last_token_time for each in self.replies) - min(each.sent for each in self.replies)
 
-    @property
-    def total_tokens_per_second(self) -> float:
-        """Of all streams together, the prompts' time included."""
-        return self.tokens / self.seconds
-
-    @property
-    def decode_tokens_per_second(self) -> float | None:
-        """Of one stream, after its first token. None if every answer came in one piece."""
-        seconds = sum(reply.decode_seconds for reply in self.replies)
-        return sum(reply.decode_tokens for reply in self.replies) / seconds if seconds else None
-
-    @property
-    def time_to_first_token(self) -> float:
-        """The median."""
-        return median(reply.time_to_first_token for reply in self.replies)
-
 
 class _NoRedirects(HTTPRedirectHandler):
-    """A redirect would carry the API key to an address that the user did not give."""
+    """Refuses redirects, which would carry the API key to an address that the user did not give."""
 
     def redirect_request(self, *args: Any, **kwargs: Any) -> None:
         return None
 
 
 def api_base(url: str) -> str:
-    """Accepts a server's root, its /v1, or one of its endpoints."""
+    """Returns the API's base URL, given a server's root, its /v1, or one of its endpoints."""
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -156,7 +139,7 @@ class RemoteServer:
             raise InputError(f"Name the model to measure: {self.url} serves {listed}.", "model")
         return names[0]
 
-    def _ask(self, prompt: RemotePrompt, settings: Mapping[str, float]) -> Reply:
+    def _ask(self, prompt: RemotePrompt, settings: Mapping[str, float]) -> RemoteReply:
         is_chat = any(isinstance(item, Mapping) for item in prompt[:1])
         body = {
             "model": self.model,
@@ -186,7 +169,7 @@ class RemoteServer:
 
     def _reply(
         self, sent: float, pieces: list[tuple[float, str]], finished: float, usage: Mapping[str, Any]
-    ) -> Reply:
+    ) -> RemoteReply:
         text = "".join(piece for _, piece in pieces)
         tokens = usage.get("completion_tokens")
         if tokens is None:
@@ -196,10 +179,11 @@ class RemoteServer:
         cached = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
         if len(pieces) < 2:
             arrived = pieces[0][0] if pieces else finished
-            return Reply(sent, arrived, arrived, int(tokens), 0, text, cached)
+            return RemoteReply(sent, arrived, arrived, int(tokens), 0, text, cached)
         first_time, first_text = pieces[0]
         first_tokens = max(1, self._count_tokens(first_text)) if self._count_tokens else 1
-        return Reply(sent, first_time, finished, int(tokens), max(0, tokens - first_tokens), text, cached)
+        later_tokens = max(0, tokens - first_tokens)
+        return RemoteReply(sent, first_time, finished, int(tokens), later_tokens, text, cached)
 
     @contextmanager
     def _open(self, path: str, body: Mapping[str, Any] | None = None) -> Iterator[HTTPResponse]:
@@ -223,7 +207,7 @@ class RemoteServer:
             raise self._failure(f"did not answer {path} in OpenAI's format.") from None
 
     def _failure(self, what: str) -> EngineError:
-        """A server may quote the key back, or put control characters in its message."""
+        """Returns an error without the API key or control characters: a server's message may hold both."""
         if self._api_key:
             what = what.replace(self._api_key, "[key]")
         return EngineError(f"{self.url} {''.join(c if c.isprintable() else ' ' for c in what[:400])}")
@@ -240,14 +224,14 @@ def _events(response: HTTPResponse) -> Iterator[tuple[float, dict[str, Any]]]:
 
 
 def _text(choice: Mapping[str, Any]) -> str:
-    """A reasoning model's thoughts are decoded tokens too."""
+    """Returns a chunk's text, with any reasoning: that is decoded too."""
     delta = choice.get("delta") or {}
     thought = delta.get("reasoning_content") or delta.get("reasoning") or ""
     return str(thought + (delta.get("content") or choice.get("text") or ""))
 
 
 def _message(body: Any) -> str:
-    """The message in an error body, or the body itself if it has another shape."""
+    """Returns the message in an error body, or the body itself if it has another shape."""
     try:
         return str((json.loads(body) if isinstance(body, str) else body)["error"]["message"])
     except (ValueError, LookupError, TypeError):

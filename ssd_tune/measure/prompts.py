@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ssd_tune.measure import Load
+from ssd_tune.measure.load import Load
 
 Ids = Sequence[int]
 
@@ -22,13 +22,13 @@ class Prompts:
         return Load(prompts, max_tokens, len(prompts), self.temperature, seed=first)
 
     def for_trial(self, concurrency: int, max_tokens: int, cold: bool = False) -> Load:
-        """Every trial gets the same prompts, of middling length, and none of them ends early."""
+        """Returns the load of every trial: prompts of middling length, whose outputs never end early."""
         by_length = sorted(self.search, key=len)
         prompts = _cycled(by_length, max(0, (len(by_length) - concurrency) // 2), concurrency)
         return Load(prompts, max_tokens, concurrency, self.temperature, ignore_eos=True, cold=cold)
 
     def for_confirming(self, round_: int, concurrency: int, max_tokens: int, cold: bool = False) -> Load:
-        """In a batch no output ends early, since the batch would then no longer be full."""
+        """Returns a round's held-out prompts. In a batch no output ends early, so that it stays full."""
         first = round_ * concurrency
         prompts = _cycled(self.held_out, first, concurrency)
         return Load(prompts, max_tokens, concurrency, self.temperature, first, concurrency > 1, cold)

@@ -11,7 +11,7 @@ from ssd_runtime.outputs import Output, Stats
 @dataclass(frozen=True)
 class RequestTiming:
     tokens: int
-    """Of the output. Tokens that were drafted or verified past its end are not among them."""
+    """The output's length, without tokens that were drafted or verified past its end."""
     first_token_seconds: float
     decode_seconds: float
     """From the first token to the last."""
@@ -27,7 +27,7 @@ class RequestTiming:
 
 @dataclass(frozen=True)
 class Sample:
-    """`decode_*` cover the time during which the batch was full, so they hold neither ramp-up nor tail."""
+    """One timed run. `decode_*` cover the time with a full batch, so neither ramp-up nor tail."""
 
     concurrency: int
     requests: tuple[RequestTiming, ...]
@@ -48,6 +48,8 @@ class Sample:
     """What else used the devices meanwhile, where that was watched."""
     hit_and_miss_seconds: tuple[float, float] | None = None
     """The median round after a cache hit, and after a miss. Only where requests ran alone and met both."""
+    sum_order: str | None = None
+    """The engine's `sum_order`. Samples with an equal one must have equal tokens."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -55,7 +57,7 @@ class Sample:
 
     @property
     def seconds_per_round(self) -> float:
-        """For one pass of the target over the whole batch."""
+        """The time of one pass of the target over the whole batch."""
         return self.decode_seconds * self.concurrency / max(1, self.decode_rounds)
 
     @classmethod
@@ -64,8 +66,8 @@ class Sample:
     ) -> "Sample":
         stats = [output.stats for output in outputs]
         history = [each for stat in stats for each in stat.history]
-        lives = [(s.first_token_time, s.history[-1].time) for s in stats if s.history and s.first_token_time]
-        windows = fullest_windows(lives)
+        spans = [(s.first_token_time, s.history[-1].time) for s in stats if s.history and s.first_token_time]
+        windows = fullest_windows(spans)
         counted = [each for each in history if any(start < each.time <= end for start, end in windows)]
         return cls(
             concurrency=concurrency,
@@ -99,13 +101,13 @@ def _hit_and_miss_seconds(stats: Sequence[Stats]) -> tuple[float, float] | None:
     return (median(hits), median(misses)) if hits and misses else None
 
 
-def fullest_windows(lives: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
-    """The stretches of time in which the most of these (start, end) pairs overlap."""
-    events = sorted([(start, 1) for start, _ in lives] + [(end, -1) for _, end in lives])
-    by_level: dict[int, list[tuple[float, float]]] = {}
-    level = 0
+def fullest_windows(intervals: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    """Returns the stretches of time in which the most of these (start, end) pairs overlap."""
+    events = sorted([(start, 1) for start, _ in intervals] + [(end, -1) for _, end in intervals])
+    by_count: dict[int, list[tuple[float, float]]] = {}
+    count = 0
     for (time, change), (following, _) in pairwise(events):
-        level += change
-        if level and following > time:
-            by_level.setdefault(level, []).append((time, following))
-    return by_level[max(by_level)] if by_level else []
+        count += change
+        if count and following > time:
+            by_count.setdefault(count, []).append((time, following))
+    return by_count[max(by_count)] if by_count else []

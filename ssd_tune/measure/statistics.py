@@ -61,12 +61,12 @@ class Speed:
 
 
 def percentile(values: Sequence[float], share: float) -> float:
-    """With linear interpolation, as in `vllm bench serve`."""
+    """Returns a percentile by linear interpolation, as in `vllm bench serve`."""
     return float(np.percentile(values, share))
 
 
 def interval_around(value: float, log_values: Sequence[float]) -> Interval:
-    """Student's interval for a positive figure, from the scatter of its samples' logarithms."""
+    """Returns Student's interval for a positive figure, from the scatter of its samples' logarithms."""
     from scipy.special import stdtrit  # slow to import
 
     count = len(log_values)
@@ -77,19 +77,19 @@ def interval_around(value: float, log_values: Sequence[float]) -> Interval:
 
 
 def pooled_speed(samples: Sequence[Sample]) -> float:
-    """All tokens over all seconds."""
+    """Returns all tokens over all seconds."""
     return _share(sum(s.decode_tokens for s in samples), sum(s.decode_seconds for s in samples)) or 0.0
 
 
 def speedup(samples: Sequence[Sample], baseline: Sequence[Sample]) -> Interval:
-    """The ratio of two contenders' speeds. Pairing their rounds cancels drift and prompt effects."""
+    """Returns the ratio of two contenders' speeds. Pairing their rounds cancels drift and prompt effects."""
     pairs = [(a, b) for a, b in zip(samples, baseline, strict=False) if a.decode_tokens and b.decode_tokens]
     value = _share(pooled_speed([a for a, _ in pairs]), pooled_speed([b for _, b in pairs])) or 0.0
     return interval_around(value, [math.log(a.tokens_per_second / b.tokens_per_second) for a, b in pairs])
 
 
 def summarize(samples: Sequence[Sample]) -> Speed:
-    """Samples of one contender at one concurrency."""
+    """Returns the figures for the samples of one contender at one concurrency."""
     requests = [request for sample in samples for request in sample.requests]
     streamed = sum(max(0, request.tokens - 1) for request in requests)
     accepted = sum(sample.accepted for sample in samples)

@@ -6,9 +6,10 @@ from ssd_runtime.hardware.binding import Assignment
 from ssd_runtime.hardware.key import link_class
 from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.hardware.memory import Resident
-from ssd_runtime.policy import Mode
+from ssd_runtime.policy import Mode, Strategy
 from ssd_tune.plan import figures as stated
 from ssd_tune.plan.figures import Figures
+from ssd_tune.plan.rounds import RoundModel
 from ssd_tune.plan.sheets import gpu_sheet
 
 DRAFT_LENGTHS = range(1, 9)
@@ -37,11 +38,13 @@ class ModelTimer:
     ranks: int = 1
     link: tuple[float, float] = (0.0, 1.0)
 
-    def seconds(self, rows_per_request: int) -> float:
+    def seconds(self, rows_per_request: float) -> float:
         config, rows = self.model.config, rows_per_request * self.traffic.batch
         shapes = config.shapes(self.ranks, self.model.int8)
         keys = shapes.kv_bytes_per_token(self.model.kv) * self.traffic.context * self.traffic.batch
-        products = sum(s.inputs * s.outputs * (1 + s.gated) * n for s, n in shapes.linear_calls.items())
+        products = sum(
+            s.inputs * s.outputs * (2 if s.gated else 1) * n for s, n in shapes.linear_calls.items()
+        )
         work = max(
             (shapes.streamed_bytes + keys) / self.rates.bandwidth, 2 * products * rows / self.rates.flops
         )
@@ -59,7 +62,7 @@ class ModelTimer:
 def timers(
     assignment: Assignment, target: Resident, draft: Resident | None, traffic: Traffic, figures: Figures
 ) -> tuple[ModelTimer | None, ModelTimer | None]:
-    """The target's and the draft's. None where there is no draft, or no figures for the device."""
+    """Returns the target's timer and the draft's, or None for one whose device has no figures."""
     placement = assignment.placement
     first_gpu = assignment.target_gpus[0] if assignment.target_gpus else None
     rates = _rates(assignment, first_gpu, placement.target_cores, figures)
@@ -74,28 +77,37 @@ def timers(
 def predict(
     assignment: Assignment, target: Resident, draft: Resident | None, traffic: Traffic, figures: Figures
 ) -> dict[Mode, float]:
-    """Tokens per second over all streams for each mode that can be predicted, at its best K and budget."""
+    """Returns the tokens per second over all streams of each mode, at its best K and budget."""
     verifier, drafter = timers(assignment, target, draft, traffic, figures)
     if verifier is None:
         return {}
-    speeds: dict[Mode, float] = {"ar": 1 / verifier.seconds(1)}
-    if drafter is not None:
-        tokens = {k: sum(traffic.acceptance**n for n in range(k + 1)) for k in DRAFT_LENGTHS}
-        speeds["sd"] = max(tokens[k] / (verifier.seconds(k + 1) + k * drafter.seconds(1)) for k in tokens)
-        if assignment.placement.draft_is_worker:
-            speeds["ssd"] = max(
-                tokens[k] / _ssd_round(verifier, drafter, k, budget)
-                for k in tokens
-                for budget in FAN_OUT_BUDGETS
-            )
-    return {mode: speed * traffic.batch for mode, speed in speeds.items()}
+    strategies = [Strategy("ar")]
+    if drafter:
+        strategies += [Strategy("sd", length) for length in DRAFT_LENGTHS]
+    if drafter and assignment.placement.draft_is_worker:
+        strategies += [
+            Strategy("ssd", k, fan_out_budget=budget) for k in DRAFT_LENGTHS for budget in FAN_OUT_BUDGETS
+        ]
+    rounds, speeds = _Roofline(verifier, drafter or verifier), dict[Mode, float]()
+    for each in strategies:
+        tokens = sum(traffic.acceptance**n for n in range(each.lookahead + 1))
+        hit_rate = 1 - stated.MISS_SCALE * each.fan_out_budget**-stated.MISS_EXPONENT
+        speed = traffic.batch * tokens / rounds.round_seconds(each, traffic.batch, hit_rate)
+        speeds[each.mode] = max(speeds.get(each.mode, 0.0), speed)
+    return speeds
 
 
-def _ssd_round(verifier: ModelTimer, drafter: ModelTimer, length: int, budget: int) -> float:
-    """Branch work always runs to its end, and one miss makes the whole batch wait for a fresh draft."""
-    all_hit: float = (1 - stated.MISS_SCALE * budget**-stated.MISS_EXPONENT) ** verifier.traffic.batch
-    ahead = drafter.seconds(length + 1) + length * drafter.seconds(budget)
-    return max(verifier.seconds(length + 1), ahead) + (1 - all_hit) * length * drafter.seconds(1)
+@dataclass(frozen=True)
+class _Roofline(RoundModel):
+    verifier: ModelTimer
+    drafter: ModelTimer
+    contention: float = 0.0
+
+    def target_pass(self, rows: float) -> float:
+        return self.verifier.seconds(rows / self.verifier.traffic.batch)
+
+    def draft_pass(self, rows: float) -> float:
+        return self.drafter.seconds(rows / self.drafter.traffic.batch)
 
 
 def _rates(assignment: Assignment, gpu: Gpu | None, cores: int, figures: Figures) -> Rates | None:

@@ -18,6 +18,7 @@ FILE_NAME = "report.html"
 _AGREEMENT: dict[Agreement, str] = {
     "equal": "equal",
     "near_tie": "equal up to a near-tie",
+    "beyond_near_tie": "differs, under another order of sums",
     "diverged": "DIVERGED",
     "not_compared": "not compared",
 }

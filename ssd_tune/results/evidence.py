@@ -1,13 +1,16 @@
 """What was measured for a frozen file. It holds no prompt text and no password."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from ssd_runtime.errors import InputError
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy
 from ssd_tune.measure import Interval, Speed
+from ssd_tune.measure.equality import Agreement as Agreement
 
 Role = Literal["ar", "sd", "ssd", "hand_set_ssd", "winner_default_tiles", "winner"]
 ROLE_NAMES: dict[Role, str] = {
@@ -18,8 +21,7 @@ ROLE_NAMES: dict[Role, str] = {
     "winner_default_tiles": "Winner, default tiles",
     "winner": "Winner",
 }
-Agreement = Literal["equal", "near_tie", "diverged", "not_compared"]
-"""How outputs compare with AR's under the same numerics. Sampled `rejection` promises no equal text."""
+INT8_SUFFIX = " (int8)"
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Contender:
     role: Role
     placement: Placement
     draft: str | None
-    """The draft's name, with " (int8)" if it is quantised."""
+    """The draft's name, with INT8_SUFFIX if it is quantised."""
     policy: Policy
     label: str
     """The policy in a few words, such as "SSD K=3 adaptive 12"."""
@@ -64,7 +66,7 @@ class WorkloadSummary:
 
 @dataclass(frozen=True)
 class Evidence:
-    """An unconfirmed search gives its trials' figures here, with no intervals."""
+    """A search's verdict and figures. An unconfirmed search gives its trials' figures, with no intervals."""
 
     verdict: str
     objective: str
@@ -84,8 +86,14 @@ class Evidence:
 
     @staticmethod
     def from_json(document: object) -> "Evidence | None":
-        """None if the file was frozen without a search's evidence."""
+        """Returns None if the document has none of a search's fields. Raises InputError if damaged."""
+        names = {each.name for each in fields(Evidence)}
+        if document is None or (isinstance(document, Mapping) and names.isdisjoint(document)):
+            return None
         try:
             return TypeAdapter(Evidence).validate_python(document)
-        except ValidationError:
-            return None
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, ("evidence", *first["loc"])))
+            problem = f"The frozen file's evidence is damaged. {where}: {first['msg']}."
+            raise InputError(f"{problem} Restore the file, or search again.") from None

@@ -18,7 +18,7 @@ def search(
     config_dir: Path | str | None = None,
     **settings: Any,
 ) -> SearchRecord:
-    """`ssd-tune search` for notebooks and pipelines. It writes the same files and prints nothing.
+    """Runs `ssd-tune search` from Python. It writes the same files and prints nothing.
 
         record = search({"workload.concurrency": [1, 4]}, model="smollm2", budget="5m", out="run")
 

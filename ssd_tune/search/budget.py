@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 TILES, TRACE, CONFIRM = 0.11, 0.15, 0.39
-"""The most of the budget that each pass gets. Loading and trials get the rest; confirm, what they leave."""
+"""Shares of the budget: the most for tiles and the trace, and the least for confirm. Trials get the rest."""
 _FREEZE_SECONDS = 3.0
 
 
@@ -31,7 +31,7 @@ class Budget:
         return self.left - CONFIRM * self.seconds
 
     def forgo(self, seconds: float) -> None:
-        """Time that a cache has saved goes back to the user, not to the later passes."""
+        """Ends the search this much sooner. Time that a cache saves goes to the user, not to later passes."""
         self.end -= seconds
 
     @contextmanager

@@ -12,7 +12,7 @@ _PASSWORDS = (re.compile(r"(?<=://)[^:/]*:(.*)@", re.DOTALL), re.compile(r"(?i)p
 
 
 def hide_password(text: str, url: str) -> str:
-    """`text` without the password of `url`. One that holds an unescaped @ is hidden in all its parts."""
+    """Returns `text` without the password of `url`, or any part of one that holds an unescaped @."""
     found = [match[1] for pattern in _PASSWORDS for match in pattern.finditer(url)]
     secrets = {form for each in found for part in (each, *each.split("@")) for form in (part, unquote(part))}
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
@@ -21,23 +21,20 @@ def hide_password(text: str, url: str) -> str:
 
 
 def without_password(command: str) -> str:
+    def masked(match: re.Match[str]) -> str:
+        return match.string[match.start() : match.start(1)] + "***" + match.string[match.end(1) : match.end()]
+
     def clean(word: str) -> str:
         if word.lstrip("+").startswith("storage="):
             for pattern in _PASSWORDS:
-                word = pattern.sub(
-                    lambda match: match.string[match.start() : match.start(1)] + _masked(match), word
-                )
+                word = pattern.sub(masked, word)
         return word
 
     return shlex.join(map(clean, shlex.split(command)))
 
 
-def _masked(match: re.Match[str]) -> str:
-    return "***" + match.string[match.end(1) : match.end()]
-
-
 def command_for(settings: Mapping[str, Any]) -> str:
-    """For settings that were given in Python."""
+    """Returns the command line that equals settings given in Python."""
     return shlex.join(["ssd-tune", "search", *_words(settings, "")])
 
 

@@ -1,4 +1,4 @@
-"""Ctrl-C and a scheduler's SIGTERM end the measuring, but never the writing of the results."""
+"""Turns Ctrl-C and SIGTERM into one KeyboardInterrupt, which ends the measuring but not the writing."""
 
 import signal
 import threading
@@ -9,12 +9,15 @@ from types import FrameType
 
 class Interrupts:
     def __init__(self) -> None:
-        self.armed = True
-        """While this holds, the first signal raises KeyboardInterrupt."""
+        self._armed = True
+
+    def disarm(self) -> None:
+        """Ignores signals from now on. Until then, the first one raises KeyboardInterrupt."""
+        self._armed = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Only the main thread can take signals; a search on another runs to its end."""
+        """Handles both signals inside the block. Off the main thread it cannot, so the search runs on."""
         with ExitStack() as restore:
             if threading.current_thread() is threading.main_thread():
                 for number in (signal.SIGINT, signal.SIGTERM):
@@ -23,6 +26,6 @@ class Interrupts:
             yield
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self.armed:
-            self.armed = False
+        if self._armed:
+            self.disarm()
             raise KeyboardInterrupt

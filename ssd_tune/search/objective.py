@@ -11,8 +11,8 @@ from ssd_runtime.validation import check_number
 
 
 @dataclass(frozen=True)
-class Figures:
-    """What an objective judges: one config at one concurrency."""
+class Metrics:
+    """What an objective scores: one candidate's speed and latency."""
 
     tokens_per_second: float
     """All streams together, decode only."""
@@ -25,21 +25,21 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class Merit:
+class Score:
     speed: float
     excess: float = 0.0
     """By what share the worst limit is missed; 0 if all hold."""
 
     @property
     def rank(self) -> tuple[float, float]:
-        """Higher is better. No speed makes up for a missed limit."""
+        """A sort key, higher for better. No speed makes up for a missed limit."""
         return -self.excess, self.speed
 
     @classmethod
-    def over(cls, merits: Sequence["Merit"]) -> "Merit":
-        """Across concurrencies: each counts alike, and the limits must hold at all of them."""
-        speed = geometric_mean([max(merit.speed, 1e-12) for merit in merits])
-        return cls(speed, max(merit.excess for merit in merits))
+    def over(cls, scores: Sequence["Score"]) -> "Score":
+        """Combines the scores at several concurrencies. Each counts alike, and limits must hold at all."""
+        speed = geometric_mean([max(score.speed, 1e-12) for score in scores])
+        return cls(speed, max(score.excess for score in scores))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,20 +73,21 @@ class Objective:
     def has_limits(self) -> bool:
         return self.ttft_ms is not None or self.tpot_ms is not None
 
-    def judge(self, figures: Figures) -> Merit:
-        speed = figures.tokens_per_second
+    def score(self, metrics: Metrics) -> Score:
+        speed = metrics.tokens_per_second
         if self.kind != "latency" and speed:
-            speed = 1 / (1 / speed + figures.prefill_seconds_per_token)
+            speed = 1 / (1 / speed + metrics.prefill_seconds_per_token)
         shares = [
-            1000 * figures.ttft / (self.ttft_ms or math.inf),
-            1000 * figures.tpot / (self.tpot_ms or math.inf),
+            1000 * metrics.ttft / (self.ttft_ms or math.inf),
+            1000 * metrics.tpot / (self.tpot_ms or math.inf),
         ]
-        return Merit(speed / (figures.devices if self.per_device else 1), max(0.0, max(shares) - 1))
+        return Score(speed / (metrics.devices if self.per_device else 1), max(0.0, max(shares) - 1))
 
     def __str__(self) -> str:
-        limits = [(name, ms) for name, ms in (("TTFT", self.ttft_ms), ("TPOT", self.tpot_ms)) if ms]
-        return ", ".join(
-            [self.kind + " per device" * self.per_device]
-            + [f"p{self.percentile:g} {name} at most {ms:g} ms" for name, ms in limits]
-            + [f"at most {self.max_devices} devices"] * (self.max_devices is not None)
-        )
+        parts = [f"{self.kind} per device" if self.per_device else self.kind]
+        for name, ms in (("TTFT", self.ttft_ms), ("TPOT", self.tpot_ms)):
+            if ms:
+                parts.append(f"p{self.percentile:g} {name} at most {ms:g} ms")
+        if self.max_devices is not None:
+            parts.append(f"at most {self.max_devices} devices")
+        return ", ".join(parts)

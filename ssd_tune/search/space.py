@@ -1,11 +1,12 @@
 """The `space` group: what is searched.
 
-A new dimension of `Strategy` is a field of the same name here, and its line in `APPLIES`.
+To search a field of `Strategy`, declare it here as a `dimension` of the same name.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 from typing import Any, Literal
 
 from ssd_runtime.errors import InputError
@@ -18,48 +19,53 @@ Point = Mapping[str, Any]
 """A value for each dimension that applies."""
 
 
-def _counted(point: Point) -> bool:
-    """An explicit fan-out list fixes both the draft length and the budget."""
-    return not isinstance(point.get("fan_out"), tuple)
+def dimension(*values: Any, applies: Callable[[Point], bool], changes_work: bool = True) -> Any:
+    """Declares a searched field of `Strategy`, with its default values.
+
+    `applies` tells from the dimensions above it whether it matters. Without `changes_work`, only the hit
+    rate depends on it, so replay compares its values and no trial is spent on them.
+    """
+    return field(default=values, metadata={"applies": applies, "changes_work": changes_work})
 
 
-APPLIES: dict[str, Callable[[Point], bool]] = {
-    "mode": lambda point: True,
-    "fan_out": lambda point: point["mode"] == "ssd",
-    "draft_length": lambda point: point["mode"] != "ar" and _counted(point),
-    "fan_out_budget": lambda point: point["mode"] == "ssd" and _counted(point),
-    "sharpness": lambda point: point.get("fan_out") == "adaptive",
-    "fallback": lambda point: point["mode"] == "ssd",
-    "acceptance": lambda point: point["mode"] != "ar",
-    "saguaro_c": lambda point: point["mode"] == "ssd" and point["acceptance"] == "rejection",
-    "saguaro_top": lambda point: point.get("saguaro_c", 1) < 1,
-}
-"""Each dimension of a strategy, and when it matters given those before it."""
+def _is_ssd(point: Point) -> bool:
+    return bool(point["mode"] == "ssd")
+
+
+def _has_list(point: Point) -> bool:
+    """Tells whether the fan-out is an explicit list, which fixes both the draft length and the budget."""
+    return isinstance(point.get("fan_out"), tuple)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSpace:
-    mode: tuple[Mode, ...] = ("ar", "sd", "ssd")
+    mode: tuple[Mode, ...] = dimension("ar", "sd", "ssd", applies=lambda point: True)
     """AR is always measured, and wins if nothing beats it."""
-    draft_length: tuple[int, ...] = (3,)
-    """K: the tokens drafted in a round."""
-    fan_out: tuple[FanOutName | tuple[int, ...], ...] = ("adaptive",)
+    fan_out: tuple[FanOutName | tuple[int, ...], ...] = dimension(
+        "adaptive", applies=_is_ssd, changes_work=False
+    )
     """How SSD spreads its guesses: a rule, or a list with a count for each of K + 1 positions."""
-    fan_out_budget: tuple[int, ...] = (12,)
+    draft_length: tuple[int, ...] = dimension(3, applies=lambda p: p["mode"] != "ar" and not _has_list(p))
+    """K: the tokens drafted in a round."""
+    fan_out_budget: tuple[int, ...] = dimension(12, applies=lambda p: _is_ssd(p) and not _has_list(p))
     """Outcomes that SSD drafts ahead, for each request."""
-    sharpness: tuple[float, ...] = (1.0,)
+    sharpness: tuple[float, ...] = dimension(
+        1.0, applies=lambda p: p.get("fan_out") == "adaptive", changes_work=False
+    )
     """How far adaptive trusts the draft's confidence."""
     geometric_a: float | None = None
     """The acceptance rate that geometric assumes. null fits it from the workload."""
     geometric_r: float | None = None
     """The power at which geometric assumes that misses fall. null fits it from the workload."""
-    fallback: tuple[Fallback, ...] = ("draft",)
+    fallback: tuple[Fallback, ...] = dimension("draft", applies=_is_ssd)
     """What answers a miss."""
-    acceptance: tuple[Acceptance, ...] = ("coupled",)
+    acceptance: tuple[Acceptance, ...] = dimension("coupled", applies=lambda p: p["mode"] != "ar")
     """How a sampled token is verified."""
-    saguaro_c: tuple[float, ...] = (1.0,)
+    saguaro_c: tuple[float, ...] = dimension(
+        1.0, applies=lambda p: _is_ssd(p) and p["acceptance"] == "rejection"
+    )
     """Saguaro sampling's factor, under rejection."""
-    saguaro_top: tuple[int, ...] = (3,)
+    saguaro_top: tuple[int, ...] = dimension(3, applies=lambda p: p.get("saguaro_c", 1) < 1)
     """How many tokens that factor applies to."""
     int8_draft: tuple[bool, ...] = (False,)
     """Whether the draft's weights are quantised."""
@@ -71,12 +77,11 @@ class SearchSpace:
     """The tile pass's first or second choices, or the back end's own. default alone skips the pass."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            values = getattr(self, field.name)
+        for name, values in list(vars(self).items()):
             if isinstance(values, tuple | list):
                 if not values:
-                    raise InputError(f"space.{field.name} is empty. Give a value.", f"space.{field.name}")
-                object.__setattr__(self, field.name, tuple(dict.fromkeys(values)))
+                    raise InputError(f"space.{name} is empty. Give a value.", f"space.{name}")
+                object.__setattr__(self, name, tuple(dict.fromkeys(values)))
         for degree in self.ranks or ():
             check_number("space.ranks", degree, 1, whole=True)
         settings = [{name: value} for name in APPLIES for value in getattr(self, name)]
@@ -89,7 +94,7 @@ class SearchSpace:
             raise InputError(f"The search space has over {MAX_POINTS:,} combinations. List fewer values.")
 
     def for_workload(self, temperature: float) -> "SearchSpace":
-        """Adds AR. At temperature 0 the acceptance rules are one and the same."""
+        """Returns the space with AR added, and at temperature 0 with one acceptance rule: they are equal."""
         space = replace(self, mode=("ar", *self.mode))
         return space if temperature else replace(space, acceptance=self.acceptance[:1], saguaro_c=(1.0,))
 
@@ -113,8 +118,14 @@ class SearchSpace:
         }
 
 
+_DIMENSIONS = {each.name: each.metadata for each in fields(SearchSpace) if each.metadata}
+APPLIES: dict[str, Callable[[Point], bool]] = {name: each["applies"] for name, each in _DIMENSIONS.items()}
+work_of = attrgetter(*(name for name, each in _DIMENSIONS.items() if each["changes_work"]))
+"""Returns those values of a strategy that set the work of its rounds."""
+
+
 def _strategy(point: Point) -> Strategy:
-    length: Point = {} if _counted(point) else {"draft_length": len(point["fan_out"]) - 1}
+    length: Point = {"draft_length": len(point["fan_out"]) - 1} if _has_list(point) else {}
     return Strategy(**point, **length)
 
 

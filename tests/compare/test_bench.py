@@ -7,9 +7,10 @@ import pytest
 
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy, Strategy
-from ssd_tune.compare import lineup
+from ssd_tune.compare import runner
 from ssd_tune.compare.outside import as_sample
-from ssd_tune.measure.openai_client import RemoteMeasurement, Reply
+from ssd_tune.measure import engine_pool
+from ssd_tune.measure.openai_client import RemoteMeasurement, RemoteReply
 
 
 @pytest.fixture
@@ -45,14 +46,14 @@ def server(monkeypatch):
 @pytest.fixture
 def turns(monkeypatch):
     """Each run's contender, its prompts, and how many engines were loaded."""
-    seen, run = [], lineup.Lineup.run
+    seen, run = [], runner.BenchRunner.run
 
     def spy(self, name, load):
         sample = run(self, name, load)
-        seen.append((name, load.prompts, len(self._engines)))
+        seen.append((name, load.prompts, len(self._pool.loaded)))
         return sample
 
-    monkeypatch.setattr(lineup.Lineup, "run", spy)
+    monkeypatch.setattr(runner.BenchRunner, "run", spy)
     return seen
 
 
@@ -93,7 +94,7 @@ def test_every_contender_runs_the_same_prompts_in_alternation(
 def test_engines_that_do_not_fit_together_take_two_turns(
     cli, tuned, sd_spec, prompts_file, turns, monkeypatch
 ):
-    monkeypatch.setattr(lineup, "usable", lambda free: 0)
+    monkeypatch.setattr(engine_pool, "usable", lambda free: 1)
     plain = replace(sd_spec.without_draft(), placement=Placement("cpu", 1, 2))
     too_wide = replace(sd_spec, placement=Placement("gpu", 64, draft="gpu"))
     result = cli("bench", tuned(baselines={"ar": plain, "ssd": too_wide}), *own(prompts_file), "rounds=4")
@@ -115,7 +116,11 @@ def test_a_bad_url_is_refused_before_any_load(cli, tuned, prompts_file, turns):
 
 
 def test_a_servers_speed_counts_only_the_full_batch():
-    replies = (Reply(0, 1, 5, 41, 40, ""), Reply(0, 3, 9, 31, 30, ""), Reply(0, 4, 4, 9, 0, ""))
+    replies = (
+        RemoteReply(0, 1, 5, 41, 40, ""),
+        RemoteReply(0, 3, 9, 31, 30, ""),
+        RemoteReply(0, 4, 4, 9, 0, ""),
+    )
     sample = as_sample(RemoteMeasurement(replies), 2)
     assert (sample.decode_tokens, sample.decode_seconds) == (20 + 10, 2)
     assert as_sample(RemoteMeasurement(replies[2:]), 1).tokens_per_second == 0

@@ -9,7 +9,7 @@ from ssd_runtime.frozen import freeze, write_frozen
 from ssd_runtime.hardware.defaults import default_spec
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import ModelSource
-from ssd_tune.compare.race import Lap, Moment
+from ssd_tune.compare.race import Run, Snapshot
 from ssd_tune.compare.race_view import replay
 
 
@@ -55,9 +55,9 @@ def test_bad_settings_are_refused_before_loading(cli, setting):
 
 
 def test_the_replay_shows_each_piece_at_its_true_time():
-    def lap(mode, pace):
-        moments = [Moment(step * pace, "[red]" + "x" * step, step + 1, step, 0) for step in range(5)]
-        return Lap(mode, mode, "1 core", [], moments, [])
+    def run(mode, pace):
+        snapshots = [Snapshot(step * pace, "[red]" + "x" * step, step + 1, step, 0) for step in range(5)]
+        return Run(mode, mode, "1 core", [], snapshots, [])
 
     screen, frames = io.StringIO(), []
 
@@ -65,7 +65,7 @@ def test_the_replay_shows_each_piece_at_its_true_time():
         frames.append(re.findall(r"(\d) token", screen.getvalue())[-2:])
 
     console = Console(file=screen, force_terminal=True, width=80, height=30)
-    replay([lap("ar", 1.0), lap("ssd", 0.5)], console, clock=lambda: float(len(frames)), sleep=sleep)
+    replay([run("ar", 1.0), run("ssd", 0.5)], console, clock=lambda: float(len(frames)), sleep=sleep)
     assert frames == [["1", "1"], ["2", "3"], ["3", "5"], ["4", "5"]]
     assert "[red]xxx" in screen.getvalue()
     assert "1 token in" in screen.getvalue()

@@ -4,7 +4,7 @@ import pytest
 
 from ssd_runtime.hardware.key import DeviceKey, HardwareKey
 from ssd_runtime.placement import Placement
-from ssd_tune.compare.lineup import Lineup
+from ssd_tune.compare.runner import BenchRunner
 from ssd_tune.compare.verify import judge_speed
 from ssd_tune.measure import Interval, Speed
 from ssd_tune.measure.interference import InterferenceMonitor
@@ -42,20 +42,25 @@ def test_other_hardware_fails_alone(verify, tuned, caplog):
     assert "'hardware' is allowed" not in caplog.text
 
 
-@pytest.mark.parametrize("deterministic", [True, False])
-def test_a_wrong_token_fails_alone(verify, tuned, sd_spec, monkeypatch, deterministic):
-    run = Lineup.run
+@pytest.mark.parametrize(
+    ("deterministic", "order", "status", "answer"),
+    [(True, {}, 1, "fail"), (False, {}, 1, "fail"), (False, {"sum_order": None}, 0, "warn")],
+)
+def test_a_wrong_token_fails_alone_unless_sums_have_no_fixed_order(
+    verify, tuned, sd_spec, monkeypatch, deterministic, order, status, answer
+):
+    run = BenchRunner.run
 
     def faulty(self, name, load):
         sample = run(self, name, load)
         first, *rest = sample.requests[0].token_ids
         wrong = replace(sample.requests[0], token_ids=(first ^ 1, *rest))
-        return replace(sample, requests=(wrong,)) if name == "tuned" else sample
+        return replace(sample, requests=(wrong,), **order) if name == "tuned" else sample
 
-    monkeypatch.setattr(Lineup, "run", faulty)
+    monkeypatch.setattr(BenchRunner, "run", faulty)
     spec = replace(sd_spec, numerics=replace(sd_spec.numerics, deterministic=deterministic))
-    status, answers, details = verify(tuned(spec=spec))
-    assert (status, answers) == (1, ["pass", "fail", "pass"])
+    *found, details = verify(tuned(spec=spec))
+    assert found == [status, ["pass", answer, "pass"]]
     assert "Answer 1 of 3 leaves AR's at token 1" in details
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ssd_tune.search.study import quiet_optuna
+from ssd_tune.search.study.studies import quiet_optuna
 
 
 @pytest.fixture(autouse=True)

@@ -12,9 +12,9 @@ import pytest
 
 from ssd_runtime import Engine, InputError, SamplingParams
 from ssd_runtime.frozen import read_frozen
+from ssd_tune.measure.interference import InterferenceMonitor
 from ssd_tune.results.search_record import read_record
 from ssd_tune.search import search
-from ssd_tune.search.worker_rig import WorkerRig
 
 SECRET = "the merger closes on Friday"
 
@@ -37,7 +37,7 @@ def words(tiny_target, tiny_draft, tmp_path_factory):
 def _an_idle_machine():
     """Other tests may be running, which a search would rightly call a disturbance."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(WorkerRig, "_watch", lambda rig, site: lambda: None)
+        patch.setattr(InterferenceMonitor, "disturbance", lambda monitor: None)
         yield
 
 
@@ -121,7 +121,7 @@ def test_random_weights_time_the_steps_and_cannot_be_served(words, tmp_path):
     assert "model.weights=random" in record.command and "budget=6" in record.command
 
 
-def observations(out):
+def results(out):
     journal = out / "study.log"
     return journal.read_text().count('"observation"') if journal.exists() else 0
 
@@ -142,7 +142,7 @@ def interrupt(words, out, number, trials):
     ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            while observations(out) < trials:
+            while results(out) < trials:
                 assert process.poll() is None
                 time.sleep(0.005)
             workers = psutil.Process(process.pid).children(recursive=True)
@@ -160,7 +160,7 @@ def interrupt(words, out, number, trials):
 def test_kill_9_then_the_same_command_resumes_and_sigterm_freezes_the_best_so_far(words, tmp_path, caplog):
     assert interrupt(words, tmp_path, signal.SIGKILL, trials=3) == (-9, "")
     assert not (tmp_path / "tuned.json").exists()
-    before = observations(tmp_path)
+    before = results(tmp_path)
     status, printed = interrupt(words, tmp_path, signal.SIGTERM, trials=before + 1)
     record = json.loads(printed)
     assert status == 130 and record["interrupted"] and len(record["trials"]) > before >= 3
@@ -169,7 +169,7 @@ def test_kill_9_then_the_same_command_resumes_and_sigterm_freezes_the_best_so_fa
 
 
 def test_an_earlier_file_is_never_lost(searched, tmp_path):
-    from ssd_tune.search.freezing import destination, write_config
+    from ssd_tune.search.passes.freeze.config import destination, write_config
 
     config, path = read_frozen(searched[1] / "tuned.json"), tmp_path / "tuned.json"
     assert destination(tmp_path, confirmed=False, limits_met=None) == path
@@ -183,7 +183,7 @@ def test_an_earlier_file_is_never_lost(searched, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("{", "not JSON"), ('{"format": 99}', "Upgrade"), ("[]", "no search record")]
+    ("text", "message"), [("{", "not valid JSON"), ('{"format": 99}', "Upgrade"), ("[]", "no search record")]
 )
 def test_a_damaged_record_is_bad_input(tmp_path, text, message):
     (tmp_path / "report.json").write_text(text)

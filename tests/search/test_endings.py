@@ -10,8 +10,8 @@ import pytest
 from ssd_runtime.policy import Policy, PolicyEntry, Strategy
 from ssd_runtime.spec import Capacity
 from ssd_tune.search.interrupts import Interrupts
-from ssd_tune.search.verdict import vllm_flags
-from support.simulated_rig import SHARED, SPLIT
+from ssd_tune.search.passes.freeze.verdict import vllm_flags
+from support.simulated_runner import SHARED, SPLIT
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

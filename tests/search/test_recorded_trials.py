@@ -13,20 +13,19 @@ from pathlib import Path
 import pytest
 
 import ssd_tune.cache
-from ssd_tune.search.pipeline import measure
-from ssd_tune.search.site import Setup
-from ssd_tune.search.study import quiet_optuna
-from ssd_tune.search.verdict import verdict
-from support.simulated_rig import SHARED, SPLIT, SimulatedRig, make_site, make_tour
+from ssd_tune.search.candidates import Candidate
+from ssd_tune.search.passes.freeze.verdict import verdict
+from ssd_tune.search.study.studies import quiet_optuna
+from support.simulated_runner import SHARED, SPLIT, SimulatedRunner, make_deployment, simulate
 
 RECORDED = Path(__file__).parents[1] / "fixtures" / "simulated-searches.json"
 SSD_WINS = {"stream": {1: 0.1, 2: 0.1}, "row": {1: 0.012, 2: 0.012}, "draft_stream": 0.01}
 LARGE = [replace(each, memory={"host": 0.7}) for each in (SHARED, SPLIT)]
-TWO_DRAFTS = [make_site(each.placement, name) for each in (SHARED, SPLIT) for name in ("poor", "good")]
+TWO_DRAFTS = [make_deployment(each.placement, name) for each in (SHARED, SPLIT) for name in ("poor", "good")]
 
 
 def crashes_at_length_5(what):
-    return "crashed" if isinstance(what, Setup) and what.strategy.lookahead == 5 else None
+    return "crashed" if isinstance(what, Candidate) and what.strategy.lookahead == 5 else None
 
 
 SCENARIOS = {
@@ -34,26 +33,25 @@ SCENARIOS = {
     "ssd wins": ({"seed": 1, **SSD_WINS}, {}),
     "drift": ({"seed": 2, "slowness": lambda seconds: 1 + seconds / 300}, {}),
     "crashes": ({"seed": 3, "fault": crashes_at_length_5}, {"seconds": 150}),
-    "one engine fits": ({"seed": 4, **SSD_WINS}, {"sites": LARGE}),
-    "two drafts": ({"seed": 5, "acceptance": {"poor": 0.6, "good": 0.8}}, {"sites": TWO_DRAFTS}),
+    "one engine fits": ({"seed": 4, **SSD_WINS}, {"deployments": LARGE}),
+    "two drafts": ({"seed": 5, "acceptance": {"poor": 0.6, "good": 0.8}}, {"deployments": TWO_DRAFTS}),
     "limits": ({"seed": 6}, {"seconds": 500, "concurrency": (1, 4), "kind": "goodput", "ttft_ms": 2000}),
 }
 
 
 def decisions(scenario):
     machine, settings = SCENARIOS[scenario]
-    rig = SimulatedRig(**machine)
-    tour = make_tour(rig, **settings)
-    ranking = measure(tour).ranking
+    runner = SimulatedRunner(**machine)
+    outcome = simulate(runner, **settings)
     return {
         "trials": [
             f"{each.site}: {each.strategy.label} at {each.concurrency}, {each.failure or each.rounds}"
-            for each in tour.trials.observations
+            for each in outcome.history.results
         ],
-        "runs": len(rig.runs),
-        "seconds": round(rig.clock, 1),
-        "roles": {role: f"{each.label} on {each.placement}" for role, each in ranking.roles.items()},
-        "verdict": verdict(ranking, tour),
+        "runs": len(runner.runs),
+        "seconds": round(runner.clock, 1),
+        "roles": {role: f"{each.label} on {each.placement}" for role, each in outcome.ranking.roles.items()},
+        "verdict": verdict(outcome),
     }
 
 

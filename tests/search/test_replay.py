@@ -8,8 +8,8 @@ from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.speculation.draft_model.tracer import DraftTracer
 from ssd_runtime.speculation.ngram import ngram_matches
-from ssd_tune.search.replay import Replayer, is_exact
-from ssd_tune.search.trace import assumed_trace, fit_geometric
+from ssd_tune.search.passes.predict.geometric import assumed_trace, fit_geometric
+from ssd_tune.search.passes.predict.replay import Replayer, is_exact
 
 PROMPTS = [
     [256, *text] for text in (b"Why is the sky blue?", b"def add(a, b):", b"2 + 2", b"Once upon a time")

@@ -7,10 +7,10 @@ import pytest
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Strategy
 from ssd_tune.plan import Demand
-from ssd_tune.search import problem
 from ssd_tune.search.command_line import command_for, hide_password, without_password
-from ssd_tune.search.objective import Figures, Objective
-from ssd_tune.search.sites import plan_sites
+from ssd_tune.search.objective import Metrics, Objective
+from ssd_tune.search.passes import plan
+from ssd_tune.search.passes.plan.deployments import plan_deployments
 from ssd_tune.search.space import SearchSpace, point_of
 from ssd_tune.settings import ModelSettings, load_group
 from support.nvml import h100_node, install, install_host
@@ -61,10 +61,10 @@ def test_a_users_own_space_with_explicit_lists(tmp_path):
 
 
 def test_objectives_rank_by_limits_then_speed():
-    figures = Figures(tokens_per_second=100, prefill_seconds_per_token=0.01, ttft=0.3, tpot=0.05, devices=5)
-    assert Objective().judge(figures).rank == (0, 100)
-    assert Objective(kind="throughput", per_device=True).judge(figures).rank == (0, 10)
-    assert Objective(kind="goodput", ttft_ms=200, tpot_ms=100).judge(figures).rank == (
+    metrics = Metrics(tokens_per_second=100, prefill_seconds_per_token=0.01, ttft=0.3, tpot=0.05, devices=5)
+    assert Objective().score(metrics).rank == (0, 100)
+    assert Objective(kind="throughput", per_device=True).score(metrics).rank == (0, 10)
+    assert Objective(kind="goodput", ttft_ms=200, tpot_ms=100).score(metrics).rank == (
         pytest.approx(-0.5),
         50,
     )
@@ -88,7 +88,7 @@ def test_bad_input_exits_2_before_any_download(cli, monkeypatch, tmp_path, words
     install_host(monkeypatch, cores=2, memory_gib=16)
     install(monkeypatch, h100_node(), visible="")
     for name in ("fetch", "check_pair"):
-        monkeypatch.setattr(problem, name, lambda *_: pytest.fail("a download began"))
+        monkeypatch.setattr(plan, name, lambda *_: pytest.fail("a download began"))
     result = cli("search", "model=smollm2", f"out={tmp_path / 'run'}", *words.split())
     assert (result.status, result.out) == (2, "") and message in result.err
     assert not (tmp_path / "run").exists()
@@ -100,13 +100,15 @@ def test_sd_gets_every_gpu_and_a_cap_holds_for_all_modes(monkeypatch):
     model = load_group(ModelSettings, "model", "llama3-70b").for_planning()
 
     def placements(**demand):
-        sites = plan_sites(model, probe_machine(), Demand(**demand), SearchSpace(), deterministic=True)
-        return {str(site.placement): site for site in sites}
+        deployments = plan_deployments(
+            model, probe_machine(), Demand(**demand), SearchSpace(), deterministic=True
+        )
+        return {str(deployment.placement): deployment for deployment in deployments}
 
     found = placements()
     assert {"8 GPUs, shared", "4 GPUs, shared", "4 GPUs + 1 GPU"} <= found.keys()
-    assert (found["4 GPUs + 1 GPU"].replicas, found["4 GPUs + 1 GPU"].plain_replicas) == (1, 2)
-    assert max(site.placement.gpus for site in placements(max_devices=4).values()) == 4
+    assert (found["4 GPUs + 1 GPU"].replicas, found["4 GPUs + 1 GPU"].ar_replicas) == (1, 2)
+    assert max(deployment.placement.gpus for deployment in placements(max_devices=4).values()) == 4
 
 
 @pytest.mark.parametrize(

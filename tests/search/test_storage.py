@@ -16,14 +16,16 @@ import pytest
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.policy import Strategy
-from ssd_tune.search import storage as storage_module
+from ssd_tune.search.candidates import Candidate
+from ssd_tune.search.interrupts import Interrupts
+from ssd_tune.search.passes.optimize.trials import Trials
 from ssd_tune.search.pipeline import measure
-from ssd_tune.search.site import Setup
-from ssd_tune.search.storage import JOURNAL, open_storage
-from support.simulated_rig import SHARED, SimulatedRig, make_tour
+from ssd_tune.search.study import storage as storage_module
+from ssd_tune.search.study.storage import JOURNAL, open_storage
+from support.simulated_runner import SHARED, SimulatedRunner, make_search
 
 PASSWORD = "c0rrect-h0rse"
-SETUP = Setup(SHARED, Strategy("sd", 4), 1, "default")
+CANDIDATE = Candidate(SHARED, Strategy("sd", 4), 1, "default")
 
 
 @pytest.fixture(scope="module")
@@ -68,13 +70,14 @@ def test_two_workers_start_together_and_share_their_trials(url, tmp_path_factory
 
     def work(seed, folder):
         with open_storage(url, folder) as storage:
-            rig = SimulatedRig(seed=seed)
-            tour = make_tour(rig, [SHARED], storage=storage, shared=True, seconds=100)
+            runner = SimulatedRunner(seed=seed)
+            problem, resources = make_search(runner, [SHARED], storage=storage, shared=True, seconds=100)
             both.wait()
-            winner = measure(tour).ranking.roles["winner"]
+            winner = measure(problem, resources, Interrupts()).ranking.roles["winner"]
             both.wait()
-            own = sum(load.ignore_eos and not load.cold and len(load.prompts) == 1 for _, load in rig.runs)
-            return winner.mode, own, tour.trials.studies.observations(), len(storage.get_all_studies())
+            own = sum(load.ignore_eos and not load.cold and len(load.prompts) == 1 for _, load in runner.runs)
+            resources.studies.read_history()
+            return winner.mode, own, resources.studies.history.results, len(storage.get_all_studies())
 
     with ThreadPoolExecutor(2) as threads:
         first, second = threads.map(work, (0, 1), [tmp_path_factory.mktemp("out") for _ in range(2)])
@@ -84,18 +87,19 @@ def test_two_workers_start_together_and_share_their_trials(url, tmp_path_factory
 
 def test_a_worker_on_other_hardware_is_refused(url, tmp_path):
     with open_storage(url, tmp_path) as storage:
-        make_tour(SimulatedRig(), storage=storage, shared=True, hardware={"1 GPU": "1 x H100"})
+        make_search(SimulatedRunner(), storage=storage, shared=True, hardware={"1 GPU": "1 x H100"})
         for other in ({"1 GPU": "1 x A100"}, {"2 cores": "2 cores of A100's host"}):
             with pytest.raises(InputError, match=r"A100.* here, and 1 x H100 there"):
-                make_tour(SimulatedRig(), storage=storage, shared=True, hardware=other)
+                make_search(SimulatedRunner(), storage=storage, shared=True, hardware=other)
 
 
 DYING_WORKER = """
 import os, pathlib, signal, sys, time
-from support.simulated_rig import SHARED, SimulatedRig, make_tour
+from support.simulated_runner import SHARED, SimulatedRunner, make_search
 from ssd_runtime.policy import Strategy
-from ssd_tune.search import storage
-from ssd_tune.search.site import Setup
+from ssd_tune.search.passes.optimize.trials import Trials
+from ssd_tune.search.study import storage
+from ssd_tune.search.candidates import Candidate
 
 storage.HEARTBEAT_SECONDS = 1
 with storage.open_storage(sys.argv[1], pathlib.Path(sys.argv[2])) as opened:
@@ -105,8 +109,8 @@ with storage.open_storage(sys.argv[1], pathlib.Path(sys.argv[2])) as opened:
             time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    tour = make_tour(SimulatedRig(fault=die), storage=opened, shared=True)
-    tour.trials.run(Setup(SHARED, Strategy("sd", 4), 1, "default"), 1)
+    trials = Trials(*make_search(SimulatedRunner(fault=die), storage=opened, shared=True))
+    trials.run(Candidate(SHARED, Strategy("sd", 4), 1, "default"), 1)
 """
 
 
@@ -116,14 +120,16 @@ def test_a_dead_workers_trial_is_reclaimed(url, tmp_path, monkeypatch):
     assert died.returncode == -9
     monkeypatch.setattr(storage_module, "HEARTBEAT_SECONDS", 1000)
     with open_storage(url, tmp_path) as storage:
-        assert make_tour(SimulatedRig(), storage=storage, shared=True).trials.studies.is_running(1)(SETUP)
+        assert Trials(
+            *make_search(SimulatedRunner(), storage=storage, shared=True)
+        ).resources.studies.is_running(1)(CANDIDATE)
     monkeypatch.setattr(storage_module, "HEARTBEAT_SECONDS", 1)
     with open_storage(url, tmp_path) as storage:
-        trials = make_tour(SimulatedRig(), storage=storage, shared=True).trials
+        trials = Trials(*make_search(SimulatedRunner(), storage=storage, shared=True))
         deadline = time.monotonic() + 60
-        while trials.studies.is_running(1)(SETUP) and time.monotonic() < deadline:
+        while trials.resources.studies.is_running(1)(CANDIDATE) and time.monotonic() < deadline:
             time.sleep(0.2)
-        assert trials.run(SETUP, 1) > 0
+        assert trials.run(CANDIDATE, 1) > 0
         states = [trial.state.name for trial in optuna.load_study(study_name=None, storage=storage).trials]
     assert states == ["FAIL", "COMPLETE"]
 
@@ -146,7 +152,7 @@ def test_a_real_search_on_postgresql_writes_no_password(url, cli, tiny_target, t
 
 def test_a_journal_survives_a_kill_in_mid_write_and_keeps_machines_and_models_apart(tmp_path):
     with open_storage(None, tmp_path) as storage:
-        make_tour(SimulatedRig(), storage=storage).trials.run(SETUP, 1)
+        Trials(*make_search(SimulatedRunner(), storage=storage)).run(CANDIDATE, 1)
         optuna.load_study(study_name=None, storage=storage).ask()
         with pytest.raises(InputError, match="Another search"), open_storage(None, tmp_path):
             pass
@@ -156,6 +162,6 @@ def test_a_journal_survives_a_kill_in_mid_write_and_keeps_machines_and_models_ap
     with open_storage(None, tmp_path) as storage:
         states = [trial.state.name for trial in optuna.load_study(study_name=None, storage=storage).trials]
         assert states == ["COMPLETE", "FAIL"]
-        assert len(make_tour(SimulatedRig(), storage=storage).trials.observations) == 1
-        for other in ({"hardware": {"any": "other"}}, {"question": {"target": "other"}}):
-            assert make_tour(SimulatedRig(), storage=storage, **other).trials.observations == []
+        assert len(Trials(*make_search(SimulatedRunner(), storage=storage)).history.results) == 1
+        for other in ({"hardware": {"any": "other"}}, {"study_key": {"target": "other"}}):
+            assert Trials(*make_search(SimulatedRunner(), storage=storage, **other)).history.results == ()

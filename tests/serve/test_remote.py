@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from ssd_runtime import EngineError, InputError, SamplingParams
-from ssd_tune.measure.openai_client import RemoteMeasurement, RemoteServer, Reply, api_base
+from ssd_tune.measure.openai_client import RemoteMeasurement, RemoteReply, RemoteServer, api_base
 
 KEY = "sk-very-secret"
 FINISH = {"choices": [{"text": "", "finish_reason": "length"}]}
@@ -70,10 +70,14 @@ def test_counts_our_servers_tokens_exactly_though_chunks_hold_several(site, engi
 
 def test_figures():
     measured = RemoteMeasurement(
-        (Reply(0, 1, 3, 11, 10, ""), Reply(1, 4, 8, 21, 20, ""), Reply(2, 4, 4, 8, 0, ""))
+        (RemoteReply(0, 1, 3, 11, 10, ""), RemoteReply(1, 4, 8, 21, 20, ""), RemoteReply(2, 4, 4, 8, 0, ""))
     )
-    assert (measured.decode_tokens_per_second, measured.total_tokens_per_second) == (5, 5)
-    assert measured.time_to_first_token == 2
+    assert (measured.tokens, measured.seconds) == (40, 8)
+    assert [(each.time_to_first_token, each.decode_seconds) for each in measured.replies] == [
+        (1, 2),
+        (3, 4),
+        (2, 0),
+    ]
 
 
 def test_without_usage_tokens_are_counted_from_the_text_or_not_at_all():
@@ -91,7 +95,9 @@ def test_an_answer_in_one_piece_has_no_decode_speed():
         _,
     ):
         measured = RemoteServer(url, model="m").measure(["x"], max_tokens=9)
-    assert (measured.tokens, measured.decode_tokens_per_second) == (9, None)
+    assert [(each.tokens, each.decode_tokens, each.decode_seconds) for each in measured.replies] == [
+        (9, 0, 0)
+    ]
 
 
 @pytest.mark.parametrize(

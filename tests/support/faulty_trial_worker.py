@@ -7,11 +7,12 @@ from functools import partial
 
 from ssd_runtime.errors import OutOfMemory
 from ssd_runtime.workers.process import worker_main
-from ssd_tune.search.worker import Jobs, serve
+from ssd_tune.measure import Load
+from ssd_tune.search.worker.jobs import Jobs, serve
 
 
 class FaultyJobs(Jobs):
-    def run(self, load):
+    def run(self, load: Load):
         match self.engine.spec.policy.at(1).lookahead:
             case 11:
                 os.kill(os.getpid(), signal.SIGTERM)

@@ -20,7 +20,7 @@ from ssd_tune.workloads import WorkloadSettings
 
 if TYPE_CHECKING:
     from ssd_runtime.checkpoint.tokenizer import Tokenizer
-    from ssd_tune.compare.bench import Row
+    from ssd_tune.compare.bench import BenchRow
     from ssd_tune.measure.openai_client import RemoteServer
 
 
@@ -52,15 +52,15 @@ def run(settings: Settings, terminal: Terminal) -> int:
     opened = open_config(settings.config, **selection)
 
     from ssd_tune.compare.bench import bench
-    from ssd_tune.compare.rounds import Dealer, choose_workload
+    from ssd_tune.compare.rounds import PromptBatches, choose_workload
 
-    dealer = Dealer(choose_workload(settings.workload, opened.config), opened.spec.target)
-    server = _connect(settings, dealer.tokenizer)
+    batches = PromptBatches(choose_workload(settings.workload, opened.config), opened.spec.target)
+    server = _connect(settings, batches.tokenizer)
     options = Options(cache_dir=str(settings.cache_dir) if settings.cache_dir else None)
     with terminal.progress("Loading") as update:
         result = bench(
             opened,
-            dealer,
+            batches,
             settings.rounds,
             options,
             update,
@@ -95,7 +95,7 @@ def _connect(settings: Settings, tokenizer: Tokenizer | None) -> RemoteServer | 
         raise InputError(f"{error} Add against_model=NAME.", "against_model") from None
 
 
-def _table(rows: tuple[Row, ...]) -> Table:
+def _table(rows: tuple[BenchRow, ...]) -> Table:
     def figure(value: float | None, form: str) -> str:
         return format(value, form) if value else "-"
 

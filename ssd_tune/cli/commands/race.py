@@ -18,7 +18,7 @@ from ssd_tune.cli.terminal import Terminal
 from ssd_tune.workloads.workload import Prompt
 
 if TYPE_CHECKING:
-    from ssd_tune.compare.race import Lap
+    from ssd_tune.compare.race import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Settings(ConfigSettings):
     seed: int | None = None
     """All three modes use this seed, or else one random one."""
     timeline: Path | None = None
-    """Write the SSD lap's target and draft work to this file, for ui.perfetto.dev."""
+    """Write the SSD run's target and draft work to this file, for ui.perfetto.dev."""
 
 
 def run(settings: Settings, terminal: Terminal) -> int:
@@ -46,25 +46,25 @@ def run(settings: Settings, terminal: Terminal) -> int:
         )
     seed = secrets.randbits(63) if settings.seed is None else settings.seed
     params = SamplingParams(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seed)
-    laps = _run_laps(settings, params, terminal)
+    runs = _run_modes(settings, params, terminal)
 
     from ssd_tune.compare.race_view import columns, replay
 
     if settings.timeline:
-        write_atomically(settings.timeline, perfetto_json(laps[-1].spans))
-        terminal.note(f"The {laps[-1].mode.upper()} timeline is in {settings.timeline}. Open it in Perfetto.")
+        write_atomically(settings.timeline, perfetto_json(runs[-1].spans))
+        terminal.note(f"The {runs[-1].mode.upper()} timeline is in {settings.timeline}. Open it in Perfetto.")
     if terminal.out.is_terminal and not terminal.json:
-        replay(laps, terminal.out)
-    same = all(lap.token_ids == laps[0].token_ids for lap in laps)
+        replay(runs, terminal.out)
+    same = all(run.token_ids == runs[0].token_ids for run in runs)
     differ = "The answers differ: the modes use other numerics, or sample by the rejection rule."
-    terminal.show(columns(laps, math.inf, terminal.out))
-    if len(laps) > 1:
+    terminal.show(columns(runs, math.inf, terminal.out))
+    if len(runs) > 1:
         terminal.show("The answers are the same." if same else differ)
-    terminal.document({"same_tokens": same, "laps": [_document(lap) for lap in laps]})
+    terminal.document({"same_tokens": same, "laps": [_document(run) for run in runs]})
     return 0
 
 
-def _run_laps(settings: Settings, params: SamplingParams, terminal: Terminal) -> list[Lap]:
+def _run_modes(settings: Settings, params: SamplingParams, terminal: Terminal) -> list[Run]:
     from ssd_runtime.frozen import open_config
 
     selection = settings.selection()
@@ -72,10 +72,10 @@ def _run_laps(settings: Settings, params: SamplingParams, terminal: Terminal) ->
 
     from ssd_runtime.engine import Engine
     from ssd_tune.compare.bench import BASELINES
-    from ssd_tune.compare.race import racing_spec, run_lap
+    from ssd_tune.compare.race import racing_spec, run_mode
 
     options = Options(cache_dir=str(settings.cache_dir) if settings.cache_dir else None)
-    laps: list[Lap] = []
+    runs: list[Run] = []
     prompt = Prompt((("user", settings.prompt),), settings.chat)
     with terminal.progress("Running each mode alone") as update:
         for done, mode in enumerate(BASELINES):
@@ -84,16 +84,16 @@ def _run_laps(settings: Settings, params: SamplingParams, terminal: Terminal) ->
                 spec = racing_spec(opened, mode, selection["draft"], selection["allow"])
                 engine = Engine(spec, options=options)
             except (InputError, OutOfMemory) as error:
-                if not laps:
+                if not runs:
                     raise
                 terminal.note(f"{mode.upper()} does not run. {error}")
                 continue
             with engine:
-                laps.append(run_lap(engine, mode, prompt.token_ids(engine.tokenizer), params))
-    return laps
+                runs.append(run_mode(engine, mode, prompt.token_ids(engine.tokenizer), params))
+    return runs
 
 
-def _document(lap: Lap) -> dict[str, object]:
-    end = lap.moments[-1]
-    about = {"mode": lap.mode, "setting": lap.setting, "placement": lap.placement}
+def _document(run: Run) -> dict[str, object]:
+    end = run.snapshots[-1]
+    about = {"mode": run.mode, "setting": run.setting, "placement": run.placement}
     return about | vars(end) | {"tokens_per_second": end.tokens_per_second}

@@ -12,7 +12,7 @@ from ssd_tune.cli.terminal import Terminal
 from ssd_tune.settings import Group
 from ssd_tune.workloads import WorkloadSettings
 
-_STYLES = {"pass": "green", "fail": "bold red", "skipped": "yellow"}
+_STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red", "skipped": "yellow"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
     from ssd_runtime.frozen import read_frozen
     from ssd_runtime.frozen.waivers import parse_waivers
     from ssd_tune.compare.rounds import choose_workload
-    from ssd_tune.compare.verify import Check, check_machine, check_running
+    from ssd_tune.compare.verify import VerifyCheck, check_machine, check_running
 
     selection = settings.selection()
     selection["allow"] = sorted(parse_waivers(selection["allow"]) | {"random_weights"})
@@ -44,7 +44,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
     machine, opened = check_machine(settings.config, **selection)
     if opened is None:
         reason = "The config cannot run here."
-        checks = [machine, Check("tokens", "skipped", reason), Check("speed", "skipped", reason)]
+        checks = [machine, VerifyCheck("tokens", "skipped", reason), VerifyCheck("speed", "skipped", reason)]
     else:
         workload = choose_workload(settings.workload, opened.config)
         options = Options(cache_dir=str(settings.cache_dir) if settings.cache_dir else None)

@@ -1,0 +1,88 @@
+"""Runs loads under several specs in this process, on as few engines as will do."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from ssd_runtime.engine import Engine
+from ssd_runtime.hardware.binding import Assignment, assign
+from ssd_runtime.hardware.defaults import spec_needs
+from ssd_runtime.hardware.key import HardwareKey
+from ssd_runtime.hardware.machine import Machine
+from ssd_runtime.spec import EngineSpec, Options
+from ssd_tune.measure import Load, Sample, run_load
+from ssd_tune.measure.engine_pool import EnginePool, memory_shares
+from ssd_tune.measure.interference import InterferenceMonitor
+
+_WARM_UP_TOKENS = 8
+
+
+def sized_for(spec: EngineSpec, loads: Sequence[Load]) -> EngineSpec:
+    """Returns the spec with just enough KV pages for these loads, so that several engines fit at once."""
+    capacity, batch = spec.capacity, max(load.concurrency for load in loads)
+    longest = max(len(prompt) + load.max_tokens for load in loads for prompt in load.prompts)
+    capacity = replace(
+        capacity,
+        max_batch=max(capacity.max_batch, batch),
+        max_context=max(capacity.max_context, longest),
+        kv_pages=batch * (longest // capacity.page_size + 2),
+    )
+    return replace(spec, capacity=capacity)
+
+
+def place(spec: EngineSpec, machine: Machine, prefer: HardwareKey | None = None) -> Assignment:
+    """Returns the spec's devices. Raises InputError or OutOfMemory if this machine cannot run it."""
+    needs = spec_needs(spec)
+    assignment = assign(spec.placement, machine, needs, prefer)
+    assignment.require_room(needs, spec.capacity.kv_pages)
+    return assignment
+
+
+def disturbances(samples: Sequence[Sample]) -> list[str]:
+    """Returns a warning if other work shared the devices."""
+    causes = [sample.disturbance for sample in samples if sample.disturbance]
+    return (
+        [f"In {len(causes)} of {len(samples)} runs {causes[0]}, so speeds may be too low."] if causes else []
+    )
+
+
+def _can_run(loaded: EngineSpec, wanted: EngineSpec) -> bool:
+    """Tells whether a loaded engine can run another spec by a change of policy and tiles."""
+    host = loaded.without_draft() if wanted.draft is None else loaded
+    fixed = ("draft", "placement", "numerics", "capacity")
+    return all(getattr(host, name) == getattr(wanted, name) for name in fixed)
+
+
+class BenchRunner:
+    def __init__(self, placed: Mapping[str, tuple[EngineSpec, Assignment]], options: Options) -> None:
+        self._placed = placed
+        self._pool: EnginePool[str, Engine] = EnginePool(
+            lambda name: memory_shares(*placed[name]),
+            lambda name: Engine(placed[name][0], binding=placed[name][1].binding, options=options),
+            lambda engine: engine.close(),
+        )
+        self._hosts: dict[str, str] = {}  # for each name, the name whose engine runs it
+        self._warm: WeakKeyDictionary[Engine, str] = WeakKeyDictionary()  # the name that each engine ran last
+        for name, (spec, _) in sorted(placed.items(), key=lambda item: item[1][0].draft is None):
+            able = (host for host in self._hosts.values() if _can_run(placed[host][0], spec))
+            self._hosts[name] = next(able, name)
+        self.fit_together = self._pool.fit_together(set(self._hosts.values()))
+
+    def engine(self, name: str) -> Engine:
+        """Returns an engine that is set up as that spec says."""
+        engine, spec = self._pool.get(self._hosts[name]), self._placed[name][0]
+        if (engine.spec.policy, engine.spec.tiles) != (spec.policy, spec.tiles):
+            engine.reconfigure(spec.policy, spec.tiles)
+        return engine
+
+    def run(self, name: str, load: Load) -> Sample:
+        engine = self.engine(name)
+        if self._warm.get(engine) != name:
+            short = [prompt[:_WARM_UP_TOKENS] for prompt in load.prompts[:1]]
+            run_load(engine, Load(short, min(load.max_tokens, _WARM_UP_TOKENS), ignore_eos=True))
+            self._warm[engine] = name
+        monitor = InterferenceMonitor(engine.binding, self._placed[name][1].gpus, len(self._pool.loaded))
+        return replace(run_load(engine, load), disturbance=monitor.disturbance())
+
+    def close(self) -> None:
+        self._pool.close()

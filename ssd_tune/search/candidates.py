@@ -1,0 +1,88 @@
+"""What a search chooses among: deployments, which need a load, and candidates, which need a reconfigure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ssd_runtime.hardware.key import HardwareKey
+from ssd_runtime.hardware.machine import Gpu
+from ssd_runtime.placement import Binding, Placement
+from ssd_runtime.policy import Mode, Strategy
+from ssd_runtime.spec import EngineSpec
+from ssd_tune.results.evidence import INT8_SUFFIX
+from ssd_tune.search.space import TileSet, work_of
+
+HAND_SET = Strategy("ssd", draft_length=7, fan_out="uniform", fan_out_budget=3 * (7 + 1))
+"""The SSD authors' setting: K=7, with F=3 guesses at each position."""
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """A model's pass by the roofline: the slower of reading its weights and multiplying its rows."""
+
+    stream_seconds: float
+    row_seconds: float
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The target and one draft on one placement. Two deployments are equal if their names are."""
+
+    name: str
+    spec: EngineSpec = field(compare=False)
+    binding: Binding = field(compare=False)
+    target_cost: PassCost = field(compare=False)
+    draft_cost: PassCost | None = field(compare=False)
+    load_seconds: float = field(compare=False)
+    """An estimate."""
+    memory: Mapping[str, float] = field(compare=False, default_factory=dict)
+    """The share that its engine takes of each memory that it uses."""
+    gpus: tuple[Gpu, ...] = field(compare=False, default=())
+    hardware: HardwareKey | None = field(compare=False, default=None)
+    replicas: int = field(compare=False, default=1)
+    ar_replicas: int = field(compare=False, default=1)
+    """How many engines the machine holds without the draft."""
+
+    @property
+    def placement(self) -> Placement:
+        return self.spec.placement
+
+    @property
+    def ar_placement(self) -> Placement:
+        """The target's devices alone: plain decoding leaves the draft's free."""
+        return replace(self.placement, draft="none", draft_cores=0)
+
+    @property
+    def draft(self) -> str | None:
+        """The draft's name with its precision."""
+        draft = self.spec.draft
+        return None if draft is None else draft.name + (INT8_SUFFIX if draft.int8 else "")
+
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        if self.placement.draft_is_worker:
+            return ("ar", "sd", "ssd")
+        return ("ar", "sd") if self.draft else ("ar",)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """What one trial times."""
+
+    deployment: Deployment
+    strategy: Strategy
+    concurrency: int
+    tiles: TileSet = "tuned"
+
+    @property
+    def placement(self) -> Placement:
+        return self.deployment.placement if self.strategy.lookahead else self.deployment.ar_placement
+
+    @property
+    def label(self) -> str:
+        where = self.deployment.name if self.strategy.lookahead else self.placement
+        return f"{self.strategy.label} on {where}"
+
+    @property
+    def work(self) -> tuple[object, ...]:
+        """A key that is equal for candidates whose rounds do the same work, at one concurrency."""
+        return *work_of(self.strategy), self.strategy.branches, self.tiles

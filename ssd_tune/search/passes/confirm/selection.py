@@ -1,0 +1,121 @@
+"""Joins candidates into configs, with a candidate for each concurrency, and selects among those."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from ssd_runtime.placement import Placement
+from ssd_runtime.policy import Mode, Policy, PolicyEntry
+from ssd_tune.search.candidates import Candidate, Deployment
+from ssd_tune.search.objective import Score
+from ssd_tune.search.space import TileSet
+
+_MODES: tuple[Mode, ...] = ("ar", "sd", "ssd")  # simplest first
+_ALWAYS_A_TIE = 0.99
+_TIE_IF_UNSURE = 0.985
+
+
+@dataclass(frozen=True)
+class TunedConfig:
+    deployment: Deployment
+    tiles: TileSet
+    candidates: tuple[Candidate, ...]
+    """By rising concurrency. One in AR may have been timed on a deployment with the same target devices."""
+
+    @property
+    def policy(self) -> Policy:
+        """Between two measured concurrencies, a batch takes the strategy of the nearer one by ratio."""
+        entries = [PolicyEntry(1, self.candidates[0].strategy)]
+        for below, above in pairwise(self.candidates):
+            if above.strategy != below.strategy:
+                midpoint = math.isqrt(below.concurrency * above.concurrency)
+                entries.append(PolicyEntry(midpoint + 1, above.strategy))
+        return Policy(tuple(entries))
+
+    @property
+    def mode(self) -> Mode:
+        """The most speculative mode that the policy uses."""
+        return max(self.policy.modes, key=_MODES.index)
+
+    @property
+    def placement(self) -> Placement:
+        return self.deployment.ar_placement if self.mode == "ar" else self.deployment.placement
+
+    @property
+    def draft(self) -> str | None:
+        return None if self.mode == "ar" else self.deployment.draft
+
+    @property
+    def label(self) -> str:
+        first, *later = self.policy.entries
+        parts = [f"{entry.strategy.label} from batch {entry.min_batch}" for entry in later]
+        return "; ".join([first.strategy.label, *parts])
+
+    @property
+    def complexity(self) -> tuple[int, int]:
+        return _MODES.index(self.mode), self.placement.devices
+
+    def on_default_tiles(self) -> "TunedConfig":
+        candidates = tuple(replace(each, tiles="default") for each in self.candidates)
+        return TunedConfig(self.deployment, "default", candidates)
+
+
+@dataclass(frozen=True)
+class Selector:
+    candidates: Sequence[Candidate]
+    score_of: Callable[[Candidate], Score]
+    unsure: Callable[[Candidate, Candidate], bool] = lambda first, second: False
+    """Tells whether noise could explain the difference between two candidates."""
+
+    def score(self, config: TunedConfig) -> Score:
+        return Score.over([self.score_of(each) for each in config.candidates])
+
+    def best(self, modes: Collection[Mode] = _MODES) -> TunedConfig | None:
+        return self._choose(self.configs(modes))
+
+    def winner(self) -> TunedConfig | None:
+        """Returns the best config that is no worse than AR at any concurrency."""
+        plain = self.best(["ar"])
+        if plain is None:
+            return self.best()
+
+        def keeps_up(config: TunedConfig) -> bool:
+            pairs = zip(config.candidates, plain.candidates, strict=True)
+            return all(self.score_of(ours).rank >= self.score_of(theirs).rank for ours, theirs in pairs)
+
+        return self._choose([plain, *filter(keeps_up, self.configs())])
+
+    def configs(self, modes: Collection[Mode] = _MODES) -> list[TunedConfig]:
+        """Returns the best config of each deployment and tile set that was timed at every concurrency."""
+        allowed = [each for each in self.candidates if each.strategy.mode in modes]
+        concurrencies, found = sorted({each.concurrency for each in self.candidates}), []
+        for deployment, tiles in dict.fromkeys((each.deployment, each.tiles) for each in allowed):
+            own = [each for each in allowed if (each.deployment, each.tiles) == (deployment, tiles)]
+            plain = [each for each in allowed if each.placement == deployment.ar_placement]
+            picks: list[Candidate] = []
+            for concurrency in concurrencies:
+                here = [each for each in own if each.concurrency == concurrency]
+                if not any(each.strategy.mode == "ar" for each in here):
+                    here += [each for each in plain if each.concurrency == concurrency][:1]
+                if pick := self._choose([TunedConfig(deployment, tiles, (each,)) for each in here]):
+                    picks += pick.candidates
+            if len(picks) == len(concurrencies) and any(each in own for each in picks):
+                found.append(TunedConfig(deployment, tiles, tuple(picks)))
+        return found
+
+    def _choose(self, configs: Sequence[TunedConfig]) -> TunedConfig | None:
+        """Returns the leader, unless a simpler config ties with it."""
+        if not configs:
+            return None
+        leader = max(configs, key=lambda each: self.score(each).rank)
+        tied = [each for each in configs if self._ties(each, leader)]
+        return min(tied, key=lambda each: (each.complexity, -self.score(each).speed))
+
+    def _ties(self, config: TunedConfig, leader: TunedConfig) -> bool:
+        ours, theirs = self.score(config), self.score(leader)
+        if ours.excess > theirs.excess:
+            return False
+        pairs = zip(config.candidates, leader.candidates, strict=True)
+        unsure = all(first == second or self.unsure(first, second) for first, second in pairs)
+        return ours.speed >= (_TIE_IF_UNSURE if unsure else _ALWAYS_A_TIE) * theirs.speed

@@ -1,0 +1,119 @@
+"""The result in words: what won, by how much, on which devices, and why SSD did or did not."""
+
+import json
+import shlex
+
+from ssd_runtime.spec import EngineSpec
+from ssd_tune.search.candidates import Candidate
+from ssd_tune.search.passes.confirm.ranking import Ranking
+from ssd_tune.search.passes.freeze.outcome import Outcome
+from ssd_tune.search.passes.predict.geometric import ASSUMED_A
+
+
+def verdict(outcome: Outcome) -> str:
+    ranking, objective = outcome.ranking, outcome.problem.objective
+    winner, index = ranking.roles["winner"], 0 if objective.kind == "latency" else -1
+    candidate, draft = winner.candidates[index], winner.deployment.spec.draft
+    config = winner.label if len(winner.policy.entries) == 1 else f"The policy ({winner.label})"
+    if winner.draft and draft and draft.int8:
+        config += " with an int8 draft"
+    result = f"on {winner.placement}: {ranking.speeds[candidate].tokens_per_second.value:.1f} tok/s"
+    if candidate.concurrency > 1 or len(winner.candidates) > 1:
+        result += f" at concurrency {candidate.concurrency}"
+    if candidate.strategy.mode != "ar" and candidate in ranking.speedups:
+        result += f", {ranking.speedups[candidate].text(2, '×')} AR"
+    if missed := [str(each.concurrency) for each in winner.candidates if ranking.scores[each].excess]:
+        excess = max(ranking.scores[each].excess for each in winner.candidates)
+        return (
+            f"Nothing meets the limits ({objective}). {config} comes nearest {result}. It is "
+            f"{excess:.0%} over a limit at concurrency {', '.join(missed)}."
+        )
+    if outcome.problem.random_weights and draft:
+        return (
+            f"{config} would lead {result}, if {ASSUMED_A:.0%} of drafted tokens were accepted. "
+            "On random weights, step times are measured and acceptance is assumed."
+        )
+    stands = "wins" if ranking.confirmed else "leads, unconfirmed,"
+    return f"{config} {stands} {result}. {_about_ssd(outcome, index)}"
+
+
+def _about_ssd(outcome: Outcome, index: int) -> str:
+    ranking = outcome.ranking
+    winner, sd, ssd = ranking.roles["winner"], ranking.roles.get("sd"), ranking.roles.get("ssd")
+    if ssd is None:
+        return f"SSD was not measured: {_why_no_ssd(outcome)}."
+    if winner.mode != "ssd":
+        ours, theirs = ssd.candidates[index], winner.candidates[index]
+        reason = _why_ssd_lost(ours, theirs, outcome)
+        return f"SSD on {ssd.placement} reached {_ratio(ours, theirs, ranking):.2f}× that: {reason}."
+    index = next(at for at, each in enumerate(winner.candidates) if each.strategy.mode == "ssd")
+    ours = winner.candidates[index]
+    parts = outcome.searched.predictor.costs(ours.deployment).parts(ours.strategy, ours.concurrency)
+    hits = ranking.speeds[ours].hit_rate or 0
+    text = f"SSD hides {_ms(parts.drafting)} of drafting behind the verify in {hits:.0%} of its rounds"
+    if len(winner.candidates) > 1:
+        text += f" at concurrency {ours.concurrency}"
+    if sd:
+        text += f", which makes it {_ratio(ours, sd.candidates[index], ranking):.2f}× SD on {sd.placement}"
+    return f"{text}."
+
+
+def _ratio(candidate: Candidate, other: Candidate, ranking: Ranking) -> float:
+    speed, other_speed = (ranking.speeds[each].tokens_per_second.value for each in (candidate, other))
+    return speed / other_speed if other_speed else 0.0
+
+
+def _why_ssd_lost(ssd: Candidate, winner: Candidate, outcome: Outcome) -> str:
+    """Returns the reason, with the times of the cost model that was fitted to the trials."""
+    ranking, costs = outcome.ranking, outcome.searched.predictor.costs
+    speed, parts = ranking.speeds[ssd], costs(ssd.deployment).parts(ssd.strategy, ssd.concurrency)
+    verify, drafting = _ms(parts.verify), _ms(parts.drafting)
+    if ranking.scores[ssd].excess > ranking.scores[winner].excess:
+        return "it misses the limits"
+    if _ratio(ssd, winner, ranking) >= 0.97:
+        return f"it is not clearly ahead in {outcome.problem.objective}, and a tie goes to the simpler config"
+    elsewhere = costs(winner.deployment).target_pass(ssd.concurrency * (ssd.strategy.lookahead + 1))
+    hidden = (speed.hit_rate or 0) * parts.drafting
+    fewer, more = ssd.deployment.ar_placement, winner.deployment.ar_placement
+    if fewer != more and parts.verify - elsewhere > hidden:
+        return (
+            f"it leaves the target {fewer} in place of {more}, so a verify takes {verify} in place of "
+            f"{_ms(elsewhere)}, which costs more than the {_ms(hidden)} of drafting that it hides"
+        )
+    if parts.branches > parts.verify:
+        return f"the draft needs {_ms(parts.branches)} for its branches, and a verify hides only {verify}"
+    if winner.strategy.mode == "ar":
+        return f"a round yields only {speed.tokens_per_round or 1:.2f} tokens, too few for its wider pass"
+    return f"its cache hits in {speed.hit_rate or 0:.0%} of rounds, and there is only {drafting} to hide"
+
+
+def _why_no_ssd(outcome: Outcome) -> str:
+    deployments = outcome.problem.deployments
+    able = {each.name for each in deployments if "ssd" in each.modes}
+    if "ssd" not in outcome.problem.space.mode:
+        return "the search space leaves it out"
+    if not any(each.draft for each in deployments):
+        return "there is no draft"
+    if not able:
+        return "it needs a device for the draft alone, and no placement here has one"
+    if any(each.failure and each.site in able for each in outcome.history.results):
+        return "its trials failed"
+    return "the search ended first"
+
+
+def _ms(seconds: float) -> str:
+    return f"{1000 * seconds:.3g} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def vllm_flags(spec: EngineSpec) -> str | None:
+    """Returns vLLM's command, with the draft length of the smallest batches. vLLM has no SSD."""
+    if "ssd" in spec.policy.modes:
+        return None
+    words = ["vllm", "serve", spec.target.name, "--tensor-parallel-size", str(spec.placement.ranks)]
+    words += ["--max-num-seqs", str(spec.capacity.max_batch)]
+    words += ["--max-model-len", str(spec.capacity.max_context)]
+    length = next((entry.strategy.lookahead for entry in spec.policy.entries if entry.strategy.lookahead), 0)
+    if spec.draft and length:
+        config = {"method": "draft_model", "model": spec.draft.name, "num_speculative_tokens": length}
+        words += ["--speculative-config", json.dumps(config)]
+    return shlex.join(words)

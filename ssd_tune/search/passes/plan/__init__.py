@@ -1,0 +1,138 @@
+"""The plan pass: lists the deployments that fit, fetches the models and tokenises the prompts.
+
+What can be refused is refused before any download.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ssd_runtime.checkpoint.locate import fetch, identify, read_config
+from ssd_runtime.checkpoint.tokenizer import Tokenizer, check_pair
+from ssd_runtime.errors import InputError
+from ssd_runtime.frozen import FrozenConfig
+from ssd_runtime.frozen.software import software_versions
+from ssd_runtime.policy import Strategy
+from ssd_tune.measure.prompts import Prompts
+from ssd_tune.plan import Demand, plan_models, require_fit
+from ssd_tune.search.candidates import Deployment
+from ssd_tune.search.objective import Objective
+from ssd_tune.search.passes.plan.deployments import like_earlier, plan_deployments
+from ssd_tune.search.passes.probe import Inputs
+from ssd_tune.search.settings import SearchSettings
+from ssd_tune.search.space import SearchSpace
+from ssd_tune.settings import ModelSettings
+from ssd_tune.workloads import Workload
+
+logger = logging.getLogger(__name__)
+_FEWEST_PASSES = 400  # of the target: a short trace, a trial for each mode, and two rounds of confirming
+_FEWEST_ROWS = 600  # for each request of a batch: its prompts, those trials and those rounds
+_MOST_PROMPTS = 256  # of each part: more than any budget gets to
+
+
+@dataclass(frozen=True)
+class Problem:
+    deployments: Sequence[Deployment]
+    prompts: Prompts
+    space: SearchSpace
+    objective: Objective
+    study_key: Mapping[str, object]
+    """All that a trial's result depends on, but for the space and the hardware."""
+    trace_keys: Mapping[str, object]
+    """By draft, all that its trace depends on, but for the numerics."""
+    seed: int = 0
+    random_weights: bool = False
+    earlier: FrozenConfig | None = None
+    download_seconds: float = 0.0
+
+    @property
+    def earlier_strategies(self) -> list[Strategy]:
+        setups = [self.earlier.tuned, *self.earlier.baselines.values()] if self.earlier else []
+        return [entry.strategy for setup in setups for entry in setup.policy]
+
+
+def plan(inputs: Inputs) -> Problem:
+    settings, model, workload, machine = inputs.settings, inputs.model, inputs.workload, inputs.machine
+    space, top = settings.space.for_workload(workload.temperature), workload.concurrency[-1]
+    demand = Demand(max(settings.max_batch, top), settings.max_context, settings.objective.max_devices, top)
+    require_fit(plan_models(model, machine, demand), model.name or model.target)
+    planned = plan_deployments(model.for_planning(), machine, demand, space, settings.deterministic)
+    _check_budget(settings, planned)
+    download_seconds = _download(model)
+
+    prompts = _tokenize(workload, model)
+    demand = replace(demand, max_context=max(demand.max_context, len(prompts.longest) + workload.max_tokens))
+    require_fit(plan_models(model, machine, demand), model.name or model.target)
+    deployments = plan_deployments(model, machine, demand, space, settings.deterministic)
+    if inputs.earlier:
+        deployments = like_earlier(inputs.earlier, deployments)
+    drafts = {source.name: identify(source).fingerprint for source in model.draft_sources}
+    common = {
+        "target": identify(model.target_source).fingerprint,
+        "workload": [workload.digest, workload.max_tokens, workload.temperature],
+        "software": {**software_versions(deployments[0].placement, machine), "driver": None},
+    }
+    return Problem(
+        deployments,
+        prompts,
+        space,
+        settings.objective,
+        study_key={**common, "drafts": list(drafts.values()), "deterministic": settings.deterministic},
+        trace_keys={
+            each.draft: [common, drafts[each.spec.draft.name], each.spec.draft.int8]
+            for each in deployments
+            if each.draft and each.spec.draft
+        },
+        seed=settings.seed,
+        random_weights=model.weights == "random",
+        earlier=inputs.earlier,
+        download_seconds=download_seconds,
+    )
+
+
+def _check_budget(settings: SearchSettings, deployments: Sequence[Deployment]) -> None:
+    """Refuses a budget with no room for a load and some passes on each kind of placement."""
+    slowest_first = sorted(deployments, key=lambda each: -each.target_cost.stream_seconds)
+    fastest = {each.placement.draft_is_worker: each for each in slowest_first}.values()
+    loading = sum(each.load_seconds for each in fastest)
+    timing = _FEWEST_PASSES * slowest_first[-1].target_cost.stream_seconds
+    batched = sum(concurrency - 1 for concurrency in settings.workload.concurrency)
+    timing += _FEWEST_ROWS * batched * sum(each.target_cost.row_seconds for each in fastest)
+    if settings.budget < (least := math.ceil(loading + timing)):
+        raise InputError(
+            f"budget={settings.budget:g}s is too small to load and measure these models here: loading takes "
+            f"about {loading:.0f} s. The minimum is budget={least}s, and several times that tunes better.",
+            "budget",
+        )
+
+
+def _download(model: ModelSettings) -> float:
+    """Checks each pair's tokenizers and fetches the weights. Returns the seconds that it took."""
+    start = time.monotonic()
+    for draft in model.draft_sources:
+        check_pair(model.target_source, draft)
+    for source in (model.target_source, *model.draft_sources):
+        if source.weights == "checkpoint":
+            fetch(source)
+    return time.monotonic() - start
+
+
+def _tokenize(workload: Workload, model: ModelSettings) -> Prompts:
+    config, tokenizer = read_config(model.target_source), Tokenizer.find(model.target_source)
+    room = config.context - workload.max_tokens
+    if room < 1:
+        raise InputError(
+            f"workload.max_tokens={workload.max_tokens} leaves no room for a prompt: the context of "
+            f"{Path(model.target).name} is {config.context} tokens. Lower it.",
+            "workload.max_tokens",
+        )
+    parts = (workload.search[:_MOST_PROMPTS], workload.held_out[:_MOST_PROMPTS], [workload.longest])
+    ids = [[prompt.token_ids(tokenizer, config.vocabulary) for prompt in part] for part in parts]
+    if any(len(each) > room for part in ids for each in part):
+        logger.warning("Some prompts do not fit the model's context, and keep their last %d tokens.", room)
+    search, held_out, (longest,) = ([each[-room:] for each in part] for part in ids)
+    longest = max((longest, *search, *held_out), key=len)
+    return Prompts(search, held_out, longest, workload.max_tokens, workload.temperature, workload.concurrency)

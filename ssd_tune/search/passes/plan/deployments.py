@@ -1,0 +1,145 @@
+"""Makes a deployment of each placement that fits, with each draft and precision."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.errors import InputError
+from ssd_runtime.frozen import FrozenConfig
+from ssd_runtime.hardware.binding import Assignment, assign
+from ssd_runtime.hardware.defaults import default_numerics, spec_needs
+from ssd_runtime.hardware.key import hardware_key
+from ssd_runtime.hardware.machine import Machine
+from ssd_runtime.hardware.memory import Resident
+from ssd_runtime.placement import Placement
+from ssd_runtime.policy import Acceptance, Policy, Strategy
+from ssd_runtime.spec import EngineSpec, ModelSource
+from ssd_tune.measure.engine_pool import memory_shares
+from ssd_tune.plan import Demand, Figures, Option, make_plan
+from ssd_tune.plan.roofline import ModelTimer, Traffic, timers
+from ssd_tune.plan.sheets import gpu_sheet
+from ssd_tune.search.candidates import HAND_SET, Deployment, PassCost
+from ssd_tune.search.space import SearchSpace
+from ssd_tune.settings import ModelSettings
+
+_START_SECONDS = 2.5
+_LOAD_BYTES_PER_SECOND = 1e9
+_UNLISTED_GPU = Figures(gpu_bandwidth=1e12, gpu_flops=1e14)  # only a start: trials correct it
+_MANY_ROWS = 4096
+
+
+def plan_deployments(
+    model: ModelSettings, machine: Machine, demand: Demand, space: SearchSpace, deterministic: bool
+) -> list[Deployment]:
+    """Lists the deployments. One with no draft is listed only if no other gives the target its devices."""
+    target, found = model.target_source, list[Deployment]()
+    for draft, option, name in _options(model, machine, demand, space):
+        placement, config = option.placement, read_config(target)
+        device = machine.gpus[0].device if placement.target == "gpu" else "cpu"
+        numerics = replace(default_numerics(device, config.dtype), deterministic=deterministic)
+        capacity = replace(option.capacity, max_context=min(demand.max_context, config.context))
+        spec = EngineSpec(target, draft, placement, numerics, _widest(option, space), capacity)
+        if (deployment := _deployment(name, spec, machine, option.replicas)) is None:
+            continue
+        if draft or not any(each.ar_placement == placement for each in found):
+            found.append(deployment)
+        if draft is None:
+            found = [
+                replace(each, ar_replicas=option.replicas) if each.ar_placement == placement else each
+                for each in found
+            ]
+    if not found:
+        raise InputError(
+            "No placement in the search space fits this machine. `ssd-tune plan` lists those that do: widen "
+            "space.ranks, or lower max_batch or max_context.",
+            "space",
+        )
+    return found
+
+
+def like_earlier(earlier: FrozenConfig, deployments: list[Deployment]) -> list[Deployment]:
+    """Keeps to an earlier file's placements and precisions, if this machine has them all."""
+    kept: list[Deployment] = []
+    for old in (earlier.tuned, *earlier.baselines.values()):
+        if old.draft is None:
+            same = [each for each in (*kept, *deployments) if each.ar_placement == old.placement][:1]
+        else:
+            alike = [each for each in deployments if each.placement == old.placement]
+            same = [each for each in alike if each.spec.draft and each.spec.draft.int8 == old.draft.int8]
+        if not same:
+            return deployments
+        kept += same
+    return list(dict.fromkeys(kept))
+
+
+def _options(
+    model: ModelSettings, machine: Machine, demand: Demand, space: SearchSpace
+) -> Iterator[tuple[ModelSource | None, Option, str]]:
+    """Yields each draft with each of its placements and a name for the pair, then the target alone."""
+    target = read_config(model.target_source)
+    short = [Path(name).name for name in model.draft]
+    for index, draft in enumerate(model.draft_sources):
+        name = short[index] if short.count(short[index]) == 1 else f"draft {index + 1}"
+        for option in make_plan(target, read_config(draft), machine, demand).options:
+            for int8 in space.int8_draft if _is_searched(option.placement, space) else ():
+                notes = ", ".join(word for word, shown in ((name, len(short) > 1), ("int8", int8)) if shown)
+                label = f"{option.placement} ({notes})" if notes else str(option.placement)
+                yield replace(draft, int8=int8), option, label
+    for option in make_plan(target, None, machine, demand).options:
+        if space.ranks is None or option.placement.ranks in space.ranks:
+            yield None, option, str(option.placement)
+
+
+def _is_searched(placement: Placement, space: SearchSpace) -> bool:
+    useful = "sd" in space.mode or ("ssd" in space.mode and placement.draft_is_worker)
+    has_ranks = space.ranks is None or placement.ranks in space.ranks
+    return useful and has_ranks and placement.draft in space.draft_placement
+
+
+def _widest(option: Option, space: SearchSpace) -> Policy:
+    """Returns the strategy that needs the most memory, so that the KV pool leaves room for any trial."""
+    lists = [each for each in space.fan_out if isinstance(each, tuple)]
+    length = max(*space.draft_length, *(len(each) - 1 for each in lists), HAND_SET.draft_length)
+    budget = max(*space.fan_out_budget, *map(sum, lists), HAND_SET.fan_out_budget)
+    acceptance: Acceptance = "rejection" if "rejection" in space.acceptance else "coupled"
+    return Policy.always(Strategy(option.mode, length, fan_out_budget=budget, acceptance=acceptance))
+
+
+def _deployment(name: str, spec: EngineSpec, machine: Machine, replicas: int) -> Deployment | None:
+    needs = spec_needs(spec)
+    assignment = assign(spec.placement, machine, needs)
+    pages = min(needs.most_pages, assignment.pages(needs))
+    if spec.placement.target == "cpu":  # the host's memory is shared, so its pool is for two long requests
+        pages = min(pages, 2 * needs.least_pages)
+    if pages < needs.least_pages:
+        return None
+    spec = replace(spec, capacity=replace(spec.capacity, kv_pages=pages))
+    weight_bytes = sum(use.footprint.weights for use in assignment.uses(needs))
+    verifier, drafter = _timers(assignment, spec)
+    return Deployment(
+        name=name,
+        spec=spec,
+        binding=assignment.binding,
+        target_cost=_cost(verifier),
+        draft_cost=_cost(drafter) if drafter else None,
+        load_seconds=_START_SECONDS + weight_bytes / _LOAD_BYTES_PER_SECOND,
+        memory=memory_shares(spec, assignment),
+        gpus=assignment.gpus,
+        hardware=hardware_key(assignment),
+        replicas=replicas,
+    )
+
+
+def _timers(assignment: Assignment, spec: EngineSpec) -> tuple[ModelTimer, ModelTimer | None]:
+    target = Resident(read_config(spec.target), spec.numerics.kv)
+    draft = Resident(read_config(spec.draft), spec.numerics.kv, spec.draft.int8) if spec.draft else None
+    figures = Figures() if all(gpu_sheet(gpu.name) for gpu in assignment.gpus) else _UNLISTED_GPU
+    verifier, drafter = timers(assignment, target, draft, Traffic(1, 256, 0.0), figures)
+    if verifier is None:
+        raise ValueError(f"No figures for {assignment.placement}.")
+    return verifier, drafter
+
+
+def _cost(timer: ModelTimer) -> PassCost:
+    return PassCost(timer.seconds(1), timer.seconds(_MANY_ROWS) / _MANY_ROWS)

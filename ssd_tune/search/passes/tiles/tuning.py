@@ -1,0 +1,97 @@
+"""Shares a tile job's time among the draft and the target. Runs in the worker, before its engine loads."""
+
+import gc
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from ssd_kernels.backend import Backend
+from ssd_kernels.tiles import Shape
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.models.config import ModelShapes
+from ssd_runtime.placement import Binding
+from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.speculation.draft_model.runner import open_draft_device
+from ssd_runtime.steps.loading import open_device
+from ssd_tune.cache import PassCache
+from ssd_tune.results.search_record import TileGain
+from ssd_tune.search.runner import TileJob, TunedTiles
+from ssd_tune.tiles import TileResult, tune_tiles
+
+Opener = Callable[[], Backend]
+_DRAFT_SHARE, _FREE_ORDER_SHARE = 0.3, 0.15
+_VERIFY_ROWS = 4
+
+
+def tune_models(
+    spec: EngineSpec, binding: Binding, options: Options, job: TileJob, folder: Path | None
+) -> TunedTiles:
+    """Tunes the draft's tiles and the target's. `folder` may hold the user's own tile spaces."""
+    tune_in_cache = partial(tune_tiles, cache=PassCache.in_cache_dir(options.cache_dir), config_dir=folder)
+
+    def tune(opener: Opener, shapes: ModelShapes, role: str, rows: Sequence[int], limit: float) -> TileResult:
+        def run() -> TileResult:
+            with closing(opener()) as backend:
+                backend.claim_thread()
+                return tune_in_cache(backend, shapes, rows, limit, hardware=job.devices[role])
+
+        with ThreadPoolExecutor(1) as thread:  # a claimed thread stays tied to its device
+            return thread.submit(run).result()
+
+    deadline, numerics = time.monotonic() + job.seconds, spec.numerics
+    on_target = partial(open_device, numerics, binding.ranks[0], options)
+    shapes, draft, free = read_config(spec.target).shapes(spec.placement.ranks), TileResult(), None
+    if spec.draft:
+        on_draft = partial(open_draft_device, spec, binding.draft, options) if binding.draft else on_target
+        draft_shapes = read_config(spec.draft).shapes(1, spec.draft.int8)
+        draft = tune(on_draft, draft_shapes, "draft", job.draft_rows, _DRAFT_SHARE * job.seconds)
+    if numerics.deterministic and _has_order_parameters(on_target, shapes):
+        unordered = partial(open_device, replace(numerics, deterministic=False), binding.ranks[0], options)
+        free = tune(unordered, shapes, "target", [_VERIFY_ROWS], _FREE_ORDER_SHARE * job.seconds)
+    seconds = max(deadline - time.monotonic(), job.seconds / 2)
+    target = tune(on_target, shapes, "target", job.target_rows, seconds)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+    gain = None
+    if free:
+        gain = _free_order_gain(shapes, target, free)
+    elif numerics.deterministic and spec.placement.ranks == 1:
+        gain = 1.0
+    results: dict[Literal["target", "draft"], TileResult] = {"target": target, "draft": draft}
+    return TunedTiles(
+        {"tuned": Tiles(target.table, draft.table), "runner_up": Tiles(target.runners_up, draft.runners_up)},
+        gains=tuple(
+            TileGain(model, each.shape, each.rows, each.default_seconds, each.tuned_seconds)
+            for model, result in results.items()
+            for each in result.gains
+        ),
+        nondeterministic_gain=gain,
+        cached=any(each.cached for each in target.gains),
+    )
+
+
+def _has_order_parameters(opener: Opener, shapes: ModelShapes) -> bool:
+    ops: list[Shape] = [*shapes.linear_calls, shapes.attention]
+    with closing(opener()) as backend:
+        return any(map(backend.order_parameters, ops))
+
+
+def _free_order_gain(shapes: ModelShapes, held: TileResult, free: TileResult) -> float | None:
+    """Returns a verify's kernel time with the order of sums held, over its time with that order free."""
+    calls = {shape.key: count for shape, count in shapes.linear_calls.items()}
+    calls[shapes.attention.key] = shapes.layers
+    # Each is taken relative to the default tile, which was timed in turn with it.
+    ratios = {each.shape: each.tuned_seconds / each.default_seconds for each in free.gains}
+    both = [each for each in held.gains if each.rows == _VERIFY_ROWS and each.shape in ratios]
+    if not both:
+        return None
+    freed = sum(calls[g.shape] * min(g.tuned_seconds, g.default_seconds * ratios[g.shape]) for g in both)
+    return sum(calls[g.shape] * g.tuned_seconds for g in both) / freed

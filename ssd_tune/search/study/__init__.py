@@ -1,0 +1,1 @@
+"""The stored trials: their Optuna studies, and the file or database that holds them."""

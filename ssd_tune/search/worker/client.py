@@ -1,0 +1,199 @@
+"""Runs jobs on the real machine: a worker process for each deployment, kept loaded while memory allows."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+from pydantic import TypeAdapter
+from pydantic_core import to_json
+
+from ssd_runtime.errors import EngineError, InputError, OutOfMemory
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.spec import Options
+from ssd_runtime.speculation.trace import DraftTrace
+from ssd_runtime.timeline import Span
+from ssd_runtime.workers.link import LinkTimeout
+from ssd_runtime.workers.process import WorkerKilled, WorkerProcess
+from ssd_tune.measure import Load, Sample
+from ssd_tune.measure.engine_pool import EnginePool
+from ssd_tune.measure.equality import Difference
+from ssd_tune.measure.interference import InterferenceMonitor
+from ssd_tune.results.search_record import FailureKind
+from ssd_tune.search.candidates import Candidate, Deployment
+from ssd_tune.search.passes.predict.cost_model import Costs
+from ssd_tune.search.runner import RunFailed, TileJob, TunedTiles
+from ssd_tune.search.space import TileSet
+
+logger = logging.getLogger(__name__)
+_PLAIN = Policy.always(Strategy("ar"))
+_SLACK = 10  # a job has hung once it has taken this many times its estimate, plus the patience
+_SAMPLE = TypeAdapter(Sample)
+
+
+@dataclass
+class _Worker:
+    process: WorkerProcess
+    configured: tuple[Policy, TileSet] | None = None
+    """None until the engine is loaded."""
+
+    def stop(self) -> None:
+        """Kills the process with its ranks and draft, and waits until their memory is free."""
+        children = []
+        with suppress(psutil.Error):
+            if not self.process.death():
+                children = psutil.Process(self.process.pid).children(recursive=True)
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
+        self.process.kill()
+        deadline = time.monotonic() + 10
+        while any(map(_is_alive, children)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+class SubprocessRunner:
+    module = "ssd_tune.search.worker.jobs"
+
+    def __init__(
+        self, patience: float, cache_dir: Path | None = None, config_dir: Path | None = None
+    ) -> None:
+        self._patience, self._config_dir = patience, config_dir
+        self._options = Options(cache_dir=str(cache_dir) if cache_dir else None)
+        self._pool: EnginePool[Deployment, _Worker] = EnginePool(
+            lambda each: each.memory,
+            lambda _: _Worker(WorkerProcess(self.module, "trial worker")),
+            _Worker.stop,
+        )
+        self._tiles: dict[Deployment, TunedTiles] = {}
+        self.warnings: list[str] = []
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def tune_tiles(self, deployment: Deployment, job: TileJob) -> TunedTiles:
+        if job.inherited:
+            tiles = TunedTiles({"tuned": job.inherited, "runner_up": job.inherited}, cached=True)
+        else:
+            timeout = 2 * (self._patience + job.seconds) + deployment.load_seconds
+            arguments = self._models(deployment) | {"job": job, "config_dir": self._config_dir}
+            reply = self._ask(deployment, "tiles", timeout, **arguments)
+            tiles = TypeAdapter(TunedTiles).validate_python(reply)
+        self._tiles[deployment] = tiles
+        return tiles
+
+    def is_loaded(self, deployment: Deployment) -> bool:
+        return deployment in self._pool.loaded and self._pool.loaded[deployment].configured is not None
+
+    def load(self, deployment: Deployment) -> None:
+        worker, wanted = self._worker(deployment), deployment.spec.numerics.backend
+        if worker.configured is not None:
+            return
+        try:
+            arguments = self._models(deployment, policy=_PLAIN)
+            backend = self._ask(deployment, "load", self._options.load_timeout, **arguments)
+        except RunFailed as error:
+            raise RunFailed(error.kind, str(error), while_loading=True) from None
+        if backend != wanted and not self.warnings:
+            self.warnings.append(
+                f"The {wanted} back end cannot run here, so every figure is the far slower "
+                f"{backend} back end's. Install what it lacks, and search again with a new out=."
+            )
+            logger.warning(self.warnings[0])
+        worker.configured = (_PLAIN, "default")
+
+    def run(self, candidate: Candidate, load: Load) -> Sample:
+        deployment = candidate.deployment
+        self._configure(candidate)
+        sharing = [other for other in self._pool.loaded if set(deployment.gpus) & set(other.gpus)]
+        monitor = InterferenceMonitor(deployment.binding, deployment.gpus, len(sharing))
+        reply = self._ask(deployment, "run", self._timeout(candidate, load), load=load)
+        if reply is None:
+            self._pool.drop(deployment)
+            raise RunFailed("invalid", "The draft worker died or stalled, so the target decoded without it.")
+        return replace(_SAMPLE.validate_python(reply), disturbance=monitor.disturbance())
+
+    def timeline(self, candidate: Candidate, load: Load) -> list[Span]:
+        self._configure(candidate)
+        reply = self._ask(candidate.deployment, "timeline", self._timeout(candidate, load), load=load)
+        return TypeAdapter(list[Span]).validate_python(reply)
+
+    def trace(self, deployment: Deployment, load: Load, answers: Sequence[Sequence[int]]) -> list[DraftTrace]:
+        """Traces in the worker that was used last, or in a fresh one if that one's engine leaves no room."""
+        tiles, timeout = self._tiles.get(deployment, TunedTiles()).named("tuned"), self._options.load_timeout
+        arguments = self._models(deployment, tiles=tiles) | {"load": load, "answers": answers}
+        try:
+            reply = self._ask(next(reversed(self._pool.loaded), deployment), "trace", timeout, **arguments)
+        except RunFailed as error:
+            if error.kind != "out_of_memory":
+                raise
+            self.close()
+            reply = self._ask(deployment, "trace", timeout, **arguments)
+        return TypeAdapter(list[DraftTrace]).validate_python(reply)
+
+    def score_gap(self, candidate: Candidate, load: Load, difference: Difference) -> float:
+        self._configure(candidate)
+        timeout = self._timeout(candidate, load)
+        return float(self._ask(candidate.deployment, "score_gap", timeout, load=load, difference=difference))
+
+    def fit_together(self, deployments: Sequence[Deployment]) -> bool:
+        return self._pool.fit_together(deployments)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _models(self, deployment: Deployment, **changes: Any) -> dict[str, object]:
+        """Returns the arguments with which a job loads the deployment's models."""
+        spec = replace(deployment.spec, **changes)
+        return {"spec": spec, "binding": deployment.binding, "options": self._options}
+
+    def _configure(self, candidate: Candidate) -> None:
+        deployment, policy = candidate.deployment, Policy.always(candidate.strategy)
+        self.load(deployment)
+        worker = self._pool.loaded[deployment]
+        if worker.configured != (policy, candidate.tiles):
+            tiles = self._tiles.get(deployment, TunedTiles()).named(candidate.tiles)
+            timeout = self._patience + deployment.load_seconds
+            self._ask(deployment, "configure", timeout, policy=policy, tiles=tiles)
+            worker.configured = (policy, candidate.tiles)
+
+    def _timeout(self, candidate: Candidate, load: Load) -> float:
+        costs = Costs.roofline(candidate.deployment)
+        prefill = costs.target_pass(sum(map(len, load.prompts)))
+        decode = load.max_tokens * costs.round_seconds(candidate.strategy, candidate.concurrency, 0.0)
+        return self._patience + _SLACK * (prefill + decode)
+
+    def _worker(self, deployment: Deployment) -> _Worker:
+        if deployment in self._pool.loaded and self._pool.loaded[deployment].process.death():
+            self._pool.drop(deployment)  # it died while idle, so through no candidate's fault
+        return self._pool.get(deployment)
+
+    def _ask(self, deployment: Deployment, name: str, timeout: float, /, **arguments: object) -> Any:
+        process = self._worker(deployment).process
+        try:
+            process.send(0, to_json([name, arguments]), timeout=timeout)
+            return process.receive(timeout).json()
+        except (EngineError, InputError) as error:
+            self._pool.drop(deployment)
+            if name in ("tiles", "load") and isinstance(error, InputError):  # a bad file is bad everywhere
+                raise
+            raise RunFailed(_failure_kind(error), str(error)) from None
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _failure_kind(error: Exception) -> FailureKind:
+    if isinstance(error, OutOfMemory | WorkerKilled):
+        return "out_of_memory"
+    if isinstance(error, InputError):
+        return "invalid"
+    return "hung" if isinstance(error, LinkTimeout) else "crashed"

@@ -1,0 +1,71 @@
+"""The process that holds one deployment's engine. A crash, a hang or a lack of memory ends only it."""
+
+from pathlib import Path
+
+from pydantic import validate_call
+from pydantic_core import to_json
+
+from ssd_runtime.engine import Engine
+from ssd_runtime.placement import Binding
+from ssd_runtime.policy import Policy
+from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.speculation.draft_model.tracer import DraftTracer
+from ssd_runtime.speculation.trace import DraftTrace
+from ssd_runtime.timeline import Span
+from ssd_runtime.workers.link import Link
+from ssd_runtime.workers.process import worker_main
+from ssd_tune.measure import Load, Sample, run_load
+from ssd_tune.measure.equality import Difference, score_gap
+from ssd_tune.search.runner import TileJob, TunedTiles
+
+
+class Jobs:
+    """Each method is a job. Its annotations convert the arguments, which arrive as JSON."""
+
+    engine: Engine
+
+    def tiles(
+        self, spec: EngineSpec, binding: Binding, options: Options, job: TileJob, config_dir: Path | None
+    ) -> TunedTiles:
+        from ssd_tune.search.passes.tiles.tuning import tune_models  # Optuna is slow to import
+
+        return tune_models(spec, binding, options, job, config_dir)
+
+    def load(self, spec: EngineSpec, binding: Binding, options: Options) -> str:
+        self.engine = Engine(spec, binding=binding, options=options)
+        return self.engine.backend_name
+
+    def configure(self, policy: Policy, tiles: Tiles) -> None:
+        self.engine.reconfigure(policy, tiles)
+
+    def run(self, load: Load) -> Sample | None:
+        """Returns the sample, or None if the draft worker died and the target decoded without it."""
+        sample, status = run_load(self.engine, load), self.engine.status()
+        return None if status.draft == "restarting" or status.draft_restarts else sample
+
+    def timeline(self, load: Load) -> list[Span]:
+        with self.engine.timeline() as spans:
+            run_load(self.engine, load)
+        return spans
+
+    def trace(
+        self, spec: EngineSpec, binding: Binding, options: Options, load: Load, answers: list[list[int]]
+    ) -> list[DraftTrace]:
+        with DraftTracer(spec, binding.draft or binding.ranks[0], options) as tracer:
+            pairs = enumerate(zip(load.prompts, answers, strict=True))
+            traces = [tracer.trace(prompt, answer, load.params(index)) for index, (prompt, answer) in pairs]
+        return [each for each in traces if each.ranks]
+
+    def score_gap(self, load: Load, difference: Difference) -> float:
+        return score_gap(self.engine, load, difference)
+
+
+def serve(link: Link, jobs: Jobs | None = None) -> None:
+    jobs = jobs or Jobs()
+    while True:
+        name, arguments = link.receive().json()
+        link.send(0, to_json(validate_call(getattr(jobs, name))(**arguments)))
+
+
+if __name__ == "__main__":
+    worker_main(serve)
