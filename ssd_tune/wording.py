@@ -12,7 +12,7 @@ UNKNOWN = "unknown"
 
 
 def number(value: float | None) -> str:
-    """Three significant digits or more, and never an exponent."""
+    """Formats a number with three significant digits or more, and never an exponent."""
     if value is None or not math.isfinite(value):
         return UNKNOWN
     rounded = float(f"{value:.3g}")
@@ -34,7 +34,7 @@ def duration(seconds: float | None) -> str:
 
 
 def moment(iso: str) -> str:
-    """In UTC, whatever offset it was written with. Text that is no zoned time is shown as it is."""
+    """Formats an ISO 8601 time in UTC. Text that is no time with a zone is returned as it is."""
     try:
         time = datetime.fromisoformat(iso)
         return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC" if time.tzinfo else iso
@@ -71,7 +71,7 @@ def known(value: object) -> str:
 
 
 def runs(numbers: Iterable[int]) -> str:
-    """[0, 1, 2, 5] becomes "0–2, 5"."""
+    """Formats numbers as ranges: [0, 1, 2, 5] becomes "0–2, 5"."""
     parts: list[str] = []
     for _, pairs in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
         run = [value for _, value in pairs]
@@ -80,7 +80,7 @@ def runs(numbers: Iterable[int]) -> str:
 
 
 def subjects(labels: Iterable[str]) -> str:
-    """Devices and links in few words: "CPU, GPU 0–7, 28 links"."""
+    """Formats the labels of devices and links in few words: "CPU, GPU 0–7, 28 links"."""
     distinct = list(dict.fromkeys(labels))
     gpus = [label for label in distinct if re.fullmatch(r"GPU \d+", label)]
     links = [label for label in distinct if "↔" in label]
@@ -91,7 +91,7 @@ def subjects(labels: Iterable[str]) -> str:
 
 
 def printable(text: str, limit: int) -> str:
-    """Text from outside, without control codes, and with its middle left out if it is too long."""
+    """Returns text from outside without control codes, and without its middle if it is over `limit`."""
     if len(text) > limit:
         text = f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
     return "".join(each if each.isprintable() or each == "\n" else " " for each in text)

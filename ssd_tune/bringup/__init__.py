@@ -1,4 +1,4 @@
-"""Is this machine healthy, how fast will it decode, and what should run on it?
+"""Checks a machine's health, measures it, and predicts how fast each model will decode on it.
 
-`inspection` gathers the `facts`, `checks` judge them, and `outlook` predicts from them.
+`inspection` gathers the `facts`, `checks` grade them, and `outlook` predicts from them.
 """

@@ -25,12 +25,12 @@ LINK_NAMES: dict[LinkKind, str] = {
 
 
 def gpu_label(gpu: Gpu) -> str:
-    """By nvidia-smi's number, which is the one that a technician looks for."""
+    """Returns "GPU N" with nvidia-smi's number, which is the one that a technician looks for."""
     return f"GPU {gpu.nvml_index}"
 
 
 def is_in_use(gpu: Gpu) -> bool:
-    """A container may not see others' processes, but it sees the memory that they hold."""
+    """Returns whether another process uses the GPU. In a container, only the memory it holds may show."""
     held = gpu.memory_total and gpu.memory_free is not None and gpu.memory_free < 0.8 * gpu.memory_total
     return bool(gpu.processes or held)
 
@@ -59,7 +59,7 @@ class RemappedRows:
 
 @dataclass(frozen=True)
 class GpuHealth:
-    """Error counts are read after the load, so they hold what it provoked."""
+    """A GPU's state from NVML. It is read after the load, so that the error counts include the load's."""
 
     bus: str | None = None
     vbios: str | None = None
@@ -103,7 +103,7 @@ class CorrectnessResult:
 
 @dataclass(frozen=True)
 class DeviceFigures:
-    """A device that fails part of the way keeps the figures that it gave until then."""
+    """The measurements of one device. One that fails part of the way keeps its figures until then."""
 
     label: str
     kind: str
@@ -129,13 +129,13 @@ class DeviceFigures:
     """How it failed or hung."""
 
     def row_cost(self, rows: int) -> float | None:
-        """In passes over one row."""
+        """Returns the time of a pass over `rows` rows, divided by that of a pass over one."""
         one, several = self.row_seconds.get(1), self.row_seconds.get(rows)
         return several / one if one and several else None
 
     @property
     def free_tokens(self) -> int | None:
-        """Drafted tokens that a verify checks at next to no cost: its free rows beyond the first."""
+        """The most drafted tokens that a verify checks within `FREE_ROW_COST`, or None if not measured."""
         free = None
         for rows in sorted(self.row_seconds):
             if (self.row_cost(rows) or 0) > FREE_ROW_COST:
@@ -163,7 +163,7 @@ class LinkFigures:
 
     @property
     def peers(self) -> tuple[LinkKind, int]:
-        """Equal for links that should be equally fast."""
+        """A key that is equal for links that should be equally fast."""
         return self.kind, len(self.gpus)
 
 

@@ -34,9 +34,9 @@ class BringupRequest:
     expected_gpus: int | None = None
     baseline: BringupRecord | None = None
     model: ModelSettings | None = None
-    """Comes first in the outlook."""
+    """The model whose prediction comes first."""
     model_arguments: str = ""
-    """The words that chose it, quoted for a shell."""
+    """The arguments that selected `model`, quoted for a shell."""
 
 
 def bring_up(request: BringupRequest, announce: Announce) -> BringupRecord:
@@ -48,7 +48,7 @@ def bring_up(request: BringupRequest, announce: Announce) -> BringupRecord:
     facts = gather_facts(request.level, DURATIONS, announce)
     checks = run_checks(Case(facts, request.level, request.expected_gpus, request.baseline))
     figures = outlook.planning_figures(facts)
-    prospects = _prospects(request, facts.machine, figures)
+    predictions = _predictions(request, facts.machine, figures)
     status = overall_status(checks)
     return BringupRecord(
         format=FORMAT,
@@ -59,7 +59,7 @@ def bring_up(request: BringupRequest, announce: Announce) -> BringupRecord:
         level=request.level,
         seconds=time.monotonic() - began,
         checks=checks,
-        outlook=prospects,
+        outlook=predictions,
         outlook_basis=outlook.basis(facts, figures, status == "fail"),
         figures=figures,
         facts=facts,
@@ -67,7 +67,7 @@ def bring_up(request: BringupRequest, announce: Announce) -> BringupRecord:
 
 
 def gather_facts(level: Level, durations: Durations, announce: Announce) -> Facts:
-    machine, driver = _survey(durations)
+    machine, driver = _probe(durations)
     busy = inventory.cpu_busy_share(machine.cpu)
     devices = measure_cpu(machine, (busy or 0) > BUSY_CPU, durations, announce)
     devices += measure_gpus(machine, level == "full", durations, announce)
@@ -86,20 +86,20 @@ def gather_facts(level: Level, durations: Durations, announce: Announce) -> Fact
     )
 
 
-def _survey(durations: Durations) -> tuple[Machine, Driver]:
+def _probe(durations: Durations) -> tuple[Machine, Driver]:
     host = Machine(probe_cpu(), probe_memory())
     hung = Driver("broken", f"NVML gave no answer in {durations.timeout:g} s")
     asking = deadline.start(lambda: (probe_machine(), inventory.read_driver()))
     return deadline.outcome(asking, durations.timeout, (host, hung))
 
 
-def _prospects(request: BringupRequest, machine: Machine, figures: Figures) -> tuple[ModelPrediction, ...]:
-    """The model that was asked for, then the presets, led by the largest that is fast enough to use."""
+def _predictions(request: BringupRequest, machine: Machine, figures: Figures) -> tuple[ModelPrediction, ...]:
+    """Predicts the requested model first, then the presets, led by the largest that is fast enough to use."""
     plans = plan_presets(machine, figures)
-    presets = [outlook.prospect(name, plan, f"model={name}") for name, plan in plans.items()]
+    presets = [outlook.predict(name, plan, f"model={name}") for name, plan in plans.items()]
     presets.sort(key=lambda p: (not p.fits, -min(p.speed or 0, USABLE_SPEED), -plans[p.model].weight_bytes))
     if request.model is None:
         return tuple(presets)
     plan = plan_models(request.model, machine, figures=figures)
-    chosen = outlook.prospect(request.model.name or request.model.target, plan, request.model_arguments)
+    chosen = outlook.predict(request.model.name or request.model.target, plan, request.model_arguments)
     return chosen, *(each for each in presets if each.command != chosen.command)

@@ -72,7 +72,7 @@ def _is_lost(index: int) -> bool:
 
 
 def board_handle(gpu: Gpu) -> object:
-    """Health belongs to the whole board, also where `gpu` is a MIG instance. Needs an NVML session."""
+    """Returns NVML's handle of the whole board, also for a MIG instance. Needs an NVML session."""
     return ask(pynvml.nvmlDeviceGetHandleByIndex, gpu.nvml_index)
 
 

@@ -11,7 +11,7 @@ from ssd_tune.wording import percent
 
 
 def planning_figures(facts: Facts) -> Figures:
-    """A figure that could not be measured stays None, and the planner then uses its stated one."""
+    """Returns the measured rates for the planner. It uses its stated rate for any that is None."""
     gpus = [device for device in facts.devices if device.gpu is not None]
     gpus = [device for device in gpus if not device.disturbed] or gpus
     by_cores = sorted((device for device in facts.devices if device.cores), key=lambda device: device.cores)
@@ -30,7 +30,7 @@ def planning_figures(facts: Facts) -> Figures:
 
 
 def _typical(figures: Iterable[tuple[str, float | None]]) -> float | None:
-    """The median of the slowest kind of GPU."""
+    """Returns the median figure of the slowest kind of GPU."""
     by_kind = defaultdict(list)
     for kind, figure in figures:
         if figure:
@@ -38,13 +38,12 @@ def _typical(figures: Iterable[tuple[str, float | None]]) -> float | None:
     return min(map(median, by_kind.values()), default=None)
 
 
-def prospect(name: str, plan: Plan, arguments: str) -> ModelPrediction:
-    """`arguments` select this model on a command line."""
+def predict(name: str, plan: Plan, arguments: str) -> ModelPrediction:
+    """Returns the prediction for a plan's best placement. `arguments` select the model on a command line."""
     best = plan.best
     if best is None:
-        return ModelPrediction(
-            name, False, command=f"ssd-tune plan {arguments} hardware=8xh100", reason=plan.shortfall
-        )
+        command = f"ssd-tune plan {arguments} hardware=8xh100"
+        return ModelPrediction(name, False, command=command, reason=plan.shortfall)
     return ModelPrediction(
         model=name,
         fits=True,
@@ -62,10 +61,12 @@ def basis(facts: Facts, figures: Figures, failed: bool) -> str:
     measured = figures.gpu_bandwidth if facts.machine.gpus else figures.cpu_bandwidth
     source = "the rates just measured" if measured else "stated rates, since none could be measured"
     main = [each for each in facts.devices if (each.gpu is not None) == bool(facts.machine.gpus)]
-    disturbed = bool(measured) and all(each.disturbed for each in main if each.bandwidth)
-    return (
+    text = (
         f"Predicted for one stream from {source}, assuming that the target keeps "
         f"{percent(Demand.acceptance)} of drafted tokens. A search measures the real speed."
-        + " Other work was running, so these may be too low." * disturbed
-        + " Put the failed checks right first." * failed
     )
+    if measured and all(each.disturbed for each in main if each.bandwidth):
+        text += " Other work was running, so these may be too low."
+    if failed:
+        text += " Put the failed checks right first."
+    return text

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import TypeAdapter
 
@@ -17,6 +17,10 @@ FILE_NAME = "bringup.json"
 Level = Literal["quick", "full"]
 CheckStatus = Literal["fail", "warn", "pass", "skipped"]
 """Worst first."""
+
+
+def worst(*statuses: CheckStatus) -> CheckStatus:
+    return min(statuses, key=get_args(CheckStatus).index)
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class HealthCheck:
     name: str
     title: str
     status: CheckStatus
-    """Its worst finding's."""
+    """The worst status among its findings."""
     findings: tuple[Finding, ...]
 
 
@@ -48,7 +52,7 @@ class ModelPrediction:
     mode: str | None = None
     speed: float | None = None
     plain_speed: float | None = None
-    """AR's, on its own best placement."""
+    """The speed of AR, on AR's own best placement."""
     replicas: int | None = None
     node_speed: float | None = None
     command: str | None = None
@@ -76,7 +80,7 @@ class BringupRecord:
     facts: Facts
 
     def findings(self, *statuses: CheckStatus) -> list[tuple[HealthCheck, Finding]]:
-        """In the order of `statuses`."""
+        """Returns the findings that have one of `statuses`, in that order, each with its check."""
         every = [(check, finding) for check in self.checks for finding in check.findings]
         return [pair for status in statuses for pair in every if pair[1].status == status]
 
@@ -86,7 +90,7 @@ def record_json(record: BringupRecord) -> str:
 
 
 def read_record(path: Path) -> BringupRecord:
-    """`path` is bringup.json or the folder that holds it."""
+    """Reads a bringup.json, given its path or the folder that holds it."""
     path = path / FILE_NAME if path.is_dir() else path
     remedy = f"Give the {FILE_NAME} that `ssd-tune bringup` wrote on a good machine."
     return read_versioned(path, BringupRecord, FORMAT, "bring-up record", remedy)

@@ -1,19 +1,19 @@
-"""The checks in a sentence or two."""
+"""Sums up the checks as one status and a sentence or two."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from ssd_runtime.hardware.machine import counted
+from ssd_tune.bringup.checks.case import MACHINE
 from ssd_tune.bringup.facts import Facts
-from ssd_tune.bringup.record import CheckStatus, HealthCheck
+from ssd_tune.bringup.record import CheckStatus, HealthCheck, worst
 from ssd_tune.wording import subjects
 
 _MOST_NAMED = 4
 
 
 def overall_status(checks: Sequence[HealthCheck]) -> CheckStatus:
-    found = {check.status for check in checks}
-    return "fail" if "fail" in found else "warn" if "warn" in found else "pass"
+    return worst("pass", *(check.status for check in checks))
 
 
 def verdict(checks: Sequence[HealthCheck], facts: Facts) -> str:
@@ -30,12 +30,10 @@ def verdict(checks: Sequence[HealthCheck], facts: Facts) -> str:
 
 
 def _named(checks: Sequence[HealthCheck], status: CheckStatus) -> str:
-    names = [
-        f"{check.title} ({subjects([each.subject for each in check.findings if each.status == status])})"
-        for check in checks
-        if check.status == status
-    ]
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]).replace(" (Machine)", "") + (
-        f" and {more} more" if more > 0 else ""
-    )
+    names = []
+    for check in checks:
+        if check.status == status:
+            where = subjects(each.subject for each in check.findings if each.status == status)
+            names.append(check.title if where == MACHINE else f"{check.title} ({where})")
+    shown, more = ", ".join(names[:_MOST_NAMED]), len(names) - _MOST_NAMED
+    return f"{shown} and {more} more" if more > 0 else shown

@@ -50,7 +50,7 @@ class Figures:
 
 
 def assumptions(machine: Machine, figures: Figures, acceptance: float) -> list[str]:
-    """What a plan's speeds rest on, in sentences."""
+    """Returns the assumptions behind a plan's speeds, as sentences."""
     sources = []
     for name in dict.fromkeys(gpu.name for gpu in machine.gpus):
         if figures.gpu_bandwidth:
@@ -65,19 +65,18 @@ def assumptions(machine: Machine, figures: Figures, acceptance: float) -> list[s
         sources.append(f"A core: {figures.core_bandwidth / 1e9:.0f} GB/s, as bring-up measured.")
     else:
         sources.append(f"A core: a typical {CORE_BANDWIDTH / 1e9:.0f} GB/s.")
-    return [
+    sentences = [
         f"Assumed: kernels reach {STEP_EFFICIENCY:.0%} of the bandwidth, and the target keeps "
         f"{acceptance:.0%} of the drafted tokens that it judges.",
         " ".join(sources),
-        *(
-            ["For measured rates, run `ssd-tune bringup out=DIR` and add bringup=DIR."]
-            * (figures == Figures())
-        ),
     ]
+    if figures == Figures():
+        sentences.append("For measured rates, run `ssd-tune bringup out=DIR` and add bringup=DIR.")
+    return sentences
 
 
 def read_figures(path: Path) -> Figures:
-    """From a bringup.json, or the folder that holds it."""
+    """Reads the measured rates from a bringup.json, or from the folder that holds it."""
     path = path / "bringup.json" if path.is_dir() else path
     remedy = "Give the bringup.json that `ssd-tune bringup` wrote."
     try:

@@ -43,16 +43,14 @@ class HardwareSettings:
 
     def _described(self) -> Machine:
         count = self.gpus or 0
-        check_number("hardware.gpus", count, int(self.gpus is None and self.gpu is not None), MOST_GPUS)
+        count_is_missing = self.gpus is None and self.gpu is not None
+        check_number("hardware.gpus", count, 1 if count_is_missing else 0, MOST_GPUS)
         check_number("hardware.cores", self.cores, 1, 4096, whole=True)
         check_number("hardware.memory_gib", self.memory_gib, 0, 2**20, above=True)
         if count:
             check_number("hardware.gpu_memory_gib", self.gpu_memory_gib, 0, 2**20, above=True)
-        cores, host, each = (
-            self.cores or 1,
-            int((self.memory_gib or 0) * GIB),
-            int((self.gpu_memory_gib or 0) * GIB),
-        )
+        cores = self.cores or 1
+        host, each = int((self.memory_gib or 0) * GIB), int((self.gpu_memory_gib or 0) * GIB)
         return Machine(
             cpu=Cpu("a described processor", "unknown", (), tuple(range(cores)), cores),
             memory=Memory(host, host),

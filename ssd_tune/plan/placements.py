@@ -15,7 +15,7 @@ _MANY_CORES = 8  # from here on, half the cores may already fill the memory bus
 def possible_placements(
     target: ModelConfig, drafted: bool, machine: Machine, max_devices: int | None = None
 ) -> list[Placement]:
-    """`max_devices` counts GPUs, or cores on a machine with none. AR and SD may use every device."""
+    """Returns the placements on at most `max_devices` GPUs, or cores on a machine with none."""
     if machine.gpus:
         found = _on_gpus(target, machine)
     else:
@@ -42,6 +42,7 @@ def _on_cores(target: ModelConfig, machine: Machine, cores: int) -> Iterator[Pla
     for alone in wholes:
         yield alone
         yield replace(alone, draft="shared")
-    for share in (8, 4, 2) if cores > 1 else ():
-        own = max(1, min(cores // share, MOST_DRAFT_CORES))
-        yield Placement("cpu", 1, cores - own, "cpu", own)
+    if cores > 1:
+        for share in (8, 4, 2):
+            own = max(1, min(cores // share, MOST_DRAFT_CORES))
+            yield Placement("cpu", 1, cores - own, "cpu", own)

@@ -1,4 +1,4 @@
-"""Sorts the candidates into those that fit, with their predicted speed, and those that do not."""
+"""Sorts the placements into those that fit, with their predicted speed, and those that do not."""
 
 from dataclasses import dataclass, replace
 
@@ -50,7 +50,7 @@ class DeviceMemory:
 
 @dataclass(frozen=True)
 class Option:
-    """Speeds are predictions, in tokens per second. A GPU with no known figures gives none."""
+    """A placement that fits. Its speeds are predicted tokens per second; an unknown GPU gives none."""
 
     placement: Placement
     gpus: tuple[int, ...]
@@ -100,7 +100,7 @@ class Plan:
 
     @property
     def shortfall(self) -> str | None:
-        """What is needed, if nothing fits."""
+        """A sentence on the memory that the model lacks, or None if a placement fits."""
         if self.options:
             return None
         plain = [each for each in self.rejected if each.placement.draft == "none"]
@@ -138,7 +138,7 @@ def make_plan(
             modes=modes,
             speeds=predict(assignment, verifier, drafter, traffic, figures),
             replicas=replicas,
-            idle_gpus=(len(machine.gpus) - replicas * len(assignment.gpus)),
+            idle_gpus=len(machine.gpus) - replicas * len(assignment.gpus),
         )
         options.append(option)
     options.sort(key=lambda option: -(option.speed or 0))
@@ -164,11 +164,11 @@ def _memory(assignment: Assignment, needs: Needs, pages: int) -> tuple[DeviceMem
 
 
 def _replicas(assignment: Assignment, needs: Needs) -> int:
-    """How many such engines the machine holds, each on devices of its own."""
+    """Returns how many such engines the machine holds, each on devices of its own."""
     placement, machine = assignment.placement, assignment.machine
-    most = (
-        max(1, machine.cpu.usable_cores // (placement.cores + placement.gpus)) if assignment.nodes == 1 else 1
-    )
+    if assignment.nodes > 1:
+        return 1
+    most = max(1, machine.cpu.usable_cores // (placement.cores + placement.gpus))
     for count in range(1, most):
         host = sum(use.footprint.total(needs.least_pages) for use in assignment.uses(needs) if not use.gpu)
         machine = replace(

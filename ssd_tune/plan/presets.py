@@ -14,7 +14,7 @@ from ssd_tune.settings.presets import packaged
 def plan_models(
     model: ModelSettings, machine: Machine, demand: Demand | None = None, figures: Figures | None = None
 ) -> Plan:
-    """With the first draft. A preset downloads nothing, and any other model its config files alone."""
+    """Plans the target with its first draft. A preset downloads nothing; other models, only their configs."""
     planned = model.for_planning()
     draft = read_config(planned.draft_sources[0]) if planned.draft else None
     return make_plan(read_config(planned.target_source), draft, machine, demand, figures)
@@ -23,26 +23,25 @@ def plan_models(
 def plan_presets(
     machine: Machine, figures: Figures | None = None, demand: Demand | None = None
 ) -> dict[str, Plan]:
-    """For the packaged presets."""
+    """Returns a plan for each packaged model preset, by its name."""
     files: list[Path] = sorted((packaged("conf") / "model").glob("[!_]*.yaml"))
     models = {file.stem: load_group(ModelSettings, "model", str(file)) for file in files}
     return {name: plan_models(model, machine, demand, figures) for name, model in models.items()}
 
 
 def require_fit(plan: Plan, name: str) -> None:
-    """Says what is needed, what is there, and which presets fit."""
+    """Raises InputError if no placement fits, saying what is needed, what is there and which presets fit."""
     if plan.options:
         return
-    fitting = [
-        preset for preset, each in plan_presets(plan.machine, demand=plan.demand).items() if each.options
-    ]
+    plans = plan_presets(plan.machine, demand=plan.demand)
+    fitting = [preset for preset, each in plans.items() if each.options]
     cap = plan.demand.max_devices
     sentences = [
         f"{name} does not fit this machine.",
         plan.shortfall,
         f"The machine has {plan.machine}.",
         *plan.machine.notes,
-        cap and f"The cap on devices is {cap}.",
+        f"The cap on devices is {cap}." if cap else None,
         f"Presets that fit: {', '.join(fitting)}." if fitting else "No preset fits: free some memory.",
     ]
-    raise InputError(" ".join(sentence for sentence in sentences if isinstance(sentence, str)), "model")
+    raise InputError(" ".join(filter(None, sentences)), "model")

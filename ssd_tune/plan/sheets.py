@@ -38,7 +38,7 @@ _MIG_MEMORY_EIGHTHS = {1: 1, 2: 2, 3: 4, 4: 4, 7: 8}  # by the instance's sevent
 
 
 def gpu_sheet(name: str) -> Sheet | None:
-    """None for a GPU that is not listed. A MIG instance gets its share of the whole."""
+    """Returns a GPU's stated rates, or None if it is not listed. A MIG instance gets its share."""
     for pattern, gigabytes, teraflops in _SHEETS:
         if re.search(rf"\b{pattern}\b", name, re.IGNORECASE):
             mig = re.search(r"\bMIG .*\b([12347])g\.", name)

@@ -41,6 +41,8 @@ def bringup_page(record: BringupRecord) -> str:
     facts, statuses = record.facts, _statuses(record)
     main = _main_devices(record)
     drawn = main if facts.machine.gpus else facts.devices
+    slow_memory = _statuses(record, ("memory_bandwidth", "siblings"))
+    slow_multiply = _statuses(record, ("matrix_throughput", "siblings"))
 
     def badge(gpu: Gpu) -> Badge:
         status = statuses.get(gpu_label(gpu), "pass")
@@ -63,12 +65,8 @@ def bringup_page(record: BringupRecord) -> str:
         topology=gpu_boxes(facts.machine, badge),
         pairs={link.gpus: link for link in facts.links if len(link.gpus) == 2},
         plots={
-            "bandwidth": device_plots.memory_bandwidth(
-                drawn, _statuses(record, ("memory_bandwidth", "siblings"))
-            ),
-            "flops": device_plots.matrix_throughput(
-                drawn, _statuses(record, ("matrix_throughput", "siblings"))
-            ),
+            "bandwidth": device_plots.memory_bandwidth(drawn, slow_memory),
+            "flops": device_plots.matrix_throughput(drawn, slow_multiply),
             "rows": device_plots.row_cost([*drawn, *facts.devices[:1]] if facts.machine.gpus else drawn),
         },
         free_row_cost=FREE_ROW_COST,
@@ -80,48 +78,47 @@ def bringup_page(record: BringupRecord) -> str:
 
 
 def bringup_summary(record: BringupRecord) -> list[str]:
-    """A few lines of plain text, for the terminal or a ticket."""
+    """Returns the report as a few lines of plain text, for the terminal or a ticket."""
     facts = record.facts
     lines = [f"{facts.hostname}: {machine_in_brief(facts.machine)}", record.verdict]
     for row in _problems(record):
         values = "; ".join(f"{who}: {value}" for who, value in row.values[:4])
-        more = f"; and {len(row.values) - 4} more" * (len(row.values) > 4)
+        more = f"; and {len(row.values) - 4} more" if len(row.values) > 4 else ""
         lines.append(f"  {row.status.upper()}  {row.title}. {values}{more} (threshold: {row.threshold})")
         lines.append(f"        {row.remedy}")
     if slowest := _slowest(_main_devices(record)):
+        where = f"{slowest.label}, the slowest" if len(facts.machine.gpus) > 1 else slowest.label
         lines.append(
-            f"Measured on {slowest.label}{', the slowest' * (len(facts.machine.gpus) > 1)}: "
-            f"{bandwidth(slowest.bandwidth)}, {multiply_rate(slowest.flops)}, "
+            f"Measured on {where}: {bandwidth(slowest.bandwidth)}, {multiply_rate(slowest.flops)}, "
             f"free tokens in a verify: {known(slowest.free_tokens)}."
         )
     lines.append("Predicted for one stream:")
     width = min(40, max((len(each.model) for each in record.outlook), default=0))
     lines += [f"  {each.model:<{width}}  {_expectation(each)}" for each in record.outlook]
-    after = ", once the failures are put right" * (record.status == "fail")
+    after = ", once the failures are put right" if record.status == "fail" else ""
     lines += [f"Next{after}: {each.command}" for each in record.outlook[:1]]
     return [printable(line, 1000).replace("\n", " ") for line in lines]
 
 
-def _expectation(prospect: ModelPrediction) -> str:
-    if not prospect.fits:
+def _expectation(prediction: ModelPrediction) -> str:
+    if not prediction.fits:
         return "does not fit"
-    return f"{number(prospect.speed)} tok/s, {prospect.mode} on {prospect.placement}"
+    return f"{number(prediction.speed)} tok/s, {prediction.mode} on {prediction.placement}"
 
 
 def _main_devices(record: BringupRecord) -> list[DeviceFigures]:
-    """The GPUs, or else all cores together."""
+    """Returns the GPUs, or on a machine with none, the set of all cores."""
     devices = record.facts.devices
     return [device for device in devices if device.gpu is not None] or list(devices[:1])
 
 
 def _slowest(devices: list[DeviceFigures]) -> DeviceFigures | None:
-    return min(
-        (each for each in devices if each.bandwidth), key=lambda each: each.bandwidth or 0, default=None
-    )
+    measured = [each for each in devices if each.bandwidth]
+    return min(measured, key=lambda each: each.bandwidth or 0, default=None)
 
 
 def _statuses(record: BringupRecord, checks: Collection[str] | None = None) -> dict[str, CheckStatus]:
-    """For each subject with a problem, the worst."""
+    """Returns the worst status of each subject that warned or failed in `checks`, by default in any."""
     return {
         finding.subject: finding.status
         for check, finding in record.findings("warn", "fail")
@@ -130,11 +127,11 @@ def _statuses(record: BringupRecord, checks: Collection[str] | None = None) -> d
 
 
 def _kernels(record: BringupRecord) -> dict[str, bool]:
-    """Each kernel, and whether it passed on every device."""
+    """Returns, for each kernel, whether it passed on every device."""
     passed: dict[str, bool] = {}
     for device in record.facts.devices:
-        for trial in device.kernels:
-            passed[trial.name] = passed.get(trial.name, True) and trial.passed
+        for kernel in device.kernels:
+            passed[kernel.name] = passed.get(kernel.name, True) and kernel.passed
     return passed
 
 

@@ -20,7 +20,7 @@ _COLOURS: dict[Role, str] = {
 }
 _BAR_ROLES: tuple[Role, ...] = ("ar", "sd", "hand_set_ssd", "ssd", "winner")
 _WIDEST_INTERVAL = 1.75
-"""Times the longest bar. One noisy contender must not shrink every bar to a sliver."""
+"""Intervals are cut at this multiple of the longest bar, so that one noisy contender shrinks no bar."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class Bar:
 
 
 def headline_concurrency(evidence: Evidence) -> int:
-    """The load that the objective cares about most."""
-    return (min if evidence.objective.startswith("latency") else max)(
-        evidence.workload.concurrency, default=1
-    )
+    """Returns the concurrency that matters most: the lowest for a latency objective, else the highest."""
+    if evidence.objective.startswith("latency"):
+        return min(evidence.workload.concurrency, default=1)
+    return max(evidence.workload.concurrency, default=1)
 
 
 def headline_bars(evidence: Evidence) -> list[Bar]:
@@ -75,7 +75,7 @@ def node_speed(bars: Sequence[Bar]) -> Markup | None:
 def _bar_chart(
     description: str, bars: Sequence[Bar], row: Callable[[Bar], tuple[str, Interval, str]], solid: bool
 ) -> Markup | None:
-    """Each bar's name stands above it, which leaves the whole width to the bars."""
+    """Draws a bar for each contender. Its name stands above it, which leaves the whole width to the bars."""
     rows = [row(bar) for bar in bars]
 
     def paint(axes: Axes) -> None:
@@ -96,7 +96,8 @@ def _bar_chart(
         longest = max(ends) or 1.0
         room = 0.02 * max(len(text) for _, _, text in rows) + 0.02
         axes.set(xlim=(0, longest / (1 - room)), ylim=(len(rows) - 0.6, -0.7), yticks=[])
-        axes.set_xlabel("tokens per second" + "  (▶: the interval goes further)" * (edge in ends))
+        note = "  (▶: the interval goes further)" if edge in ends else ""
+        axes.set_xlabel(f"tokens per second{note}")
         axes.spines["left"].set_visible(False)
         axes.grid(False)
 

@@ -37,9 +37,8 @@ def _against_specification(
         for place, (name, measured, specified) in enumerate(rows):
             if specified:
                 axes.barh(place, specified, 0.62, color=figures.RULE)
-            axes.barh(
-                place, measured or 0, 0.62, color=_COLOURS.get(statuses.get(name, "pass"), figures.BLUE)
-            )
+            colour = _COLOURS.get(statuses.get(name, "pass"), figures.BLUE)
+            axes.barh(place, measured or 0, 0.62, color=colour)
             axes.text(longest * 1.03, place, show(measured), va="center")
         figures.name_bars(axes, [name for name, _, _ in rows])
         axes.set(xlim=(0, longest * 1.36), xticks=[])
@@ -49,7 +48,7 @@ def _against_specification(
 
 
 def row_cost(devices: Sequence[DeviceFigures]) -> Markup | None:
-    """Devices of one kind share a colour, so that one which strays stands out."""
+    """Draws time against row count. Devices of one kind share a colour, so that an outlier stands out."""
     timed = [device for device in devices if device.row_cost(1)]
     kinds = list(dict.fromkeys(device.kind for device in timed))
 

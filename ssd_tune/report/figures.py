@@ -55,7 +55,7 @@ ElementTree.register_namespace("xlink", "http://www.w3.org/1999/xlink")
 
 
 def label(text: str, limit: int = 44) -> str:
-    """Outside text, fit for one line of a figure."""
+    """Returns text from outside as one printable line of a figure."""
     return printable(text, limit).replace("\n", " ")
 
 
@@ -64,7 +64,7 @@ def legend_above(axes: Axes, columns: int = 4) -> None:
 
 
 def name_bars(axes: Axes, names: Sequence[str]) -> None:
-    """For horizontal bars at 0, 1, ..., the first on top."""
+    """Labels horizontal bars that lie at 0, 1, ..., with the first on top."""
     axes.set_yticks(range(len(names)), [label(name, 34) for name in names], color=INK)
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
@@ -78,7 +78,7 @@ def height_for(bars: int) -> float:
 def draw(
     description: str, paint: Callable[[Axes], None], *, width: float = HALF_WIDTH, height: float = 2.9
 ) -> Markup:
-    """`description` is read out by screen readers, and keeps this figure's ids apart from the others'."""
+    """Returns what `paint` draws as SVG. `description` is its text for screen readers, and salts its ids."""
     text = io.StringIO()
     with _style_lock, matplotlib.rc_context(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the browser draws the text
@@ -92,7 +92,7 @@ def draw(
 
 
 def _for_page(document: str, description: str) -> str:
-    """Let the page set the size and typeface. Parsing also proves that every label was escaped."""
+    """Returns the SVG without a size, for the page to set. Parsing proves that each label was escaped."""
     root = ElementTree.fromstring(document)
     root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": description}
     for group in root.iterfind(".//{*}g"):

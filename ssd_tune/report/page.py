@@ -27,7 +27,7 @@ _FILTERS = (
 
 
 def with_code(text: str) -> Markup:
-    """For our own sentences, which put commands in `backticks`."""
+    """Returns one of our own sentences as HTML, with the parts in `backticks` as code."""
     parts = wording.printable(text, LONGEST_TEXT).split("`")
     return Markup().join(Markup("<code>%s</code>") % part if n % 2 else part for n, part in enumerate(parts))
 

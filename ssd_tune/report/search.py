@@ -68,7 +68,7 @@ def search_page(record: SearchRecord) -> str:
 
 
 def search_summary(record: SearchRecord) -> list[str]:
-    """A few lines of plain text, for the terminal or a ticket."""
+    """Returns the report as a few lines of plain text, for the terminal or a ticket."""
     evidence = record.evidence
     lines = [evidence.verdict, *(f"Caution: {caution}" for caution in _cautions(record))]
     for bar in contender_plots.headline_bars(evidence):
@@ -84,7 +84,7 @@ def search_summary(record: SearchRecord) -> list[str]:
 
 
 def _cautions(record: SearchRecord) -> list[str]:
-    """What a reader must know before trusting the figures."""
+    """Returns what a reader must know before trusting the figures."""
     conditions = {
         "The search was interrupted.": record.interrupted,
         "Unconfirmed: these are the trials' own figures, not measured again side by side.": (
@@ -113,11 +113,11 @@ def _kept_tiles(gains: Sequence[TileGain]) -> str:
     kept = [set(ratios) == {1} for ratios in search_plots.tile_ratios(gains).values()]
     if not any(kept):
         return ""
-    return f"The default tiles were kept for {sum(kept)} of {counted(len(kept), 'kernel')}."
+    return f"The default tiles were kept for {kept.count(True)} of {counted(len(kept), 'kernel')}."
 
 
 def _failures_by_cause(trials: Sequence[TrialRecord]) -> list[list[TrialRecord]]:
-    """The commonest cause comes first."""
+    """Returns the failed trials in groups of one cause, the largest group first."""
     groups = defaultdict(list)
     for trial in trials:
         if trial.state != "complete":

@@ -28,7 +28,7 @@ _SPAN_COLOURS = {
 
 
 def _thinned(items: Sequence[T], limit: int) -> list[T]:
-    """Evenly spaced items, with the first and the last."""
+    """Returns at most `limit` evenly spaced items, with the first and the last."""
     return [items[round(place)] for place in np.linspace(0, len(items) - 1, min(limit, len(items)))]
 
 
@@ -40,7 +40,7 @@ def _dots_by_mode(axes: Axes, dots: Sequence[tuple[str, float, float]]) -> None:
 
 
 def progress(trials: Sequence[TrialRecord]) -> Markup | None:
-    """`trials` share one concurrency."""
+    """Draws each trial's speed against time, and the best so far. `trials` share one concurrency."""
     ordered = sorted(trials, key=lambda trial: trial.seconds)
     dots = [(trial.strategy.mode, trial.seconds, trial.measured) for trial in ordered if trial.measured]
     failed = _thinned([trial.seconds for trial in ordered if trial.state != "complete"], MOST_SPANS)
@@ -85,11 +85,8 @@ def importances(shares: Mapping[str, float]) -> Markup | None:
         axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.set_xlabel("importance")
 
-    return (
-        figures.draw("Importance of each parameter", paint, height=figures.height_for(len(top)))
-        if top
-        else None
-    )
+    height = figures.height_for(len(top))
+    return figures.draw("Importance of each parameter", paint, height=height) if top else None
 
 
 def surface(points: Sequence[SurfacePoint]) -> Markup | None:
@@ -121,9 +118,8 @@ def surface(points: Sequence[SurfacePoint]) -> Markup | None:
         axes.tick_params(length=0)
         axes.grid(False)
 
-    return figures.draw(
-        "Predicted speed by draft length and fan-out", paint, height=figures.height_for(len(lengths))
-    )
+    height = figures.height_for(len(lengths))
+    return figures.draw("Predicted speed by draft length and fan-out", paint, height=height)
 
 
 def acceptance(trace: TraceSummary | None) -> Markup | None:
@@ -157,7 +153,7 @@ def hit_rates(trace: TraceSummary | None) -> Markup | None:
 
 
 def tile_ratios(gains: Sequence[TileGain]) -> dict[str, list[float]]:
-    """For each kernel, the tuned tile's speed over the default's at each row count."""
+    """Returns, for each kernel, the tuned tile's speed over the default's at each row count."""
     by_kernel = defaultdict(list)
     for gain in gains:
         if gain.tuned_seconds > 0 and gain.default_seconds > 0:
@@ -167,7 +163,7 @@ def tile_ratios(gains: Sequence[TileGain]) -> dict[str, list[float]]:
 
 
 def tile_gains(gains: Sequence[TileGain]) -> Markup | None:
-    """A kernel that kept its default tiles gets no bar."""
+    """Draws the gain of each kernel from its tuned tiles. One that kept its defaults gets no bar."""
     changed = [(name, ratios) for name, ratios in tile_ratios(gains).items() if set(ratios) != {1}]
     top = sorted(changed, key=lambda item: -geometric_mean(item[1]))[:MOST_BARS]
 
@@ -182,11 +178,8 @@ def tile_gains(gains: Sequence[TileGain]) -> Markup | None:
         axes.set(xlim=(low, high + 0.3 * (high - low)), xlabel="times the default tile's speed")
         axes.xaxis.set_major_locator(MaxNLocator(4))
 
-    return (
-        figures.draw("Gain of each kernel from its tiles", paint, height=figures.height_for(len(top)))
-        if top
-        else None
-    )
+    height = figures.height_for(len(top))
+    return figures.draw("Gain of each kernel from its tiles", paint, height=height) if top else None
 
 
 def timeline(rounds: Timeline | None, width: float) -> Markup | None:

@@ -42,7 +42,7 @@ def gpu_boxes(machine: Machine, badge: Callable[[Gpu], Badge]) -> list[Box]:
 
 
 def _nested(machine: Machine, gpus: Sequence[Gpu], badge: Callable[[Gpu], Badge]) -> Box:
-    """The group's weakest link encloses the islands that better links join."""
+    """Returns a box for the GPUs' weakest link, which holds a box for each group that better links join."""
     weakest = machine.weakest_link(gpus) or "unknown"
     islands = _islands(machine, gpus, weakest)
     if len(islands) == 1:  # a ring or mesh, which has no nesting to show
@@ -66,13 +66,14 @@ def _islands(machine: Machine, gpus: Sequence[Gpu], weakest: GpuLink) -> list[li
 
 
 def placed_on(machine: Machine, binding: Binding | None, placement: Placement | None) -> list[Box]:
-    """Each device with its role in one engine."""
+    """Returns the machine's boxes, with each device labelled by its role in one engine."""
     roles: dict[str | int, tuple[str, str]] = {}  # a GPU's torch name or a core's number -> caption, tone
     if binding:
         for rank, device in enumerate(binding.ranks):
-            caption = "target" + f" rank {rank}" * (len(binding.ranks) > 1)
-            shares = rank == 0 and placement is not None and placement.draft == "shared"
-            role = caption + " + draft" * shares, "target"
+            caption = f"target rank {rank}" if len(binding.ranks) > 1 else "target"
+            if rank == 0 and placement is not None and placement.draft == "shared":
+                caption += " + draft"
+            role = caption, "target"
             roles |= dict.fromkeys(device.cores if device.name == "cpu" else (device.name,), role)
         if draft := binding.draft:
             roles |= dict.fromkeys(draft.cores if draft.name == "cpu" else (draft.name,), ("draft", "draft"))

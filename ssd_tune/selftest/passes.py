@@ -22,5 +22,5 @@ def open_model(source: ModelSource, backend: Backend) -> Model:
 
 
 def differing_bits(found: Tensor, expected: Tensor) -> int:
-    """How many values are not the very same. A NaN counts as different."""
+    """Returns how many values are not exactly equal. A NaN counts as different."""
     return int(torch.ne(found, expected).sum())

@@ -18,6 +18,10 @@ def judge(name: str, passed: bool, detail: str) -> StageResult:
     return StageResult(name, "pass" if passed else "fail", detail)
 
 
+def last_lines(stderr: bytes) -> str:
+    return "\n".join(stderr.decode(errors="replace").strip().splitlines()[-12:])
+
+
 @dataclass(frozen=True)
 class SelftestResult:
     stage: str

@@ -7,15 +7,12 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from subprocess import DEVNULL, PIPE
 
-from ssd_runtime.errors import InputError
 from ssd_runtime.validation import check_choice
-from ssd_tune.selftest.result import SelftestResult
+from ssd_tune.selftest.result import SelftestResult, last_lines
 from ssd_tune.selftest.stages import STAGES, TIMED_STAGES
-
-if TYPE_CHECKING:
-    from ssd_tune.selftest.scope import Scope
 
 TIME_LIMIT = 460.0
 _STAGE_LIMIT = 240.0
@@ -28,13 +25,13 @@ def run_selftest(
     on_result: Callable[[SelftestResult], None] = lambda _: None,
     time_limit: float = TIME_LIMIT,
 ) -> list[SelftestResult]:
-    """No `stages` means all. A missing device raises InputError; a failed check never raises."""
+    """Runs `stages`, by default all. A missing device raises InputError; a failed check never raises."""
     from ssd_tune.selftest.scope import scope_for  # imports torch
 
     for stage in stages:
         check_choice("stages", stage, STAGES)
     scope = scope_for(device)
-    _require_device(scope)
+    scope.require_device()
     deadline, results = time.monotonic() + time_limit, []
 
     def run(stage: str) -> list[SelftestResult]:
@@ -55,35 +52,29 @@ def run_selftest(
     return results
 
 
-def _require_device(scope: "Scope") -> None:
-    import torch
-
-    count = torch.cuda.device_count() if scope.on_gpu else 0
-    if scope.on_gpu and torch.device(scope.device).index >= count:
-        raise InputError(
-            f"There is no {scope.device}: torch {torch.__version__} sees {count} CUDA devices. Check the "
-            "driver, CUDA_VISIBLE_DEVICES and that torch is a CUDA build. device=cpu tests the cpu back end.",
-            "device",
-        )
-
-
 def _run_stage(stage: str, device: str, seconds: float) -> list[SelftestResult]:
     command = [sys.executable, "-P", "-m", "ssd_tune.selftest.worker", stage, device]
     start, failure = time.monotonic(), None
-    try:
-        run = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=max(seconds, 0.01)
-        )
-        output = run.stdout
-        if run.returncode:
-            last_words = "\n".join(run.stderr.decode(errors="replace").strip().splitlines()[-12:])
-            failure = f"its process ended with status {run.returncode}:\n{last_words}"
-    except subprocess.TimeoutExpired as expired:
-        output = expired.stdout or b""
-        failure = (
-            f"out of time after {max(seconds, 0):.0f} s. Compiled kernels are kept: try stages={stage} alone."
-        )
+    with subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE) as process:
+        try:
+            output, errors = process.communicate(timeout=max(seconds, 0.01))
+            if process.returncode:
+                failure = f"its process ended with status {process.returncode}:\n{last_lines(errors)}"
+        except subprocess.TimeoutExpired as expired:
+            output, remedy = expired.stdout or b"", f"Compiled kernels are kept: try stages={stage} alone."
+            failure = f"out of time after {max(seconds, 0):.0f} s. {remedy}"
+            _kill_with_descendants(process.pid)
     results = [SelftestResult(stage, *json.loads(line)) for line in output.split(b"\n")[:-1]]
     if failure:
         results.append(SelftestResult(stage, "runs to its end", "fail", failure, time.monotonic() - start))
     return results
+
+
+def _kill_with_descendants(pid: int) -> None:
+    """Kills a stage's process and all that it started, since a search would go on holding the device."""
+    import psutil  # `--help` imports this module
+
+    root = psutil.Process(pid)
+    for member in (root, *root.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            member.kill()

@@ -4,6 +4,8 @@ import json
 import re
 from dataclasses import dataclass, replace
 
+import torch
+
 from ssd_kernels.backend import Backend
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.registry import open_backend
@@ -33,8 +35,17 @@ class Scope:
 
     @property
     def cold_bytes(self) -> int | None:
-        """How much a timing reads in turn. The CPU's run only exercises the code, so it reads little."""
+        """The bytes that a timing cycles through. The CPU's run only exercises the code, so it is small."""
         return None if self.on_gpu else 1 << 20
+
+    def require_device(self) -> None:
+        if self.on_gpu and torch.device(self.device).index >= (count := torch.cuda.device_count()):
+            raise InputError(
+                f"There is no {self.device}: torch {torch.__version__} sees {count} CUDA devices. Check the "
+                "driver, CUDA_VISIBLE_DEVICES and that torch is a CUDA build. "
+                "device=cpu tests the cpu back end.",
+                "device",
+            )
 
     def open(self, *, deterministic: bool = True) -> Backend:
         return open_backend(replace(self.numerics, deterministic=deterministic), self.device)
@@ -45,7 +56,7 @@ class Scope:
 
     @property
     def binding(self) -> Binding:
-        """The draft worker shares the one device: slow, but every line of SSD runs."""
+        """The one device, for the target and the draft worker alike. It is slow, but all of SSD runs."""
         return Binding((Device(self.device),), Device(self.device))
 
 

@@ -1,4 +1,4 @@
-"""What stands before the API: the key, and the count of requests in flight that a drain waits for."""
+"""Middleware that checks the API key, refuses requests during a drain, and counts those in flight."""
 
 import hmac
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class AdmissionMiddleware:
             return
         status = _CLIENT_LEFT
 
-        async def note_status(message: Message) -> None:
+        async def record_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
@@ -36,7 +36,8 @@ class AdmissionMiddleware:
         refusal = self._refusal(scope)
         self._drain.in_flight += 1
         try:
-            await (refusal.response if refusal else self._app)(scope, receive, note_status)
+            handler = refusal.response if refusal else self._app
+            await handler(scope, receive, record_status)
         except Exception:
             status = 500
             raise

@@ -42,12 +42,12 @@ class Api:
         for prompt in body.prompts:
             if isinstance(prompt, str):
                 await self._check_start("prompt", prompt)
-            ids = await asyncio.to_thread(tokenizer.encode, prompt) if isinstance(prompt, str) else prompt
-            self._check_length(body, "prompt", ids)
-            prompts.append(ids)
+                prompt = await asyncio.to_thread(tokenizer.encode, prompt)
+            self._check_length(body, "prompt", prompt)
+            prompts.append(prompt)
         echoes = [""] * len(prompts)
         if body.echo:
-            echoes = [self._spell(prompt) for prompt in body.prompts]
+            echoes = [self._prompt_text(prompt) for prompt in body.prompts]
         return await self._answer(body, prompts, CompletionReply(model, body, sum(map(len, prompts)), echoes))
 
     async def chat(self, request: Request) -> Response:
@@ -94,9 +94,8 @@ class Api:
         tokenizer, engine = self._tokenizer, self._engine.engine
         name = self._served_name or engine.spec.target.name
         if asked not in (None, name):
-            raise ApiError(
-                404, f"This server has the model {name!r}, not {asked!r}.", "model", "model_not_found"
-            )
+            message = f"This server has the model {name!r}, not {asked!r}."
+            raise ApiError(404, message, "model", "model_not_found")
         return ServedModel(name, engine.digest, tokenizer)
 
     def _card(self, asked: str | None) -> Json:
@@ -108,21 +107,19 @@ class Api:
             "max_model_len": self._engine.engine.max_context,
         }
 
-    def _spell(self, prompt: str | list[int]) -> str:
+    def _prompt_text(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):
             return prompt
         # An id that is no token cannot be decoded; the engine refuses it by name a moment later.
         return self._tokenizer.decode([token for token in prompt if 0 <= token < 2**31])
 
     def _check_count(self, body: Body, prompts: int) -> None:
-        if body.n * prompts > self._limits.max_n:
-            message = (
-                f"n times the number of prompts is {body.n * prompts}; the limit is {self._limits.max_n}."
-            )
+        if (count := body.n * prompts) > self._limits.max_n:
+            message = f"n times the number of prompts is {count}; the limit is {self._limits.max_n}."
             raise ApiError(400, f"{message} Send several requests.", "n" if body.n > 1 else "prompt")
 
     async def _check_start(self, param: str, text: str) -> None:
-        """Refuses a text whose start alone is far too long. All of a large body takes seconds to tokenise."""
+        """Refuses a text whose start alone is far too long, since a large body takes seconds to tokenise."""
         context = self._engine.engine.max_context
         size = _SAMPLE_CHARACTERS * context
         while size < len(text):
@@ -136,8 +133,7 @@ class Api:
         cap_name, cap = body.cap
         room = context - len(prompt)
         if room < (cap or 1):
-            remedy = f"Shorten {param}" + (
-                f", or lower {cap_name} from {cap} to {room}." if room > 0 else "."
-            )
-            message = f"The context holds {context} tokens, and the prompt has {len(prompt)}. {remedy}"
-            raise ApiError(400, message, cap_name if room > 0 else param, "context_length_exceeded")
+            message = f"The context holds {context} tokens, and the prompt has {len(prompt)}. Shorten {param}"
+            if room > 0:
+                message += f", or lower {cap_name} from {cap} to {room}"
+            raise ApiError(400, f"{message}.", cap_name if room > 0 else param, "context_length_exceeded")

@@ -1,4 +1,4 @@
-"""The FastAPI application: the API behind its gate, and the probes beside it."""
+"""The FastAPI application: the API under /v1, and the probes /health, /ready and /metrics."""
 
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -23,9 +23,14 @@ def _condition(engine: AsyncEngine, drain: DrainState) -> dict[str, object]:
     if not engine.loaded:
         return {"status": "loading"}
     status = engine.status()
-    word = "degraded" if status.draft == "restarting" else "ok"
+    if status.failure:
+        word = "failed"
+    elif drain.draining:
+        word = "draining"
+    else:
+        word = "degraded" if status.draft == "restarting" else "ok"
     return {
-        "status": "failed" if status.failure else "draining" if drain.draining else word,
+        "status": word,
         "failure": status.failure,
         "draft": status.draft,
         "draft_restarts": status.draft_restarts,
@@ -50,7 +55,7 @@ def create_app(
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        """Fails only when a restart would help."""
+        """Answers 503 only once the engine has failed, which is when a restart would help."""
         condition = _condition(engine, drain)
         return JSONResponse(condition, 503 if condition["status"] == "failed" else 200)
 

@@ -30,36 +30,38 @@ def _unsupported(param: str, remedy: str = "Leave it out.") -> ApiError:
 
 class _Object(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
-    labels: ClassVar[frozenset[str]] = frozenset()
+    ignored: ClassVar[frozenset[str]] = frozenset()
     """OpenAI's fields that change no answer."""
-    harmless: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    no_op_values: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     """OpenAI's fields that we do not implement, each with the values that ask for nothing."""
 
     @model_validator(mode="before")
     @classmethod
-    def _sift(cls, given: Any) -> Any:
+    def _drop_or_refuse_unknown(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         kept = {}
         for name, value in given.items():
-            if value is None or name in cls.labels or value in cls.harmless.get(name, ()):
+            if value is None or name in cls.ignored or value in cls.no_op_values.get(name, ()):
                 continue
             if name not in cls.model_fields:
-                close = name not in cls.harmless and get_close_matches(name[:64], cls.model_fields, 1, 0.8)
+                close = name not in cls.no_op_values and get_close_matches(
+                    name[:64], cls.model_fields, 1, 0.8
+                )
                 raise _unsupported(name, f"Did you mean {close[0]}?" if close else "Leave it out.")
             kept[name] = value
         return kept
 
 
 class StreamOptions(_Object):
-    harmless = {"include_obfuscation": (False,)}
+    no_op_values = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class Body(_Object):
-    """What both endpoints take. The fields from `top_k` on are vLLM's additions."""
+    """The fields that both endpoints take. Those from `top_k` on are vLLM's additions."""
 
     model: str | None = None
     n: _Count = 1
@@ -108,7 +110,7 @@ class Body(_Object):
         raise NotImplementedError
 
     def sampling(self) -> list[SamplingParams]:
-        """One for each of the `n` completions. The first keeps the request's seed, as the library would."""
+        """Returns the parameters of each of the `n` completions. The first keeps the request's seed."""
         shared = {each.name: getattr(self, each.name) for each in fields(SamplingParams)}
         shared |= {"max_tokens": self.cap[1], "logprobs": self.alternatives}
         if self.top_p == 0:  # OpenAI allows it, and it leaves the likeliest token alone
@@ -117,15 +119,15 @@ class Body(_Object):
         return [SamplingParams(**shared, seed=self._seed(choice)) for choice in range(self.n)]
 
     def _seed(self, choice: int) -> int | None:
-        """Hashed, since with seed + choice the requests with neighbouring seeds would share completions."""
+        """Returns a completion's seed. It is a hash, as seed + choice would repeat other requests' seeds."""
         if self.seed is None or choice == 0:
             return self.seed
         return int.from_bytes(hashlib.sha256(f"{self.seed}/{choice}".encode()).digest()[:7])
 
 
 class CompletionBody(Body):
-    labels = frozenset({"user"})
-    harmless = {"logit_bias": ({},), "suffix": ("",)}
+    ignored = frozenset({"user"})
+    no_op_values = {"logit_bias": ({},), "suffix": ("",)}
 
     prompt: (
         str
@@ -153,11 +155,12 @@ class CompletionBody(Body):
     @property
     def prompts(self) -> list[str | list[int]]:
         given: Any = self.prompt
-        return [given] if isinstance(given, str) or not given or isinstance(given[0], int) else list(given)
+        is_one_prompt = isinstance(given, str) or not given or isinstance(given[0], int)
+        return [given] if is_one_prompt else list(given)
 
 
 class ChatMessage(_Object):
-    harmless = {
+    no_op_values = {
         "annotations": ([],),
         "tool_calls": ([],),
         **dict.fromkeys(("audio", "function_call", "tool_call_id"), ()),
@@ -169,7 +172,7 @@ class ChatMessage(_Object):
     name: str | None = None
 
     def for_template(self, param: str) -> dict[str, str]:
-        """Chat templates know `developer` as `system`, and take one string for the content."""
+        """Returns the message as a chat template takes it: one string, and `developer` as `system`."""
         content = self.refusal if self.content is None else self.content
         if isinstance(content, list):
             content = "\n".join(_part_text(part, f"{param}.content[{i}]") for i, part in enumerate(content))
@@ -189,8 +192,8 @@ def _part_text(part: object, param: str) -> str:
 
 
 class ChatBody(Body):
-    labels = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"})
-    harmless = {
+    ignored = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"})
+    no_op_values = {
         "function_call": ("none", "auto"),
         "functions": ([],),
         "logit_bias": ({},),
@@ -215,18 +218,15 @@ class ChatBody(Body):
         for name in _NOT_TEMPLATE_VARIABLES.intersection(self.chat_template_kwargs):
             raise _unsupported(f"chat_template_kwargs.{name}")
         if self.chat_template_kwargs.get("continue_final_message"):
-            raise _unsupported(
-                "chat_template_kwargs.continue_final_message", "Send the text to /v1/completions."
-            )
+            remedy = "Send the text to /v1/completions."
+            raise _unsupported("chat_template_kwargs.continue_final_message", remedy)
         return self
 
     @property
     def cap(self) -> tuple[str, int | None]:
-        return (
-            ("max_completion_tokens", self.max_completion_tokens)
-            if self.max_completion_tokens
-            else super().cap
-        )
+        if self.max_completion_tokens:
+            return "max_completion_tokens", self.max_completion_tokens
+        return super().cap
 
     @property
     def alternatives(self) -> int | None:

@@ -14,7 +14,7 @@ _REMEDIES = {
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Port 0 takes any free one."""
+    """Returns a listening socket. Port 0 takes any free port."""
     check_number("port", port, 0, 65535, whole=True)
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
@@ -22,9 +22,9 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None)
-        cause = (
-            "the port is taken" if number == errno.EADDRINUSE else getattr(error, "strerror", "not a name")
-        )
+        cause = getattr(error, "strerror", "not a name")
+        if number == errno.EADDRINUSE:
+            cause = "the port is taken"
         remedy = _REMEDIES.get(number or 0, "Give host= an address of this machine, such as 127.0.0.1.")
         raise InputError(f"Cannot listen on {host!r}, port {port}: {cause}. {remedy}") from None
     # Connections inherit this. Without it a token can wait 40 ms for the previous one's acknowledgement.

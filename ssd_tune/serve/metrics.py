@@ -31,9 +31,8 @@ class _EngineCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status = self._engine.status() if self._engine.loaded else None
-        yield GaugeMetricFamily(
-            "ssd_up", "1 while the engine can decode.", bool(status and not status.failure)
-        )
+        up = status is not None and not status.failure
+        yield GaugeMetricFamily("ssd_up", "1 while the engine can decode.", up)
         if status is None:
             return
         engine = self._engine.engine
@@ -46,22 +45,18 @@ class _EngineCollector(Collector):
         yield InfoMetricFamily("ssd_config", "The config being served.", config)
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"ssd_{name}", meaning, getattr(status, name))
+        drifted = status.drift is not None
         gauges: dict[str, tuple[str, float]] = {
             "requests_waiting": ("Requests in the queue.", status.waiting),
             "requests_running": ("Requests in the batch.", status.running),
             "kv_pages": ("Pages in the KV pool.", status.pages),
             "kv_free_pages": ("Pages that no request holds.", status.free_pages),
             "draft_up": ("1 while the draft can speculate.", status.draft == "ready"),
-            "drift": (
-                "1 while traffic is outside the tuned range: time to retune.",
-                status.drift is not None,
-            ),
+            "drift": ("1 while traffic is outside the tuned range: time to retune.", drifted),
         }
         if status.drafted:
-            gauges["acceptance_rate"] = (
-                "Accepted over drafted, since start.",
-                status.accepted / status.drafted,
-            )
+            acceptance_rate = status.accepted / status.drafted
+            gauges["acceptance_rate"] = ("Accepted over drafted, since start.", acceptance_rate)
         if status.cache_lookups:
             gauges["hit_rate"] = ("Hits over lookups, since start.", status.cache_hits / status.cache_lookups)
         for name, (meaning, value) in gauges.items():

@@ -23,7 +23,7 @@ class ServedModel:
     tokenizer: Tokenizer
 
     def token_text(self, token: int) -> str:
-        """Part of a character is spelt out in bytes, so that no two tokens look alike."""
+        """Returns a token's text. A partial character is given as bytes, so no two tokens look alike."""
         data = self.tokenizer.token_bytes(token)
         try:
             return data.decode()
@@ -32,7 +32,7 @@ class ServedModel:
 
 
 class Reply(ABC):
-    """Choice i answers prompt i // n."""
+    """Builds the JSON of one request's answer. Choice i answers prompt i // n."""
 
     id_prefix: str
     whole_object: str
@@ -72,13 +72,12 @@ class Reply(ABC):
         self._completion_tokens += len(delta.token_ids)
         if delta.output and index % self._body.n == 0:  # a prompt counts once, whatever n is
             self._cached_tokens += delta.output.stats.cached_tokens
+        logprobs = None if self._body.alternatives is None else self._logprobs(index, delta.logprobs or [])
         return {
             "index": index,
             **self._text(index, delta.text, first, streamed),
-            "logprobs": None
-            if self._body.alternatives is None
-            else self._logprobs(index, delta.logprobs or []),
-            "finish_reason": delta.output and delta.output.finish_reason,
+            "logprobs": logprobs,
+            "finish_reason": delta.output.finish_reason if delta.output else None,
         }
 
     def _usage(self) -> Json:
@@ -139,7 +138,7 @@ class ChatReply(Reply):
     def _text(self, index: int, text: str, first: bool, streamed: bool) -> Json:
         if not streamed:
             return {"message": {"role": "assistant", "content": text, "refusal": None}}
-        # The role comes with the first token: a chunk ahead of it would flatter the time to first token.
+        # The role comes with the first token: a chunk ahead of it would understate the time to first token.
         return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
 
     def _logprobs(self, index: int, tokens: Sequence[TokenLogprobs]) -> Json:

@@ -19,7 +19,7 @@ _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def _event(data: Json) -> str:
-    """In ASCII, since some clients end a line at U+2028 and its like."""
+    """Returns a server-sent event. It is ASCII, since some clients end a line at U+2028 and its like."""
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 

@@ -1,4 +1,4 @@
-"""The server's life: answer probes while the engine loads, serve, and drain on a signal."""
+"""Runs the server: it answers probes while the engine loads, then serves, and drains on a signal."""
 
 import asyncio
 import logging
@@ -17,11 +17,11 @@ from ssd_tune.serve.limits import Limits
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
-_LAST_WORDS_SECONDS = 3  # for clients to take their error once the drain has timed out
+_GRACE_SECONDS = 3  # for clients to take their error once the drain has timed out
 
 
 class Server(uvicorn.Server):
-    """Uvicorn would close the port at a signal. This keeps it open, so that /ready can say "draining"."""
+    """A uvicorn server that keeps its port open after a signal, so that /ready can say "draining"."""
 
     def __init__(
         self, engine: AsyncEngine, limits: Limits, served_name: str | None = None, api_key: str | None = None
@@ -36,7 +36,7 @@ class Server(uvicorn.Server):
             log_level="warning",
             access_log=False,
             timeout_keep_alive=75,  # longer than the idle time of common clients and load balancers
-            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         super().__init__(config)
 
@@ -49,7 +49,7 @@ class Server(uvicorn.Server):
         self._drain.draining = True
 
     async def serve_until_drained(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-        """Raises what loading raised."""
+        """Loads the engine and serves until a drain ends. An error in loading is raised."""
         supervising = asyncio.create_task(self._supervise(on_ready))
         await self.serve([listener])
         await supervising

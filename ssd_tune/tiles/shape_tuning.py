@@ -1,4 +1,4 @@
-"""All the row counts of one shape, which must agree on the order of their sums."""
+"""Tunes one shape at each row count. Deterministic numerics need one order of summation for all counts."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from ssd_kernels.tiles import Tile
 from ssd_tune.tiles.space import Choices
 from ssd_tune.tiles.study import TileRanking, run_study, usable
 
-_FEWEST_SAMPLES = 40  # a study with time for fewer could not finish a final
+_FEWEST_SAMPLES = 40  # a study with time for fewer could not compare its finalists
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class ShapeTuner:
         """By row count. Each is added as soon as it is found."""
 
     def tune(self, row_counts: Sequence[int], deadline: float) -> None:
-        """Study the unknown counts, fewest rows first, each for an equal share of the time left."""
+        """Studies each row count not yet known, smallest first, for an equal share of the time left."""
         missing = sorted(set(row_counts) - set(self.findings))
         for done, rows in enumerate(missing):
             if time.monotonic() >= deadline:
@@ -52,24 +52,20 @@ class ShapeTuner:
     def _conclude(
         self, rows: int, ranking: TileRanking, baseline: Tile, other_counts: Sequence[int]
     ) -> TileChoice:
-        best = next(
-            each
-            for each in ranking.finalists
-            if self._order_of(each.tile) == self._order_of(baseline)
-            or self._order_pays(
-                self._order_of(each.tile), each.seconds / ranking.baseline_seconds, other_counts
-            )
-        )
-        alike = [each for each in ranking.finalists if self._order_of(each.tile) == self._order_of(best.tile)]
-        runner_up = min(
-            (each for each in alike if each is not best), key=lambda each: each.seconds, default=best
-        )
+        for best in ranking.finalists:  # the baseline is among them, so this always breaks
+            order, ratio = self._order_of(best.tile), best.seconds / ranking.baseline_seconds
+            if order == self._order_of(baseline) or self._order_pays(order, ratio, other_counts):
+                break
+        alike = [
+            each for each in ranking.finalists if each is not best and self._order_of(each.tile) == order
+        ]
+        runner_up = min(alike, key=lambda each: each.seconds, default=best)
         is_default = baseline == self._default(rows, {})
         default_seconds = ranking.baseline_seconds if is_default else self._bench.seconds(rows)
         return TileChoice(best.tile, runner_up.tile, default_seconds, best.seconds, ranking.trials)
 
     def _order_pays(self, order: Tile, ratio: float, other_counts: Sequence[int]) -> bool:
-        """A new order binds every row count, so it must run at all of them and gain on the whole."""
+        """Returns whether a new order of summation runs at every row count and is faster on the whole."""
         for rows in other_counts:
             tile = self._default(rows, order)
             if not usable(self._bench, rows, tile):

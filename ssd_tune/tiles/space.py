@@ -22,7 +22,7 @@ class TileSpace:
     file: Yaml
 
     def choices(self, backend: Backend, shape: Shape) -> Choices:
-        """The listed values that the back end accepts for this shape. They may be none."""
+        """Returns, for each tile parameter, the listed values that the back end accepts. It may be none."""
         accepted, listed = backend.tile_choices(shape), self.file.content.get(shape.op) or {}
         for name in listed:
             if name not in accepted:
@@ -35,7 +35,7 @@ class TileSpace:
 
 
 def load_space(backend_name: str, config_dir: Path | None = None) -> TileSpace:
-    """The user's own search_spaces/tiles/ wins over the packaged one."""
+    """Reads the back end's tile space from the user's search_spaces/tiles/, or else the packaged one."""
     name = Path("tiles", f"{backend_name}.yaml")
     own = (config_dir or Path()) / "search_spaces" / name
     path = own if own.is_file() else packaged("search_spaces") / name
@@ -47,7 +47,6 @@ def load_space(backend_name: str, config_dir: Path | None = None) -> TileSpace:
             raise space.error(op, f"{op} must hold lines of the form `parameter: [1, 2, 4]`.")
         for parameter, values in (parameters or {}).items():
             if not isinstance(values, list) or any(type(value) is not int for value in values):
-                raise space.error(
-                    f"{op}.{parameter}", f"{parameter} must be a list of integers, like [1, 2, 4]."
-                )
+                message = f"{parameter} must be a list of integers, like [1, 2, 4]."
+                raise space.error(f"{op}.{parameter}", message)
     return space

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
@@ -13,6 +14,7 @@ from optuna.distributions import BaseDistribution, IntDistribution
 from ssd_kernels.errors import InvalidTile
 from ssd_kernels.profiling import ShapeBench
 from ssd_kernels.tiles import Tile
+from ssd_tune.measure import alternate
 from ssd_tune.tiles.space import Choices
 
 log = logging.getLogger(__name__)
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 Timer = Callable[[], float]
 
 _MOST_TRIALS = 48
-_SEARCH_SHARE = 0.65  # of a study's time; the final takes the rest
+_SEARCH_SHARE = 0.65  # of a study's time; timing the finalists takes the rest
 _FINALISTS = 3
 _TRIAL_ROUNDS, _FEWEST_FINAL_ROUNDS, _MOST_FINAL_ROUNDS = 3, 7, 25
 _LEAST_GAIN = 0.015
@@ -44,7 +46,7 @@ class TileRanking:
 
 
 def usable(bench: ShapeBench, rows: int, tile: Tile) -> bool:
-    """Whether the tile runs and matches the reference. Nothing is timed before this holds."""
+    """Returns whether the tile runs and matches the reference. No tile is timed before this holds."""
     if bench.backend.tile_problem(bench.shape, rows, tile):
         return False
     try:
@@ -65,15 +67,14 @@ def run_study(
     ratios = _search(bench, rows, choices, baseline, baseline_timer, start + _SEARCH_SHARE * seconds, seed)
     tiles = [dict(key) for key in sorted(ratios, key=ratios.__getitem__)[:_FINALISTS]]
     timers = [baseline_timer, *(bench.timer(rows, tile) for tile in tiles)]
-    base, *others = _alternate(timers, _FEWEST_FINAL_ROUNDS if tiles else _TRIAL_ROUNDS, start + seconds)
+    base, *others = _time_in_turn(timers, _FEWEST_FINAL_ROUNDS if tiles else _TRIAL_ROUNDS, start + seconds)
     baseline_seconds = statistics.median(base)
     finalists = [TileFinalist(baseline, baseline_seconds, wins=False)]
     for tile, times in zip(tiles, others, strict=True):
         paired = _paired(times, base)
         _, median, upper_quartile = statistics.quantiles(paired, n=4)
-        finalists.append(
-            TileFinalist(tile, baseline_seconds * median, median < 1 - _LEAST_GAIN and upper_quartile < 1)
-        )
+        wins = median < 1 - _LEAST_GAIN and upper_quartile < 1
+        finalists.append(TileFinalist(tile, baseline_seconds * median, wins))
     finalists.sort(key=lambda each: (not each.wins, each.tile != baseline, each.seconds))
     return TileRanking(tuple(finalists), baseline_seconds, len(ratios))
 
@@ -87,7 +88,7 @@ def _search(
     deadline: float,
     seed: int,
 ) -> dict[tuple[tuple[str, int], ...], float]:
-    """Each usable tile that was tried, and its time over the baseline's."""
+    """Returns each usable tile that TPE tried, with its time divided by the baseline's."""
     values = {name: sorted({*choices[name], baseline[name]}) for name in choices}
     # A parameter's values are ordered, so TPE searches their indices.
     space: dict[str, BaseDistribution] = {
@@ -97,18 +98,16 @@ def _search(
     study.enqueue_trial({name: each.index(baseline[name]) for name, each in values.items()})
     baseline_key = tuple((name, baseline[name]) for name in values)
     seen = {baseline_key: 1.0}
+    most_tiles = min(_MOST_TRIALS, math.prod(map(len, values.values())))
     for _ in range(2 * _MOST_TRIALS):  # TPE repeats points
-        if (
-            len(seen) >= min(_MOST_TRIALS, math.prod(map(len, values.values())))
-            or time.monotonic() > deadline
-        ):
+        if len(seen) >= most_tiles or time.monotonic() > deadline:
             break
         trial = study.ask(space)
         key = tuple((name, each[trial.params[name]]) for name, each in values.items())
         if key not in seen:
             seen[key] = _INFEASIBLE
             if usable(bench, rows, dict(key)):
-                base, times = _alternate([baseline_timer, bench.timer(rows, dict(key))], _TRIAL_ROUNDS, 0)
+                base, times = _time_in_turn([baseline_timer, bench.timer(rows, dict(key))], _TRIAL_ROUNDS)
                 seen[key] = statistics.median(_paired(times, base))
         study.tell(trial, seen[key])
     return {key: ratio for key, ratio in seen.items() if ratio < _INFEASIBLE and key != baseline_key}
@@ -123,17 +122,16 @@ def _new_study(seed: int) -> optuna.Study:
         optuna.logging.set_verbosity(verbosity)
 
 
-def _alternate(timers: Sequence[Timer], fewest: int, deadline: float) -> list[list[float]]:
-    """Each timer's samples. They take turns, in an order that rotates, so that drift falls on all alike."""
-    samples: list[list[float]] = [[] for _ in timers]
+def _time_in_turn(timers: Sequence[Timer], least: int, deadline: float = -math.inf) -> list[list[float]]:
+    """Returns each timer's samples from `least` rounds, and from any more that end before the deadline."""
+
+    def sample(timer: Timer, round_number: int) -> float:
+        return timer()
+
     timers[0]()  # wakes the device
-    for turn in range(_MOST_FINAL_ROUNDS):
-        if turn >= fewest and time.monotonic() > deadline:
-            break
-        for step in range(len(timers)):
-            index = (turn + step) % len(timers)
-            samples[index].append(timers[index]())
-    return samples
+    runs = {index: partial(sample, timer) for index, timer in enumerate(timers)}
+    samples = alternate(runs, _MOST_FINAL_ROUNDS, deadline=deadline, least=least, clock=time.monotonic)
+    return list(samples.values())
 
 
 def _paired(times: Sequence[float], base: Sequence[float]) -> list[float]:

@@ -18,7 +18,7 @@ from ssd_tune.tiles.space import load_space
 
 _PASS = "tiles"
 _CONTEXT = 512  # positions that attention is timed on
-_WORTH_REPEATING = 4  # times the budget that a cached result had
+_WORTH_REPEATING = 4  # a cached result is redone once the budget is over this many times its own
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ def tune_tiles(
     config_dir: Path | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> TileResult:
-    """`hardware` is a JSON value that names the device, for the cache's key.
+    """Returns the fastest tiles found in `seconds`. A shape that is not reached keeps its default tile.
 
-    What the time does not reach keeps its default tile.
+    `hardware` is a JSON value that names the device, for the cache's key.
     """
     if seconds <= 0 or not backend.tile_choices(shapes.head):
         return TileResult()
@@ -83,38 +83,31 @@ def tune_tiles(
         found[shape] = tuner.findings
         del tuner  # frees its copies of the weights before the next are made
 
-    found = {shape: findings for shape, findings in found.items() if findings}
-    return TileResult(
-        {
-            shape.key: _tiles(backend, shape, row_counts, {n: f.tile for n, f in found[shape].items()})
-            for shape in found
-        },
-        {
-            shape.key: _tiles(backend, shape, row_counts, {n: f.runner_up for n, f in found[shape].items()})
-            for shape in found
-        },
-        tuple(
-            KernelGain(
-                shape.key,
-                rows,
-                each.default_seconds,
-                each.tuned_seconds,
-                each.trials,
-                rows in recalled[shape][0],
+    table, runners_up, gains = {}, {}, []
+    for shape, findings in found.items():
+        if not findings:
+            continue
+        best = {rows: each.tile for rows, each in findings.items()}
+        second = {rows: each.runner_up for rows, each in findings.items()}
+        table[shape.key] = _tiles(backend, shape, row_counts, best)
+        runners_up[shape.key] = _tiles(backend, shape, row_counts, second)
+        for rows in sorted(findings.keys() & row_counts):
+            each, cached = findings[rows], rows in recalled[shape][0]
+            gains.append(
+                KernelGain(shape.key, rows, each.default_seconds, each.tuned_seconds, each.trials, cached)
             )
-            for shape, findings in found.items()
-            for rows, each in sorted(findings.items())
-            if rows in row_counts
-        ),
-    )
+    return TileResult(table, runners_up, tuple(gains))
 
 
 def _shares(shapes: ModelShapes, backend: Backend) -> dict[Shape, float]:
-    """Largest first, by the bytes that a pass reads. The root leaves the small kernels enough for a study."""
-    read: dict[Shape, int] = {
-        shape: calls * shape.inputs * shape.outputs * (1 + shape.gated) * BYTES[shape.format]
-        for shape, calls in shapes.linear_calls.items()
-    }
+    """Returns each shape's weight in the time budget, largest first.
+
+    The weight is the square root of the bytes that a pass reads, so that small kernels still get a study.
+    """
+    read: dict[Shape, int] = {}
+    for shape, calls in shapes.linear_calls.items():
+        matrices = 2 * calls if shape.gated else calls
+        read[shape] = matrices * shape.inputs * shape.outputs * BYTES[shape.format]
     read[shapes.attention] = _CONTEXT * shapes.kv_bytes_per_token(backend.numerics.kv)
     return {shape: math.sqrt(read[shape]) for shape in sorted(read, key=read.__getitem__, reverse=True)}
 
@@ -126,7 +119,7 @@ def _versions() -> list[str]:
 
 
 def _recall(cache: PassCache | None, key: object, seconds: float) -> tuple[dict[int, TileChoice], float]:
-    """A shape's findings, and the budget of the pass that made them."""
+    """Returns a shape's cached tiles by row count, and the budget of the pass that found them."""
     entry = cache.get(_PASS, key) if cache else None
     if entry is None or seconds > _WORTH_REPEATING * entry["budget"]:
         return {}, seconds
@@ -136,14 +129,15 @@ def _recall(cache: PassCache | None, key: object, seconds: float) -> tuple[dict[
 def _tiles(
     backend: Backend, shape: Shape, row_counts: Sequence[int], tuned: Mapping[int, Tile]
 ) -> dict[int, Tile]:
-    """A count that was not studied is listed with its default, or it would take a larger count's tile."""
+    """Returns a tile for each row count: the tuned one, or else the default.
+
+    Without an entry of its own, a row count would take the tile of a larger count.
+    """
     some = next(iter(tuned.values()))
     order = {name: some[name] for name in backend.order_parameters(shape) if backend.numerics.deterministic}
-    tiles = {
-        rows: tuned.get(rows) or {**backend.default_tile(shape, rows), **order} for rows in sorted(row_counts)
-    }
-    return {
-        rows: tile
-        for rows, tile in tiles.items()
-        if rows in tuned or not backend.tile_problem(shape, rows, tile)
-    }
+    tiles = {}
+    for rows in sorted(row_counts):
+        tile = tuned.get(rows) or {**backend.default_tile(shape, rows), **order}
+        if rows in tuned or not backend.tile_problem(shape, rows, tile):
+            tiles[rows] = tile
+    return tiles

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ssd_kernels.reference import ReferenceBackend
-from ssd_tune.selftest import run_selftest
+from ssd_tune.selftest import run_selftest, runner
 from ssd_tune.selftest.scope import Scope, scope_for
 from ssd_tune.selftest.stages import STAGES, bits, kernels, replay
 
@@ -40,6 +40,14 @@ def test_a_stage_that_overruns_fails_and_the_rest_are_still_reported():
     results = run_selftest("cpu", stages=["bits", "speed"], time_limit=0)
     assert [(each.stage, each.passed) for each in results] == [("bits", False), ("speed", False)]
     assert "out of time" in results[0].detail
+
+
+def test_a_stage_that_overruns_takes_the_processes_that_it_started_with_it():
+    script = "import subprocess as s; child = s.Popen(['sleep', '100']); print(flush=True); child.wait()"
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as stage:
+        stage.stdout.readline()
+        runner._kill_with_descendants(stage.pid)
+        stage.communicate(timeout=30)  # a surviving child would hold the pipe open
 
 
 @pytest.mark.parametrize(

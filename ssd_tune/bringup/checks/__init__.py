@@ -4,10 +4,9 @@ A check that yields nothing, such as a GPU's on a machine with none, is left out
 """
 
 from importlib import import_module
-from typing import get_args
 
 from ssd_tune.bringup.checks.case import Case
-from ssd_tune.bringup.record import CheckStatus, HealthCheck
+from ssd_tune.bringup.record import HealthCheck, worst
 
 CHECKS = {
     "driver": "NVIDIA driver",
@@ -38,6 +37,6 @@ def run_checks(case: Case) -> tuple[HealthCheck, ...]:
     checks = []
     for name, title in CHECKS.items():
         if findings := tuple(import_module(f"{__name__}.{name}").findings(case)):
-            status = min((finding.status for finding in findings), key=get_args(CheckStatus).index)
+            status = worst(*(finding.status for finding in findings))
             checks.append(HealthCheck(name, title, status, findings))
     return tuple(checks)

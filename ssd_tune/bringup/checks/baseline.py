@@ -1,4 +1,4 @@
-"""This machine is the equal of a known good one."""
+"""This machine matches a known good one."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -32,7 +32,8 @@ def findings(case: Case) -> Iterator[Finding]:
 def _the_baseline_itself(baseline: BringupRecord) -> Iterator[Finding]:
     failed = baseline.status == "fail"
     value = f"{baseline.facts.hostname}, {moment(baseline.created)}"
-    value += ", which failed its own checks" * failed
+    if failed:
+        value += ", which failed its own checks"
     yield Finding("Baseline", "warn" if failed else "pass", value, "did not fail", OTHER_BASELINE)
 
 
@@ -62,11 +63,10 @@ def _inventory(here: Facts, good: Facts) -> Iterator[Finding]:
 
 
 def _nvlinks(here: Facts, good: Facts) -> Iterator[Finding]:
-    """Siblings cannot show links that are down on every GPU alike."""
+    """Fails a GPU with fewer NVLinks up than the baseline's. Siblings miss a fault that all share."""
     for gpu, health in here.gpu_health:
-        wanted = min(
-            (each.nvlinks_up or 0 for other, each in good.gpu_health if other.name == gpu.name), default=0
-        )
+        alike = [each.nvlinks_up or 0 for other, each in good.gpu_health if other.name == gpu.name]
+        wanted = min(alike, default=0)
         if health.nvlinks_up is not None and health.nvlinks_up < wanted:
             value = f"{health.nvlinks_up} NVLinks up"
             yield Finding(gpu_label(gpu), "fail", value, f"{wanted}, as on the baseline", nvlink.REMEDY)

@@ -24,7 +24,7 @@ class Floor:
     fail: float
 
     def grade(self, share: float, disturbed: bool) -> CheckStatus:
-        """A device that something else was using is slow for a known reason, so it only warns."""
+        """Returns the status of a share. A disturbed device is slow for a known reason, so it only warns."""
         if share < self.fail and not disturbed:
             return "fail"
         return "warn" if share < self.warn else "pass"

@@ -1,6 +1,6 @@
-"""Grades a device or a link against the median of others that should be as fast."""
+"""Grades a device or a link against its maker's figure, or the median of others that should be as fast."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 
 from ssd_tune.bringup.checks.case import Floor
@@ -16,10 +16,29 @@ DEVICE_REMEDY = (
 )
 
 
+def against_specification(
+    device: DeviceFigures,
+    measured: float | None,
+    specified: float | None,
+    floor: Floor,
+    show: Callable[[float | None], str],
+    remedy: str,
+) -> Finding:
+    if not specified:
+        advice = "Compare with a good machine of this kind: `baseline=FILE`."
+        return Finding(device.label, "skipped", show(measured), "no specification is known", advice)
+    threshold = floor.of(show(specified))
+    if measured is None:
+        return Finding(device.label, "skipped", show(measured), threshold, remedy)
+    share = measured / specified
+    value = f"{show(measured)} ({percent(share)})"
+    return Finding(device.label, floor.grade(share, device.disturbed), value, threshold, remedy)
+
+
 def compare_device(
     device: DeviceFigures, others: Sequence[DeviceFigures], floor: Floor, reference: str
 ) -> Finding | None:
-    """None if the two sides have no figure in common."""
+    """Grades a device against undisturbed others of its kind. None if they have no figure in common."""
     alike = [other for other in others if other.kind == device.kind and not other.disturbed]
     shares = {
         "bandwidth": _share(device.bandwidth, (other.bandwidth for other in alike)),
@@ -52,6 +71,5 @@ def _finding(
     # Links between processes on the CPU vary too much with the scheduler to fail a machine.
     lenient = subject.disturbed or (isinstance(subject, LinkFigures) and not subject.gpus)
     value = ", ".join(f"{name} {percent(share)}" for name, share in found.items())
-    return Finding(
-        subject.label, floor.grade(min(found.values()), lenient), value, floor.of(reference), remedy
-    )
+    status = floor.grade(min(found.values()), lenient)
+    return Finding(subject.label, status, value, floor.of(reference), remedy)

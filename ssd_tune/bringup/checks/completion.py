@@ -19,8 +19,7 @@ def findings(case: Case) -> Iterator[Finding]:
         if device.error:
             yield Finding(device.label, "fail", device.error, THRESHOLD, remedy)
         elif device.skipped:
-            yield Finding(
-                device.label, "skipped", device.skipped, THRESHOLD, "Free its memory and run again."
-            )
+            remedy = "Free its memory and run again."
+            yield Finding(device.label, "skipped", device.skipped, THRESHOLD, remedy)
         else:
             yield Finding(device.label, "pass", "finished", THRESHOLD, remedy)

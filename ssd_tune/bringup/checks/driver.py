@@ -24,5 +24,6 @@ def findings(case: Case) -> Iterator[Finding]:
     elif driver.state == "absent":
         status, value = "skipped", "not installed"
     else:
-        status, value = "fail" if driver.state == "broken" or driver.on_bus else "warn", known(driver.error)
+        status = "fail" if driver.state == "broken" or driver.on_bus else "warn"
+        value = known(driver.error)
     yield Finding(MACHINE, status, value, THRESHOLD, REMEDY)

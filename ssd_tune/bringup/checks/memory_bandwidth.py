@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ssd_tune.bringup.checks.case import Case, Floor
-from ssd_tune.bringup.checks.specification import against_specification
+from ssd_tune.bringup.checks.comparison import against_specification
 from ssd_tune.bringup.record import Finding
 from ssd_tune.wording import bandwidth
 

@@ -1,4 +1,4 @@
-"""Each GPU is whole."""
+"""No GPU is split into MIG instances."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""A pass over a few rows costs little more than a pass over one, which is what speculation lives on."""
+"""A pass over a few rows costs little more than a pass over one. Speculation gains only if this holds."""
 
 from collections.abc import Iterator
 

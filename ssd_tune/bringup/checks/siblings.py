@@ -13,9 +13,8 @@ REFERENCE = "the others' median"
 def findings(case: Case) -> Iterator[Finding]:
     devices, links = case.facts.devices, case.facts.links
     for device in devices:
-        if found := compare_device(
-            device, [each for each in devices if each is not device], FLOOR, REFERENCE
-        ):
+        others = [each for each in devices if each is not device]
+        if found := compare_device(device, others, FLOOR, REFERENCE):
             yield found
     for link in links:
         if found := compare_link(link, [each for each in links if each is not link], REFERENCE):

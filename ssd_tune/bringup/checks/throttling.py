@@ -10,7 +10,7 @@ from ssd_tune.wording import UNKNOWN, whole
 
 LEAST_CLOCK, LEAST_MEMORY_CLOCK = 0.7, 0.9
 LEAST_CAPPED_CLOCK = 0.5
-"""A healthy GPU meets its power cap in a dense multiply, and a processor's maximum is for one core."""
+"""For a GPU at its power cap, as is normal in a dense multiply, and a CPU, whose top clock is one core's."""
 GPU_REMEDY = (
     "Check the fans, the airflow, the inlet temperature and the power cables. "
     "Undo locked clocks with `nvidia-smi -i N -rgc` and `-rmc`."
@@ -22,14 +22,11 @@ def findings(case: Case) -> Iterator[Finding]:
     for device in case.facts.devices:
         on_gpu, load = device.gpu is not None, device.load or UnderLoad()
         if on_gpu or device.load:
-            least = (
-                LEAST_CLOCK
-                if on_gpu and POWER_CAP not in (load.throttle_reasons or ())
-                else LEAST_CAPPED_CLOCK
-            )
-            threshold = (
-                "no hardware slowdown; " * on_gpu + f"warn if hot, or below {least:.0%} of the top clock"
-            )
+            capped = not on_gpu or POWER_CAP in (load.throttle_reasons or ())
+            least = LEAST_CAPPED_CLOCK if capped else LEAST_CLOCK
+            threshold = f"warn if hot, or below {least:.0%} of the top clock"
+            if on_gpu:
+                threshold = f"no hardware slowdown; {threshold}"
             remedy = GPU_REMEDY if on_gpu else CPU_REMEDY
             yield Finding(device.label, _grade(load, least), _describe(load), threshold, remedy)
 

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def start(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's thread, this one does not keep the process from exiting."""
+    """Runs `work` on a daemon thread, which unlike an executor's does not keep the process from exiting."""
     future: Future[T] = Future()
 
     def run() -> None:

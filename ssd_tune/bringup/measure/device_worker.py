@@ -20,7 +20,7 @@ from ssd_tune.bringup.measure.protocol import DONE, FIGURES, LOAD_OFF, LOAD_ON, 
 
 LAYER = LinearShape(4096, 8192, "bf16")
 ROWS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256)
-_DEAREST = 4.0
+_HIGHEST_COST = 4.0
 """Once a pass costs this many times a pass over one row, more rows show nothing new."""
 
 
@@ -28,7 +28,7 @@ def serve(link: Link) -> None:
     job = from_json(DeviceJob, link.receive().json())
     try:
         _measure(link, job)
-    except Exception as error:  # a sick device may raise anything, and that is the finding
+    except Exception as error:  # a faulty device may raise anything, and that is the finding
         raise EngineError(f"{type(error).__name__}: {error}") from error
     link.send(DONE)
 
@@ -57,14 +57,11 @@ def _measure(link: Link, job: DeviceJob) -> None:
 
     if job.check_kernels:
         link.send_json(STAGE, "checking the kernels")
-        report(
-            kernels=[
-                CorrectnessResult(
-                    check.name, check.ok, f"error {check.error:.1e}, tolerance {check.tolerance:.0e}"
-                )
-                for check in check_ops(backend, ("bf16", "int8"))
-            ]
-        )
+        kernels = []
+        for check in check_ops(backend, ("bf16", "int8")):
+            detail = f"error {check.error:.1e}, tolerance {check.tolerance:.0e}"
+            kernels.append(CorrectnessResult(check.name, check.ok, detail))
+        report(kernels=kernels)
 
     link.send_json(STAGE, "timing a layer")
     report(row_seconds=_row_seconds(backend, cold_bytes, job.timing))
@@ -75,23 +72,20 @@ def _measure(link: Link, job: DeviceJob) -> None:
 
         link.send_json(STAGE, "running the self-test")
         torch.cuda.empty_cache()  # it runs in processes of its own
-        results = run_selftest(device.name, on_result=lambda _: report())  # each one is a sign of life
+        results = run_selftest(device.name, on_result=lambda _: report())  # resets the timeout
         judged = [each for each in results if each.status in ("pass", "fail")]
-        report(
-            selftest=[
-                CorrectnessResult(f"{each.stage}: {each.name}", each.passed, each.detail) for each in judged
-            ]
-        )
+        parts = [CorrectnessResult(f"{each.stage}: {each.name}", each.passed, each.detail) for each in judged]
+        report(selftest=parts)
 
 
 def _row_seconds(backend: Backend, cold_bytes: int, seconds: float) -> dict[int, float]:
-    """The row counts take turns, so that a drift in speed does not pass for a cost of rows."""
+    """Returns one layer's time at each row count. The counts alternate, so that drift affects all alike."""
     bench = open_bench(backend, LAYER, cold_bytes=cold_bytes)
-    timers, glimpses = {}, {}
+    timers, estimates = {}, {}
     for rows in ROWS:
         timers[rows] = bench.timer(rows)
-        glimpses[rows] = min(timers[rows]() for _ in range(2))
-        if rows >= 16 and glimpses[rows] > _DEAREST * glimpses[1]:
+        estimates[rows] = min(timers[rows]() for _ in range(2))
+        if rows >= 16 and estimates[rows] > _HIGHEST_COST * estimates[1]:
             break
     rounds: list[dict[int, float]] = []
     deadline = time.perf_counter() + 2 * seconds

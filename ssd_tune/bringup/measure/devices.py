@@ -40,7 +40,7 @@ ReadSensors = Callable[[sensors.Wait], UnderLoad]
 def measure_cpu(
     machine: Machine, disturbed: bool, durations: Durations, announce: Announce
 ) -> list[DeviceFigures]:
-    """All cores together first. One core, and each NUMA node, follow where they differ from that."""
+    """Measures all cores together, then one core and each NUMA node where those are different sets."""
     cpu = machine.cpu
     whole = bind(Placement(target_cores=cpu.fast_cores), machine).ranks[0]
     sets = {"CPU": whole.cores}
@@ -61,7 +61,7 @@ def measure_cpu(
         worker = WorkerProcess(WORKER, "worker", cores if whole.pin else ())
         try:
             watch = partial(sensors.watch_cores, cores) if first else None
-            measured.append(_follow(worker, job, start, watch, durations, announce))
+            measured.append(_collect(worker, job, start, watch, durations, announce))
         finally:
             worker.kill()
     return measured
@@ -77,13 +77,13 @@ def measure_gpus(
             if room < LEAST_GPU_MEMORY:
                 measured.append(replace(start, skipped=f"only {memory(room)} of its memory is free"))
                 continue
-            # It sees this GPU alone, so a sick one cannot keep CUDA from starting on the others.
+            # It sees this GPU alone, so a faulty one cannot keep CUDA from starting on the others.
             worker = WorkerProcess(WORKER, "worker", environment={"CUDA_VISIBLE_DEVICES": gpu.uuid})
             workers.callback(worker.kill)
             device = Device(replace(gpu, index=0).device)
             job = DeviceJob(device, durations.timing, durations.gpu_load, room // 2, selftest=selftest)
             watch = partial(sensors.watch_gpu, gpu)
-            running.append(deadline.start(partial(_follow, worker, job, start, watch, durations, announce)))
+            running.append(deadline.start(partial(_collect, worker, job, start, watch, durations, announce)))
         measured += [each.result() for each in running]
     return sorted(measured, key=lambda figures: figures.gpu or 0)
 
@@ -102,7 +102,7 @@ def _unmeasured(gpu: Gpu) -> DeviceFigures:
     )
 
 
-def _follow(
+def _collect(
     worker: WorkerProcess,
     job: DeviceJob,
     start: DeviceFigures,
@@ -110,7 +110,7 @@ def _follow(
     durations: Durations,
     announce: Announce,
 ) -> DeviceFigures:
-    """Gathers figures until the worker ends, fails or falls silent."""
+    """Sends the worker its job, and gathers its figures until it ends, fails or times out."""
     figures, stage = to_json(start), "starting"
     sampling: Future[UnderLoad | None] | None = None
     load_ended = threading.Event()

@@ -89,7 +89,7 @@ def _claim(name: str) -> torch.device:
 
 
 def _pattern(count: int, device: torch.device) -> Tensor:
-    """Small whole numbers, so that their sums are exact in any order."""
+    """Returns small whole numbers to send, so that their sums are exact in any order."""
     return (torch.arange(count, device=device) % 8191).float()
 
 
@@ -101,7 +101,7 @@ def _expect(found: Tensor, expected: Tensor) -> None:
 def _seconds(
     call: Callable[[], object], device: torch.device, timing: float, agree: Callable[[float], float]
 ) -> float:
-    """The median over a few batches. All ranks must make as many calls, so they `agree` on a first timing."""
+    """Returns the median time of a call. Ranks must make as many calls, so they `agree` on an estimate."""
 
     def batch(count: int) -> float:
         torch.get_device_module(device).synchronize()

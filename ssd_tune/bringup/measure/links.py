@@ -34,7 +34,7 @@ class _Endpoint:
 def measure_links(
     machine: Machine, devices: Sequence[DeviceFigures], durations: Durations, announce: Announce
 ) -> list[LinkFigures]:
-    """A failure can leave ranks waiting for each other for good, so the links after it are skipped."""
+    """Measures each link. Those after a failure are skipped, since it can leave ranks waiting for good."""
     working = {device.gpu for device in devices if not device.error and not device.skipped}
     gpus = [gpu for gpu in machine.gpus if gpu.index in working]
     measured, failed = [], None
@@ -66,17 +66,18 @@ def _links_of(machine: Machine, on_cpu: bool) -> list[LinkFigures]:
         return LinkFigures(label, kind, tuple(gpu.index for gpu in gpus), any(map(is_in_use, gpus)))
 
     gpus = machine.gpus
-    return [
-        LinkFigures("Target ↔ draft", "socket"),
-        *[LinkFigures("Rank ↔ rank", "loopback")] * on_cpu,
-        *(between(f"Host ↔ {gpu_label(gpu)}", [gpu]) for gpu in gpus),
-        *(between(f"{gpu_label(a)} ↔ {b.nvml_index}", [a, b]) for a, b in combinations(gpus, 2)),
-        *[between(f"All {len(gpus)} GPUs", gpus)] * (len(gpus) > 2),
-    ]
+    links = [LinkFigures("Target ↔ draft", "socket")]
+    if on_cpu:
+        links.append(LinkFigures("Rank ↔ rank", "loopback"))
+    links += [between(f"Host ↔ {gpu_label(gpu)}", [gpu]) for gpu in gpus]
+    links += [between(f"{gpu_label(a)} ↔ {b.nvml_index}", [a, b]) for a, b in combinations(gpus, 2)]
+    if len(gpus) > 2:
+        links.append(between(f"All {len(gpus)} GPUs", gpus))
+    return links
 
 
 def _start_ends(machine: Machine, gpus: Sequence[Gpu], resources: ExitStack) -> dict[int, _Endpoint]:
-    """A worker for each GPU, by its index. With no GPU, two on the CPU."""
+    """Starts a worker for each GPU and returns them by GPU index. With no GPU, starts two on the CPU."""
 
     def start(role: str, device: str, cores: Sequence[int] = ()) -> _Endpoint:
         environment = {
@@ -94,7 +95,8 @@ def _start_ends(machine: Machine, gpus: Sequence[Gpu], resources: ExitStack) -> 
         }
     cpu = machine.cpu
     pin = cpu.can_pin and cpu.usable_cores == len(cpu.cores) > 1
-    return {rank: start(f"worker of rank {rank}", "cpu", cpu.cores[rank : rank + pin]) for rank in range(2)}
+    cores = [cpu.cores[:1], cpu.cores[1:2]] if pin else [(), ()]
+    return {rank: start(f"worker of rank {rank}", "cpu", cores[rank]) for rank in range(2)}
 
 
 def _time_socket(worker: WorkerProcess, durations: Durations) -> dict[str, Any]:
@@ -115,7 +117,7 @@ def _time_socket(worker: WorkerProcess, durations: Durations) -> dict[str, Any]:
 
 
 def _time_ranks(members: Sequence[_Endpoint], store: Path, durations: Durations) -> dict[str, Any]:
-    """The first rank's figures. Whichever rank fails first is heard first, since the others then hang."""
+    """Returns rank 0's figures. All ranks are polled, since one that fails makes the others hang."""
     store.touch()
     for rank, end in enumerate(members):
         job = LinkJob(end.device, rank, len(members), str(store), durations.link_timing, durations.timeout)

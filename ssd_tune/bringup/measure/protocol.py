@@ -34,7 +34,7 @@ class DeviceJob:
 
 @dataclass(frozen=True)
 class LinkJob:
-    """One worker's part in timing a group of `size` ranks. Alone, it times copies from the host."""
+    """One worker's part in timing a group of `size` ranks. A group of one times copies from the host."""
 
     device: str
     rank: int

@@ -79,15 +79,16 @@ def watch_cores(cores: Sequence[int], wait: Wait) -> UnderLoad:
     while wait():
         clocks += _core_clocks(cores)
     events = _thermal_events(cores)
+    reasons = () if events == events_before else (THERMAL_CAP,)
     return UnderLoad(
         clock_mhz=median(now for now, _ in clocks) if clocks else None,
         max_clock_mhz=max((highest for _, highest in clocks), default=None) or None,
-        throttle_reasons=None if events is None else (THERMAL_CAP,) * (events != events_before),
+        throttle_reasons=None if events is None else reasons,
     )
 
 
 def _core_clocks(cores: Sequence[int]) -> list[tuple[float, float]]:
-    """Each core's clock and its maximum, which is zero where unknown."""
+    """Returns each core's clock and its maximum, which is zero where unknown."""
     try:
         clocks = psutil.cpu_freq(percpu=True)
     except (AttributeError, NotImplementedError, OSError):  # not on every system

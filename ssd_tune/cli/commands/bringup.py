@@ -63,11 +63,11 @@ def run(settings: Settings, terminal: Terminal) -> int:
     page = write_bringup_report(record, settings.out)
     terminal.show(*bringup_summary(record), f"Report: {page} and {settings.out / FILE_NAME}")
     terminal.document(json.loads(document))
-    return int(record.status == "fail")
+    return 1 if record.status == "fail" else 0
 
 
 def _check_out(settings: Settings, record: Path) -> None:
-    """Refuse now what would otherwise be found out after the measurements."""
+    """Refuses an output folder that cannot be written or holds the baseline, before anything is measured."""
     if settings.baseline and settings.baseline.resolve() in (record.resolve(), settings.out.resolve()):
         raise InputError(f"This run would overwrite its baseline, {record}. Choose another out=DIR.", "out")
     try:

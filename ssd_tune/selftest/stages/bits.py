@@ -1,5 +1,6 @@
-"""A row's bits must not depend on the rows beside it, on where its keys lie, or on a free tile parameter."""
+"""Checks that a row's bits depend on neither its batch, its keys' slots nor a tile's free parameters."""
 
+import math
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -18,7 +19,7 @@ from ssd_tune.selftest.result import StageResult, judge
 from ssd_tune.selftest.scope import CAPACITY, Scope
 
 _LENGTH = 4 * MOST_ROWS + 2  # its last tokens cross a page and a block of keys
-_PAGES = -(-_LENGTH // CAPACITY.page_size)
+_PAGES = math.ceil(_LENGTH / CAPACITY.page_size)
 _ROW_COUNTS = (1, 2, 3, 8, 16, 17, 40, 64, 65, 128)
 
 
@@ -58,13 +59,9 @@ def _tiles(backend: Backend, shape: Shape) -> StageResult:
         inputs = CaseInputs(backend, backend.buffer_type, seed=0)
         if not isinstance(shape, LinearShape):
             return layer_cases.attention(inputs, shape, tile=tile)[0]
-        weight, out = (
-            backend.pack(shape, inputs.normal(shape.outputs, shape.inputs)),
-            inputs.matrix(rows, shape.outputs),
-        )
-        backend.linear(
-            inputs.buffer(rows, shape.inputs), weight, out, tile
-        )  # in fp32, which hides no last bit
+        weight = backend.pack(shape, inputs.normal(shape.outputs, shape.inputs))
+        out = inputs.matrix(rows, shape.outputs)  # in fp32, so that rounding hides no difference
+        backend.linear(inputs.buffer(rows, shape.inputs), weight, out, tile)
         return out
 
     rows = 12
@@ -77,6 +74,5 @@ def _tiles(backend: Backend, shape: Shape) -> StageResult:
     ]
     expected = result(default)
     wrong = [change for change in changes if differing_bits(result({**default, **change}), expected)]
-    return judge(
-        f"{shape.key} under {len(changes)} other tiles", not wrong, f"bits change with {wrong or 'none'}"
-    )
+    name = f"{shape.key} under {len(changes)} other tiles"
+    return judge(name, not wrong, f"bits change with {wrong or 'none'}")

@@ -29,13 +29,12 @@ def run(scope: Scope) -> Iterator[StageResult]:
     for numerics in (scope.numerics, *scope.other_numerics):
         with closing(open_backend(numerics, scope.device)) as backend:
             for check in check_ops(backend):
-                yield _finding(f"{check.name}, {numerics.activations} activations", check)
+                yield _judge_error(f"{check.name}, {numerics.activations} activations", check)
     with closing(scope.open(deterministic=False)) as backend:
         for name, case in _SAMPLING_CASES.items():
             error = check_case(backend, partial(case, vocabulary=config.vocabulary))
-            yield _finding(
-                f"{name} over {config.vocabulary:,} tokens", Check(name, error, _SAMPLING_TOLERANCE)
-            )
+            check = Check(name, error, _SAMPLING_TOLERANCE)
+            yield _judge_error(f"{name} over {config.vocabulary:,} tokens", check)
         yield from _model_shapes(backend, config.shapes())
 
 
@@ -44,12 +43,11 @@ def _model_shapes(backend: Backend, shapes: ModelShapes) -> Iterator[StageResult
     for shape in used:
         bench = open_bench(backend, shape, cold_bytes=1, context=1100)
         worst = max((bench.check(rows) for rows in (1, 8, 40, 130)), key=lambda check: check.error)
-        yield _finding(f"{shape.key} at 1 to 130 rows", worst)
+        yield _judge_error(f"{shape.key} at 1 to 130 rows", worst)
         if 1 in backend.tile_choices(shape).get("cublas", ()):
-            yield _finding(
-                f"{shape.key} by cuBLAS", bench.check(8, {**backend.default_tile(shape, 8), "cublas": 1})
-            )
+            check = bench.check(8, {**backend.default_tile(shape, 8), "cublas": 1})
+            yield _judge_error(f"{shape.key} by cuBLAS", check)
 
 
-def _finding(name: str, check: Check) -> StageResult:
+def _judge_error(name: str, check: Check) -> StageResult:
     return judge(name, check.ok, f"error {check.error:.1e}, allowed {check.tolerance:.0e}")

@@ -1,4 +1,4 @@
-"""AR, SD and SSD must give the same tokens, alone and in a batch. The draft is the target in int8."""
+"""Checks that AR, SD and SSD give the same tokens, alone and in a batch. The draft is the target in int8."""
 
 import random
 from collections.abc import Iterator
@@ -48,18 +48,12 @@ def run(scope: Scope) -> Iterator[StageResult]:
             ]
             found, expected = [outputs[n].token_ids for n in promised], [alone[n] for n in promised]
             yield judge(f"{name} equals AR", found == expected, _agreement(found, expected))
-            drafted, accepted, hits = (
-                sum(getattr(output.stats, count) for output in outputs)
-                for count in ("drafted", "accepted", "cache_hits")
-            )
-            works = (
-                accepted > drafted / 3
-                and (hits > 0 or not strategy.branches)
-                and not engine.status().draft_restarts
-            )
-            yield judge(
-                f"{name} speculates", works, f"{accepted} of {drafted} tokens accepted, {hits} cache hits"
-            )
+            drafted = sum(output.stats.drafted for output in outputs)
+            accepted = sum(output.stats.accepted for output in outputs)
+            hits = sum(output.stats.cache_hits for output in outputs)
+            speculated = accepted > drafted / 3 and (hits > 0 or not strategy.branches)
+            detail = f"{accepted} of {drafted} tokens accepted, {hits} cache hits"
+            yield judge(f"{name} speculates", speculated and not engine.status().draft_restarts, detail)
 
 
 def _agreement(found: list[list[int]], expected: list[list[int]]) -> str:

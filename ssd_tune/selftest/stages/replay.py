@@ -1,4 +1,4 @@
-"""A step that was captured on padding must, on any later inputs, give the bits of running it afresh."""
+"""Checks that replaying a step captured on padding gives the same bits as running it eagerly."""
 
 import random
 from collections.abc import Iterator
@@ -47,17 +47,12 @@ class _CapturedStep:
         settings = pack_settings(
             temperature=turn % 2, top_p=0.9, top_k=50 * (turn % 3), repetition=1.1, seed=turn
         )
-        self.inputs.fill(
-            [
-                Segment(
-                    [chance.randrange(self._model.vocabulary) for _ in range(width)],
-                    turn * width,
-                    range(request * pages, request * pages + CAPACITY.max_context // CAPACITY.page_size),
-                    settings,
-                )
-                for request in range(self.inputs.requests)
-            ]
-        )
+        segments = []
+        for request in range(self.inputs.requests):
+            tokens = [chance.randrange(self._model.vocabulary) for _ in range(width)]
+            block_table = range(request * pages, request * pages + CAPACITY.max_context // CAPACITY.page_size)
+            segments.append(Segment(tokens, turn * width, block_table, settings))
+        self.inputs.fill(segments)
         self._replay()
         replayed = self._scores.clone(), self._tokens.clone()
         self._scores.fill_(torch.nan)

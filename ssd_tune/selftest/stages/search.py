@@ -1,15 +1,15 @@
 """A short search on random weights, through the command line, on the tested device alone."""
 
-import io
 import json
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 
-from ssd_tune.selftest.result import StageResult, judge
+from ssd_tune.selftest.result import StageResult, judge, last_lines
 from ssd_tune.selftest.scope import Scope
 
 _NAME = "search on random weights"
@@ -25,23 +25,21 @@ def run(scope: Scope) -> Iterator[StageResult]:
     import yaml
 
     from ssd_runtime.frozen import read_frozen
-    from ssd_tune.cli.main import main
 
     os.environ["CUDA_VISIBLE_DEVICES"] = _visible_name(scope)  # this process is the stage's own
     with tempfile.TemporaryDirectory(prefix="ssd-selftest-") as folder:
         preset, out = Path(folder, "model.yaml"), Path(folder, "out")
         preset.write_text(yaml.safe_dump(_preset(scope)))
-        words = ["search", f"model={preset}", "space=quick", f"budget={scope.search_seconds}s", f"out={out}"]
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as said:
-            status = main([*words, "workload.max_tokens=32", f"cache_dir={Path(folder, 'cache')}"])
-        if status:
-            yield judge(_NAME, False, f"status {status}: " + "\n".join(said.getvalue().splitlines()[-12:]))
+        command = [sys.executable, "-P", "-m", "ssd_tune", "search", f"model={preset}", "space=quick"]
+        command += [f"budget={scope.search_seconds}s", "workload.max_tokens=32"]
+        command += [f"out={out}", f"cache_dir={Path(folder, 'cache')}"]
+        search = subprocess.run(command, capture_output=True)
+        if search.returncode:
+            yield judge(_NAME, False, f"status {search.returncode}: {last_lines(search.stderr)}")
             return
         spec = read_frozen(out / "tuned.json").spec
-        right = spec.numerics.backend == scope.numerics.backend
-        yield judge(
-            _NAME, right, f"froze {'/'.join(spec.policy.modes)} on {spec.placement}, {spec.numerics.backend}"
-        )
+        detail = f"froze {'/'.join(spec.policy.modes)} on {spec.placement}, {spec.numerics.backend}"
+        yield judge(_NAME, spec.numerics.backend == scope.numerics.backend, detail)
 
 
 def _visible_name(scope: Scope) -> str:
