@@ -1,6 +1,7 @@
 """Measures the SSD paper's findings. Only `fallback` is timed, and needs a quiet machine."""
 
 import argparse
+import math
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -27,7 +28,7 @@ def main() -> None:
     arguments.images.mkdir(parents=True, exist_ok=True)
     for name in arguments.only:
         findings = PLOTS[name]
-        rows, columns = -(-len(findings) // _COLUMNS), min(len(findings), _COLUMNS)
+        rows, columns = math.ceil(len(findings) / _COLUMNS), min(len(findings), _COLUMNS)
         figure = Figure(figsize=(4.33 * columns, 3.75 * rows), layout="constrained")
         for place, finding in enumerate(findings, 1):
             finding(runs, figure.add_subplot(rows, columns, place))

@@ -22,22 +22,33 @@ def table(*rows: list[str]) -> None:
 
 
 def replayer(runs: Runs, temperature: float) -> Replayer:
-    """Exact for fixed fan-outs under `coupled`, whose answers are the same in every mode."""
+    """Returns a Replayer of the answers. It is exact for fixed fan-outs under `coupled`, in every mode."""
     strategy = ADAPTIVE_24 if temperature in (0, 1) else UNIFORM_12
     return Replayer(runs.trace(runs.decode(strategy, temperature)["answers"], temperature))
 
 
 def hit_rates(runs: Runs, axes: Axes) -> None:
     cases = [(ADAPTIVE_24, 0.0), (ADAPTIVE_24, 1.0), (ADAPTIVE_8, 0.0), (UNIFORM_12, 0.0), (REJECTION, 1.0)]
-    results = [(strategy.label, f"{heat:g}", runs.decode(strategy, heat)) for strategy, heat in cases]
+    results = [
+        (strategy.label, f"{temperature:g}", runs.decode(strategy, temperature))
+        for strategy, temperature in cases
+    ]
     table(
         ["Setting", "Temperature", "Hits", "Lookups", "Tokens per round"],
         *(
-            [name, heat, f"{run['hit_rate']:.1%}", str(run["lookups"]), f"{run['tokens_per_round']:.2f}"]
-            for name, heat, run in results
+            [
+                name,
+                temperature,
+                f"{run['hit_rate']:.1%}",
+                str(run["lookups"]),
+                f"{run['tokens_per_round']:.2f}",
+            ]
+            for name, temperature, run in results
         ),
     )
-    labels = [f"{name.removeprefix('SSD K=3 ')}\ntemperature {heat}" for name, heat, _ in results]
+    labels = [
+        f"{name.removeprefix('SSD K=3 ')}\ntemperature {temperature}" for name, temperature, _ in results
+    ]
     axes.bar_label(axes.barh(labels, [100 * run["hit_rate"] for *_, run in results]), fmt="%.0f", padding=2)
     axes.set(title="Hits in the runtime", xlabel="hits (%)", xlim=(0, 105))
     axes.invert_yaxis()
@@ -60,32 +71,37 @@ def power_law(runs: Runs, axes: Axes) -> None:
     axes.legend()
 
 
-def temperature(runs: Runs, axes: Axes) -> None:
-    heats = [0.0, 0.5, 1.0]
-    coupled = [replayer(runs, heat).replay(UNIFORM_12).hit_rate for heat in heats]
-    rejection = [runs.decode(REJECTION if heat else UNIFORM_12, heat)["hit_rate"] for heat in heats]
+def hits_by_temperature(runs: Runs, axes: Axes) -> None:
+    temperatures = [0.0, 0.5, 1.0]
+    coupled = [replayer(runs, temperature).replay(UNIFORM_12).hit_rate for temperature in temperatures]
+    rejection = [
+        runs.decode(REJECTION if temperature else UNIFORM_12, temperature)["hit_rate"]
+        for temperature in temperatures
+    ]
     lines = {"coupled": coupled, "rejection": rejection}
     table(
-        ["Uniform 12", *(f"Temperature {heat:g}" for heat in heats)],
+        ["Uniform 12", *(f"Temperature {temperature:g}" for temperature in temperatures)],
         *([name, *(f"{hits:.1%}" for hits in line)] for name, line in lines.items()),
     )
     for name, line in lines.items():
-        axes.plot(heats, [100 * hits for hits in line], "o-", label=name)
+        axes.plot(temperatures, [100 * hits for hits in line], "o-", label=name)
     axes.set(title="Hits against temperature (uniform 12)", xlabel="temperature", ylabel="hits (%)")
     axes.legend()
 
 
 def geometric(runs: Runs, axes: Axes) -> None:
     budgets, rows = [4, 6, 8, 12, 16, 24, 32], []
-    for heat, style in ((0.0, "o-"), (1.0, "s--")):
-        traced = replayer(runs, heat)
+    for temperature, style in ((0.0, "o-"), (1.0, "s--")):
+        traced = replayer(runs, temperature)
         a, r = traced.geometric
         for name in ("uniform", "geometric"):
             strategy = Strategy("ssd", 3, name, geometric_a=a, geometric_r=r)
             hits = [traced.replay(replace(strategy, fan_out_budget=each)).hit_rate for each in budgets]
-            fitted = f" (a={a}, r={r})" * (name == "geometric")
-            rows.append([name + fitted, f"{heat:g}", *(f"{each:.1%}" for each in hits)])
-            axes.plot(budgets, [100 * each for each in hits], style, label=f"{name}, temperature {heat:g}")
+            fitted = f" (a={a}, r={r})" if name == "geometric" else ""
+            rows.append([name + fitted, f"{temperature:g}", *(f"{each:.1%}" for each in hits)])
+            axes.plot(
+                budgets, [100 * each for each in hits], style, label=f"{name}, temperature {temperature:g}"
+            )
     table(["Fan-out", "Temperature", *(f"B={each}" for each in budgets)], *rows)
     axes.set(title="Geometric against uniform", xlabel="fan-out budget, B", ylabel="hits (%)")
     axes.legend()
@@ -125,4 +141,4 @@ def fallback(runs: Runs, axes: Axes) -> None:
     axes.set(title="The ngram fallback over draft", xlabel="batch size", ylabel="ratio, with 95% interval")
 
 
-PLOTS = {"hits": [hit_rates, power_law, temperature, geometric, saguaro], "fallback": [fallback]}
+PLOTS = {"hits": [hit_rates, power_law, hits_by_temperature, geometric, saguaro], "fallback": [fallback]}

@@ -36,7 +36,7 @@ class Runs:
         return Load(self._prompts, self._arguments.tokens, _BATCH, temperature)
 
     def decode(self, strategy: Strategy, temperature: float) -> dict[str, Any]:
-        """The runtime's own counts, and its answers. They do not depend on timing."""
+        """Returns the runtime's own counts and its answers, which do not depend on timing."""
         key = [self._key, strategy, temperature]
         found: dict[str, Any] | None = self._store.get("decode", key)
         if found is None:
@@ -65,7 +65,7 @@ class Runs:
         return [DraftTrace(**each) for each in found]
 
     def fallbacks(self, strategy: Strategy, batch: int) -> dict[str, Any]:
-        """The speed with `ngram` over that with `draft`. This one is timed."""
+        """Times both fallbacks, and returns the speed with `ngram` over that with `draft`."""
         key = [self._key, strategy, batch]
         found: dict[str, Any] | None = self._store.get("fallbacks", key)
         if found is None:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from benchmarks.peers.course import Course
 from benchmarks.peers.installation import LLAMA_CPP_PYTHON, Installation, folder_of
+from benchmarks.peers.prompts import PromptSet
 from benchmarks.peers.runners import Child, Runner, ServerRunner, WorkerRunner
 from ssd_runtime import InputError
 from ssd_runtime.checkpoint.locate import read_config
@@ -51,16 +51,16 @@ def at_url(server: RemoteServer) -> Contender:
 
 @dataclass(frozen=True)
 class Peers:
-    """Each method installs what it needs, and gives one engine's heats, plain before speculative."""
+    """Each public method installs one engine and returns its comparisons, plain before speculative."""
 
     installation: Installation
     target: ModelSource
     draft: ModelSource
     cpu: Cpu
-    course: Course
+    prompt_set: PromptSet
 
     def llama_cpp(self) -> list[list[Contender]]:
-        """BF16 stands beside F16 where the processor multiplies it natively."""
+        """Returns llama.cpp's one comparison. It includes BF16 where the processor multiplies it natively."""
         forms = ("f16", "bf16") if "avx512_bf16" in self.cpu.features else ("f16",)
         files = {form: self.installation.gguf(self.target, form) for form in forms}
         start = partial(
@@ -71,7 +71,7 @@ class Peers:
         )
         first = "llama.cpp, F16"
         speculative = {"target": forms, "draft_length": _DRAFT_LENGTHS, "min_confidence": (0.5, 0.0)}
-        heat = [
+        comparison = [
             Contender(first, start, {"target": ("f16",), "threads": self._threads}),
             *(Contender("llama.cpp, BF16", start, {"target": (form,)}, first) for form in forms[1:]),
             Contender(
@@ -82,67 +82,66 @@ class Peers:
                 ("decode", "batch"),
             ),
         ]
-        return [heat]
+        return [comparison]
 
     def vllm(self) -> list[list[Contender]]:
         zentorch = self.installation.zentorch()
         start = partial(self._start_vllm, self.installation.vllm_python(), zentorch)
         kernels = ("stock", "zentorch") if zentorch else ("stock",)
-        return self._torch_heats("vLLM", start, {"kernels": kernels}, "draft", {})
+        return self._torch_comparisons("vLLM", start, {"kernels": kernels}, "draft", {})
 
     def transformers(self) -> list[list[Contender]]:
         confidence = {"min_confidence": (0.0, 0.4)}
-        return self._torch_heats("transformers", self._start_transformers, {}, "assisted", confidence)
+        return self._torch_comparisons("transformers", self._start_transformers, {}, "assisted", confidence)
 
-    def _torch_heats(
+    def _torch_comparisons(
         self, name: str, start: Callable[[Setting], Runner], plain: Choices, drafted: str, drafting: Choices
     ) -> list[list[Contender]]:
-        """Without native bf16, torch's 16-bit products cost a whole pass for each row. They then suit plain
-        decoding alone, and fp32 does the rest. Two fp32 copies may not fit, so the draft has its own heat."""
+        """Returns a plain and a speculative comparison, apart because two fp32 copies may not fit in memory.
+
+        Without native bf16, torch's 16-bit products cost a whole pass for each row. They then suit plain
+        decoding alone, and fp32 does the rest.
+        """
         stored = read_config(self.target).dtype
         main = stored if "avx512_bf16" in self.cpu.features else "fp32"
         first, decode = f"{name}, {main}", ("decode",)
-        heat = [Contender(first, start, {**plain, "dtype": (_TORCH_TYPES[main],), "threads": self._threads})]
+        comparison = [
+            Contender(first, start, {**plain, "dtype": (_TORCH_TYPES[main],), "threads": self._threads})
+        ]
         if stored != main:
             narrow = {"dtype": (_TORCH_TYPES[stored],)}
-            heat.append(Contender(f"{name}, {stored}", start, narrow, first, decode))
+            comparison.append(Contender(f"{name}, {stored}", start, narrow, first, decode))
         choices = {"draft_length": _DRAFT_LENGTHS, **drafting}
-        return [heat, [Contender(f"{first}, {drafted}", start, choices, first, decode)]]
+        return [comparison, [Contender(f"{first}, {drafted}", start, choices, first, decode)]]
 
     @property
     def _threads(self) -> list[int]:
         cores = self.cpu.fast_cores
-        return list(dict.fromkeys([max(1, cores // 2), *{self.cpu.usable_cores} - {cores}, cores]))
+        logical = [self.cpu.usable_cores] if self.cpu.usable_cores != cores else []
+        return list(dict.fromkeys([max(1, cores // 2), *logical, cores]))
 
     def _start_llama(
         self, server: Path, targets: Mapping[str, Path], draft: Path, setting: Setting
     ) -> Runner:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        batch = self.course.sizes.batch
+        batch = self.prompt_set.sizes.batch
         flags: list[object] = [
             *("--model", targets[str(setting["target"])], "--threads", setting["threads"]),
-            *("--parallel", batch, "--ctx-size", batch * self.course.context),
+            *("--parallel", batch, "--ctx-size", batch * self.prompt_set.context),
             *("--no-cache-prompt", "--cache-ram", 0, "--load-mode", "mmap+mlock"),
             *("--host", "127.0.0.1", "--port", port, "--offline"),
         ]
         if "draft_length" in setting:
             flags += ["--spec-type", "draft-simple", "--spec-draft-model", draft]
-            flags += [
-                "--spec-draft-n-max",
-                setting["draft_length"],
-                "--spec-draft-p-min",
-                setting["min_confidence"],
-            ]
-            flags += [
-                "--spec-draft-threads",
-                setting["draft_threads"],
-                "--spec-draft-threads-batch",
-                setting["threads"],
-            ]
+            flags += ["--spec-draft-n-max", setting["draft_length"]]
+            flags += ["--spec-draft-p-min", setting["min_confidence"]]
+            flags += ["--spec-draft-threads", setting["draft_threads"]]
+            flags += ["--spec-draft-threads-batch", setting["threads"]]
         about = subprocess.run([server, "--version"], capture_output=True, text=True, check=False)
         build = (about.stderr + about.stdout).partition("version: ")[2].partition("\n")[0]
-        log = self.installation.log(f"llama.cpp-{setting['target']}" + "-draft" * ("draft_length" in setting))
+        suffix = "-draft" if "draft_length" in setting else ""
+        log = self.installation.log(f"llama.cpp-{setting['target']}{suffix}")
         child = Child([str(server), *map(str, flags)], log, {}, piped=False)
         try:
             while child.process.poll() is None:
@@ -159,22 +158,19 @@ class Peers:
             raise
 
     def _start_vllm(self, python: Path, zentorch: Path | None, setting: Setting) -> Runner:
-        kv_bytes = sum(
-            read_config(model)
-            .shapes()
-            .kv_bytes_per_token("fp32" if setting["dtype"] == "float32" else "bf16")
-            for model in (self.target, self.draft)
-        )
+        kv_type = "fp32" if setting["dtype"] == "float32" else "bf16"
+        shapes = [read_config(model).shapes() for model in (self.target, self.draft)]
+        kv_bytes = sum(each.kv_bytes_per_token(kv_type) for each in shapes)
         # Eager, and with its cache's size given, it skips a warm-up that takes minutes on a small processor.
         arguments: dict[str, object] = {
             "model": folder_of(self.target),
             "dtype": setting["dtype"],
             "enforce_eager": True,
             "enable_prefix_caching": False,
-            "max_model_len": self.course.context,
-            "max_num_seqs": self.course.sizes.batch,
+            "max_model_len": self.prompt_set.context,
+            "max_num_seqs": self.prompt_set.sizes.batch,
             "max_num_batched_tokens": 2048,
-            "kv_cache_memory_bytes": kv_bytes * self.course.cached_tokens,
+            "kv_cache_memory_bytes": kv_bytes * self.prompt_set.cached_tokens,
         }
         if "draft_length" in setting:
             draft = {"model": folder_of(self.draft), "num_speculative_tokens": setting["draft_length"]}
@@ -194,11 +190,11 @@ class Peers:
             "GLOO_SOCKET_IFNAME": "lo",
             "VLLM_NO_USAGE_STATS": "1",
         }
-        log = self.installation.log("vllm" + "-draft" * ("draft_length" in setting))
+        log = self.installation.log("vllm-draft" if "draft_length" in setting else "vllm")
         return WorkerRunner(str(python), "run_vllm", arguments, log, environment)
 
     def _start_transformers(self, setting: Setting) -> Runner:
         assisted = "draft_length" in setting
         models = {"target": folder_of(self.target), "draft": folder_of(self.draft) if assisted else None}
-        log = self.installation.log("transformers" + "-assisted" * assisted)
+        log = self.installation.log("transformers-assisted" if assisted else "transformers")
         return WorkerRunner(sys.executable, "run_transformers", {**setting, **models}, log, {})

@@ -23,7 +23,7 @@ _CMAKE_FLAGS = (
 
 
 def folder_of(model: ModelSource) -> str:
-    """With the tokenizer's files, which we download only on use and a peer expects to find."""
+    """Returns a model's folder, after fetching the tokenizer's files, which a peer expects to find there."""
     Tokenizer.load(model)
     return str(fetch(model))
 
@@ -46,7 +46,7 @@ class Installation:
         return python
 
     def zentorch(self) -> Path | None:
-        """AMD's kernels for vLLM, where they apply. They lie apart, so that vLLM can be tried without."""
+        """Installs AMD's kernels where they apply, in a folder of their own so vLLM can be tried without."""
         cpu, folder = probe_cpu(), self.folder / "zentorch"
         if "AMD" not in cpu.name or "avx512f" not in cpu.features:
             return None

@@ -22,6 +22,7 @@ class Pass:
         return max(self.read_seconds, rows * self.row_seconds)
 
     def best(self, other: "Pass") -> "Pass":
+        """Returns the better of two readings in each part."""
         return Pass(*map(min, astuple(self), astuple(other)))
 
 
@@ -42,7 +43,7 @@ class Limit:
         return 1 / self.target.prompt_row_seconds
 
     def best(self, other: "Limit | None") -> "Limit":
-        """The better of two readings in each part, since a disturbance can only lower one."""
+        """Returns the better of two readings in each part, since a disturbance can only lower one."""
         if other is None:
             return self
         return Limit(
@@ -54,13 +55,13 @@ class Limit:
         )
 
     def speculative(self, tokens_per_round: float) -> float:
-        """Draft and target read one memory, so their times add up even where they overlap."""
+        """Returns the speed limit with a draft. The models share one memory bus, so their times add up."""
         drafting = self.draft_length * self.draft.seconds(1) if self.draft else 0
         return tokens_per_round / (self.target.seconds(self.draft_length + 1) + drafting)
 
 
 def measure_limit(opened: Opened) -> Limit:
-    """On all the cores that the config uses. Its own thread is pinned, so that the peers inherit no pin."""
+    """Measures the limit on the config's cores, on its own thread so that the peers inherit no pinning."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(_measure, opened).result()
 
@@ -79,10 +80,8 @@ def _measure(opened: Opened) -> Limit:
 
         def one_pass(model: ModelSource) -> Pass:
             shapes = read_config(model).shapes(int8=model.int8)
-            rate, weights = (
-                multiply_rate(backend, shapes.head.format),
-                shapes.streamed_bytes / BYTES[shapes.head.format],
-            )
+            rate = multiply_rate(backend, shapes.head.format)
+            weights = shapes.streamed_bytes / BYTES[shapes.head.format]
             layers = weights - shapes.head.inputs * shapes.head.outputs
             return Pass(shapes.streamed_bytes / bandwidth, 2 * weights / rate, 2 * layers / rate)
 

@@ -4,8 +4,8 @@ import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from benchmarks.peers.comparisons import Entry
 from benchmarks.peers.engines import PLAIN, TUNED
-from benchmarks.peers.heats import Entry
 from benchmarks.peers.results import Figure, Results
 from ssd_runtime import InputError
 from ssd_runtime.files.atomic import write_atomically
@@ -20,10 +20,10 @@ _METHOD = """\
   first token to the last. **Prefill**: {prefill_rounds} prompts of {prefill_tokens} tokens, timed to the
   first token. **Batch**: {batch_rounds} rounds of {batch} prompts sent together, up to {batch_tokens}
   tokens each, timed from sending to the last token, prompts included.
-- **Turns**: in each heat, one or more rows of a peer and our tuned config take turns, round by
-  round. All but the one being timed are stopped with SIGSTOP. Ratios pair the rounds of one heat; our row
-  pools all heats. Brackets hold the lowest and highest round. Rounds have different prompts, so that is
-  more than noise.
+- **Turns**: in each comparison, one or more rows of a peer and our tuned config take turns, round by
+  round. All but the one being timed are stopped with SIGSTOP. Ratios pair the rounds of one comparison;
+  our row pools all comparisons. Brackets hold the lowest and highest round. Rounds have different
+  prompts, so that is more than noise.
 - **Settings**: each peer's were swept one key at a time for batch-1 decode speed, on the prompts that it
   is then measured on. llama.cpp is built for this processor and timed through `llama-server` on loopback.
   vLLM runs eagerly, in one process, with Intel's OpenMP, and with tcmalloc where that is installed.
@@ -59,18 +59,15 @@ def _speeds(results: Results) -> str:
         pairs = list(zip(entry.runs.get("decode", []), ours, strict=False))[: results.sizes.decode_rounds]
         return f"{sum(list(a.texts) == list(b.texts) for a, b in pairs)} of {len(pairs)}" if pairs else "–"
 
-    rows = [
-        [
-            name,
-            *(_cell(results.speed(entry, stage)) for stage in titles),
-            *(
-                ("", "")
-                if name == TUNED
-                else (_cell(results.ratio(TUNED, name, "decode"), 2, "×"), same_text(entry))
-            ),
-        ]
-        for name, entry in entries.items()
-    ]
+    rows = []
+    for name, entry in entries.items():
+        speeds = [_cell(results.speed(entry, stage)) for stage in titles]
+        if name == TUNED:
+            rows.append([name, *speeds, "", ""])
+        else:
+            rows.append(
+                [name, *speeds, _cell(results.ratio(TUNED, name, "decode"), 2, "×"), same_text(entry)]
+            )
     return _table(["tok/s", *titles.values(), "Our decode against it", "Same text"], rows)
 
 
@@ -97,7 +94,7 @@ def _limit(results: Results) -> str:
     if limit is None:
         return ""
     text = (
-        "**The limit** is the best of the readings taken before each heat. Memory gave "
+        "**The limit** is the best of the readings taken before each comparison. Memory gave "
         f"{limit.bandwidth / 1e9:.1f} GB/s and the multipliers {limit.multiply_rate / 1e9:.0f} GFLOP/s. "
         f"Counting the weights alone, that allows {limit.plain:.1f} tok/s in plain decoding and "
         f"{limit.prefill:.0f} in prefill."
@@ -119,19 +116,13 @@ def _settings(results: Results) -> str:
             f"{', '.join(part for part in label.split(', ') if part not in best) or 'chosen'}: {speed:.1f}"
             for label, speed in entry.sweep.items()
         ]
-        rows.append(
-            [
-                name,
-                entry.version,
-                f"Not measured. {entry.failure}" if entry.failure else entry.setting,
-                "; ".join(others),
-            ]
-        )
+        setting = f"Not measured. {entry.failure}" if entry.failure else entry.setting
+        rows.append([name, entry.version, setting, "; ".join(others)])
     return _table(["", "Version", "Setting", "Sweep, in decode tok/s"], rows)
 
 
 def section(results: Results) -> str:
-    dates = ", ".join(sorted({heat.date for heat in results.heats.values()}))
+    dates = ", ".join(sorted({comparison.date for comparison in results.comparisons.values()}))
     parts = (
         f"Measured on {dates} with `python -m benchmarks.peers`, on {results.hardware}. {results.config}",
         f"![Decode, prefill and batch speed of each engine]({_IMAGE})",

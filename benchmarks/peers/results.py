@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
-from benchmarks.peers.course import Sizes
+from benchmarks.peers.comparisons import Comparison, Entry
 from benchmarks.peers.engines import PLAIN, TUNED
-from benchmarks.peers.heats import Entry, Heat
 from benchmarks.peers.limit import Limit
+from benchmarks.peers.prompts import Sizes
 from ssd_runtime.files.atomic import write_atomically
 
 
 @dataclass(frozen=True)
 class Figure:
-    """All rounds together, with the lowest and the highest round."""
+    """A value over all rounds together, with the lowest and the highest round's."""
 
     value: float
     low: float
@@ -29,13 +30,14 @@ class Figure:
 @dataclass
 class Results:
     key: str
-    """Of the config, the prompts and the machine. Heats are kept together only under one key."""
+    """A digest of the config, prompts and machine. Only comparisons with one key are kept together."""
     hardware: str
     config: str
     workload: str
     sizes: Sizes
     limit: Limit | None
-    heats: dict[str, Heat] = field(default_factory=dict)
+    comparisons: Annotated[dict[str, Comparison], Field(alias="heats")] = field(default_factory=dict)
+    """By the peer's name. The alias is the key in results.json."""
 
     @classmethod
     def read(cls, file: Path) -> "Results | None":
@@ -45,17 +47,20 @@ class Results:
             return None
 
     def write(self, file: Path) -> None:
-        write_atomically(file, TypeAdapter(Results).dump_json(self, indent=1))
+        write_atomically(file, TypeAdapter(Results).dump_json(self, indent=1, by_alias=True))
 
     @property
     def entries(self) -> dict[str, Entry]:
-        """Ours first, with the rounds of every heat."""
-        tuned = [heat.entries[TUNED] for heat in self.heats.values()]
+        """Each contender's entry. Ours comes first, with the rounds of every comparison."""
+        tuned = [comparison.entries[TUNED] for comparison in self.comparisons.values()]
         stages = {stage for entry in tuned for stage in entry.runs}
         runs = {stage: [run for entry in tuned for run in entry.runs.get(stage, [])] for stage in stages}
-        others = {name: entry for heat in self.heats.values() for name, entry in heat.entries.items()}
+        others: dict[str, Entry] = {}
+        for comparison in self.comparisons.values():
+            others |= comparison.entries
         ours = {TUNED: Entry(tuned[0].version, runs=runs)} if tuned else {}
-        return ours | {name: others[name] for name in sorted(others, key=PLAIN.__ne__) if name != TUNED}
+        plain_first = sorted(others, key=lambda name: name != PLAIN)
+        return ours | {name: others[name] for name in plain_first if name != TUNED}
 
     def speed(self, entry: Entry, stage: str) -> Figure | None:
         work = [(tokens, seconds) for tokens, seconds in self._work(entry, stage) if tokens]
@@ -65,10 +70,10 @@ class Results:
         return Figure(_pooled(work), min(speeds), max(speeds))
 
     def ratio(self, ours: str, peer: str, stage: str) -> Figure | None:
-        """Of two contenders that took turns in one heat, round by round."""
-        for heat in self.heats.values():
-            if {ours, peer} <= heat.entries.keys():
-                works = (self._work(heat.entries[name], stage) for name in (ours, peer))
+        """Returns the ratio of two contenders' speeds, paired by round within one comparison."""
+        for comparison in self.comparisons.values():
+            if {ours, peer} <= comparison.entries.keys():
+                works = (self._work(comparison.entries[name], stage) for name in (ours, peer))
                 if pairs := [(a, b) for a, b in zip(*works, strict=False) if a[0] and b[0]]:
                     ratios = [_pooled([a]) / _pooled([b]) for a, b in pairs]
                     value = _pooled([a for a, _ in pairs]) / _pooled([b for _, b in pairs])
@@ -76,7 +81,7 @@ class Results:
         return None
 
     def closest(self, ours: str, peers: Sequence[str], stage: str) -> tuple[str, Figure] | None:
-        """The peer against which we look worst."""
+        """Returns the peer against which our ratio is lowest, and that ratio."""
         ratios = [(peer, ratio) for peer in peers if (ratio := self.ratio(ours, peer, stage))]
         return min(ratios, key=lambda pair: pair[1].value, default=None)
 

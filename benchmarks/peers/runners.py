@@ -34,7 +34,7 @@ class Run:
 
 
 class Child:
-    """In a process group of its own: should we be killed while it is paused, the kernel hangs it up."""
+    """A process in a group of its own, so that the kernel hangs it up if we are killed while it is paused."""
 
     def __init__(
         self, command: Sequence[str], log: Path, environment: Mapping[str, str], piped: bool
@@ -71,7 +71,7 @@ class Runner(ABC):
 
     @abstractmethod
     def generate(self, prompts: Sequence[list[int]], max_tokens: int) -> Run:
-        """Greedily, all the prompts at once."""
+        """Decodes all the prompts at once, greedily, and returns the timing."""
 
     def turn(self, batches: Sequence[Sequence[list[int]]], max_tokens: int) -> list[Run]:
         """Wake, time each batch, and pause. A short untimed request first undoes the pause's effects."""

@@ -18,7 +18,7 @@ def describe(setting: Setting) -> str:
 
 
 class Sweep:
-    """Keeps the last engine that it started, since that is often the winner and starting takes long."""
+    """Tries one contender's settings. The last engine started is kept, as it often wins and starts slowly."""
 
     def __init__(
         self, contender: Contender, prompts: Sequence[list[int]], memory: PassCache, key: object
@@ -48,7 +48,7 @@ class Sweep:
         return best
 
     def runner(self, setting: Setting) -> Runner:
-        """Paused, and the sweep's to close."""
+        """Returns a paused engine with this setting. The sweep closes it."""
         if self._running is None or self._running[0] != setting:
             self.close()
             self._running = setting, self._contender.start(setting)

@@ -78,7 +78,7 @@ def main() -> int:
     except (InputError, EngineError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    return int(missed)
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":

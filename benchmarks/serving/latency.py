@@ -17,7 +17,7 @@ _ENDING_TOKENS = 8
 def http_against_library(
     config: Path, server: RemoteServer, prompts: Sequence[list[int]], tokens: int
 ) -> Finding:
-    """The two take turns, prompt by prompt. The client shares the server's cores."""
+    """Times one stream through HTTP and through the library in turn. The client shares the server's cores."""
 
     def over_http(number: int) -> tuple[int, float]:
         (reply,) = server.measure([prompts[number]], max_tokens=tokens).replies
@@ -41,7 +41,7 @@ def http_against_library(
 
 
 def repeated_prefix(server: RemoteServer, prompts: Sequence[list[int]], length: int, rounds: int) -> Finding:
-    """Each prefix is new, and comes twice with different endings."""
+    """Times the first token after a new prefix, and after the same prefix with another ending."""
     text = cycle(chain.from_iterable(reversed(prompts)))
     first: list[RemoteReply] = []
     again: list[RemoteReply] = []

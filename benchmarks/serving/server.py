@@ -26,7 +26,7 @@ class RunningServer:
         return HTTPConnection(urlsplit(self.url).netloc, timeout=300)
 
     def metrics(self) -> dict[str, float]:
-        """Those without labels."""
+        """Returns the value of each metric that has no labels."""
         connection = self.connect()
         connection.request("GET", "/metrics")
         families = list(text_string_to_metric_families(connection.getresponse().read().decode()))
@@ -34,7 +34,7 @@ class RunningServer:
         return {each.name: each.value for family in families for each in family.samples if not each.labels}
 
     def memory(self) -> int:
-        """Bytes that no file backs, in the server and its workers. Mapped libraries come and go."""
+        """Returns the anonymous memory of the server and its workers. Mapped libraries come and go."""
         root = psutil.Process(self.pid)
         usage = [member.memory_info() for member in (root, *root.children(recursive=True))]
         return sum(each.rss - getattr(each, "shared", 0) for each in usage)

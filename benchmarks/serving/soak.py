@@ -34,8 +34,10 @@ class Case:
 
 
 def write_small_config(model: ModelSource, path: Path) -> None:
-    """The model drafts for itself in int8. The mode changes with the batch, and the pool is small enough
-    that cached prefixes must give way."""
+    """Freezes a config in which the model drafts for itself in int8.
+
+    The mode changes with the batch, and the pool is so small that cached prefixes are evicted.
+    """
     strategies = {1: Strategy("ssd", 2, fan_out_budget=3), 7: Strategy("sd", 2), 8: Strategy("ar")}
     policy = Policy(tuple(PolicyEntry(*entry) for entry in strategies.items()))
     spec = default_spec(
@@ -45,7 +47,7 @@ def write_small_config(model: ModelSource, path: Path) -> None:
 
 
 def _cases(config: Path, workload: Workload, count: int) -> list[Case]:
-    """Each is answered by the library, alone, with no draft and no prefix cache."""
+    """Returns requests with the library's answers, each decoded alone, with no draft and no prefix cache."""
     chance, cases = random.Random(0), []
     with Engine.from_config(config, mode="ar", prefix_cache=False) as engine:
         for number in range(count):
@@ -75,7 +77,7 @@ def _answer(documents: Sequence[dict[str, Any]]) -> tuple[str, int, str]:
 
 
 def _send(server: RunningServer, case: Case, stream: bool, leave: bool) -> str:
-    """One that leaves asks for a long answer, and goes after a line or, unstreamed, a moment."""
+    """Sends a request and returns its outcome. With `leave`, it asks for a long answer and disconnects."""
     body = case.body | {"stream": stream, "stream_options": {"include_usage": True}}
     if leave:
         body |= {"max_tokens": 100, "ignore_eos": True, "stop": None}
@@ -94,11 +96,8 @@ def _send(server: RunningServer, case: Case, stream: bool, leave: bool) -> str:
                     response.readline()
                     return "cancelled"
                 lines = [line.removeprefix(b"data: ") for line in response if line.strip()]
-        return (
-            "right"
-            if _answer(list(map(json.loads, lines[:-1] if stream else lines))) == case.answer
-            else "wrong"
-        )
+        documents = [json.loads(line) for line in (lines[:-1] if stream else lines)]
+        return "right" if _answer(documents) == case.answer else "wrong"
     except (OSError, HTTPException, LookupError, ValueError):
         return "lost"
 

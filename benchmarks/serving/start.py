@@ -16,7 +16,7 @@ _TARGET_SECONDS = 15
 
 
 def first_token(config: Path) -> list[Finding]:
-    """The first run warms the caches, and counts compiles and captures. The second is timed."""
+    """Starts an engine twice: to warm the caches and count compiles and captures, and then to time it."""
     counted, timed = (_run(config, how) for how in ("count", "time"))
     late = counted["request"]
     return [
@@ -30,7 +30,7 @@ def first_token(config: Path) -> list[Finding]:
             "Steps captured, programs run and libraries opened in the engine's process",
             f"{counted['load']:.0f} while loading, {late:.0f} during requests",
             "none during requests",
-            late == 0 < counted["load"],
+            late == 0 and counted["load"] > 0,
         ),
     ]
 
@@ -60,7 +60,8 @@ def _count(config: str) -> dict[str, float]:
     counts, phase = Counter(load=0, request=0), "load"
 
     def on_call(frame: FrameType, event: str, argument: object) -> None:
-        counts[phase] += frame.f_code.co_name == "capture"
+        if frame.f_code.co_name == "capture":
+            counts[phase] += 1
 
     def on_event(event: str, arguments: object) -> None:
         if event in ("subprocess.Popen", "ctypes.dlopen"):

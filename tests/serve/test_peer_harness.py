@@ -1,11 +1,13 @@
 """The peers benchmark's own logic, on stand-in engines of known speed."""
 
+import json
+
 import pytest
 
-from benchmarks.peers.course import Course, Sizes, Stage
+from benchmarks.peers.comparisons import ComparisonRunner
 from benchmarks.peers.engines import TUNED, Contender
-from benchmarks.peers.heats import Track
 from benchmarks.peers.limit import Limit, Pass
+from benchmarks.peers.prompts import PromptSet, Sizes, Stage
 from benchmarks.peers.report import END, START, publish
 from benchmarks.peers.results import Results
 from benchmarks.peers.runners import Run, Runner
@@ -50,21 +52,24 @@ def test_a_tie_in_decoding_keeps_all_the_threads(tmp_path):
     assert Sweep(contender, [[1]], PassCache(tmp_path), "key").best({}) == {"threads": 2}
 
 
-def test_ratios_stay_within_a_heat_and_only_the_marked_section_changes(tmp_path):
+def test_ratios_stay_within_a_comparison_and_only_the_marked_section_changes(tmp_path):
     def broken(setting):
         raise EngineError("It would not start.")
 
-    course = Course("w", Sizes(), {"decode": Stage([[[1]], [[2]]], 9)})
-    results = Results("key", "a machine", "A config.", "w", course.sizes, None)
-    # The machine is twice as fast in the second heat, where the faster peer is the weaker one.
-    for heat, ours, theirs in (("a", 30, 20), ("b", 60, 30)):
-        track = Track(course, Steady(ours), PassCache(tmp_path), "key")
+    prompt_set = PromptSet("w", Sizes(), {"decode": Stage([[[1]], [[2]]], 9)})
+    results = Results("key", "a machine", "A config.", "w", prompt_set.sizes, None)
+    # The machine is twice as fast in the second comparison, where the faster peer is the weaker one.
+    for comparison, ours, theirs in (("a", 30, 20), ("b", 60, 30)):
+        runner = ComparisonRunner(prompt_set, Steady(ours), PassCache(tmp_path), "key")
         contenders = [
-            Contender(f"broken {heat}", broken),
-            Contender(heat, lambda _, speed=theirs: Steady(speed)),
+            Contender(f"broken {comparison}", broken),
+            Contender(comparison, lambda _, speed=theirs: Steady(speed)),
         ]
-        track.run_heat(contenders, lambda done, heat=heat: results.heats.update({heat: done}))
+        runner.run(
+            contenders, lambda done, comparison=comparison: results.comparisons.update({comparison: done})
+        )
     results.write(tmp_path / "results.json")
+    assert list(json.loads((tmp_path / "results.json").read_text())["heats"]) == ["a", "b"]
     results = Results.read(tmp_path / "results.json")
     peer, ratio = results.closest(TUNED, ["a", "b"], "decode")
     assert (peer, ratio.value) == ("a", pytest.approx(1.5))
@@ -80,19 +85,19 @@ def test_ratios_stay_within_a_heat_and_only_the_marked_section_changes(tmp_path)
     assert (tmp_path / "images" / "peers.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_later_heat_inherits_an_earlier_ones_best_setting(tmp_path):
-    course, heats = Course("w", Sizes(), {"decode": Stage([[[1]]], 9)}), []
-    track = Track(course, Steady(9), PassCache(tmp_path), "key")
+def test_a_later_comparison_inherits_an_earlier_ones_best_setting(tmp_path):
+    prompt_set, comparisons = PromptSet("w", Sizes(), {"decode": Stage([[[1]]], 9)}), []
+    runner = ComparisonRunner(prompt_set, Steady(9), PassCache(tmp_path), "key")
     plain = Contender("plain", lambda setting: Steady(setting["threads"]), {"threads": (2, 1)})
     for contender in (plain, Contender("drafted", plain.start, inherits="plain")):
-        track.run_heat([contender], heats.append)
-    assert heats[-1].entries["drafted"].setting == "threads=2"
+        runner.run([contender], comparisons.append)
+    assert comparisons[-1].entries["drafted"].setting == "threads=2"
 
 
 def test_the_cache_holds_the_largest_batch_and_not_a_batch_of_the_longest_prompt():
     stages = {"prefill": Stage([[[1] * 512]], 1), "batch": Stage([[[1] * 100] * 8], 32)}
-    course = Course("w", Sizes(), stages)
-    assert (course.context, course.cached_tokens) == (640, 8 * 256 + 256)
+    prompt_set = PromptSet("w", Sizes(), stages)
+    assert (prompt_set.context, prompt_set.cached_tokens) == (640, 8 * 256 + 256)
 
 
 def test_the_limit_keeps_the_better_reading_of_memory_and_of_the_multipliers():

@@ -27,7 +27,7 @@ Generate = Callable[[list[list[int]], int], list[Trace]]
 
 
 def answer_requests(load: Callable[[dict[str, Any]], tuple[Generate, str]]) -> None:
-    """`load` takes the settings in argv and gives the engine's greedy generator and its version."""
+    """Answers each line of stdin. `load` turns the settings in argv into a greedy generator and a version."""
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what the engine prints goes to the log
     generate, version = load(json.loads(sys.argv[1]))

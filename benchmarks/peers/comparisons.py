@@ -1,4 +1,4 @@
-"""A heat is one peer's contenders and ours in turn. All the peers at once would not fit in memory."""
+"""A comparison times one peer and our engine in turn. All the peers at once would not fit in memory."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 
-from benchmarks.peers.course import Course, Stage
 from benchmarks.peers.engines import TUNED, Contender, Setting
+from benchmarks.peers.prompts import PromptSet, Stage
 from benchmarks.peers.runners import Run, Runner
 from benchmarks.peers.sweep import Sweep, describe
 from ssd_runtime import EngineError
@@ -18,7 +18,7 @@ from ssd_tune.measure.alternate import alternate
 
 @dataclass(frozen=True)
 class Entry:
-    """One contender's part in a heat. `runs` gains a stage once all its rounds are done."""
+    """One contender's part in a comparison. `runs` gains a stage once all its rounds are done."""
 
     version: str = ""
     setting: str = ""
@@ -28,41 +28,43 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Heat:
+class Comparison:
     date: str
     entries: dict[str, Entry]
 
 
 @dataclass(frozen=True)
-class Track:
-    course: Course
+class ComparisonRunner:
+    prompt_set: PromptSet
     tuned: Runner
     sweeps: PassCache
     sweep_key: object
     settings: dict[str | None, Setting] = field(default_factory=lambda: {None: {}})
-    """Each contender's best so far, which one in a later heat may inherit."""
+    """Each contender's best so far, which one in a later comparison may inherit."""
 
-    def run_heat(self, contenders: Sequence[Contender], keep: Callable[[Heat], None]) -> None:
-        """`keep` gets the heat after each stage, so that an interruption loses one stage at most."""
-        heat = Heat(datetime.now(UTC).date().isoformat(), {TUNED: Entry(self.tuned.version)})
+    def run(self, contenders: Sequence[Contender], keep: Callable[[Comparison], None]) -> None:
+        """Runs one comparison. `keep` gets it after each stage, so an interruption loses at most one."""
+        comparison = Comparison(datetime.now(UTC).date().isoformat(), {TUNED: Entry(self.tuned.version)})
         with ExitStack() as running:
-            runners = self._line_up(contenders, heat, running)
-            for name, stage in self.course.stages.items():
-                racing = {TUNED: self.tuned} | {
+            runners = self._start_contenders(contenders, comparison, running)
+            for name, stage in self.prompt_set.stages.items():
+                timed = {TUNED: self.tuned} | {
                     each.name: runners[each.name]
                     for each in contenders
                     if name in each.measures and each.name in runners
                 }
-                if len(racing) > 1:
-                    print(f"Timing {name}: {'; '.join(racing)}", file=sys.stderr)
-                    turns = {who: partial(_turn, runner, stage) for who, runner in racing.items()}
+                if len(timed) > 1:
+                    print(f"Timing {name}: {'; '.join(timed)}", file=sys.stderr)
+                    turns = {who: partial(_turn, runner, stage) for who, runner in timed.items()}
                     for who, runs in alternate(turns, len(stage.batches)).items():
-                        heat.entries[who].runs[name] = runs
-                keep(heat)
+                        comparison.entries[who].runs[name] = runs
+                keep(comparison)
 
-    def _line_up(self, contenders: Sequence[Contender], heat: Heat, running: ExitStack) -> dict[str, Runner]:
-        """Each at its best setting, paused. One that cannot start is reported, and the others go on."""
-        prompts = [prompt for (prompt,) in self.course.stages["decode"].batches]
+    def _start_contenders(
+        self, contenders: Sequence[Contender], comparison: Comparison, running: ExitStack
+    ) -> dict[str, Runner]:
+        """Starts each contender at its best setting, paused. One that cannot start is only reported."""
+        prompts = [prompt for (prompt,) in self.prompt_set.stages["decode"].batches]
         runners: dict[str, Runner] = {}
         for each in contenders:
             sweep = running.enter_context(closing(Sweep(each, prompts, self.sweeps, self.sweep_key)))
@@ -71,11 +73,13 @@ class Track:
                     raise EngineError(f"It needs the setting of {each.inherits}.")
                 best = self.settings[each.name] = sweep.best(self.settings[each.inherits])
                 runners[each.name] = sweep.runner(best)
-                heat.entries[each.name] = Entry(runners[each.name].version, describe(best), sweep.trials)
+                comparison.entries[each.name] = Entry(
+                    runners[each.name].version, describe(best), sweep.trials
+                )
             except EngineError as error:
                 sweep.close()
                 print(f"{each.name} failed: {error}", file=sys.stderr)
-                heat.entries[each.name] = Entry(failure=str(error))
+                comparison.entries[each.name] = Entry(failure=str(error))
         return runners
 
 

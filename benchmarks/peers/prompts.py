@@ -1,5 +1,6 @@
 """The prompts that every engine gets, as the same token ids."""
 
+import math
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
 
@@ -14,7 +15,7 @@ _DRAFT_ROOM = 32
 
 @dataclass(frozen=True)
 class Sizes:
-    """The defaults are small, since a peer may decode only a few tokens a second."""
+    """The size of each stage. The defaults are small, since a peer may decode only a few tokens a second."""
 
     decode_rounds: int = 3
     decode_tokens: int = 48
@@ -34,14 +35,14 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Course:
+class PromptSet:
     workload: str
     sizes: Sizes
     stages: dict[str, Stage]
 
     @classmethod
-    def lay_out(cls, workload: Workload, tokenizer: Tokenizer, sizes: Sizes) -> "Course":
-        """Prompts that a search on this workload never saw come first."""
+    def from_workload(cls, workload: Workload, tokenizer: Tokenizer, sizes: Sizes) -> "PromptSet":
+        """Deals the workload's prompts out to the stages, starting with those that a search never saw."""
         everything = [prompt.token_ids(tokenizer) for prompt in workload.held_out + workload.search]
         short = [ids for ids in everything if len(ids) <= sizes.longest_prompt]
         needed = sizes.decode_rounds + sizes.batch_rounds * sizes.batch
@@ -63,20 +64,18 @@ class Course:
 
     @property
     def context(self) -> int:
-        return max(chain.from_iterable(self._rooms()))
+        return max(chain.from_iterable(self._context_sizes()))
 
     @property
     def cached_tokens(self) -> int:
-        """The most that one batch holds, and two blocks to spare."""
-        return max(map(sum, self._rooms())) + 2 * _CONTEXT_BLOCK
+        """The KV tokens that the largest batch needs, and two blocks to spare."""
+        return max(map(sum, self._context_sizes())) + 2 * _CONTEXT_BLOCK
 
-    def _rooms(self) -> list[list[int]]:
-        """For each batch, what each of its requests needs, in whole blocks."""
-        return [
-            [
-                -(-(len(prompt) + stage.max_tokens + _DRAFT_ROOM) // _CONTEXT_BLOCK) * _CONTEXT_BLOCK
-                for prompt in batch
-            ]
-            for stage in self.stages.values()
-            for batch in stage.batches
-        ]
+    def _context_sizes(self) -> list[list[int]]:
+        """Returns, for each batch, the context that each of its requests needs, in whole blocks."""
+        batches = []
+        for stage in self.stages.values():
+            for batch in stage.batches:
+                lengths = [len(prompt) + stage.max_tokens + _DRAFT_ROOM for prompt in batch]
+                batches.append([math.ceil(length / _CONTEXT_BLOCK) * _CONTEXT_BLOCK for length in lengths])
+        return batches
