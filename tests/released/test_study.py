@@ -69,6 +69,7 @@ def test_another_search_starts_afresh_and_keeps_the_old_study(resume, tmp_path, 
     assert history.results == () and before.items() < after.items() and len(after) == 4
 
 
+@studies.quiet_optuna()
 def test_a_new_dimension_renames_a_study_only_when_it_is_set(monkeypatch):
     @dataclass(frozen=True, kw_only=True)
     class Later(SearchSpace):

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pydantic import TypeAdapter
-
 from ssd_runtime.policy import Strategy
 from ssd_runtime.speculation.trace import DraftTrace
 from ssd_tune.cache import PassCache
@@ -18,13 +16,19 @@ ENOUGH_TOKENS = 6000
 """Tokens per round is then known to about 1.5%, and its ratio between draft lengths much better."""
 _LONGEST_OUTPUT, _SHORTEST_OUTPUT = 256, 32
 _TARGET_SHARE = 0.8  # the drafts' passes take the rest
-_TRACES = TypeAdapter(tuple[DraftTrace, ...])
 
 
 @dataclass(frozen=True)
 class Answers:
     load: Load
     token_ids: Sequence[Ids]
+
+
+@dataclass(frozen=True)
+class _Cached:
+    outputs: tuple[DraftTrace, ...]
+    seconds: float
+    whole: bool
 
 
 class Tracer:
@@ -41,14 +45,13 @@ class Tracer:
     def trace(self, deployment: Deployment, host: Deployment) -> tuple[DraftTrace, ...]:
         """Returns the traces of the deployment's draft. The target runs on `host`, if it has to."""
         key = [self._problem.trace_keys[deployment.draft or ""], host.spec.numerics, host.placement.ranks]
-        cached, prompts = self._cache.get("trace", key), self._problem.prompts
+        cached, prompts = self._cache.get("trace", key, _Cached), self._problem.prompts
         # A trace that a much smaller budget cut short is made again.
-        if cached is not None and (cached["whole"] or 2 * cached["seconds"] >= self._seconds):
-            return _TRACES.validate_python(cached["outputs"])
+        if cached and (cached.whole or 2 * cached.seconds >= self._seconds):
+            return tuple(cached.outputs)
         answers = self._answers = self._answers or _answer(prompts, host, self._seconds, self._runner)
         traces = tuple(self._runner.trace(deployment, answers.load, answers.token_ids))
-        whole = _is_enough(answers.token_ids, prompts)
-        self._cache.put("trace", key, {"outputs": traces, "seconds": self._seconds, "whole": whole})
+        self._cache.put("trace", key, _Cached(traces, self._seconds, _is_enough(answers.token_ids, prompts)))
         return traces
 
 
