@@ -7,13 +7,14 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, is_dataclass
 from functools import partial
-from numbers import Integral
+from numbers import Real
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic_core import CoreSchema, SchemaValidator, ValidationError, core_schema
 from pydantic_core.core_schema import no_info_before_validator_function as before
+from pydantic_core.core_schema import no_info_wrap_validator_function as around
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.validation import did_you_mean
@@ -66,14 +67,11 @@ def _rule(kind: Any, key: str) -> CoreSchema:
     if kind in (Any, object):
         return before(partial(_as_yaml, key), core_schema.any_schema())
     if section_of(kind):
-        fields = {
-            name: core_schema.typed_dict_field(
-                _rule(setting.type, _below(key, name)), required=setting.default is MISSING
-            )
-            for name, setting in settings_of(kind).items()
-        }
-        table = core_schema.typed_dict_schema(fields)
-        return core_schema.no_info_wrap_validator_function(partial(_section, kind, key), table)
+        fields = {}
+        for name, setting in settings_of(kind).items():
+            rule = _rule(setting.type, _below(key, name))
+            fields[name] = core_schema.typed_dict_field(rule, required=setting.default is MISSING)
+        return around(partial(_section, kind, key), core_schema.typed_dict_schema(fields))
     read, check, wanted = _SCALARS[kind]
     return core_schema.custom_error_schema(before(read, check), "scalar", custom_error_message=wanted)
 
@@ -105,7 +103,8 @@ def _choice(options: tuple[Any, ...], key: str, value: Any) -> Any:
 def _items(item_kind: Any, key: str, value: Any) -> Any:
     """Returns a list. [a,b] is one. So is a,b, unless the items are text or paths, which may hold a comma."""
     value = _null(value)
-    if section_of(item_kind) or get_origin(item_kind) in (tuple, list, dict):
+    is_nested = isinstance(value, Typed) and "[" in value[1:]  # as in [adaptive,[2,1]]
+    if _has_parts(item_kind) or (is_nested and any(map(_has_parts, alternatives(item_kind)))):
         value = _as_yaml(key, value)
     if isinstance(value, Typed):
         bracketed = value.startswith("[") and value.endswith("]")
@@ -116,6 +115,10 @@ def _items(item_kind: Any, key: str, value: Any) -> Any:
     if value is None:
         return []
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _has_parts(kind: Any) -> bool:
+    return bool(section_of(kind)) or get_origin(kind) in (tuple, list, dict)
 
 
 def _as_yaml(key: str, value: Any) -> Any:
@@ -133,9 +136,12 @@ def _word(value: Any) -> str:
     return str(value).strip().lower()
 
 
-def _number(value: Any) -> int | float:
-    text = _word(value)
-    return int(text) if re.fullmatch(r"[+-]?\d+", text) else float(text)  # a long seed stays exact
+def _whole(value: Any) -> int | float:
+    """Returns an int for any whole number, since pydantic turns no float beyond 64 bits into one."""
+    if re.fullmatch(r"[+-]?\d+", text := _word(value)):
+        return int(text)  # a long seed stays exact
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _seconds(value: Any) -> float:
@@ -146,7 +152,7 @@ def _seconds(value: Any) -> float:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | Integral | Path):
+    if isinstance(value, bool | float) or not isinstance(value, str | Real | Path):
         raise ValueError  # a float too, since YAML has already turned 3.10 into 3.1
     return str(value)
 
@@ -173,13 +179,9 @@ _finite_float = partial(core_schema.float_schema, allow_inf_nan=False)
 # For each declared type: what reads the value, what pydantic then checks, and what a message asks for.
 _SCALARS: dict[Any, tuple[Callable[[Any], Any], CoreSchema, str]] = {
     bool: (_word, core_schema.bool_schema(), "true or false"),
-    int: (_number, core_schema.int_schema(), "a whole number"),
-    float: (_number, _finite_float(), "a number"),
+    int: (_whole, core_schema.int_schema(), "a whole number"),
+    float: (lambda value: float(_word(value)), _finite_float(), "a number"),
     str: (_text, core_schema.any_schema(), "text (in YAML, put it in quotes)"),
     Path: (_path, core_schema.any_schema(), "a path"),
-    Duration: (
-        _seconds,
-        _finite_float(ge=0),
-        "a duration such as 90s, 5m or 1h",
-    ),
+    Duration: (_seconds, _finite_float(ge=0), "a duration such as 90s, 5m or 1h"),
 }

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ssd_runtime import InputError
+from ssd_tune.search.settings import SearchSettings
 from ssd_tune.settings import Duration, Positional, load_settings
 from ssd_tune.settings.schema import settings_of
 
@@ -66,6 +68,7 @@ def test_text_stays_text(text):
         ("count=3.0", 3),
         ("count=010", 10),
         ("count=1e3", 1000),
+        ("count=1e20", 10**20),
         ("count=４", 4),
         ("count=18446744073709551615", 2**64 - 1),
         ("count=null", None),
@@ -91,6 +94,26 @@ def test_values(word, value):
     result = getattr(load_settings(Example, [word]), name)
     assert result == value
     assert name != "count" or type(result) is type(value)
+
+
+def test_python_numbers_of_any_kind():
+    given = {"count": 1e20, "share": np.float32(0.5), "levels": [np.int64(2), np.float64(4)]}
+    given |= {"quick": np.True_, "budget": np.int32(90), "names": [np.int8(7), np.float32(1.5)]}
+    wanted = Example(count=10**20, share=0.5, levels=(2, 4), quick=True, budget=90, names=("7", "1.5"))
+    assert load_settings(Example, given) == wanted
+
+
+@pytest.mark.parametrize(
+    ("text", "fan_outs"),
+    [
+        ("[[2,1]]", ((2, 1),)),
+        ("[adaptive, [3, 1, 4], [2,2]]", ("adaptive", (3, 1, 4), (2, 2))),
+        ("[adaptive,uniform]", ("adaptive", "uniform")),
+        ("adaptive,uniform", ("adaptive", "uniform")),
+    ],
+)
+def test_a_list_may_hold_lists(text, fan_outs):
+    assert load_settings(SearchSettings, [f"space.fan_out={text}"]).space.fan_out == fan_outs
 
 
 def test_a_key_may_be_a_python_keyword():
