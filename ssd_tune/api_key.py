@@ -20,9 +20,8 @@ def read_api_key(file: str | Path | None, variable: str) -> str | None:
             with Path(file).expanduser().open("rb") as opened:
                 data = opened.read(_MAX_BYTES + 1)
         except OSError as error:
-            raise InputError(
-                f"Cannot read the API key file {file}: {error.strerror}.", "api_key_file"
-            ) from None
+            message = f"Cannot read the API key file {file}: {error.strerror}."
+            raise InputError(message, "api_key_file") from None
         source = f"The API key file {file}"
         key = decode_text(data, source) if len(data) <= _MAX_BYTES else ""
     key = key.strip()

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ssd_runtime.policy import Mode
+from ssd_runtime.spec import Options
 from ssd_tune.settings import Positional
 from ssd_tune.settings.model import expand_home
 
@@ -33,6 +34,9 @@ class ConfigSettings:
         allow = tuple(name.strip() for item in self.allow for name in item.split(","))
         return {"allow": allow, "model": self.model, "target": target, "draft": draft}
 
+    def options(self) -> Options:
+        return Options(cache_dir=str(self.cache_dir) if self.cache_dir else None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(ConfigSettings):
@@ -45,12 +49,5 @@ class EngineSettings(ConfigSettings):
         """Starts an engine from the frozen file. `options` are further fields of `Options`."""
         from ssd_runtime.engine import Engine
 
-        cache_dir = str(self.cache_dir) if self.cache_dir else None
-        return Engine.from_config(
-            self.config,
-            mode=self.mode,
-            max_context=self.max_context,
-            cache_dir=cache_dir,
-            **self.selection(),
-            **options,
-        )
+        options |= {"mode": self.mode, "max_context": self.max_context, "cache_dir": self.cache_dir}
+        return Engine.from_config(self.config, **self.selection(), **options)

@@ -18,7 +18,6 @@ from ssd_runtime.torchrun import keep_nccl_on_loopback, share_job
 from ssd_runtime.validation import did_you_mean
 from ssd_tune.cli.commands import COMMANDS, TORCHRUN_COMMANDS
 from ssd_tune.cli.help import command_help, overview
-from ssd_tune.cli.notices import plain_notices
 from ssd_tune.cli.terminal import Terminal
 from ssd_tune.settings import load_settings
 from ssd_tune.settings.schema import settings_of
@@ -93,7 +92,7 @@ def _dispatch(words: list[str]) -> int:
     typed = shlex.join(["ssd-tune", name, *words])
     terminal = Terminal(sys.stdout, sys.stderr, json=common.json, command=typed, config_dir=common.config_dir)
     # Whatever a library prints must not land among the results.
-    with plain_notices(terminal), redirect_stdout(sys.stderr):
+    with terminal.plain_warnings(), redirect_stdout(sys.stderr):
         if name in TORCHRUN_COMMANDS:
             keep_nccl_on_loopback()
             share_job()

@@ -7,9 +7,8 @@ UTF-8, and would let a packaged file win over a user's.
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
@@ -26,16 +25,10 @@ _NAMESPACE = "ssd_tune"
 _HYDRA_LOCK = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Composed:
-    values: dict[str, Any]
-    origins: dict[str, str]  # "FILE, line N", by dotted key
-
-
 def compose_presets(
     choices: Mapping[str, str], overrides: Mapping[str, Any], config_dir: Path | None
-) -> Composed:
-    """Returns the values of the preset that `choices` names for each group.
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns the values of each group's chosen preset, and for each dotted key its "FILE, line N".
 
     `overrides` serve only the files' interpolations; the caller applies them.
     """
@@ -53,12 +46,12 @@ def compose_presets(
                 if _is_literal(value):
                     with suppress(OmegaConfBaseException, ValueError):  # conversion names a wrong key
                         OmegaConf.update(config, key, str(value) if isinstance(value, str) else value)
-            values = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+            values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         except (HydraException, OmegaConfBaseException) as error:
             key = getattr(error, "full_key", "")
             where = origins.get(key, " ".join(f"{group}={name}" for group, name in choices.items()))
             raise InputError(f"{where}: {_first_line(error)}. Correct the file or override it.") from None
-    return Composed({group: cast(dict[str, Any], values).get(group, {}) for group in choices}, origins)
+    return {group: values.get(group, {}) for group in choices}, origins
 
 
 def _store(

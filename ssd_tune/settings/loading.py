@@ -1,23 +1,17 @@
 """Builds a typed settings object from presets, with the overrides on top."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, is_dataclass, make_dataclass
 from difflib import get_close_matches
 from pathlib import Path
+from types import NoneType
 from typing import Annotated, Any, TypeVar, cast, get_origin
 
 from ssd_runtime.errors import InputError
 from ssd_tune.settings.presets import preset_names
-from ssd_tune.settings.schema import (
-    Group,
-    Typed,
-    alternatives,
-    dotted_keys,
-    is_optional,
-    section_of,
-    settings_of,
-)
+from ssd_tune.settings.schema import Group, Typed, alternatives, dotted_keys, section_of, settings_of
 
 T = TypeVar("T")
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -45,8 +39,7 @@ def load_settings(schema: type[T], overrides: Overrides = (), config_dir: Path |
     if choices:
         from ssd_tune.settings.composition import compose_presets
 
-        composed = compose_presets(choices, given, folder)
-        values, origins = composed.values, composed.origins
+        values, origins = compose_presets(choices, given, folder)
         _name_after_presets(schema, values, choices, given)
     for key, value in given.items():
         _assign(values, key, value)
@@ -79,7 +72,8 @@ def parse_words(schema: Any, words: Iterable[str]) -> dict[str, Any]:
     keyless = []
     for word in words:
         match = _OVERRIDE.fullmatch(word)
-        if match and (match[1].partition(".")[0] in settings or not _names_a_file(word)):
+        # Not Path.exists, which raises for a word that is too long to be a file's name.
+        if match and (match[1].partition(".")[0] in settings or not os.path.exists(word)):  # noqa: PTH110
             given[match[1]] = Typed(match[2])
         else:
             keyless.append(word)
@@ -97,13 +91,6 @@ def parse_words(schema: Any, words: Iterable[str]) -> dict[str, Any]:
             )
         given[free.pop(0)] = Typed(word)
     return given
-
-
-def _names_a_file(word: str) -> bool:
-    try:
-        return Path(word).exists()
-    except OSError:  # longer than a file's name can be
-        return False
 
 
 def _check_key(schema: Any, key: str) -> None:
@@ -133,7 +120,7 @@ def _take_choices(schema: Any, given: dict[str, Any]) -> dict[str, str]:
         if setting.group is None or not isinstance(given.get(name, ""), str | Path | None):
             continue  # no group, or the caller has built its value
         choice = given.pop(name, setting.group.default)
-        if choice == "null" and is_optional(setting.type):
+        if choice == "null" and NoneType in alternatives(setting.type):
             given[name] = None
         elif choice is not None:
             choices[name] = str(choice)

@@ -8,6 +8,10 @@ from ssd_runtime.validation import did_you_mean
 
 SUFFIXES = (".yaml", ".yml")
 _PACKAGE = Path(__file__).resolve().parents[1]
+_WITHOUT_A_PRESET = {
+    "model": " For any other model use model.target=ID_OR_DIR model.draft=ID_OR_DIR.",
+    "workload": " For your own prompts use workload.path=FILE.",
+}
 
 
 def packaged(folder: str) -> Path:
@@ -15,7 +19,7 @@ def packaged(folder: str) -> Path:
     return _PACKAGE / folder if (_PACKAGE / folder).is_dir() else _PACKAGE.parent / folder
 
 
-def _preset_files(group: str, config_dir: Path | None = None) -> dict[str, list[Path]]:
+def _preset_files(group: str, config_dir: Path | None) -> dict[str, list[Path]]:
     """Returns a group's files by preset name. The user's come before the packaged one, and so win."""
     home = config_dir or Path()
     folders = [home / "conf" / group, home / group]
@@ -60,17 +64,8 @@ def find_preset(group: str, name: str, config_dir: Path | None, children: Sequen
             return path
     if any(path.is_file() for path in candidates):
         raise InputError(f"{children[-1]} extends {name!r}, which leads back to it. Correct its defaults.")
-    raise InputError(_unknown_message(group, name, config_dir, children), group)
-
-
-def _unknown_message(group: str, name: str, config_dir: Path | None, children: Sequence[Path]) -> str:
     where = f" in the defaults of {children[-1]}" if children else ""
     if name.lower().endswith(SUFFIXES):
-        return f"The {group} file {name}{where} does not exist. Check the path."
-    names = [known for known in _preset_files(group, config_dir) if not known.startswith("_")]
-    message = f"Unknown {group} {name!r}{where}. {did_you_mean(name.lower(), names)}"
-    if group == "model":
-        message += " For any other model use model.target=ID_OR_DIR model.draft=ID_OR_DIR."
-    if group == "workload":
-        message += " For your own prompts use workload.path=FILE."
-    return message
+        raise InputError(f"The {group} file {name}{where} does not exist. Check the path.", group)
+    hint = did_you_mean(name.lower(), [known for known in files if not known.startswith("_")])
+    raise InputError(f"Unknown {group} {name!r}{where}. {hint}{_WITHOUT_A_PRESET.get(group, '')}", group)

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import MISSING, dataclass
 from functools import cache
-from types import NoneType, UnionType
+from types import UnionType
 from typing import Annotated, Any, NewType, Union, get_args, get_origin, get_type_hints
 
 Duration = NewType("Duration", float)
@@ -55,10 +55,6 @@ def settings_of(schema: Any) -> dict[str, Setting]:
 def alternatives(kind: Any) -> tuple[Any, ...]:
     """Returns the members of a union, or the type itself."""
     return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
-
-
-def is_optional(kind: Any) -> bool:
-    return NoneType in alternatives(kind)
 
 
 def section_of(kind: Any) -> Any | None:

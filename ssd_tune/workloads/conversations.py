@@ -41,13 +41,12 @@ class ConversationReader:
         if isinstance(value, dict):  # as in OpenAI's batch files, whose `body` is the request
             return self.read(value) if not self._field else ConversationReader(None).read(value)
         turns = _turns(value, key)
-        others = {
-            plain_name(name): item for name, item in row.items() if isinstance(item, str) and item.strip()
-        }
-        if plain_name(key) == "instruction" and "input" in others and isinstance(value, str):  # Alpaca
-            turns = (("user", f"{value}\n\n{others['input']}"),)
-        if "system" in others and plain_name(key) != "system" and turns[0][0] != "system":
-            turns = (("system", others["system"]), *turns)
+        strings = {name: item for name, item in row.items() if isinstance(item, str)}
+        texts = {plain_name(name): text for name, text in strings.items() if text.strip()}
+        if plain_name(key) == "instruction" and "input" in texts and isinstance(value, str):  # Alpaca
+            turns = (("user", f"{value}\n\n{texts['input']}"),)
+        if "system" in texts and plain_name(key) != "system" and turns[0][0] != "system":
+            turns = (("system", texts["system"]), *turns)
         return turns
 
     def _named(self, row: dict[str, Any], field: str) -> tuple[str, Any]:

@@ -43,9 +43,7 @@ def starts_as_table(text: str) -> bool:
 def _find_header(text: str, field: str | None) -> Header | None:
     """Returns the first line that names the prompt's column. A lone name above a wider header is a title."""
     wanted = _prompt_columns(field)
-    headers = [
-        header for header in _lines_as_headers(text) if wanted.intersection(map(plain_name, header.names))
-    ]
+    headers = [each for each in _lines_as_headers(text) if wanted.intersection(map(plain_name, each.names))]
     adjoining = [each for each in headers if each.line <= headers[0].line + 2 and len(each.names) > 1]
     return next(iter(adjoining or headers), None)
 
@@ -120,14 +118,12 @@ def _records(lines: Iterator[str], header: Header, padded: bool) -> Iterator[tup
                 yield line, [cell.strip() for cell in cells] if padded else cells
             line = header.line + reader.line_num + 1
     except csv.Error:
-        raise RowError(
-            'a quote is not closed where its cell ends. Write a quote in text as ""', line
-        ) from None
+        message = 'a quote is not closed where its cell ends. Write a quote in text as ""'
+        raise RowError(message, line) from None
 
 
 def _no_header(text: str, field: str | None) -> RowError:
-    lines = list(_lines_as_headers(text))
-    likeliest = max(lines, key=lambda header: len(header.cells), default=Header(1, ",", []))
+    likeliest = max(_lines_as_headers(text), key=lambda header: len(header.cells), default=Header(1, ",", []))
     found = f"The columns seem to be {listed(likeliest.names)}."
     if field:
         close = get_close_matches(field, likeliest.names, n=1)

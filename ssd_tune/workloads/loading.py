@@ -2,7 +2,6 @@
 
 import hashlib
 import heapq
-from collections.abc import Iterable
 from itertools import zip_longest
 from pathlib import Path
 
@@ -52,11 +51,8 @@ def _sample(files: list[list[Prompt]], settings: WorkloadSettings) -> list[Promp
         return hashlib.sha256(f"{settings.seed} {prompt.digest}".encode()).digest()
 
     shuffled = [heapq.nsmallest(settings.max_prompts, set(file), key=rank) for file in files]
-    return list(dict.fromkeys(_interleave(shuffled)))[: settings.max_prompts]
-
-
-def _interleave(files: list[list[Prompt]]) -> Iterable[Prompt]:
-    return (prompt for row in zip_longest(*files) for prompt in row if prompt)
+    interleaved = (prompt for row in zip_longest(*shuffled) for prompt in row if prompt)
+    return list(dict.fromkeys(interleaved))[: settings.max_prompts]
 
 
 def _split(prompts: list[Prompt], share: float) -> tuple[tuple[Prompt, ...], tuple[Prompt, ...]]:

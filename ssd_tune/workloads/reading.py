@@ -57,19 +57,15 @@ def _rows(path: Path, settings: WorkloadSettings) -> Iterator[FileRow]:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name its files: workload.path=[A,B].", "workload.path")
     if not path.exists() and re.search("[,*]", str(path)):
-        raise InputError(
-            f"{path} does not exist. List several files as workload.path=[A,B].", "workload.path"
-        )
+        remedy = "List several files as workload.path=[A,B]."
+        raise InputError(f"{path} does not exist. {remedy}", "workload.path")
     if suffix in _EXPORT_FIRST:
         raise InputError(f"{path}: {suffix} files are not read. Export it as JSONL or CSV.", "workload.path")
     text = read_text(path, MAX_BYTES)
-    match settings.format or _FORMATS.get(suffix) or _format_by_content(path, suffix, text, settings.field):
-        case "csv":
-            return csv_rows(text, settings.field, lambda message: _warn(path, message))
-        case "text":
-            return text_rows(text)
-        case _:
-            return json_rows(text, settings.field)
+    form = settings.format or _FORMATS.get(suffix) or _format_by_content(path, suffix, text, settings.field)
+    if form == "csv":
+        return csv_rows(text, settings.field, lambda message: _warn(path, message))
+    return text_rows(text) if form == "text" else json_rows(text, settings.field)
 
 
 def _format_by_content(path: Path, suffix: str, text: str, field: str | None) -> Format:
@@ -79,10 +75,8 @@ def _format_by_content(path: Path, suffix: str, text: str, field: str | None) ->
     if field or starts_as_table(text):
         return "csv"
     if suffix not in ("", ".txt", ".text"):
-        raise InputError(
-            f"Cannot tell the format of {path}. Add workload.format=jsonl, json, csv or text.",
-            "workload.format",
-        )
+        remedy = "Add workload.format=jsonl, json, csv or text."
+        raise InputError(f"Cannot tell the format of {path}. {remedy}", "workload.format")
     return "text"
 
 

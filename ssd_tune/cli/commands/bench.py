@@ -10,11 +10,10 @@ from rich import box
 from rich.table import Table
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.spec import Options
 from ssd_runtime.validation import check_number
 from ssd_tune.api_key import read_api_key
 from ssd_tune.cli.config_settings import ConfigSettings
-from ssd_tune.cli.terminal import Terminal
+from ssd_tune.cli.terminal import Terminal, table_of
 from ssd_tune.settings import Group
 from ssd_tune.workloads import WorkloadSettings
 
@@ -56,18 +55,9 @@ def run(settings: Settings, terminal: Terminal) -> int:
 
     batches = PromptBatches(choose_workload(settings.workload, opened.config), opened.spec.target)
     server = _connect(settings, batches.tokenizer)
-    options = Options(cache_dir=str(settings.cache_dir) if settings.cache_dir else None)
+    models = {"draft": selection["draft"], "allow": selection["allow"]}
     with terminal.progress("Loading") as update:
-        result = bench(
-            opened,
-            batches,
-            settings.rounds,
-            options,
-            update,
-            server=server,
-            draft=selection["draft"],
-            allow=selection["allow"],
-        )
+        result = bench(opened, batches, settings.rounds, settings.options(), update, server=server, **models)
     terminal.show(
         f"{opened.spec.target.name}. This machine has {result.machine}.",
         f"Workload {result.workload}: up to {result.max_tokens} tokens, temperature {result.temperature:g}.",
@@ -96,17 +86,17 @@ def _connect(settings: Settings, tokenizer: Tokenizer | None) -> RemoteServer | 
 
 
 def _table(rows: tuple[BenchRow, ...]) -> Table:
-    def figure(value: float | None, form: str) -> str:
-        return format(value, form) if value else "-"
+    def figure(value: float | None, form: str) -> str | None:
+        return format(value, form) if value else None
 
     cells = [
         {
             "": row.name,
             "Setting": row.setting,
-            "Devices": row.placement or "-",
+            "Devices": row.placement or None,
             "Batch": str(row.speed.concurrency),
-            "tok/s": row.speed.tokens_per_second.text() if row.speed.tokens_per_second.value else "-",
-            "Over AR": row.speedup.text(2, "×") if row.speedup else "-",
+            "tok/s": row.speed.tokens_per_second.text() if row.speed.tokens_per_second.value else None,
+            "Over AR": row.speedup.text(2, "×") if row.speedup else None,
             "Per device": figure(row.tokens_per_second_per_device, ".1f"),
             "TTFT ms": figure(1000 * row.speed.ttft.p50 if row.speed.ttft else None, ".0f"),
             "TPOT ms": figure(1000 * row.speed.tpot.p50 if row.speed.tpot else None, ".1f"),
@@ -115,10 +105,4 @@ def _table(rows: tuple[BenchRow, ...]) -> Table:
         }
         for row in rows
     ]
-    titles = [title for title in cells[0] if any(row[title] != "-" for row in cells)]
-    table = Table(*titles, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    for column in table.columns:
-        column.overflow = "fold"
-    for row in cells:
-        table.add_row(*(row[title] for title in titles))
-    return table
+    return table_of(cells, left=cells[0], box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)

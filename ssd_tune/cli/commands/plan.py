@@ -1,14 +1,14 @@
 """`ssd-tune plan`: the placements that fit and their predicted speed. It needs no weights."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated
 
 from rich import box
-from rich.table import Column, Table
+from rich.table import Table
 
 from ssd_runtime.hardware.machine import GIB
-from ssd_tune.cli.terminal import Terminal
+from ssd_tune.cli.terminal import Terminal, table_of
 from ssd_tune.plan import Demand, Option, Plan, plan_models, require_fit
 from ssd_tune.plan.figures import Figures, assumptions, read_figures
 from ssd_tune.plan.hardware import HardwareSettings
@@ -36,20 +36,15 @@ class Settings:
 
 
 def run(settings: Settings, terminal: Terminal) -> int:
-    demand = Demand(
-        settings.max_batch,
-        settings.max_context,
-        settings.max_devices,
-        settings.concurrency,
-        settings.acceptance,
-    )
+    demand = Demand(**{field.name: getattr(settings, field.name) for field in fields(Demand)})
     figures = read_figures(settings.bringup) if settings.bringup else Figures()
     model, machine = settings.model, settings.hardware.machine()
     plan = plan_models(model, machine, demand, figures)
     require_fit(plan, model.name or model.target)
     basis = assumptions(machine, figures, demand.acceptance)
+    draft = model.draft[0] if model.draft else None
     terminal.show(
-        f"{model.target}" + (f", drafted by {model.draft[0]}" if model.draft else ""),
+        f"{model.target}, drafted by {draft}" if model.draft else model.target,
         f"{settings.hardware.name}: {machine}",
         *machine.notes,
         "",
@@ -63,39 +58,28 @@ def run(settings: Settings, terminal: Terminal) -> int:
         | {"name": str(each.placement), "mode": each.mode, "speed": each.speed, "node_speed": each.node_speed}
         for each in plan.options
     ]
-    terminal.document(
-        {
-            "predicted": True,
-            "target": model.target,
-            "draft": model.draft[0] if model.draft else None,
-            "machine": machine,
-            "demand": demand,
-            "assumptions": basis,
-            "options": options,
-            "rejected": [asdict(each) | {"name": str(each.placement)} for each in plan.rejected],
-        }
-    )
+    rejected = [asdict(each) | {"name": str(each.placement)} for each in plan.rejected]
+    inputs = {"target": model.target, "draft": draft, "machine": machine, "demand": demand}
+    results = {"assumptions": basis, "options": options, "rejected": rejected}
+    terminal.document({"predicted": True, **inputs, **results})
     return 0
 
 
 def _table(plan: Plan) -> Table:
-    titles = ["Mode", "GiB per\ndevice", "KV\ntokens", "Predicted\ntok/s", "Replicas", "Predicted\nper node"]
-    if plan.machine.gpus:
-        titles.append("Idle\nGPUs")
-    columns = (Column(title, justify="right", overflow="fold") for title in titles)
-    table = Table("Placement", *columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    for option in plan.options:
-        cells = (
-            option.mode.upper(),
-            _memory(option),
-            f"{option.capacity.kv_pages * option.capacity.page_size:,}",
-            f"{option.speed:.0f}" if option.speed else "unknown",
-            str(option.replicas),
-            f"{option.node_speed:.0f}" if option.node_speed else "unknown",
-            str(option.idle_gpus),
-        )
-        table.add_row(str(option.placement), *cells[: len(titles)])
-    return table
+    rows = [
+        {
+            "Placement": str(option.placement),
+            "Mode": option.mode.upper(),
+            "GiB per\ndevice": _memory(option),
+            "KV\ntokens": f"{option.capacity.kv_pages * option.capacity.page_size:,}",
+            "Predicted\ntok/s": f"{option.speed:.0f}" if option.speed else "unknown",
+            "Replicas": str(option.replicas),
+            "Predicted\nper node": f"{option.node_speed:.0f}" if option.node_speed else "unknown",
+            "Idle\nGPUs": str(option.idle_gpus) if plan.machine.gpus else None,
+        }
+        for option in plan.options
+    ]
+    return table_of(rows, left=["Placement"], box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
 
 
 def _rejections(plan: Plan) -> list[str]:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from ssd_runtime import InputError, SamplingParams
 from ssd_runtime.errors import OutOfMemory
 from ssd_runtime.files.atomic import write_atomically
-from ssd_runtime.spec import Options
 from ssd_runtime.timeline import perfetto_json
 from ssd_tune.cli.config_settings import ConfigSettings
 from ssd_tune.cli.terminal import Terminal
@@ -40,19 +39,18 @@ class Settings(ConfigSettings):
 def run(settings: Settings, terminal: Terminal) -> int:
     if not settings.prompt:
         raise InputError('The prompt is empty. Give one: prompt="Why is the sky blue?".', "prompt")
-    if settings.timeline and (settings.timeline.is_dir() or not settings.timeline.parent.is_dir()):
-        raise InputError(
-            f"Cannot write {settings.timeline}. Name a file in a folder that exists.", "timeline"
-        )
+    timeline = settings.timeline
+    if timeline and (timeline.is_dir() or not timeline.parent.is_dir()):
+        raise InputError(f"Cannot write {timeline}. Name a file in a folder that exists.", "timeline")
     seed = secrets.randbits(63) if settings.seed is None else settings.seed
     params = SamplingParams(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seed)
     runs = _run_modes(settings, params, terminal)
 
     from ssd_tune.compare.race_view import columns, replay
 
-    if settings.timeline:
-        write_atomically(settings.timeline, perfetto_json(runs[-1].spans))
-        terminal.note(f"The {runs[-1].mode.upper()} timeline is in {settings.timeline}. Open it in Perfetto.")
+    if timeline:
+        write_atomically(timeline, perfetto_json(runs[-1].spans))
+        terminal.note(f"The {runs[-1].mode.upper()} timeline is in {timeline}. Open it in Perfetto.")
     if terminal.out.is_terminal and not terminal.json:
         replay(runs, terminal.out)
     same = all(run.token_ids == runs[0].token_ids for run in runs)
@@ -74,7 +72,6 @@ def _run_modes(settings: Settings, params: SamplingParams, terminal: Terminal) -
     from ssd_tune.compare.bench import BASELINES
     from ssd_tune.compare.race import racing_spec, run_mode
 
-    options = Options(cache_dir=str(settings.cache_dir) if settings.cache_dir else None)
     runs: list[Run] = []
     prompt = Prompt((("user", settings.prompt),), settings.chat)
     with terminal.progress("Running each mode alone") as update:
@@ -82,7 +79,7 @@ def _run_modes(settings: Settings, params: SamplingParams, terminal: Terminal) -
             update(f"Running {mode.upper()} alone", done / len(BASELINES))
             try:
                 spec = racing_spec(opened, mode, selection["draft"], selection["allow"])
-                engine = Engine(spec, options=options)
+                engine = Engine(spec, options=settings.options())
             except (InputError, OutOfMemory) as error:
                 if not runs:
                     raise

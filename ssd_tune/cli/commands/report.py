@@ -20,9 +20,11 @@ class Settings:
 def run(settings: Settings, terminal: Terminal) -> int:
     from ssd_tune.results.search_record import read_record, record_json
 
-    record, folder = read_record(settings.dir), settings.dir if settings.dir.is_dir() else settings.dir.parent
+    record = read_record(settings.dir)
+
     from ssd_tune.report.search import search_summary, write_report
 
+    folder = settings.dir if settings.dir.is_dir() else settings.dir.parent
     path = write_report(record, settings.out or folder)
     terminal.show(*search_summary(record), f"Report: {path}")
     terminal.document(json.loads(record_json(record)))

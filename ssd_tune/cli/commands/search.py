@@ -7,9 +7,9 @@ import signal
 import time
 from typing import TYPE_CHECKING
 
-from rich.table import Column, Table
+from rich.table import Table
 
-from ssd_tune.cli.terminal import Terminal
+from ssd_tune.cli.terminal import Terminal, table_of
 from ssd_tune.search.settings import SearchSettings
 
 if TYPE_CHECKING:
@@ -33,13 +33,13 @@ def run(settings: Settings, terminal: Terminal) -> int:
         from ssd_tune.search.pipeline import run_search
 
         record = run_search(settings, terminal.command, update, terminal.config_dir, started)
-    for warning in record.evidence.warnings:
+    evidence = record.evidence
+    for warning in evidence.warnings:
         terminal.note(f"warning: {warning}")
-    for index, concurrency in enumerate(
-        record.evidence.workload.concurrency if record.evidence.contenders else ()
-    ):
-        terminal.show(_table(record.evidence, index, concurrency), "")
-    terminal.show(record.evidence.verdict, "", *_next_steps(record, settings))
+    if evidence.contenders:
+        for index, concurrency in enumerate(evidence.workload.concurrency):
+            terminal.show(_table(evidence, index, concurrency), "")
+    terminal.show(evidence.verdict, "", *_next_steps(record, settings))
     terminal.document(record)
     return 128 + signal.SIGINT if record.interrupted else int(record.limits_met is False)
 
@@ -47,45 +47,36 @@ def run(settings: Settings, terminal: Terminal) -> int:
 def _table(evidence: Evidence, index: int, concurrency: int) -> Table:
     from ssd_tune.results.evidence import INT8_SUFFIX, ROLE_NAMES
 
-    rows = [(each, each.results[index]) for each in evidence.contenders]
-    limited = any(each.meets_limits is not None for each, _ in rows)
-    metered = any(result.speed.joules_per_token for _, result in rows)
-    timed = any(result.speed.samples for _, result in rows)
-    headers = ["tok/s", "× AR", "per device"]
-    if limited:
-        headers += ["p99 TTFT", "p99 TPOT"]
-    if metered:
-        headers.append("J/token")
-    drafts_differ = len({each.draft for each, _ in rows} - {None}) > 1
-    table = Table(
-        *(Column(header, overflow="fold") for header in ("", "Config", "Devices")),
-        *(Column(header, justify="right", overflow="fold") for header in (*headers, "Output")),
-        title=f"Concurrency {concurrency}: "
-        + ("held-out prompts, 95% intervals" if timed else "from the trials"),
-        title_justify="left",
-        box=None,
-    )
-    for each, result in rows:
-        speed = result.speed
-        cells = [speed.tokens_per_second.text(), result.speedup.text(2) if result.speedup else "-"]
-        if each.role == "ar":
-            cells[1] = "1.00"
-        cells.append(f"{result.tokens_per_second_per_device:.1f}")
-        if limited:
-            cells += [_p99(speed.ttft), _p99(speed.tpot)]
-        if metered:
-            cells.append(f"{speed.joules_per_token:.2f}" if speed.joules_per_token else "-")
-        strategy = each.policy.at(concurrency)
+    contenders = evidence.contenders
+    limited = any(each.meets_limits is not None for each in contenders)
+    drafts_differ = len({each.draft for each in contenders} - {None}) > 1
+    rows = []
+    for each in contenders:
+        result, strategy = each.results[index], each.policy.at(concurrency)
         label = strategy.label
         if each.draft and strategy.lookahead and drafts_differ:
             label += f", {each.draft.rpartition('/')[2]}"
         elif each.draft and strategy.lookahead and each.draft.endswith(INT8_SUFFIX):
             label += ", int8"
-        style = "bold" if each.role == "winner" else None
-        table.add_row(
-            ROLE_NAMES[each.role], label, str(each.placement), *cells, _OUTPUTS[each.outputs], style=style
-        )
-    return table
+        speedup = result.speedup.text(2) if result.speedup else "-"
+        row = {
+            "": ROLE_NAMES[each.role],
+            "Config": label,
+            "Devices": str(each.placement),
+            "tok/s": result.speed.tokens_per_second.text(),
+            "× AR": "1.00" if each.role == "ar" else speedup,
+            "per device": f"{result.tokens_per_second_per_device:.1f}",
+            "p99 TTFT": _p99(result.speed.ttft) if limited else None,
+            "p99 TPOT": _p99(result.speed.tpot) if limited else None,
+            "J/token": f"{result.speed.joules_per_token:.2f}" if result.speed.joules_per_token else None,
+            "Output": _OUTPUTS[each.outputs],
+        }
+        rows.append(row)
+    timed = any(each.results[index].speed.samples for each in contenders)
+    title = f"Concurrency {concurrency}: {'held-out prompts, 95% intervals' if timed else 'from the trials'}"
+    styles = ["bold" if each.role == "winner" else "none" for each in contenders]
+    left = ("", "Config", "Devices")
+    return table_of(rows, left, title=title, title_justify="left", box=None, row_styles=styles)
 
 
 def _p99(seconds: Percentiles | None) -> str:

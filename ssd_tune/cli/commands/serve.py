@@ -11,7 +11,7 @@ from ssd_runtime.spec import Options
 from ssd_runtime.validation import check_number
 from ssd_tune.api_key import read_api_key
 from ssd_tune.cli.config_settings import EngineSettings
-from ssd_tune.cli.terminal import Terminal
+from ssd_tune.cli.terminal import OUR_LOGGERS, Terminal
 from ssd_tune.serve.limits import Limits
 from ssd_tune.serve.listener import is_loopback, listen, url_of
 from ssd_tune.settings import Duration
@@ -61,16 +61,15 @@ def run(settings: Settings, terminal: Terminal) -> int:
     # A request that could not fit even an empty queue gets a 400, since a 429 would invite it back.
     limits = Limits(settings.max_body_bytes, min(settings.max_n, settings.max_queue), settings.drain_timeout)
     api_key = read_api_key(settings.api_key_file, _KEY_VARIABLE)
-    options = ("max_queue", "prefix_cache", "draft_timeout", "rank_timeout")
+    names = ("max_queue", "prefix_cache", "draft_timeout", "rank_timeout")
+    options = {name: getattr(settings, name) for name in names}
     with listen(settings.host, settings.port) as listener:
         url = url_of(listener)
         _log_with_times()
         if api_key is None and not is_loopback(listener):
             logger.warning("Anyone who can reach %s may use it. Set api_key_file= or %s.", url, _KEY_VARIABLE)
         logger.info("Listening on %s; loading the models.", url)
-        engine = AsyncEngine(
-            partial(settings.open_engine, **{key: getattr(settings, key) for key in options})
-        )
+        engine = AsyncEngine(partial(settings.open_engine, **options))
 
         def announce() -> None:
             loaded = engine.engine
@@ -88,14 +87,13 @@ def run(settings: Settings, terminal: Terminal) -> int:
 def _require_extra() -> None:
     missing = [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]
     if missing:
-        raise InputError(
-            f"The server needs {', '.join(missing)}. Install the serve extra: pip install 'ssd-tune[serve]'."
-        )
+        remedy = "Install the serve extra: pip install 'ssd-tune[serve]'."
+        raise InputError(f"The server needs {', '.join(missing)}. {remedy}")
 
 
 def _log_with_times() -> None:
     """Logs every message with its time, as a server must. Other commands show each warning only once."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("ssd_kernels", "ssd_runtime", "ssd_tune"):
+    for package in OUR_LOGGERS:
         logging.getLogger(package).handlers.clear()
         logging.getLogger(package).setLevel(logging.INFO)

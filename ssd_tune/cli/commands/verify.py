@@ -5,7 +5,6 @@ from typing import Annotated
 
 from rich.text import Text
 
-from ssd_runtime.spec import Options
 from ssd_runtime.validation import check_number
 from ssd_tune.cli.config_settings import ConfigSettings
 from ssd_tune.cli.terminal import Terminal
@@ -44,19 +43,16 @@ def run(settings: Settings, terminal: Terminal) -> int:
     machine, opened = check_machine(settings.config, **selection)
     if opened is None:
         reason = "The config cannot run here."
-        checks = [machine, VerifyCheck("tokens", "skipped", reason), VerifyCheck("speed", "skipped", reason)]
+        measured = [VerifyCheck("tokens", "skipped", reason), VerifyCheck("speed", "skipped", reason)]
     else:
         workload = choose_workload(settings.workload, opened.config)
-        options = Options(cache_dir=str(settings.cache_dir) if settings.cache_dir else None)
+        options = settings.options()
         with terminal.progress("Loading") as update:
-            checks = [
-                machine,
-                *check_running(opened, workload, settings.rounds, settings.tolerance, options, update),
-            ]
+            measured = check_running(opened, workload, settings.rounds, settings.tolerance, options, update)
+    checks = [machine, *measured]
     holds = all(check.status != "fail" for check in checks)
     for check in checks:
-        terminal.show(
-            Text.assemble(f"{check.name:8}", (f"{check.status:8}", _STYLES[check.status]), check.detail)
-        )
+        status = Text(f"{check.status:8}", _STYLES[check.status])
+        terminal.show(Text.assemble(f"{check.name:8}", status, check.detail))
     terminal.document({"holds": holds, "checks": checks})
     return 0 if holds else 1
