@@ -2,7 +2,7 @@
 
 import argparse
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain, cycle, islice
 
@@ -13,11 +13,18 @@ from ssd_runtime import Engine
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy, Strategy
-from ssd_runtime.timeline import Span, waiting_share
+from ssd_runtime.timeline import WAIT, Span
 from ssd_tune.measure import Load, Sample, alternate, run_load, speedup, summarize
 
 ONE_PLUS_ONE = Placement("cpu", 1, 1, "cpu", 1)
 Prompts = Sequence[Sequence[int]]
+
+
+def waiting_share(spans: Iterable[Span]) -> float:
+    """Returns the share of the target's decoding time that it spent waiting for the draft."""
+    decoding = [span for span in spans if span.track == "target" and span.name != "prefill"]
+    total = sum(span.end - span.start for span in decoding)
+    return sum(span.end - span.start for span in decoding if span.name == WAIT) / total if total else 0.0
 
 
 def compare(engine: Engine, strategies: Sequence[Strategy], prompts: Prompts, tokens: int) -> None:

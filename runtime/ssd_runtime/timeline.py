@@ -42,13 +42,6 @@ class TimelineRecorder:
             recording.extend(spans)
 
 
-def waiting_share(spans: Iterable[Span]) -> float:
-    """Returns the share of the target's decoding time that it spent waiting for the draft."""
-    decoding = [span for span in spans if span.track == "target" and span.name != "prefill"]
-    total = sum(span.end - span.start for span in decoding)
-    return sum(span.end - span.start for span in decoding if span.name == WAIT) / total if total else 0.0
-
-
 def perfetto_json(spans: Iterable[Span]) -> str:
     """Returns the spans in the Chrome trace event format, which ui.perfetto.dev opens."""
     ordered = sorted(spans, key=lambda span: span.start)

@@ -4,12 +4,13 @@ import json
 
 import pytest
 
+from benchmarks.runtime import waiting_share
 from ssd_runtime import Engine
 from ssd_runtime.policy import Policy, PolicyEntry, Strategy
 from ssd_runtime.speculation.draft_model.client import RemoteDraft
 from ssd_runtime.speculation.ngram import NgramIndex
 from ssd_runtime.steps.target import TargetRunner
-from ssd_runtime.timeline import WAIT, Span, perfetto_json, waiting_share
+from ssd_runtime.timeline import WAIT, Span, perfetto_json
 from support.checkpoints import make_checkpoint
 from support.decoding import AR, SD, SSD, exactly, ids, under
 
