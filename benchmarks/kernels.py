@@ -20,7 +20,6 @@ from ssd_runtime.hardware.binding import bind
 from ssd_runtime.hardware.defaults import default_numerics
 from ssd_runtime.models.forward import Model
 from ssd_runtime.models.kv_cache import KVCache
-from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.placement import Device, Placement
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import Capacity, ModelSource
@@ -74,7 +73,7 @@ def open_model(source: ModelSource, device: Device, instructions: str) -> tuple[
         layer.keys.fill_(0.01)
         layer.values.fill_(0.01)
     backend.claim_thread()
-    return backend, Model(loaded, cache, Tiling(backend, loaded.weights.shapes, {}), _MOST_ROWS, 32)
+    return backend, Model(loaded, cache, {}, _MOST_ROWS, 32)
 
 
 def capture(model: Model, one: PassSize) -> Step:

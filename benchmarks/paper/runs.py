@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
@@ -56,7 +57,7 @@ class Runs:
         key, load = [self._key, answers, temperature], self._load(temperature)
         found = self._store.get("trace", key)
         if found is None:
-            with DraftTracer(self._engine.spec, self._engine.binding.ranks[0]) as tracer:
+            with closing(DraftTracer(self._engine.spec, self._engine.binding.ranks[0])) as tracer:
                 found = [
                     asdict(tracer.trace(prompt, answer, load.params(index)))
                     for index, (prompt, answer) in enumerate(zip(self._prompts, answers, strict=True))

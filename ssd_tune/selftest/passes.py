@@ -6,7 +6,6 @@ from torch import Tensor
 from ssd_kernels.backend import Backend
 from ssd_runtime.models.forward import Model
 from ssd_runtime.models.kv_cache import KVCache
-from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.spec import ModelSource
 from ssd_runtime.steps.loading import load_model
 from ssd_tune.selftest.scope import CAPACITY
@@ -16,9 +15,8 @@ MOST_ROWS = 160
 
 def open_model(source: ModelSource, backend: Backend) -> Model:
     loaded = load_model(source, backend, CAPACITY)
-    shapes = loaded.weights.shapes
-    cache = KVCache(backend, shapes, CAPACITY.kv_pages * CAPACITY.page_size)
-    return Model(loaded, cache, Tiling(backend, shapes, {}), MOST_ROWS, MOST_ROWS)
+    cache = KVCache(backend, loaded.weights.shapes, CAPACITY.kv_pages * CAPACITY.page_size)
+    return Model(loaded, cache, {}, MOST_ROWS, MOST_ROWS)
 
 
 def differing_bits(found: Tensor, expected: Tensor) -> int:

@@ -1,6 +1,7 @@
 """Replaying a trace against the real runtime."""
 
 import itertools
+from contextlib import closing
 
 import pytest
 
@@ -33,7 +34,7 @@ def traced(request, engine):
     ]
     engine.reconfigure(Policy.always(Strategy("ar")))
     outputs = []
-    with DraftTracer(engine.spec, engine.binding.draft) as tracer:
+    with closing(DraftTracer(engine.spec, engine.binding.draft)) as tracer:
         for prompt, each, output in zip(PROMPTS, params, engine.generate(PROMPTS, params), strict=True):
             outputs.append(tracer.trace(prompt, output.token_ids, each))
     return params, Replayer(outputs)

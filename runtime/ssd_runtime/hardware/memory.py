@@ -9,7 +9,7 @@ from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Capacity
-from ssd_runtime.steps.memory import scratch_slots, step_bytes
+from ssd_runtime.steps.sizes import scratch_slots, step_bytes
 
 HEADROOM = 0.05
 """The share of free memory that stays free."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ssd_kernels.backend import Backend
 from ssd_kernels.operands import BatchLayout, Weight
+from ssd_kernels.tiles import TileTable
 from ssd_runtime.models.kv_cache import KVCache
 from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.models.weights import ModelWeights
@@ -16,11 +17,8 @@ from ssd_runtime.models.weights import ModelWeights
 class TensorParallel(Protocol):
     """The collectives that join the shards of a model. They are called inside captured steps."""
 
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
+    rank: int
+    size: int
 
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
         """Sets parts[r] to rank r's `part`. Both are contiguous fp32."""
@@ -45,11 +43,11 @@ class Model:
     """A loaded model with its cache, its tiles and buffers for steps of up to `rows` rows."""
 
     def __init__(
-        self, loaded: LoadedModel, cache: KVCache, tiling: Tiling, rows: int, logit_rows: int
+        self, loaded: LoadedModel, cache: KVCache, tiles: TileTable, rows: int, logit_rows: int
     ) -> None:
         self.backend, self.cache, self.vocabulary = loaded.backend, cache, loaded.vocabulary
         self._weights, self._rope, self._group = loaded.weights, loaded.rope, loaded.group
-        self._tiling = tiling
+        self.tiling = Tiling(loaded.backend, loaded.weights.shapes, tiles)
         self._first_token = loaded.group.rank * loaded.weights.shapes.head.outputs if loaded.group else 0
         shapes, hidden = loaded.weights.shapes, loaded.weights.config.hidden
         zeros, between_ops = self.backend.zeros, self.backend.buffer_type
@@ -73,14 +71,13 @@ class Model:
         residual, part, x = self._residual[:count], self._part[:count], self._normed[:count]
         qkv, attended, gated = self._qkv[:count], self._attended[:count], self._gated[:count]
         queries, parts = qkv[:, : attended.shape[1]], part[None]
-        attention_tile = self._tiling.tile(shape, count)
+        attention_tile = self.tiling.tile(shape, count)
 
         ops.record_tokens(tokens, layout, self.cache.history)
         ops.embed(weights.embedding, tokens, part, self._first_token)
         for index, (layer, cache) in enumerate(zip(weights.layers, self.cache.layers, strict=True)):
-            ops.add_rms_norm(
-                self._from_all_ranks(parts), residual, layer.attention_norm, eps, x, first=index == 0
-            )
+            summands = self._from_all_ranks(parts)
+            ops.add_rms_norm(summands, residual, layer.attention_norm, eps, x, first=index == 0)
             self._linear(x, layer.qkv, qkv, count)
             ops.rope_write(shape, qkv, layout, self._rope, cache, layer.head_norm)
             ops.attention(shape, queries, layout, cache, attended, attention_tile)
@@ -114,7 +111,7 @@ class Model:
         return scores
 
     def _linear(self, x: Tensor, weight: Weight, out: Tensor, count: int) -> None:
-        self.backend.linear(x, weight, out, self._tiling.tile(weight.shape, count))
+        self.backend.linear(x, weight, out, self.tiling.tile(weight.shape, count))
 
     def _from_all_ranks(self, own: Tensor) -> Tensor:
         """Turns this rank's [1, rows, hidden] into every rank's partial sum, to be added in rank order."""

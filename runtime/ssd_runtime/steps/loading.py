@@ -37,17 +37,13 @@ def open_device(numerics: Numerics, device: Device, options: Options) -> Backend
 
 
 def load_model(
-    source: ModelSource,
-    backend: Backend,
-    capacity: Capacity,
-    group: TensorParallel | None = None,
-    vocabulary: int | None = None,
+    source: ModelSource, backend: Backend, capacity: Capacity, group: TensorParallel | None = None
 ) -> LoadedModel:
     weights = load_weights(source, backend, group.rank if group else 0, group.size if group else 1)
     config = weights.config
     rope = rope_table(config, min(config.context, capacity.max_context) + _BRANCH_REACH).to(backend.device)
     backend.synchronize()
-    return LoadedModel(backend, weights, rope, min(config.vocabulary, vocabulary or config.vocabulary), group)
+    return LoadedModel(backend, weights, rope, config.vocabulary, group)
 
 
 @contextmanager

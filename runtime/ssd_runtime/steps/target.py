@@ -13,16 +13,14 @@ from torch import Tensor
 from ssd_kernels.tiles import TileTable
 from ssd_runtime.models.forward import Model
 from ssd_runtime.models.kv_cache import KVCache
-from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, Options, Tiles
-from ssd_runtime.steps.buckets import batch_ranges, bucket, buckets
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model, open_device
-from ssd_runtime.steps.memory import target_rows
 from ssd_runtime.steps.rank_group import RankGroup
 from ssd_runtime.steps.segment import Segment
+from ssd_runtime.steps.sizes import batch_ranges, bucket, buckets, target_rows
 from ssd_runtime.workers.messages import from_json, to_json
 
 
@@ -143,9 +141,9 @@ class TargetRunner:
         for strategy, (low, high) in batch_ranges(policy, capacity).items():
             for requests in buckets(high, capacity.max_batch, low):
                 shapes |= {_verify_shape(strategy, requests), StepShape(Pass.VERIFY, requests, 1)}
-        self.tiling = Tiling(self.backend, self._loaded.weights.shapes, tiles)
         rows = target_rows(policy, capacity)
-        model = Model(self._loaded, self._cache, self.tiling, max(rows, chunk), rows)
+        model = Model(self._loaded, self._cache, tiles, max(rows, chunk), rows)
+        self.tiling = model.tiling
         judged = [shape.requests * shape.width for shape in shapes if shape.kind is Pass.REJECTION]
         q = self.backend.zeros((max(judged, default=1), model.vocabulary), torch.float32)
         self._barrier()

@@ -1,5 +1,6 @@
 """The process that holds one deployment's engine. A crash, a hang or a lack of memory ends only it."""
 
+from contextlib import closing
 from pathlib import Path
 
 from pydantic import validate_call
@@ -51,7 +52,7 @@ class Jobs:
     def trace(
         self, spec: EngineSpec, binding: Binding, options: Options, load: Load, answers: list[list[int]]
     ) -> list[DraftTrace]:
-        with DraftTracer(spec, binding.draft or binding.ranks[0], options) as tracer:
+        with closing(DraftTracer(spec, binding.draft or binding.ranks[0], options)) as tracer:
             pairs = enumerate(zip(load.prompts, answers, strict=True))
             traces = [tracer.trace(prompt, answer, load.params(index)) for index, (prompt, answer) in pairs]
         return [each for each in traces if each.ranks]

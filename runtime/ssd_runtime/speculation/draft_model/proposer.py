@@ -14,7 +14,7 @@ from ssd_runtime.speculation.draft_model.runner import LocalDraft, draft_source,
 from ssd_runtime.speculation.draft_model.wire import QUERY_TOKENS, Query
 from ssd_runtime.speculation.ngram import NgramIndex
 from ssd_runtime.speculation.proposer import Proposal, Proposer, ProposerStatus
-from ssd_runtime.steps.buckets import draft_chunk
+from ssd_runtime.steps.sizes import draft_chunk
 from ssd_runtime.timeline import WAIT, Span, TimelineRecorder
 
 

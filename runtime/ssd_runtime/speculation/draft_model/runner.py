@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from ssd_kernels.backend import Backend
 from ssd_runtime.checkpoint.locate import read_config
@@ -10,7 +9,6 @@ from ssd_runtime.errors import InputError
 from ssd_runtime.hardware.defaults import default_numerics
 from ssd_runtime.models.forward import LoadedModel, Model
 from ssd_runtime.models.kv_cache import KVCache
-from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
@@ -18,23 +16,14 @@ from ssd_runtime.speculation.draft_model.sd import SdDrafter
 from ssd_runtime.speculation.draft_model.ssd import SsdDrafter
 from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.speculation.proposer import Proposal
-from ssd_runtime.steps.buckets import batch_ranges, bucket, buckets, draft_chunk
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model, open_device
-from ssd_runtime.steps.memory import draft_rows, scratch_slots
 from ssd_runtime.steps.segment import Segment
+from ssd_runtime.steps.sizes import batch_ranges, bucket, buckets, draft_chunk, draft_rows, scratch_slots
 from ssd_runtime.timeline import TimelineRecorder
 
-_DRAFTERS: dict[str, type[SdDrafter | SsdDrafter]] = {"sd": SdDrafter, "ssd": SsdDrafter}
-
-
-class Drafter(Protocol):
-    """The captured steps that draft tokens under one strategy."""
-
-    def draft(self, queries: Sequence[Query]) -> Sequence[Proposal]: ...
-
-    def look_ahead(self, queries: Sequence[Query], proposals: Sequence[Proposal]) -> None:
-        """Prepares the next round while the target verifies these proposals."""
+Drafter = SdDrafter | SsdDrafter
+_DRAFTERS: dict[str, type[Drafter]] = {"sd": SdDrafter, "ssd": SsdDrafter}
 
 
 def draft_source(spec: EngineSpec) -> ModelSource:
@@ -52,9 +41,8 @@ def open_draft_device(spec: EngineSpec, device: Device, options: Options) -> Bac
 
 
 def load_draft(spec: EngineSpec, backend: Backend) -> LoadedModel:
-    return load_model(
-        draft_source(spec), backend, spec.capacity, vocabulary=read_config(spec.target).vocabulary
-    )
+    loaded = load_model(draft_source(spec), backend, spec.capacity)
+    return replace(loaded, vocabulary=min(loaded.vocabulary, read_config(spec.target).vocabulary))
 
 
 class PrefillStep:
@@ -78,18 +66,15 @@ class LocalDraft:
         self.configure(spec.policy, spec.tiles)
 
     def configure(self, policy: Policy, tiles: Tiles) -> None:
-        loaded, capacity, chunk = self._loaded, self._capacity, draft_chunk(self._capacity)
-        tiling = Tiling(loaded.backend, loaded.weights.shapes, tiles.draft)
+        capacity, chunk = self._capacity, draft_chunk(self._capacity)
         cache, rows = self._cache_with(scratch_slots(policy, capacity)), draft_rows(policy, capacity)
-        model = Model(loaded, cache, tiling, max(rows, chunk), rows)
-        self._drafters: dict[Strategy, Drafter] = {
+        model = Model(self._loaded, cache, tiles.draft, max(rows, chunk), rows)
+        self._drafters = {
             strategy: _DRAFTERS[strategy.mode](model, strategy, capacity, largest, self._timeline)
             for strategy, (_, largest) in batch_ranges(policy, capacity).items()
             if strategy.lookahead
         }
-        self._prefills = {
-            width: PrefillStep(model, capacity, width) for width in reversed(buckets(chunk, chunk))
-        }
+        self._prefills = {width: PrefillStep(model, capacity, width) for width in buckets(chunk, chunk)}
 
     def prefill(self, segment: Segment) -> None:
         with self._timeline.span("draft", "prefill", tokens=len(segment.tokens)):

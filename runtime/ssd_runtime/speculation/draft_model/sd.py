@@ -11,8 +11,8 @@ from ssd_runtime.spec import Capacity
 from ssd_runtime.speculation.draft_model.sampler import DraftSampler
 from ssd_runtime.speculation.draft_model.wire import QUERY_TOKENS, Query
 from ssd_runtime.speculation.proposer import Proposal
-from ssd_runtime.steps.buckets import bucket, buckets
 from ssd_runtime.steps.inputs import StepInputs
+from ssd_runtime.steps.sizes import bucket, buckets
 from ssd_runtime.timeline import TimelineRecorder
 
 
@@ -42,12 +42,9 @@ class SdDrafter:
         self, model: Model, strategy: Strategy, capacity: Capacity, batch: int, timeline: TimelineRecorder
     ):
         self._max_batch, self._timeline = capacity.max_batch, timeline
-        sizes = buckets(batch, capacity.max_batch)
-        self._sampler = DraftSampler(model, strategy, sizes[-1])
-        self._chains = {
-            size: ChainStep(model, self._sampler, capacity, strategy.draft_length, size)
-            for size in reversed(sizes)
-        }
+        sizes, length = buckets(batch, capacity.max_batch), strategy.draft_length
+        self._sampler = DraftSampler(model, strategy, sizes[0])
+        self._chains = {size: ChainStep(model, self._sampler, capacity, length, size) for size in sizes}
 
     def draft(self, queries: Sequence[Query]) -> list[Proposal]:
         """Drafts a chain for each query. A query that has an outcome is one that missed SSD's cache."""
@@ -57,14 +54,11 @@ class SdDrafter:
             step.inputs.fill([query.segment for query in queries])
             step.replay()
             drafts = list(zip(*step.drafted.tolist(), strict=True))
-        return [
-            Proposal(
-                drafts[row],
-                hit=None if query.accepted is None else False,
-                q=self._sampler.q(row) if query.wants_q else None,
-            )
-            for row, query in enumerate(queries)
-        ]
+        proposals = []
+        for row, query in enumerate(queries):
+            hit = None if query.accepted is None else False
+            proposals.append(Proposal(drafts[row], hit, self._sampler.q(row) if query.wants_q else None))
+        return proposals
 
     def look_ahead(self, queries: Sequence[Query], proposals: Sequence[Proposal]) -> None:
         """Does nothing: under SD the draft is idle while the target verifies."""

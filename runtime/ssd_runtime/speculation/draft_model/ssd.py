@@ -14,9 +14,9 @@ from ssd_runtime.speculation.draft_model.sampler import DraftSampler
 from ssd_runtime.speculation.draft_model.sd import SdDrafter
 from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.speculation.proposer import Proposal
-from ssd_runtime.steps.buckets import bucket, buckets
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.segment import Segment
+from ssd_runtime.steps.sizes import bucket, buckets
 from ssd_runtime.timeline import TimelineRecorder
 
 SpeculationCache = dict[tuple[int, int, int], tuple[int, Sequence[int]]]
@@ -73,10 +73,8 @@ class SsdDrafter:
     ):
         self._length, self._max_batch, self._timeline = strategy.draft_length, capacity.max_batch, timeline
         sizes = buckets(batch, capacity.max_batch)
-        self._sampler = DraftSampler(model, strategy, sizes[-1] * strategy.branches)
-        self._steps = {
-            size: BranchStep(model, self._sampler, capacity, strategy, size) for size in reversed(sizes)
-        }
+        self._sampler = DraftSampler(model, strategy, sizes[0] * strategy.branches)
+        self._steps = {size: BranchStep(model, self._sampler, capacity, strategy, size) for size in sizes}
         self._fallback = SdDrafter(model, strategy, capacity, batch, timeline)
         self._cache: SpeculationCache = {}
 
@@ -87,6 +85,7 @@ class SsdDrafter:
         return [answer or next(drafted) for answer in answers]
 
     def look_ahead(self, queries: Sequence[Query], proposals: Sequence[Proposal]) -> None:
+        """Fills the speculation cache while the target verifies these proposals."""
         with self._timeline.span("draft", "branches", requests=len(queries)):
             step = self._steps[bucket(len(queries), self._max_batch)]
             step.inputs.fill(list(map(self._verified_segment, queries, proposals)))

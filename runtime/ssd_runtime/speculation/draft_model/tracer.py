@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Self
 
 import numpy as np
 import torch
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.models.forward import Model
 from ssd_runtime.models.kv_cache import KVCache
-from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.placement import Device
 from ssd_runtime.requests.inputs import InputProcessor
 from ssd_runtime.sampling_params import SamplingParams
@@ -29,7 +27,7 @@ _LOWEST_LOGPROB = -60.0  # stands for minus infinity, which JSON lacks
 
 
 class DraftTracer:
-    """Loads the spec's draft alone, on a thread of its own."""
+    """Loads the spec's draft alone, on a thread of its own. It must be closed."""
 
     def __init__(self, spec: EngineSpec, device: Device, options: Options | None = None) -> None:
         self._thread = ThreadPoolExecutor(1, "ssd-trace")
@@ -51,12 +49,6 @@ class DraftTracer:
         self._thread.submit(self._model.backend.close).result()
         self._thread.shutdown()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     @memory_errors("draft")
     def _load(self, spec: EngineSpec, device: Device, options: Options) -> None:
         backend = open_draft_device(spec, device, options)
@@ -67,9 +59,7 @@ class DraftTracer:
         self._context = min(capacity.max_context, loaded.weights.config.context)
         self._block_table = range(capacity.kv_pages)
         cache = KVCache(backend, loaded.weights.shapes, capacity.kv_pages * capacity.page_size)
-        self._model = Model(
-            loaded, cache, Tiling(backend, loaded.weights.shapes, spec.tiles.draft), _CHUNK, _CHUNK
-        )
+        self._model = Model(loaded, cache, spec.tiles.draft, _CHUNK, _CHUNK)
         self._prefill = PrefillStep(self._model, capacity, _CHUNK)
         self._inputs = StepInputs(backend, capacity, 1, _CHUNK)
         self._chosen = backend.zeros((_CHUNK,), torch.int32)

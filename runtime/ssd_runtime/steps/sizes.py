@@ -1,9 +1,35 @@
-"""How large the buffers of a policy's steps are."""
+"""The sizes for which a policy's steps are captured, and the buffers that they need."""
+
+import math
 
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity
-from ssd_runtime.steps.buckets import batch_ranges, bucket, draft_chunk
+
+
+def bucket(size: int, limit: int) -> int:
+    """Rounds up to a captured size: any up to 8, then four to each doubling, so padding is under a fifth."""
+    grain = 1 << max(0, (size - 1).bit_length() - 3)
+    return min(math.ceil(size / grain) * grain, limit)
+
+
+def buckets(largest: int, limit: int, smallest: int = 1) -> list[int]:
+    """Returns the sizes to capture, largest first so that workspaces are sized once."""
+    return sorted({bucket(size, limit) for size in range(smallest, largest + 1)}, reverse=True)
+
+
+def batch_ranges(policy: Policy, capacity: Capacity) -> dict[Strategy, tuple[int, int]]:
+    """Returns the smallest and largest batch at which each strategy is used."""
+    ranges: dict[Strategy, tuple[int, int]] = {}
+    for batch in range(1, capacity.max_batch + 1):
+        strategy = policy.at(batch)
+        ranges[strategy] = (ranges.get(strategy, (batch, batch))[0], batch)
+    return ranges
+
+
+def draft_chunk(capacity: Capacity) -> int:
+    """Returns the size of the draft's prefill: enough to catch up with a request that goes on decoding."""
+    return max(capacity.prefill_chunk, 8)
 
 
 def _largest_batches(policy: Policy, capacity: Capacity) -> list[tuple[Strategy, int]]:
@@ -18,9 +44,8 @@ def target_rows(policy: Policy, capacity: Capacity) -> int:
 
 def draft_rows(policy: Policy, capacity: Capacity) -> int:
     """Returns the most rows in a pass of the draft's round."""
-    return max(
-        batch * max(each.lookahead + 1, each.branches) for each, batch in _largest_batches(policy, capacity)
-    )
+    batches = _largest_batches(policy, capacity)
+    return max(batch * max(each.lookahead + 1, each.branches) for each, batch in batches)
 
 
 def scratch_slots(policy: Policy, capacity: Capacity) -> int:
