@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -13,9 +13,9 @@ from ssd_runtime.outputs import Delta, Output, Status
 from ssd_runtime.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from ssd_runtime.engine import Conversation, Engine, Params, PathLike, Ticket
+    from ssd_runtime.engine import Chats, Engine, Keywords, Params, Ticket
+    from ssd_runtime.loop.startup import ModelLike, PathLike
     from ssd_runtime.requests.inputs import Prompt
-    from ssd_runtime.spec import ModelSource
 
 _Result = TypeVar("_Result")
 
@@ -103,9 +103,7 @@ class AsyncEngine:
         return cls(lambda: _engine_class().from_config(path, **settings))
 
     @classmethod
-    def from_models(
-        cls, target: PathLike | ModelSource, draft: PathLike | ModelSource | None = None, **settings: Any
-    ) -> Self:
+    def from_models(cls, target: ModelLike, draft: ModelLike | None = None, **settings: Any) -> Self:
         """Takes the arguments of `Engine.from_models`."""
         return cls(lambda: _engine_class().from_models(target, draft, **settings))
 
@@ -133,18 +131,11 @@ class AsyncEngine:
         return [outputs[index] for index in range(len(batch))]
 
     async def chat(
-        self,
-        messages: Conversation | Sequence[Conversation],
-        params: Params = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        self, messages: Chats, params: Params = None, chat_template_kwargs: Keywords = None
     ) -> list[Output]:
         return await self.generate(await self.chat_prompts(messages, chat_template_kwargs), params)
 
-    async def chat_prompts(
-        self,
-        messages: Conversation | Sequence[Conversation],
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[list[int]]:
+    async def chat_prompts(self, messages: Chats, chat_template_kwargs: Keywords = None) -> list[list[int]]:
         """Returns the token ids of each conversation, ready for `generate`, `stream` or `submit`."""
         return await asyncio.to_thread((await self).engine.chat_prompts, messages, chat_template_kwargs)
 

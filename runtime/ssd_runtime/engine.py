@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,20 +13,22 @@ from typing import Any, Self
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.errors import EngineError, InputError
+from ssd_runtime.loop import startup
 from ssd_runtime.loop.core import Core
-from ssd_runtime.loop.startup import arguments_from_config, arguments_from_models, check_types, prepare
+from ssd_runtime.loop.startup import ModelLike, PathLike
 from ssd_runtime.loop.thread import EngineThread
 from ssd_runtime.outputs import Delta, Output, Status
 from ssd_runtime.placement import Binding
 from ssd_runtime.policy import Policy
 from ssd_runtime.requests.inputs import InputProcessor, Prompt
 from ssd_runtime.sampling_params import SamplingParams
-from ssd_runtime.spec import EngineSpec, ModelSource, Options, Tiles
+from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_runtime.timeline import Span
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Conversation = Sequence[Mapping[str, Any]]
-PathLike = str | os.PathLike[str]
+Chats = Conversation | Sequence[Conversation]
+Keywords = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -47,18 +48,14 @@ class Engine:
     ) -> None:
         """Loads the models and captures every step, so that no request waits for either."""
         self.options, self.digest = options or Options(), digest
-        self.spec, self.binding = prepare(spec, binding)
-        queue = self.options.max_queue
-        self._thread = EngineThread(
-            partial(Core, self.spec, self.binding, self.options),
-            None if queue is None else queue + self.spec.capacity.max_batch,
-        )
+        self.spec, self.binding = startup.prepare(spec, binding)
+        capacity, queue = self.spec.capacity, self.options.max_queue
+        max_requests = None if queue is None else queue + capacity.max_batch
+        self._thread = EngineThread(partial(Core, self.spec, self.binding, self.options), max_requests)
         self._close = weakref.finalize(self, self._thread.close)
         try:
             self.tokenizer = Tokenizer.find(spec.target)
-            self._input_processor = InputProcessor(
-                read_config(spec.target), self.spec.capacity, self.tokenizer
-            )
+            self._input_processor = InputProcessor(read_config(spec.target), capacity, self.tokenizer)
             self._thread.await_loaded()
         except BaseException:
             self.close()
@@ -72,22 +69,18 @@ class Engine:
         name models that have moved, and `max_context=` sets the longest request. Other keywords are the
         fields of `Options`.
         """
-        arguments = arguments_from_config(path, **settings)
-        return cls(
-            arguments.spec, binding=arguments.binding, options=arguments.options, digest=arguments.digest
-        )
+        spec, binding, options, digest = startup.arguments_from_config(path, **settings)
+        return cls(spec, binding=binding, options=options, digest=digest)
 
     @classmethod
-    def from_models(
-        cls, target: PathLike | ModelSource, draft: PathLike | ModelSource | None = None, **settings: Any
-    ) -> Self:
+    def from_models(cls, target: ModelLike, draft: ModelLike | None = None, **settings: Any) -> Self:
         """Loads an untuned engine, by default in mode "ssd" with a draft and "ar" without.
 
         Keywords are the fields of `Strategy`, `Capacity` and `Options`, and `policy`, `placement`,
         `binding`, `numerics`, `tiles` and `int8_draft`.
         """
-        arguments = arguments_from_models(target, draft, **settings)
-        return cls(arguments.spec, binding=arguments.binding, options=arguments.options)
+        spec, binding, options = startup.arguments_from_models(target, draft, **settings)
+        return cls(spec, binding=binding, options=options)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
         """Returns one output per prompt, in order. A prompt is a string or a list of token ids."""
@@ -111,19 +104,12 @@ class Engine:
         return [outputs[index] for index in range(len(batch))]
 
     def chat(
-        self,
-        messages: Conversation | Sequence[Conversation],
-        params: Params = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        self, messages: Chats, params: Params = None, chat_template_kwargs: Keywords = None
     ) -> list[Output]:
         """Like `generate`, for one conversation or several, through the target's chat template."""
         return self.generate(self.chat_prompts(messages, chat_template_kwargs), params)
 
-    def chat_prompts(
-        self,
-        messages: Conversation | Sequence[Conversation],
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[list[int]]:
+    def chat_prompts(self, messages: Chats, chat_template_kwargs: Keywords = None) -> list[list[int]]:
         """Returns the token ids of each conversation, ready for `generate`, `stream` or `submit`."""
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer. Give prompts as token ids.", "messages")
@@ -167,7 +153,7 @@ class Engine:
 
         If the new steps cannot be captured, for lack of memory or a bad tile, the engine stops.
         """
-        check_types(policy=policy, tiles=tiles)
+        startup.check_types(policy=policy, tiles=tiles)
 
         def change(core: Core) -> EngineSpec | InputError:
             try:

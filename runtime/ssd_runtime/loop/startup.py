@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from ssd_kernels.numerics import Numerics
@@ -18,6 +18,8 @@ from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
 from ssd_runtime.torchrun import share_job
 from ssd_runtime.validation import did_you_mean
 
+PathLike = str | os.PathLike[str]
+ModelLike = PathLike | ModelSource
 _CONFIG_KEYWORDS = ("allow", "mode", "model", "target", "draft", "max_context")
 _MODEL_KEYWORDS: Mapping[str, type] = {
     "policy": Policy,
@@ -29,48 +31,34 @@ _MODEL_KEYWORDS: Mapping[str, type] = {
 }
 
 
-@dataclass(frozen=True)
-class EngineArguments:
-    spec: EngineSpec
-    binding: Binding | None
-    options: Options
-    digest: str | None = None
-
-
-def arguments_from_config(path: str | os.PathLike[str], **settings: Any) -> EngineArguments:
+def arguments_from_config(path: PathLike, **settings: Any) -> tuple[EngineSpec, Binding, Options, str]:
     from ssd_runtime.frozen import open_config  # only frozen files need pydantic
 
     own, options = _sort_keywords(settings, _CONFIG_KEYWORDS, _names(Options))
     opened = open_config(path, **own)
-    return EngineArguments(
-        opened.spec, opened.binding, Options(**{"tuned_range": opened.tuned_range, **options}), opened.digest
-    )
+    options.setdefault("tuned_range", opened.tuned_range)
+    return opened.spec, opened.binding, Options(**options), opened.digest
 
 
 def arguments_from_models(
-    target: str | os.PathLike[str] | ModelSource,
-    draft: str | os.PathLike[str] | ModelSource | None,
-    **settings: Any,
-) -> EngineArguments:
-    own, strategy, capacity, options = _sort_keywords(
-        settings, _MODEL_KEYWORDS, _names(Strategy), _names(Capacity), _names(Options)
-    )
+    target: ModelLike, draft: ModelLike | None, **settings: Any
+) -> tuple[EngineSpec, Binding | None, Options]:
+    groups = _MODEL_KEYWORDS, _names(Strategy), _names(Capacity), _names(Options)
+    own, strategy, capacity, options = _sort_keywords(settings, *groups)
     check_types(**own)
     if strategy and own.get("policy"):
         raise InputError(f"Give either policy or {', '.join(strategy)}, which a policy already holds.")
     policy = own.get("policy") or Policy.always(Strategy(**{"mode": "ssd" if draft else "ar", **strategy}))
-    placement = own.get("placement")
+    placement, numerics = own.get("placement"), own.get("numerics")
     draft_source = None
     if draft is not None and (placement.draft != "none" if placement else policy.needs_draft):
         draft_source = replace(_source(draft), int8=True) if own.get("int8_draft") else _source(draft)
     spec = default_spec(
-        _source(target), draft_source, policy, placement=placement, numerics=own.get("numerics"), **capacity
+        _source(target), draft_source, policy, placement=placement, numerics=numerics, **capacity
     )
     if _download(spec):  # the stored tensors' type sets the default numerics
         return arguments_from_models(target, draft, **settings)
-    return EngineArguments(
-        replace(spec, tiles=own.get("tiles") or Tiles()), own.get("binding"), Options(**options)
-    )
+    return replace(spec, tiles=own.get("tiles") or Tiles()), own.get("binding"), Options(**options)
 
 
 def check_types(**settings: object) -> None:
@@ -108,7 +96,7 @@ def _download(spec: EngineSpec) -> bool:
     return expected != [read_config(source) for source in sources]
 
 
-def _source(model: str | os.PathLike[str] | ModelSource) -> ModelSource:
+def _source(model: ModelLike) -> ModelSource:
     if not isinstance(model, str | os.PathLike | ModelSource):
         raise InputError(f"A model is a Hugging Face id or a folder, not {model!r}.")
     return model if isinstance(model, ModelSource) else ModelSource(os.fspath(model))
