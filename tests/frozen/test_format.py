@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ssd_runtime.errors import InputError
 from ssd_runtime.frozen import read_frozen, write_frozen
 from ssd_runtime.frozen.digest import digest_of
-from ssd_runtime.frozen.document import MAX_BYTES, layout
+from ssd_runtime.frozen.storage import MAX_BYTES, layout
 from ssd_runtime.policy import Strategy
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1.json"

@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.frozen.document import read_document
 from ssd_runtime.frozen.schema import FrozenConfig
-from ssd_runtime.frozen.storage import check_format, is_frozen, to_config
+from ssd_runtime.frozen.storage import check_format, is_frozen, read_document, to_config
 from ssd_runtime.hardware.binding import assign
 from ssd_runtime.hardware.key import HardwareKey, hardware_key
 from ssd_runtime.hardware.machine import Machine
@@ -24,7 +23,7 @@ def wanted_hardware(config: FrozenConfig, drafted: bool) -> tuple[Placement, Har
     return config.spec.without_draft().placement, replace(config.hardware, draft=None)
 
 
-def hardware_differences(config: FrozenConfig, machine: Machine, drafted: bool = True) -> list[str]:
+def hardware_differences(config: FrozenConfig, machine: Machine, drafted: bool) -> list[str]:
     """Lists how this machine differs from the config's key. Matching devices count even if they are busy."""
     placement, key = wanted_hardware(config, drafted)
     try:
@@ -34,7 +33,7 @@ def hardware_differences(config: FrozenConfig, machine: Machine, drafted: bool =
 
 
 def choose_file(
-    folder: Path, machine: Machine, model: str | None, allow: Collection[str], drafted: bool = True
+    folder: Path, machine: Machine, model: str | None, allow: Collection[str], drafted: bool
 ) -> Path:
     configs = _read_folder(folder)
     if not configs:

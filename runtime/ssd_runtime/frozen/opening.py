@@ -12,10 +12,10 @@ from ssd_runtime.checkpoint.locate import identify
 from ssd_runtime.errors import InputError
 from ssd_runtime.frozen.choosing import choose_file, hardware_differences, wanted_hardware
 from ssd_runtime.frozen.schema import FrozenConfig, FrozenModel
-from ssd_runtime.frozen.software import software_changes, software_versions
+from ssd_runtime.frozen.software import software_versions
 from ssd_runtime.frozen.storage import read_frozen
 from ssd_runtime.frozen.waivers import parse_waivers, refuse_unless_allowed
-from ssd_runtime.hardware.binding import Assignment, assign
+from ssd_runtime.hardware.binding import assign
 from ssd_runtime.hardware.defaults import spec_needs
 from ssd_runtime.hardware.key import HardwareKey
 from ssd_runtime.hardware.machine import Machine
@@ -72,9 +72,9 @@ def open_config(
     spec = replace(spec, target=locate_model("target", config.models.target, target, allow))
     if spec.draft is not None and config.models.draft is not None:
         spec = replace(spec, draft=locate_model("draft", config.models.draft, draft, allow))
-    spec, assignment = fit_to_memory(spec, machine, key, max_context)
+    spec, binding = _fit_to_memory(spec, machine, key, max_context)
     _warn_if_unconfirmed_or_stale(config, file, machine)
-    return Opened(spec, assignment.binding, config.digest, config.tuned_range, config, file)
+    return Opened(spec, binding, config.digest, config.tuned_range, config, file)
 
 
 def in_mode(spec: EngineSpec, mode: Mode | None) -> EngineSpec:
@@ -110,9 +110,9 @@ def locate_model(
     return source
 
 
-def fit_to_memory(
-    spec: EngineSpec, machine: Machine, prefer: HardwareKey | None = None, max_context: int | None = None
-) -> tuple[EngineSpec, Assignment]:
+def _fit_to_memory(
+    spec: EngineSpec, machine: Machine, prefer: HardwareKey, max_context: int | None
+) -> tuple[EngineSpec, Binding]:
     """Assigns devices, and shrinks the KV pool to their free memory. It must hold the longest request."""
     if max_context is not None:
         spec = replace(spec, capacity=replace(spec.capacity, max_context=max_context))
@@ -122,12 +122,9 @@ def fit_to_memory(
     assignment = assign(spec.placement, machine, needs, prefer)
     assignment.require_room(needs, min(pages, needs.least_pages))
     if (room := assignment.pages(needs)) < pages:
-        logger.warning(
-            "Free memory holds a KV pool of %d pages, not the tuned %d. Long requests may have to wait.",
-            room,
-            pages,
-        )
-    return replace(spec, capacity=replace(spec.capacity, kv_pages=min(pages, room))), assignment
+        message = "Free memory holds a KV pool of %d pages, not the tuned %d. Long requests may have to wait."
+        logger.warning(message, room, pages)
+    return replace(spec, capacity=replace(spec.capacity, kv_pages=min(pages, room))), assignment.binding
 
 
 def _check_purpose(config: FrozenConfig, file: Path, model: str | None, allow: Collection[str]) -> None:
@@ -158,5 +155,7 @@ def _warn_if_unconfirmed_or_stale(config: FrozenConfig, file: Path, machine: Mac
         logger.warning(
             "%s is unconfirmed: its search was cut short or disturbed. Run it again on an idle machine.", file
         )
-    if changes := software_changes(config.software, software_versions(config.placement, machine)):
-        logger.warning("Since %s was tuned, %s. Check it with `ssd-tune verify`.", file, ", ".join(changes))
+    tuned, here = config.software, software_versions(config.placement, machine)
+    if changed := [name for name in tuned if name in here and here[name] != tuned[name]]:
+        changes = ", ".join(f"{name} {tuned[name]} is now {here[name]}" for name in changed)
+        logger.warning("Since %s was tuned, %s. Check it with `ssd-tune verify`.", file, changes)

@@ -1,7 +1,6 @@
 """Lists the software versions that a config's speed depends on."""
 
 import platform
-from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
@@ -18,7 +17,3 @@ def software_versions(placement: Placement, machine: Machine) -> dict[str, str]:
     if placement.gpus and machine.driver:
         versions["driver"] = machine.driver
     return versions
-
-
-def software_changes(tuned: Mapping[str, str], here: Mapping[str, str]) -> list[str]:
-    return [f"{name} {old} is now {here[name]}" for name, old in tuned.items() if here.get(name, old) != old]

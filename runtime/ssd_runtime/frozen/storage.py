@@ -1,4 +1,4 @@
-"""Reads and writes a FrozenConfig's file."""
+"""Reads a frozen file however an editor saved it, and writes one laid out for people to read."""
 
 import json
 import os
@@ -10,11 +10,17 @@ from pydantic import TypeAdapter, ValidationError
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.files.atomic import write_atomically
+from ssd_runtime.files.strict_json import StrictDecoder
+from ssd_runtime.files.text import MIB, read_text
 from ssd_runtime.frozen.digest import digest_of, edited_sections, section_digests
-from ssd_runtime.frozen.document import GIVE_TUNED_JSON, RESTORE, layout, read_document
 from ssd_runtime.frozen.schema import FORMAT, KIND, FrozenConfig
 from ssd_runtime.frozen.waivers import refuse_unless_allowed
 
+MAX_BYTES = 8 * MIB
+_RESTORE = "Restore the file from a copy, or run `ssd-tune search` again."
+_GIVE_TUNED_JSON = "Give the tuned.json that `ssd-tune search` wrote."
+_DECODER = StrictDecoder(max_depth=32)
+_LINE_WIDTH = 110
 _ADAPTER = TypeAdapter(FrozenConfig)
 _ENVELOPE = ("kind", "format", "section_digests")
 
@@ -29,6 +35,19 @@ def write_frozen(config: FrozenConfig, path: str | os.PathLike[str]) -> None:
     write_atomically(path, layout(to_document(config)) + "\n")
 
 
+def layout(value: Any, indent: str = "", key_width: int = 0) -> str:
+    """Returns indented JSON that keeps on one line whatever fits there."""
+    flat = json.dumps(value, allow_nan=False)
+    can_break = isinstance(value, dict | list) and len(value) > 0
+    if not can_break or len(indent) + key_width + len(flat) < _LINE_WIDTH:
+        return flat
+    inner = indent + "  "
+    if isinstance(value, list):
+        return "[\n" + ",\n".join(inner + layout(item, inner) for item in value) + f"\n{indent}]"
+    lines = (f"{inner}{json.dumps(key)}: {layout(item, inner, len(key) + 4)}" for key, item in value.items())
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+
 def read_frozen(path: str | os.PathLike[str], *, allow: Collection[str] = ()) -> FrozenConfig:
     """Reads a frozen file and checks its digest. It needs neither the file's models nor its hardware."""
     file = Path(path).expanduser()
@@ -36,8 +55,18 @@ def read_frozen(path: str | os.PathLike[str], *, allow: Collection[str] = ()) ->
     check_format(document, file)
     if edited := edited_sections(document):
         problem = f"{file} was changed after it was frozen, in: {', '.join(edited[:12])}."
-        refuse_unless_allowed("digest", allow, problem, RESTORE)
+        refuse_unless_allowed("digest", allow, problem, _RESTORE)
     return to_config(document, file)
+
+
+def read_document(path: Path) -> Any:
+    try:
+        text = read_text(path, MAX_BYTES, _GIVE_TUNED_JSON)
+        if not text.strip():
+            raise InputError(f"{path} is empty. {_RESTORE}")
+        return _DECODER.parse(text, path, _RESTORE)
+    except InputError as error:
+        raise InputError(str(error), "config") from None
 
 
 def is_frozen(document: Any) -> bool:
@@ -47,11 +76,11 @@ def is_frozen(document: Any) -> bool:
 def check_format(document: Any, path: Path) -> None:
     if not is_frozen(document):
         raise InputError(
-            f'{path} is not a tuned config: it lacks "kind": "{KIND}". {GIVE_TUNED_JSON}', "config"
+            f'{path} is not a tuned config: it lacks "kind": "{KIND}". {_GIVE_TUNED_JSON}', "config"
         )
     number = document.get("format")
     if isinstance(number, bool) or not isinstance(number, int | float) or number < 1 or number % 1:
-        raise InputError(f'{path} has no valid "format" number. {RESTORE}', "config")
+        raise InputError(f'{path} has no valid "format" number. {_RESTORE}', "config")
     if number > FORMAT:
         raise InputError(
             f"{path} has format {int(number)}, and this release reads up to {FORMAT}. Upgrade ssd-tune.",
@@ -70,10 +99,10 @@ def to_config(document: dict[str, Any], path: Path) -> FrozenConfig:
     if first["type"] == "unexpected_keyword_argument":
         problem = f"{place} is unknown to this release. Correct its spelling, or upgrade ssd-tune."
     elif first["type"] == "missing":
-        problem = f"{place} is missing. {RESTORE}"
+        problem = f"{place} is missing. {_RESTORE}"
     elif first["type"] == "value_error":
         cause = first["ctx"]["error"]
         problem = f"{place}: {cause}" if place else str(cause)
     else:
-        problem = f"{place} is {json.dumps(first['input'])[:60]}. {first['msg']}. {RESTORE}"
+        problem = f"{place} is {json.dumps(first['input'])[:60]}. {first['msg']}. {_RESTORE}"
     raise InputError(f"{path}: {problem}", "config")
