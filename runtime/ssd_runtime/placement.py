@@ -24,9 +24,8 @@ class Placement:
         check_choice("placement.target", self.target, ("cpu", "gpu"))
         check_choice("placement.draft", self.draft, ("none", "shared", "cpu", "gpu"))
         check_number("placement.ranks", self.ranks, 1, whole=True)
-        check_number(
-            "placement.target_cores", self.target_cores, 1 if self.target == "cpu" else 0, whole=True
-        )
+        least_cores = 1 if self.target == "cpu" else 0
+        check_number("placement.target_cores", self.target_cores, least_cores, whole=True)
         check_number("placement.draft_cores", self.draft_cores, 1 if self.draft == "cpu" else 0, whole=True)
 
     @property

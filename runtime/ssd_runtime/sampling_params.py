@@ -50,9 +50,8 @@ class SamplingParams:
             raise InputError("stop_token_ids must be a list of token ids.", "stop_token_ids")
         for token in self.stop_token_ids or ():
             check_number("stop_token_ids", token, 0, 2**31 - 1, whole=True)
-        if not isinstance(self.stop, Sequence | None) or not all(
-            isinstance(text, str) and text for text in self.stop_strings
-        ):
+        is_sequence = isinstance(self.stop, Sequence | None)
+        if not is_sequence or not all(isinstance(text, str) and text for text in self.stop_strings):
             raise InputError("stop must be a non-empty string or a list of them.", "stop")
 
     @property

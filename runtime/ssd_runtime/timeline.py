@@ -53,7 +53,6 @@ def perfetto_json(spans: Iterable[Span]) -> str:
     for span in ordered:
         start, end = (round((moment - ordered[0].start) * 1e6) for moment in (span.start, span.end))
         where = {"pid": 1, "tid": threads[span.track]}
-        events.append(
-            {"ph": "X", "name": span.name, "ts": start, "dur": end - start, "args": span.args} | where
-        )
+        event = {"ph": "X", "name": span.name, "ts": start, "dur": end - start, "args": span.args}
+        events.append(event | where)
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})

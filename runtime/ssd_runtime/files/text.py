@@ -34,10 +34,8 @@ def read_text(path: Path, max_bytes: int, remedy: str | None = None) -> str:
 
 def read_bytes(path: Path, max_bytes: int, remedy: str | None = None) -> bytes:
     """Returns a file's bytes, unzipped. `remedy` replaces the advice for a missing or oversized file."""
-    too_large = InputError(
-        f"{path} holds more than the limit of {max_bytes / MIB:g} MiB of text. "
-        + (remedy or "Give a part of it.")
-    )
+    advice = remedy or "Give a part of it."
+    too_large = InputError(f"{path} holds more than the limit of {max_bytes / MIB:g} MiB of text. {advice}")
     try:
         if path.stat().st_size > max_bytes:
             raise too_large

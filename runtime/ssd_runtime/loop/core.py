@@ -21,11 +21,11 @@ from ssd_runtime.timeline import Span, TimelineRecorder
 class Core:
     def __init__(self, spec: EngineSpec, binding: Binding, options: Options) -> None:
         self.spec = spec
-        self._timeline, self._drift = TimelineRecorder(), DriftMonitor(options.tuned_range)
+        timeline, drift = TimelineRecorder(), DriftMonitor(options.tuned_range)
         self.group: RankGroup | None = None
         with ExitStack() as resources, memory_errors("engine"):
             # Workers start first, so that they load while this process does.
-            self.proposer = open_proposer(spec, binding, options, self._timeline)
+            self.proposer = open_proposer(spec, binding, options, timeline)
             resources.callback(self.proposer.close)
             if spec.placement.ranks > 1:
                 from ssd_runtime.ranks import start_ranks  # torch.distributed is needed only here
@@ -37,9 +37,7 @@ class Core:
             self.proposer.load(self.target.backend)
             self.close = resources.pop_all().close
         self.scheduler = Scheduler(spec.capacity, options.prefix_cache, self.proposer.release)
-        self.loop = DecodeLoop(
-            self.target, self.proposer, self.scheduler, spec.policy, self._timeline, self._drift
-        )
+        self.loop = DecodeLoop(self.target, self.proposer, self.scheduler, spec.policy, timeline, drift)
 
     @property
     def idle(self) -> bool:
@@ -70,8 +68,8 @@ class Core:
 
     def record(self, spans: list[Span] | None) -> None:
         """Records the timeline into `spans` from now on. None stops the recording."""
-        self._timeline.extend(self.proposer.record(spans is not None))
-        self._timeline.spans = spans
+        self.loop.timeline.extend(self.proposer.record(spans is not None))
+        self.loop.timeline.spans = spans
 
     def status(self, failure: str | None = None) -> Status:
         proposer, scheduler = self.proposer.status(), self.scheduler
@@ -84,6 +82,6 @@ class Core:
             pages=self.spec.capacity.kv_pages,
             free_pages=scheduler.free_pages,
             preemptions=scheduler.preemptions,
-            drift=self._drift.reason,
+            drift=self.loop.drift.reason,
             **self.loop.counts,
         )

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from ssd_runtime.errors import EngineError
 from ssd_runtime.loop.drift import DriftMonitor
@@ -31,43 +32,38 @@ def count_accepted(drafted: Sequence[int], chosen: Sequence[int]) -> int:
     return next((depth for depth, token in enumerate(drafted) if token != chosen[depth]), len(drafted))
 
 
+@dataclass
 class DecodeLoop:
-    def __init__(
-        self,
-        target: TargetRunner,
-        proposer: Proposer,
-        scheduler: Scheduler,
-        policy: Policy,
-        timeline: TimelineRecorder,
-        drift: DriftMonitor,
-    ) -> None:
-        self.policy = policy
-        self.counts = dict.fromkeys(_COUNTS, 0)
-        self._target, self._proposer, self._scheduler = target, proposer, scheduler
-        self._timeline, self._drift = timeline, drift
-        self._outbox: list[tuple[Request, Delta | EngineError]] = []
+    target: TargetRunner
+    proposer: Proposer
+    scheduler: Scheduler
+    policy: Policy
+    timeline: TimelineRecorder
+    drift: DriftMonitor
+    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_COUNTS, 0))
+    _outbox: list[tuple[Request, Delta | EngineError]] = field(default_factory=list)
 
     def step(self) -> Iterator[None]:
         """Prefills at most one chunk's worth of prompts, then decodes one round. Yields after each pass."""
-        allowance = chunk = self._scheduler.prefill_chunk
-        while request := self._scheduler.next_prefill():
+        allowance = chunk = self.scheduler.prefill_chunk
+        while request := self.scheduler.next_prefill():
             segment = request.segment(request.computed, request.computed + chunk)
             allowance -= max(len(segment.tokens), math.ceil(chunk / _PREFILLS_PER_STEP))
             if allowance < 0:
                 break
             self._prefill(request, segment)
             yield
-        if batch := self._scheduler.next_batch():
+        if batch := self.scheduler.next_batch():
             self._decode(batch)
             yield
 
     def _prefill(self, request: Request, segment: Segment) -> None:
-        self._proposer.prefill(request, segment.end, self.policy.at(len(self._scheduler.running)))
-        with self._timeline.span("target", "prefill", tokens=len(segment.tokens)):
-            token = self._target.prefill(segment)
+        self.proposer.prefill(request, segment.end, self.policy.at(len(self.scheduler.running)))
+        with self.timeline.span("target", "prefill", tokens=len(segment.tokens)):
+            token = self.target.prefill(segment)
         request.computed = segment.end
         if segment.end < len(request.tokens):
-            self._scheduler.publish(request)
+            self.scheduler.publish(request)
             return
         request.decoding = True
         self._append(request, 0, [token], 1)
@@ -84,19 +80,14 @@ class DecodeLoop:
         proposals = self._propose(batch, strategy)
         speculating = any(proposal.tokens for proposal in proposals)
         segments = [
-            Segment(
-                [request.tokens[-1], *proposal.tokens],
-                request.computed,
-                request.block_table,
-                request.settings,
-            )
-            for request, proposal in zip(batch, proposals, strict=True)
+            Segment([each.tokens[-1], *proposal.tokens], each.computed, each.block_table, each.settings)
+            for each, proposal in zip(batch, proposals, strict=True)
         ]
         q = {index: proposal.q for index, proposal in enumerate(proposals) if proposal.q is not None}
-        with self._timeline.span("target", "verify" if speculating else "decode", requests=len(batch)):
-            samples = self._target.verify(segments, strategy if speculating else _PLAIN, q)
+        with self.timeline.span("target", "verify" if speculating else "decode", requests=len(batch)):
+            samples = self.target.verify(segments, strategy if speculating else _PLAIN, q)
 
-        now, load = time.perf_counter(), len(self._scheduler.running) + len(self._scheduler.waiting)
+        now, load = time.perf_counter(), len(self.scheduler.running) + len(self.scheduler.waiting)
         rounds = []
         for index, (request, proposal, chosen) in enumerate(zip(batch, proposals, samples, strict=True)):
             accepted = count_accepted(proposal.tokens, chosen)
@@ -105,7 +96,7 @@ class DecodeLoop:
             rounds.append(Round(now, kept, drafted, min(accepted, kept), proposal.hit))
             request.output.rounds.append(rounds[-1])
             request.computed += kept
-            self._proposer.commit(request, strategy, len(proposal.tokens), kept - 1)
+            self.proposer.commit(request, strategy, len(proposal.tokens), kept - 1)
             self._report(request)
         self._tally(rounds, load)
 
@@ -113,18 +104,18 @@ class DecodeLoop:
         """Returns a proposal for each request. It is empty where pages or context are too short for one."""
         if not (lookahead := strategy.lookahead):
             return [_NOTHING] * len(batch)
-        with_room = [each for each in batch if self._scheduler.reserve(each, len(each.tokens) + lookahead)]
-        offered = self._proposer.propose(with_room, strategy)
+        with_room = [each for each in batch if self.scheduler.reserve(each, len(each.tokens) + lookahead)]
+        offered = self.proposer.propose(with_room, strategy)
         return [offered.get(request, _NOTHING) for request in batch]
 
     def cancel(self, request: Request) -> None:
-        if self._scheduler.remove(request):
+        if self.scheduler.remove(request):
             request.output.finish("cancelled")
             self._post(request)
 
     def fail_all(self, error: EngineError) -> None:
-        for request in [*self._scheduler.running, *self._scheduler.waiting]:
-            self._scheduler.remove(request)
+        for request in [*self.scheduler.running, *self.scheduler.waiting]:
+            self.scheduler.remove(request)
             self._outbox.append((request, error))
 
     def deliver(self) -> None:
@@ -136,27 +127,26 @@ class DecodeLoop:
                     request.deliver(event)
                 except BaseException as error:  # sys.exit() there would end the engine's thread
                     log.warning("A request is dropped because its receiver raised %r.", error)
-                    self._scheduler.remove(request)
+                    self.scheduler.remove(request)
 
     def _append(self, request: Request, index: int, tokens: Sequence[int], rows: int) -> int:
         """Appends tokens until the output ends, and returns how many were kept."""
         output, alternatives = request.output, request.output.alternatives
-        logits = () if alternatives is None else self._target.logits(index, rows)
+        logits = () if alternatives is None else self.target.logits(index, rows)
         kept = 0
         while kept < len(tokens) and output.finish_reason is None:
             token = tokens[kept]
-            output.push(
-                token, None if alternatives is None else token_logprobs(logits[kept], token, alternatives)
-            )
+            logprobs = None if alternatives is None else token_logprobs(logits[kept], token, alternatives)
+            output.push(token, logprobs)
             request.tokens.append(token)
             kept += 1
         self.counts["generated_tokens"] += kept
         return kept
 
     def _report(self, request: Request) -> None:
-        self._scheduler.publish(request)
+        self.scheduler.publish(request)
         if request.output.finish_reason:
-            self._scheduler.remove(request)
+            self.scheduler.remove(request)
         self._post(request)
 
     def _post(self, request: Request) -> None:
@@ -178,4 +168,4 @@ class DecodeLoop:
         counts["steps"] += 1
         counts["rounds"] += len(rounds)
         counts["accepted"] += accepted
-        self._drift.observe(load, accepted, rejections)
+        self.drift.observe(load, accepted, rejections)

@@ -1,14 +1,12 @@
 """Turns a caller's prompt into a request, or refuses it at once."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING
 
 from ssd_kernels.settings import MAX_BANNED, pack_settings
+from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.outputs import Delta
@@ -16,9 +14,6 @@ from ssd_runtime.requests.outputs import OutputProcessor
 from ssd_runtime.requests.request import Request
 from ssd_runtime.sampling_params import SamplingParams
 from ssd_runtime.spec import Capacity
-
-if TYPE_CHECKING:
-    from ssd_runtime.checkpoint.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow

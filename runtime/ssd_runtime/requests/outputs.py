@@ -11,24 +11,20 @@ from numpy.typing import NDArray
 from ssd_runtime.outputs import Delta, FinishReason, Output, Round, Stats, TokenLogprobs
 from ssd_runtime.sampling_params import SamplingParams
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the draft worker imports this module, and needs no tokenizer
     from ssd_runtime.checkpoint.tokenizer import TextStream
 
 
 class OutputProcessor:
     def __init__(
-        self,
-        params: SamplingParams,
-        max_tokens: int,
-        end_tokens: Collection[int],
-        text_stream: TextStream | None,
+        self, params: SamplingParams, max_tokens: int, end_tokens: Collection[int], stream: TextStream | None
     ) -> None:
         self.alternatives = params.logprobs
         self.finish_reason: FinishReason | None = None
         self.first_token_time: float | None = None
         self.rounds: list[Round] = []
         self._min_tokens, self._max_tokens, self._end_tokens = params.min_tokens, max_tokens, end_tokens
-        self._stops, self._text_stream = params.stop_strings, text_stream
+        self._stops, self._stream = params.stop_strings, stream
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
         self._pieces: list[str] = []
@@ -42,14 +38,14 @@ class OutputProcessor:
         if token in self._end_tokens:
             self.finish("stop")
             return
-        if self._text_stream is not None:
-            self._add_text(self._text_stream.push(token))
+        if self._stream is not None:
+            self._add_text(self._stream.push(token))
         if len(self._tokens) == self._max_tokens:
             self.finish("length")
 
     def finish(self, reason: FinishReason) -> None:
-        if self.finish_reason is None and self._text_stream is not None:
-            self._add_text(self._text_stream.flush())
+        if self.finish_reason is None and self._stream is not None:
+            self._add_text(self._stream.flush())
         if self.finish_reason is None:
             self._pieces.append(self._held)
             self.finish_reason = reason

@@ -50,9 +50,8 @@ def encode_query(query: Query) -> tuple[bytes, bytes]:
 
 def decode_query(head: bytes, segment: bytes) -> Query:
     request, accepted, wants_q, *ngram = array("q", head)
-    return Query(
-        request, Segment.from_bytes(segment), None if accepted < 0 else accepted, bool(wants_q), ngram
-    )
+    outcome = None if accepted < 0 else accepted
+    return Query(request, Segment.from_bytes(segment), outcome, bool(wants_q), ngram)
 
 
 def encode_proposal(proposal: Proposal) -> tuple[bytes, bytes]:
