@@ -88,10 +88,12 @@ class Engine:
         ends: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
 
         def deliver(index: int, event: Delta | EngineError) -> None:
-            if end := event.output if isinstance(event, Delta) else event:
+            end = event.output if isinstance(event, Delta) else event
+            if end:
                 ends.put((index, end))
 
-        ticket, outputs = self.submit(batch, params, deliver), {}
+        ticket = self.submit(batch, params, deliver)
+        outputs = {}
         try:
             for _ in batch:
                 index, end = ends.get()
@@ -163,7 +165,7 @@ class Engine:
             core.reconfigure(spec)
             return spec
 
-        result = self._thread.call(change, vital=True)
+        result = self._thread.call(change, stop_on_error=True)
         if isinstance(result, InputError):
             raise result
         self.spec = result

@@ -67,8 +67,8 @@ class EngineThread:
 
         self._inbox.put(drop)
 
-    def call(self, action: Callable[[Core], T], *, vital: bool = False) -> T:
-        """Runs `action` between two steps. If a `vital` one raises, the engine stops."""
+    def call(self, action: Callable[[Core], T], *, stop_on_error: bool = False) -> T:
+        """Runs `action` between two steps, and returns or raises what it does."""
         result: Future[T] = Future()
 
         def run(core: Core) -> None:
@@ -76,7 +76,7 @@ class EngineThread:
                 self._check_alive()
                 result.set_result(action(core))
             except Exception as error:
-                if vital:
+                if stop_on_error:
                     self._stop(f"The engine has stopped: {error}")
                 result.set_exception(error)
 

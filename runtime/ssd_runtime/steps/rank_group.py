@@ -8,8 +8,9 @@ from ssd_runtime.models.forward import TensorParallel
 class RankGroup(TensorParallel, Protocol):
     """The target's ranks, as processes. A method raises EngineError if a rank is dead or stalled."""
 
-    pids: tuple[int, ...]
-    """The worker processes that this rank started."""
+    @property
+    def pids(self) -> tuple[int, ...]:
+        """The worker processes that this rank started."""
 
     def send(self, kind: int, *parts: bytes) -> None:
         """Sends a message from rank 0 to all the others."""

@@ -42,8 +42,9 @@ class SdDrafter:
         self, model: Model, strategy: Strategy, capacity: Capacity, batch: int, timeline: TimelineRecorder
     ):
         self._max_batch, self._timeline = capacity.max_batch, timeline
-        sizes, length = buckets(batch, capacity.max_batch), strategy.draft_length
+        sizes = buckets(batch, capacity.max_batch)
         self._sampler = DraftSampler(model, strategy, sizes[0])
+        length = strategy.draft_length
         self._chains = {size: ChainStep(model, self._sampler, capacity, length, size) for size in sizes}
 
     def draft(self, queries: Sequence[Query]) -> list[Proposal]:

@@ -73,8 +73,8 @@ class DraftTracer:
 
     def _trace(self, tokens: list[int], prompt: int, settings: bytes) -> DraftTrace:
         def segments(first: int, end: int) -> list[Segment]:
-            table, starts = self._block_table, range(first, end, _CHUNK)
-            return [Segment(tokens[at : min(at + _CHUNK, end)], at, table, settings) for at in starts]
+            pieces = {start: tokens[start : min(start + _CHUNK, end)] for start in range(first, end, _CHUNK)}
+            return [Segment(piece, start, self._block_table, settings) for start, piece in pieces.items()]
 
         ranks, top_logprobs = [], []
         for segment in segments(0, min(prompt, len(tokens)) - 1):
