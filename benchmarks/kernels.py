@@ -1,9 +1,11 @@
 """Times real passes on the cpu back end against the machine's limits. Needs a quiet machine."""
 
 import argparse
+import ctypes
 import statistics
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,11 +14,12 @@ from benchmarks.prompts import smollm2
 from ssd_kernels.backend import Step
 from ssd_kernels.cpu import CpuBackend, create
 from ssd_kernels.cpu.instructions import supported_sets
+from ssd_kernels.cpu.pool import Program
 from ssd_kernels.profiling import multiply_rate, read_bandwidth
 from ssd_kernels.profiling.timing import time_step
 from ssd_kernels.settings import pack_settings
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.hardware.binding import bind
+from ssd_runtime.hardware.binding import assign
 from ssd_runtime.hardware.defaults import default_numerics
 from ssd_runtime.models.forward import Model
 from ssd_runtime.models.kv_cache import KVCache
@@ -87,17 +90,36 @@ def capture(model: Model, one: PassSize) -> Step:
     return model.backend.capture(run)
 
 
-def profile(backend: CpuBackend, step: Step) -> dict[str, float]:
-    with backend.timed_ops() as seconds:
-        total = time_step(backend, step)
-    return {**seconds, "total": total}
+class OpProfiler:
+    """Times each kind of op, in steps that the back end captures from now on."""
+
+    def __init__(self, backend: CpuBackend) -> None:
+        self._backend, self._replay = backend, backend.pool.replay
+        self._seconds: defaultdict[str, float] | None = None
+        backend.pool.replay = self._timed_replay
+
+    def profile(self, step: Step) -> dict[str, float]:
+        """Runs the step, and returns the seconds of each kind of op and the `total`."""
+        self._seconds = seconds = defaultdict(float)
+        total = time_step(self._backend, step)
+        self._seconds = None
+        return {**seconds, "total": total}
+
+    def _timed_replay(self, program: Program) -> None:
+        if self._seconds is None:
+            self._replay(program)
+            return
+        seconds = (ctypes.c_double * len(program.names))()
+        self._replay(program, seconds)
+        for name, spent in zip(program.names, seconds[:], strict=True):
+            self._seconds[name] += spent
 
 
-def median_profiles(backend: CpuBackend, steps: Sequence[Step], seconds: float) -> list[dict[str, float]]:
+def median_profiles(profiler: OpProfiler, steps: Sequence[Step], seconds: float) -> list[dict[str, float]]:
     """Returns each step's profile of median total. The steps alternate for at least three rounds."""
 
     def measure(step: Step, _round: int) -> dict[str, float]:
-        return profile(backend, step)
+        return profiler.profile(step)
 
     measures = {index: partial(measure, step) for index, step in enumerate(steps)}
     profiles = alternate(measures, sys.maxsize, deadline=time.monotonic() + seconds, least=3)
@@ -105,12 +127,13 @@ def median_profiles(backend: CpuBackend, steps: Sequence[Step], seconds: float) 
 
 
 def print_passes(
-    backend: CpuBackend, model: Model, source: ModelSource, passes: Sequence[PassSize], seconds: float
+    profiler: OpProfiler, model: Model, source: ModelSource, passes: Sequence[PassSize], seconds: float
 ) -> None:
+    backend = model.backend
     shapes = read_config(source).shapes(int8=source.int8)
     steps = [capture(model, one) for one in passes]
     before = read_bandwidth(backend)
-    results = median_profiles(backend, steps, seconds)
+    results = median_profiles(profiler, steps, seconds)
     bandwidth, peak = (before + read_bandwidth(backend)) / 2, multiply_rate(backend, shapes.head.format)
     print(f"\nBandwidth {bandwidth / 1e9:.1f} GB/s; multiply rate {peak / 1e9:.0f} GFLOP/s.\n")
     print(
@@ -130,7 +153,7 @@ def print_passes(
         )
 
 
-def print_draft_step(backend: CpuBackend, model: Model, length: int = 4) -> None:
+def print_draft_step(profiler: OpProfiler, model: Model, length: int = 4) -> None:
     """Prints the time to draft: filling the inputs, K passes with their sampling, and reading the tokens."""
     drafter = SdDrafter(model, Strategy("sd", draft_length=length), _CAPACITY, 1, TimelineRecorder())
     queries = [Query(0, segment) for segment in PassSize(width=2).segments()]
@@ -138,7 +161,7 @@ def print_draft_step(backend: CpuBackend, model: Model, length: int = 4) -> None
     def draft() -> None:
         drafter.draft(queries)
 
-    runs = [profile(backend, draft) for _ in range(21)]
+    runs = [profiler.profile(draft) for _ in range(21)]
     outside = statistics.median(2 - sum(run.values()) / run["total"] for run in runs)
     total = statistics.median(run["total"] for run in runs)
     print(f"\nDrafting {length} tokens takes {1e3 * total:.2f} ms, {outside:.1%} of it outside kernels.")
@@ -156,15 +179,16 @@ def main() -> None:
     tables = [name for name in arguments.only if name in PASSES]
     target, draft = ModelSource(arguments.target), ModelSource(arguments.draft, int8=True)
     sources = [source for source, used in ((target, tables), (draft, "draft" in arguments.only)) if used]
-    device = bind(Placement(target_cores=arguments.cores)).ranks[0]
+    device = assign(Placement(target_cores=arguments.cores)).binding.ranks[0]
     for source in sources:
         backend, model = open_model(source, device, arguments.instructions)
+        profiler = OpProfiler(backend)
         title = f"{source.name} (int8)" if source.int8 else source.name
         print(f"\n## {title}, {arguments.cores} cores, {arguments.instructions}")
         for name in ["rows"] if source is draft else tables:
-            print_passes(backend, model, source, PASSES[name], arguments.seconds)
+            print_passes(profiler, model, source, PASSES[name], arguments.seconds)
         if source is draft:
-            print_draft_step(backend, model)
+            print_draft_step(profiler, model)
         backend.close()
 
 

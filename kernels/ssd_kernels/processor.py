@@ -5,16 +5,21 @@ import subprocess
 from pathlib import Path
 
 
+def read_system_file(path: Path) -> str:
+    """Returns the text of a /proc or /sys file, or "" where this system lacks it."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
 def describe_processor(root: Path = Path("/")) -> tuple[str, set[str]]:
     """Returns the processor's name and its features, spelled as on Linux. `root` holds /proc."""
     return _describe_mac() if platform.system() == "Darwin" else _describe_linux(root)
 
 
 def _describe_linux(root: Path) -> tuple[str, set[str]]:
-    try:
-        first = (root / "proc/cpuinfo").read_text(errors="replace").strip().split("\n\n")[0]
-    except OSError:
-        first = ""
+    first = read_system_file(root / "proc/cpuinfo").split("\n\n")[0]
     pairs = (line.partition(":") for line in first.splitlines())
     fields = {key.strip(): " ".join(value.split()) for key, _, value in pairs}
     # Arm processors give part numbers in place of a name.

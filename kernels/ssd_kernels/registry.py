@@ -1,7 +1,5 @@
 """Opens a back end by name, importing it only then."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -12,11 +10,7 @@ from ssd_kernels.numerics import Numerics
 if TYPE_CHECKING:
     from ssd_kernels.backend import Backend
 
-BACKENDS = {
-    "reference": "ssd_kernels.reference",
-    "cpu": "ssd_kernels.cpu",
-    "triton": "ssd_kernels.triton",
-}
+BACKENDS = {"reference": "ssd_kernels.reference", "cpu": "ssd_kernels.cpu", "triton": "ssd_kernels.triton"}
 
 
 def open_backend(
@@ -26,7 +20,7 @@ def open_backend(
     cores: Sequence[int] = (0,),
     pin: bool = False,
     cache_dir: Path | None = None,
-) -> Backend:
+) -> "Backend":
     """Opens the back end that `numerics` names on a torch device. Raises BackendUnavailable.
 
     A CPU back end runs one thread per entry of `cores`, held there if `pin`.

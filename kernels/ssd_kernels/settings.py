@@ -43,6 +43,5 @@ def pack_settings(
 ) -> bytes:
     floats = (temperature, top_p, min_p, repetition, presence, frequency)
     padding = [0] * (MAX_BANNED - len(banned))
-    return _LAYOUT.pack(
-        *floats, top_k, seed % 2**64, prompt_length, ban_until, len(banned), *banned, *padding
-    )
+    integers = (top_k, seed % 2**64, prompt_length, ban_until, len(banned))
+    return _LAYOUT.pack(*floats, *integers, *banned, *padding)

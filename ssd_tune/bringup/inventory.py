@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from ssd_runtime.hardware.cgroups import read_text
+from ssd_kernels.processor import read_system_file
 from ssd_runtime.hardware.machine import Cpu, Gpu
 from ssd_runtime.hardware.nvml import ask, session
 from ssd_tune.bringup.facts import Driver, GpuHealth, RemappedRows
@@ -59,8 +59,9 @@ def read_driver() -> Driver:
 
 def _gpus_on_bus() -> int | None:
     devices = list(PCI_DEVICES.glob("*"))
-    ours = [device for device in devices if read_text(device / "vendor") == _NVIDIA]
-    return sum(read_text(device / "class").startswith(_DISPLAY_CLASS) for device in ours) if devices else None
+    ours = [device for device in devices if read_system_file(device / "vendor") == _NVIDIA]
+    gpus = [device for device in ours if read_system_file(device / "class").startswith(_DISPLAY_CLASS)]
+    return len(gpus) if devices else None
 
 
 def _is_lost(index: int) -> bool:

@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from ssd_runtime.hardware.activity import energy_joules
 from ssd_runtime.hardware.machine import Gpu
+from ssd_runtime.hardware.nvml import energy_joules
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.placement import Binding
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import psutil
 
-from ssd_runtime.hardware.activity import other_processes
 from ssd_runtime.hardware.machine import Gpu
+from ssd_runtime.hardware.nvml import other_processes
 from ssd_runtime.placement import Binding
 
 _FOREIGN_SHARE = 0.15

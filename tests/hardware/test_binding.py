@@ -3,7 +3,7 @@ import pytest
 from ssd_kernels.numerics import Numerics
 from ssd_runtime.errors import InputError, OutOfMemory
 from ssd_runtime.hardware import defaults
-from ssd_runtime.hardware.binding import assign, bind
+from ssd_runtime.hardware.binding import assign
 from ssd_runtime.hardware.defaults import assign_spec, default_numerics, default_spec, spec_needs
 from ssd_runtime.hardware.key import hardware_key
 from ssd_runtime.hardware.machine import GIB, Cpu
@@ -38,7 +38,7 @@ def boards(assignment):
 
 def test_roles_get_cores_of_their_own():
     ranks = (Device("cpu", (0, 1), True), Device("cpu", (2, 3), True))
-    assert bind(Placement("cpu", 2, 2, "cpu", 3)) == Binding(ranks, Device("cpu", (4, 5, 6), True))
+    assert assign(Placement("cpu", 2, 2, "cpu", 3)).binding == Binding(ranks, Device("cpu", (4, 5, 6), True))
 
 
 @pytest.mark.parametrize(
@@ -51,14 +51,15 @@ def test_roles_get_cores_of_their_own():
 )
 def test_when_cores_are_not_pinned(monkeypatch, caplog, host, warning):
     install_host(monkeypatch, **host)
-    assert [(len(rank.cores), rank.pin) for rank in bind(Placement("cpu", 4)).ranks] == [(1, False)] * 4
+    ranks = assign(Placement("cpu", 4)).binding.ranks
+    assert [(len(rank.cores), rank.pin) for rank in ranks] == [(1, False)] * 4
     assert warning in caplog.text if warning else not caplog.text
 
 
 def test_busy_gpus_are_passed_over(monkeypatch):
     fake = install(monkeypatch, h100_node())
     fake.gpus[0].processes, fake.gpus[2].processes = {7: GIB // 4}, {8: 70 * GIB}
-    binding = bind(FOUR_AND_ONE)
+    binding = assign(FOUR_AND_ONE).binding
     assert [each.name for each in (*binding.ranks, binding.draft)] == [f"cuda:{n}" for n in (1, 3, 4, 5, 6)]
 
 
@@ -90,7 +91,7 @@ def test_room_for_the_weights_counts_before_links(monkeypatch):
 def test_missing_gpus_are_explained(monkeypatch, fake, cause):
     install(monkeypatch, fake)
     with pytest.raises(InputError, match=f"needs 2 GPUs.*{cause}"):
-        bind(Placement("gpu", 2))
+        assign(Placement("gpu", 2))
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pynvml
 import pytest
 
 import ssd_runtime.hardware
-from ssd_runtime.hardware.activity import energy_joules, other_processes
 from ssd_runtime.hardware.machine import GIB
+from ssd_runtime.hardware.nvml import energy_joules, other_processes
 from ssd_runtime.hardware.probe import probe_machine
 from support.nvml import L40S, FakeGpu, FakeNvml, h100_node, install, l40s_node, mig_node, no_driver
 

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.kernels import OpProfiler
 from ssd_kernels.cpu import create
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.profiling import check_case, layer_cases
@@ -119,14 +120,14 @@ def test_only_workers_and_a_claimed_thread_are_pinned():
     assert (os.sched_getaffinity(0), os.sched_getaffinity(worker), claimed) == (allowed, {last}, [{first}])
 
 
-def test_ops_are_timed_only_on_request():
+def test_the_benchmark_times_ops_only_on_request():
     backend = cpu_backend()
+    profiler = OpProfiler(backend)
     replay = backend.capture(counting_step(backend)[0])
-    with backend.timed_ops() as seconds:
-        replay()
-    spent = dict(seconds)
+    spent = profiler.profile(replay)
+    assert list(spent) == ["add_rms_norm", "total"] and 0 < spent["add_rms_norm"] < spent["total"]
     replay()
-    assert list(spent) == ["add_rms_norm"] and spent["add_rms_norm"] > 0 and seconds == spent
+    assert list(profiler.profile(lambda: None)) == ["total"]
 
 
 def test_buffers_are_zero_and_apart_and_outlive_the_back_end():

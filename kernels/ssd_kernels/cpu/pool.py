@@ -4,7 +4,6 @@ import ctypes
 import os
 import weakref
 from array import array
-from collections import defaultdict
 from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 from typing import NamedTuple
@@ -55,6 +54,7 @@ class Pool:
         library.pool_replay.argtypes = (c_void_p, c_void_p, c_int64, c_void_p)
         self._library = library
         self._cores = [core if pin else -1 for core in cores] or [-1]
+        self.threads = len(self._cores)
         core_array = (c_int64 * self.threads)(*self._cores)
         self._handle = c_void_p(library.pool_open(core_array, c_int64(self.threads)))
         if not self._handle:
@@ -62,25 +62,15 @@ class Pool:
         self._owner = os.getpid()
         # At exit another thread may still be replaying.
         weakref.finalize(self, _free, library, self._handle, self._owner).atexit = False
-        self.op_seconds: defaultdict[str, float] | None = None
-        """While this is set, each op adds its time to it."""
-
-    @property
-    def threads(self) -> int:
-        return len(self._cores)
 
     def pin_caller(self) -> None:
         self._library.pool_pin_caller(c_int64(self._cores[0]))
 
-    def replay(self, program: Program) -> None:
-        """Runs the program's calls without the GIL. Threads that replay on one pool take turns."""
-        calls, totals = len(program.names), self.op_seconds
-        seconds = None if totals is None else (ctypes.c_double * calls)()
-        if self._library.pool_replay(self._handle, program.words.buffer_info()[0], calls, seconds):
+    def replay(self, program: Program, seconds: ctypes.Array[ctypes.c_double] | None = None) -> None:
+        """Runs the calls without the GIL, each timed into `seconds` if given. Calling threads take turns."""
+        address, calls = program.words.buffer_info()[0], len(program.names)
+        if self._library.pool_replay(self._handle, address, calls, seconds):
             raise MemoryError("could not allocate a workspace for the cpu kernels")
-        if totals is not None and seconds is not None:
-            for name, spent in zip(program.names, seconds[:], strict=True):
-                totals[name] += spent
 
     def stop(self) -> None:
         if os.getpid() == self._owner:

@@ -2,9 +2,7 @@
 
 import math
 import threading
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -46,12 +44,12 @@ class CpuRunner(Backend):
         check_struct_size("settings", 4 * SETTINGS_WIDTH, struct_size(self._library, "settings"))
         self._ops: dict[str | tuple[str, str], Op] = {}
         self._valid_tiles: set[object] = set()
-        self._pool = Pool(self._library, cores, pin)
+        self.pool = Pool(self._library, cores, pin)
         self._memory = HugePages()
         self._recording = _Recording()
 
     def claim_thread(self) -> None:
-        self._pool.pin_caller()
+        self.pool.pin_caller()
 
     def capture(self, step: Step) -> Step:
         outer, parts = self._recording.parts, list[Program | Step]()
@@ -60,7 +58,7 @@ class CpuRunner(Backend):
             step()
         finally:
             self._recording.parts = outer
-        steps = [partial(self._pool.replay, part) if isinstance(part, Program) else part for part in parts]
+        steps = [partial(self.pool.replay, part) if isinstance(part, Program) else part for part in parts]
 
         def replay() -> None:
             for each in steps:
@@ -75,7 +73,7 @@ class CpuRunner(Backend):
             self._recording.parts.append(step)
 
     def close(self) -> None:
-        self._pool.stop()
+        self.pool.stop()
         self._memory.release()
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -86,22 +84,13 @@ class CpuRunner(Backend):
         """Allocates on small pages: on huge ones, a first token would commit 2 MiB per head per layer."""
         return small_page_zeros(shape, dtype)
 
-    @contextmanager
-    def timed_ops(self) -> Iterator[Mapping[str, float]]:
-        """Yields the seconds spent in each kind of op, by any thread's steps, while the block runs."""
-        self._pool.op_seconds = seconds = defaultdict[str, float](float)
-        try:
-            yield seconds
-        finally:
-            self._pool.op_seconds = None
-
     def read_only(self, data: Tensor, streams: int, prefetch: int) -> None:
         """For measuring: read `data`, a whole number of MiB, with 1, 2, 4, 8 or 16 streams on each thread."""
         self._call(self._op("read_only"), data, data.data_ptr(), data.nbytes, streams, prefetch)
 
     def multiply_only(self, format: WeightFormat, products: int) -> None:
         """For measuring: run the multiply instruction of `linear` on registers alone."""
-        tasks = 16 * self._pool.threads
+        tasks = 16 * self.pool.threads
         self._call(self._linear_op("multiply_only", format), None, tasks, products // tasks)
 
     def _op(self, name: str) -> Op:
@@ -132,4 +121,4 @@ class CpuRunner(Backend):
     def _call_now(self, op: Op, *arguments: int) -> None:
         program = Program()
         program.add(op, None, arguments)
-        self._pool.replay(program)
+        self.pool.replay(program)

@@ -11,10 +11,9 @@ from ssd_kernels.operands import BatchLayout
 class CpuSampling(CpuRunner):
     def record_tokens(self, tokens: Tensor, layout: BatchLayout, history: Tensor) -> None:
         count = layout.positions.shape[0]
+        fields = layout_fields(layout, count)
         vectors = dense(tokens, torch.int32, count), dense(history, torch.int32, 0)
-        self._call(
-            self._op("record_tokens"), (tokens, layout, history), *layout_fields(layout, count), *vectors
-        )
+        self._call(self._op("record_tokens"), (tokens, layout, history), *fields, *vectors)
 
     def process_logits(
         self, logits: Tensor, layout: BatchLayout, settings: Tensor, history: Tensor, scores: Tensor

@@ -1,4 +1,4 @@
-"""Seeded operands, equal for the back end under test and for the reference, and fenced with canaries."""
+"""Seeded operands, equal for the back end under test and the reference, with canary values around them."""
 
 import math
 

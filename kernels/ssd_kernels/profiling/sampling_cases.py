@@ -44,9 +44,8 @@ def _operands(inputs: CaseInputs, vocabulary: int, branches: bool = False) -> _O
 
 def record_tokens(inputs: CaseInputs, branches: bool = False) -> list[Tensor]:
     step = _operands(inputs, 50, branches)
-    inputs.backend.record_tokens(
-        inputs.place(inputs.integers(999, len(step.real))), step.layout, step.history
-    )
+    tokens = inputs.place(inputs.integers(999, len(step.real)))
+    inputs.backend.record_tokens(tokens, step.layout, step.history)
     return [step.history]
 
 

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from ssd_kernels.backend import Backend
+from ssd_kernels.processor import read_system_file
 
 MIB = 1 << 20
 
@@ -21,8 +21,6 @@ def time_step(backend: Backend, step: Callable[[], object]) -> float:
 def uncached_bytes(backend: Backend) -> int:
     if backend.device.type != "cpu":
         return 1024 * MIB  # also long enough to hide the cost of a launch
-    last_level = 0
-    with suppress(OSError, ValueError):
-        kibibytes = Path("/sys/devices/system/cpu/cpu0/cache/index3/size").read_text().strip("K\n")
-        last_level = 1024 * int(kibibytes)
+    kibibytes = read_system_file(Path("/sys/devices/system/cpu/cpu0/cache/index3/size")).removesuffix("K")
+    last_level = 1024 * int(kibibytes) if kibibytes.isdigit() else 0
     return min(max(256 * MIB, 4 * last_level), 2048 * MIB)

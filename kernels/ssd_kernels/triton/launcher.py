@@ -2,8 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,15 +64,10 @@ class Launcher(ABC):
 
     def record(self, step: Step) -> list[Step]:
         """Returns the work that `step` submits, without running it. It keeps every operand alive."""
-        with self._recording() as recorded:
-            step()
-        return recorded
-
-    @contextmanager
-    def _recording(self) -> Iterator[list[Step]]:
         outer, self._recorded = self._recorded, []
         try:
-            yield self._recorded
+            step()
+            return self._recorded
         finally:
             self._recorded = outer
 

@@ -151,9 +151,8 @@ class TritonLayers(Backend):
             "BLOCK_D": max(16, next_power_of_2(shape.head_dim)),
         }
         tiles = cdiv(layout.width * shape.heads // shape.kv_heads, tile["block_m"])
-        reachable = layout.block_tables.shape[1] * layout.page_size + (
-            layout.scratch.stride if layout.scratch else 0
-        )
+        scratch_slots = layout.scratch.stride if layout.scratch else 0
+        reachable = layout.block_tables.shape[1] * layout.page_size + scratch_slots
         grid = (count // layout.width * tiles, shape.kv_heads, min(splits, cdiv(reachable, tile["block_n"])))
         self.launcher.launch(
             attention.attend, grid,

@@ -14,13 +14,8 @@ from triton.runtime.jit import create_function_from_signature
 
 from ssd_kernels.triton.launcher import Launch
 
-_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # for one program, by architecture
 _LEAST_SHARED_KIB = 99  # sm_86, sm_89 and sm_120; assumed of any other
-
-
-def shared_limit(architecture: int | None) -> int:
-    """The bytes of shared memory that one program may use."""
-    return 1024 * _SHARED_KIB.get(architecture or 0, _LEAST_SHARED_KIB)
 
 
 @dataclass(frozen=True)
@@ -28,13 +23,12 @@ class KernelResources:
     kernel: str
     architecture: int
     shared_bytes: int
-    registers: int
     spilled_bytes: int
     ptx: str
 
     @property
     def problem(self) -> str | None:
-        limit = shared_limit(self.architecture)
+        limit = 1024 * _SHARED_KIB.get(self.architecture, _LEAST_SHARED_KIB)
         if self.shared_bytes > limit:
             return f"{self.kernel} needs {self.shared_bytes} bytes of shared memory, of {limit}"
         if self.spilled_bytes:
@@ -59,11 +53,9 @@ class Specialisation:
             file.flush()
             command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
             report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", report)}
-        spilled = usage["STACK"] + usage["LOCAL"]
-        return KernelResources(
-            binary.name, self.target.arch, binary.metadata.shared, usage["REG"], spilled, binary.asm["ptx"]
-        )
+        usage = {name: int(value) for name, value in re.findall(r"\b(STACK|LOCAL):(\d+)", report)}
+        shared, spilled = binary.metadata.shared, usage["STACK"] + usage["LOCAL"]
+        return KernelResources(binary.name, self.target.arch, shared, spilled, binary.asm["ptx"])
 
 
 @cache

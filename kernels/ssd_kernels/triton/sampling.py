@@ -1,7 +1,7 @@
 """Launches the ops that turn logits into tokens and guesses."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -16,42 +16,21 @@ from ssd_kernels.triton.programs import scores as scoring
 
 _CHUNK = 4096  # tokens for each program
 _WHOLE_ROW = {"BLOCK": 8192, "num_warps": 16, "maxnreg": 128}  # one program reads a whole row
+_STATS = ("row_max", "row_sum")
 
 
-@dataclass(frozen=True)
 class _Chunks:
     """A matrix of scores, cut so that many programs share each row."""
 
-    scores: Tensor
-
-    @property
-    def count(self) -> int:
-        return int(cdiv(self.scores.shape[1], _CHUNK))
-
-    @property
-    def padded_count(self) -> int:
-        return max(64, int(next_power_of_2(self.count)))  # one binary for all common vocabularies
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        return len(self.scores), self.count
-
-    @property
-    def programs(self) -> int:
-        return len(self.scores) * self.count
-
-    @property
-    def matrix(self) -> dict[str, object]:
-        return {
-            "scores": self.scores,
-            "vocabulary": self.scores.shape[1],
-            "score_stride": self.scores.stride(0),
-        }
-
-    @property
-    def arguments(self) -> dict[str, object]:
+    def __init__(self, scores: Tensor) -> None:
+        rows, vocabulary = scores.shape
+        self.count: int = cdiv(vocabulary, _CHUNK)
+        self.padded_count = max(64, next_power_of_2(self.count))  # one binary for all common vocabularies
+        self.grid = (rows, self.count)
+        self.programs = rows * self.count
+        self.matrix = {"scores": scores, "vocabulary": vocabulary, "score_stride": scores.stride(0)}
         # Without a register limit to aim at, the assembler may spill to fit one more program.
-        return {**self.matrix, "CHUNK": _CHUNK, "num_warps": 8, "maxnreg": 128}
+        self.arguments = {**self.matrix, "CHUNK": _CHUNK, "num_warps": 8, "maxnreg": 128}
 
 
 def _request_arguments(layout: BatchLayout, settings: Tensor) -> dict[str, object]:
@@ -83,12 +62,9 @@ class TritonSampling(Backend):
             **chunks.arguments,
         )  # fmt: skip
         self.launcher.launch(
-            scoring.truncate,
-            (len(scores),),
-            **_request_arguments(layout, settings),
-            **chunks.matrix,
-            **_WHOLE_ROW,
-        )
+            scoring.truncate, (len(scores),),
+            **_request_arguments(layout, settings), **chunks.matrix, **_WHOLE_ROW,
+        )  # fmt: skip
 
     def damp_top(
         self, scores: Tensor, layout: BatchLayout, settings: Tensor, top: int, factor: float
@@ -161,9 +137,7 @@ class TritonSampling(Backend):
             "listed_scores": self.launcher.workspace("sums", chunks.programs * budget),
             "listed_tokens": self.launcher.workspace("marks", chunks.programs * budget, torch.int32),
         }
-        stats = (
-            self._softmax_stats(chunks, sharpness) if counts is None else {"row_max": None, "row_sum": None}
-        )
+        stats = self._softmax_stats(chunks, sharpness) if counts is None else dict.fromkeys(_STATS)
         self.launcher.launch(fork.shortlist, chunks.grid, **common, **chunks.arguments)
         self.launcher.launch(
             fork.merge_lists, (requests,),
@@ -172,11 +146,9 @@ class TritonSampling(Backend):
             DEPTHS=max(8, next_power_of_2(layout.width)), CHUNKS=chunks.padded_count,
         )  # fmt: skip
 
-    def _softmax_stats(self, chunks: _Chunks, sharpness: float = 1.0) -> dict[str, Tensor | None]:
+    def _softmax_stats(self, chunks: _Chunks, sharpness: float = 1.0) -> Mapping[str, Tensor | None]:
         """Finds each chunk's largest scaled score, and its sum of exp(sharpness * score - that largest)."""
-        stats: dict[str, Tensor | None] = {
-            name: self.launcher.workspace(name, chunks.programs) for name in ("row_max", "row_sum")
-        }
+        stats = {name: self.launcher.workspace(name, chunks.programs) for name in _STATS}
         self.launcher.launch(
             draw.softmax_stats, chunks.grid, sharpness=float(sharpness), **stats, **chunks.arguments
         )

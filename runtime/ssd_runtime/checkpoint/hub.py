@@ -20,42 +20,40 @@ def hub_file(repo: str, filename: str, revision: str | None) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # the client's transports share no base class
-        raise _explain(error, repo, filename, revision) from error
+        raise InputError(_explain(error, repo, filename, revision)) from error
 
 
-def _explain(error: Exception, repo: str, filename: str, revision: str | None) -> InputError:
+def _explain(error: Exception, repo: str, filename: str, revision: str | None) -> str:
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     move_cache = "set HF_HOME to a folder that has room and can be written"
     if isinstance(error, errors.GatedRepoError):
-        return InputError(
-            f"The model {repo} is gated. Ask for access at {constants.ENDPOINT}/{repo}, then {log_in}."
-        )
+        return f"The model {repo} is gated. Ask for access at {constants.ENDPOINT}/{repo}, then {log_in}."
     if isinstance(error, errors.RevisionNotFoundError):
-        return InputError(f"The model {repo} has no revision {revision!r}. Give a branch, tag or commit.")
+        return f"The model {repo} has no revision {revision!r}. Give a branch, tag or commit."
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return InputError(
+        return (
             f"There is no folder or Hugging Face model named {repo!r}. Check the spelling; "
             f"if the model is private, {log_in}."
         )
     answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
     if any(answer.response.status_code in (401, 403) for answer in answers):
-        return InputError(
+        return (
             f"The hub refused access to {repo!r}. Check the spelling; if the model is private or gated, "
             f"{log_in}."
         )
     code = error.errno if isinstance(error, OSError) else None
     if code in (errno.ENOSPC, errno.EDQUOT) or _is_disk_too_small(error, repo, filename, revision):
-        return InputError(
+        return (
             f"The disk is full: {filename} of {repo} does not fit in {constants.HF_HUB_CACHE}. "
             f"Free some space, or {move_cache}."
         )
     if code in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR):
-        return InputError(
+        return (
             f"Cannot store {filename} of {repo} in {constants.HF_HUB_CACHE}: it cannot be written. "
             f"Give a folder that holds the model, or {move_cache}."
         )
     cause = (str(error.__cause__ or error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-    return InputError(
+    return (
         f"{filename} of {repo!r} is not cached, and the model hub did not provide it ({cause}). "
         f"Check the name and the connection, or run `hf download {repo} --local-dir DIR` on a connected "
         "machine and give that folder."

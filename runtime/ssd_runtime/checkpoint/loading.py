@@ -68,9 +68,8 @@ class _RankLoader:
         gate_up = {f"{mlp}gate_proj": inner, f"{mlp}up_proj": inner}
         head_norm = None
         if config.head_norm:
-            query, key = (
-                self._norm_weight(f"{attention}{part}_norm.weight", config.head_dim) for part in "qk"
-            )
+            query = self._norm_weight(f"{attention}q_norm.weight", config.head_dim)
+            key = self._norm_weight(f"{attention}k_norm.weight", config.head_dim)
             head_norm = HeadNorm(query, key, config.norm_eps)
         return LayerWeights(
             attention_norm=self._norm_weight(f"{prefix}input_layernorm.weight", config.hidden),

@@ -9,9 +9,9 @@ from ssd_runtime.hardware.key import HardwareKey, link_class
 from ssd_runtime.hardware.machine import GIB, LINKS, Machine, counted
 from ssd_runtime.hardware.memory import Needs
 from ssd_runtime.hardware.probe import probe_machine
-from ssd_runtime.placement import Binding, Placement
+from ssd_runtime.placement import Placement
 
-__all__ = ["Assignment", "assign", "bind"]
+__all__ = ["Assignment", "assign"]
 
 
 def assign(
@@ -35,21 +35,14 @@ def assign(
     return min(choices, key=lambda choice: _sort_key(choice, needs, prefer))
 
 
-def bind(placement: Placement, machine: Machine | None = None, needs: Needs | None = None) -> Binding:
-    return assign(placement, machine, needs).binding
-
-
 def _choices(placement: Placement, machine: Machine) -> Iterator[Assignment]:
     target_gpus = local_part(placement).ranks if placement.target == "gpu" else 0
     for group in combinations(machine.gpus, target_gpus):
         if len({gpu.name for gpu in group}) > 1:
             continue
-        if placement.draft != "gpu":
-            yield Assignment(placement, machine, group)
-        else:
-            yield from (
-                Assignment(placement, machine, group, gpu) for gpu in machine.gpus if gpu not in group
-            )
+        spare = [gpu for gpu in machine.gpus if gpu not in group]
+        for draft_gpu in spare if placement.draft == "gpu" else [None]:
+            yield Assignment(placement, machine, group, draft_gpu)
 
 
 def _sort_key(choice: Assignment, needs: Needs | None, prefer: HardwareKey | None) -> tuple[int, ...]:

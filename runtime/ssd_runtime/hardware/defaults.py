@@ -61,9 +61,8 @@ def default_spec(
     for each in placements:
         limits = Capacity(**{"prefill_chunk": PREFILL_CHUNKS[each.target], **capacity})
         device = machine.gpus[0].device if each.target == "gpu" and machine.gpus else "cpu"
-        spec = EngineSpec(
-            target, draft, each, numerics or default_numerics(device, config.dtype), policy, limits
-        )
+        chosen_numerics = numerics or default_numerics(device, config.dtype)
+        spec = EngineSpec(target, draft, each, chosen_numerics, policy, limits)
         needs = spec_needs(spec)
         assignment = assign(each, machine, needs)
         least = capacity.get("kv_pages", needs.least_pages)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import psutil
 
-from ssd_kernels.processor import describe_processor
-from ssd_runtime.hardware.cgroups import cpu_quota, memory_limits, read_text
+from ssd_kernels.processor import describe_processor, read_system_file
+from ssd_runtime.hardware.cgroups import cpu_quota, memory_limits
 from ssd_runtime.hardware.machine import Cpu, Memory
 
 _VECTOR_FEATURES = (
@@ -47,5 +47,5 @@ def probe_memory(root: Path = Path("/")) -> Memory:
 
 def _core_list(path: Path) -> set[int]:
     """Reads a list of cores in Linux's form, such as 0-3,8."""
-    spans = (span.split("-") for span in read_text(path).split(",") if span)
+    spans = (span.split("-") for span in read_system_file(path).split(",") if span)
     return {core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)}

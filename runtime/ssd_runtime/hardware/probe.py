@@ -8,7 +8,7 @@ import pynvml
 
 from ssd_runtime.hardware.host import probe_cpu, probe_memory
 from ssd_runtime.hardware.machine import Gpu, GpuLink, Machine
-from ssd_runtime.hardware.nvml import ask, process_ids, session
+from ssd_runtime.hardware.nvml import ask, handle_of, process_ids, session
 from ssd_runtime.hardware.visibility import Board, VisibleDevice, visible_devices
 
 UNPINNED = "This system cannot pin threads to cores, so they run unpinned and timings vary more."
@@ -68,7 +68,7 @@ def _mig_instances(handle: object) -> tuple[str, ...] | None:
 
 
 def _read_gpu(index: int, device: VisibleDevice) -> Gpu:
-    handle = ask(pynvml.nvmlDeviceGetHandleByUUID, device.uuid)
+    handle = handle_of(device.uuid)
     memory, running = ask(pynvml.nvmlDeviceGetMemoryInfo, handle), process_ids(handle)
     return Gpu(
         index=index,

@@ -51,9 +51,8 @@ def visible_devices(boards: Sequence[Board], notes: list[str]) -> list[VisibleDe
 
 
 def _devices_of(board: Board) -> list[VisibleDevice]:
-    return [
-        VisibleDevice(board, uuid) for uuid in ((board.uuid,) if board.instances is None else board.instances)
-    ]
+    uuids = (board.uuid,) if board.instances is None else board.instances
+    return [VisibleDevice(board, uuid) for uuid in uuids]
 
 
 def _cuda_order(boards: Sequence[Board], notes: list[str]) -> list[Board]:

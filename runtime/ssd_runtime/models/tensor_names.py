@@ -11,10 +11,8 @@ def layer_prefix(layer: int) -> str:
 
 def tensor_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     hidden, queries, keys = config.hidden, config.heads * config.head_dim, config.kv_heads * config.head_dim
-    layer: dict[str, tuple[int, ...]] = {
-        "input_layernorm.weight": (hidden,),
-        "post_attention_layernorm.weight": (hidden,),
-    }
+    layer: dict[str, tuple[int, ...]] = {}
+    layer["input_layernorm.weight"] = layer["post_attention_layernorm.weight"] = (hidden,)
     for name, outputs, inputs, bias in (
         ("self_attn.q_proj", queries, hidden, config.qkv_bias),
         ("self_attn.k_proj", keys, hidden, config.qkv_bias),

@@ -45,9 +45,8 @@ class Collectives:
         self.all_reduce(probe)  # NCCL connects on first use
         probe.item()
         if not self._on_gpu:  # rank 0 alone decides that a step has waited too long
-            self._group._set_default_timeout(
-                long_timeout if rank else timedelta(seconds=options.rank_timeout)
-            )
+            step_timeout = timedelta(seconds=options.rank_timeout) if rank == 0 else long_timeout
+            self._group._set_default_timeout(step_timeout)
 
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
         _finish(self._group._allgather_base(parts.view(-1), part.view(-1), self._gather_options))

@@ -24,12 +24,9 @@ class Follower:
     pids = ()
     _collectives: Collectives
 
-    def __init__(
-        self, link: Link, rank_spec: RankSpec, open_store: Callable[[str], Store], address: str
-    ) -> None:
-        """`address` is where this rank listens for the others."""
+    def __init__(self, link: Link, rank_spec: RankSpec, open_store: Callable[[str], Store]) -> None:
         self.rank, self.size = rank_spec.rank, rank_spec.spec.placement.ranks
-        self._link, self._rank_spec, self._open_store, self._address = link, rank_spec, open_store, address
+        self._link, self._rank_spec, self._open_store = link, rank_spec, open_store
         self._connected = False
         self._sending, self._closed = threading.Lock(), threading.Event()
 
@@ -68,7 +65,8 @@ class Follower:
             store = self._open_store(release.parts[0].decode())
             self._await_release()
             device, options = torch.device(self._rank_spec.device.name), self._rank_spec.options
-            self._collectives = Collectives(store, self.rank, self.size, device, self._address, options)
+            address = self._rank_spec.address
+            self._collectives = Collectives(store, self.rank, self.size, device, address, options)
             self._connected = True
             self._await_release()
 

@@ -103,9 +103,8 @@ class Leader:
 
         def connect() -> None:
             try:
-                result.set_result(
-                    Collectives(store, 0, self.size, self._device, self._followers.address, self._options)
-                )
+                address = self._followers.address
+                result.set_result(Collectives(store, 0, self.size, self._device, address, self._options))
             except Exception as error:
                 result.set_exception(error)
 

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,9 +12,11 @@ from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Binding
 from ssd_runtime.ranks.protocol import LOOPBACK, FollowerHandle, RankMessage, RankSpec
 from ssd_runtime.spec import EngineSpec, Options
+from ssd_runtime.workers.messages import encode_json
 from ssd_runtime.workers.process import WorkerProcess
 
 _OPEN_FILES = Path("/proc/self/fd")
+_REAP_SECONDS = 0.2  # a worker's link closes a moment before it can be reaped
 
 
 def open_file_store(name: str) -> Store:
@@ -27,14 +28,6 @@ def open_file_store(name: str) -> Store:
     if not _OPEN_FILES.is_dir():
         return FileStore(name, -1)
     return FileStore(str(_OPEN_FILES / str(os.open(name, os.O_RDWR))), -1)
-
-
-def _await_death(process: WorkerProcess) -> str | None:
-    for _ in range(20):  # its link closes a moment before it can be reaped
-        if death := process.death():
-            return death
-        time.sleep(0.01)
-    return None
 
 
 class LocalFollowers:
@@ -52,10 +45,10 @@ class LocalFollowers:
                 self._processes.append(process)
             for rank, process in enumerate(self._processes, 1):
                 rank_spec = RankSpec(rank, spec, binding.ranks[rank], options)
-                process.send(RankMessage.START, rank_spec.encode(), timeout=options.load_timeout)
+                process.send(RankMessage.START, encode_json(rank_spec), timeout=options.load_timeout)
             on_error.pop_all()
         self.handles = [
-            FollowerHandle(each.link, f"{each.role} (pid {each.pid})", partial(_await_death, each))
+            FollowerHandle(each.link, f"{each.role} (pid {each.pid})", partial(each.death, _REAP_SECONDS))
             for each in self._processes
         ]
         self.pids = tuple(process.pid for process in self._processes)

@@ -67,7 +67,7 @@ class TorchrunFollowers:
                 device = binding.ranks[rank]
                 rank_spec = RankSpec(rank, spec, device, options, self.address, identity.fingerprint)
                 with suppress(LinkError):  # the monitor will name it
-                    handle.link.send(RankMessage.START, rank_spec.encode(), timeout=options.load_timeout)
+                    handle.link.send_json(RankMessage.START, rank_spec, timeout=options.load_timeout)
                 self.handles.append(handle)
             on_error.pop_all()
 
@@ -203,17 +203,12 @@ def _serve(job: Job, port: int, rank_key: str) -> None:
             connection.sendall(rank_key.encode())
             link = Link(connection)
             rank_spec = from_json(RankSpec, link.receive().json())
-            address = rank_spec.address if job.node == 0 else connection.getsockname()[0]
-            rank_spec = replace(
-                rank_spec, device=rank_spec.device if job.node == 0 else _own_device(job, rank_spec.device)
-            )
-            Follower(link, rank_spec, lambda name: PrefixStore(name, _store(job)), address).serve()
+            if job.node > 0:  # on a later node, torchrun's local rank picks the GPU
+                device_name = "cpu" if rank_spec.device.name == "cpu" else f"cuda:{job.local_rank}"
+                device = Device(device_name, rank_spec.device.cores, pin=False)
+                rank_spec = replace(rank_spec, device=device, address=connection.getsockname()[0])
+            Follower(link, rank_spec, lambda name: PrefixStore(name, _store(job))).serve()
     except (OSError, LinkError) as error:
         log.warning("Rank %d could not join an engine of rank 0: %s", job.rank, error)
     gc.collect()  # captured steps hold the weights in reference cycles
     torch.cuda.empty_cache()
-
-
-def _own_device(job: Job, planned: Device) -> Device:
-    """Returns this rank's device on a later node, where torchrun's local rank picks the GPU."""
-    return Device("cpu" if planned.name == "cpu" else f"cuda:{job.local_rank}", planned.cores, pin=False)

@@ -1,6 +1,5 @@
 """The control messages between rank 0 and the other ranks, and rank 0's view of those ranks."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -12,7 +11,6 @@ from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Device
 from ssd_runtime.spec import EngineSpec, Options
 from ssd_runtime.workers.link import Link
-from ssd_runtime.workers.messages import to_json
 
 LOOPBACK = "127.0.0.1"
 
@@ -40,12 +38,9 @@ class RankSpec:
     device: Device
     options: Options
     address: str = LOOPBACK
-    """Where other nodes reach rank 0's."""
+    """Where the rank listens for the others. Rank 0 sends its own, which a rank on another node replaces."""
     fingerprint: str | None = None
     """Of rank 0's copy of the target, when the rank may be reading another copy."""
-
-    def encode(self) -> bytes:
-        return json.dumps(to_json(self)).encode()
 
 
 @dataclass(frozen=True)

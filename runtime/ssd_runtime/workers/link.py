@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ssd_runtime.errors import EngineError
+from ssd_runtime.workers.messages import encode_json
 
 _HEADER = struct.Struct("<BI")  # the kind and the number of parts; each part's length follows
 
@@ -46,7 +47,7 @@ class Link:
             raise _broken(error, timeout) from error
 
     def send_json(self, kind: int, value: Any, timeout: float | None = None) -> None:
-        self.send(kind, json.dumps(value).encode(), timeout=timeout)
+        self.send(kind, encode_json(value), timeout=timeout)
 
     def receive(self, timeout: float | None = None) -> Message:
         try:

@@ -1,5 +1,6 @@
 """Specs and their parts as JSON values, for messages between processes of one release."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from types import UnionType
@@ -15,6 +16,10 @@ def to_json(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(key): to_json(item) for key, item in value.items()}
     return [to_json(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def encode_json(value: Any) -> bytes:
+    return json.dumps(to_json(value)).encode()
 
 
 def from_json(kind: type[T], value: Any) -> T:

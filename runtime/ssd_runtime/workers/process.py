@@ -44,19 +44,17 @@ class WorkerProcess:
                 # a stopped process whose group is orphaned, which could not notice by itself.
                 process_group=0,
             )
+        self.pid = self._process.pid
         self.link = Link(ours)
         if cores:
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(self.pid, cores)
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    def death(self) -> str | None:
-        """How the worker ended, or None while it lives."""
-        status = self._process.poll()
-        if status is None:
+    def death(self, wait: float = 0) -> str | None:
+        """Returns how the worker ended, or None if it still lives after `wait` seconds."""
+        try:
+            status = self._process.wait(wait)
+        except subprocess.TimeoutExpired:
             return None
         if status == -signal.SIGKILL:
             return "was killed (SIGKILL, which may mean that memory ran out)"
@@ -89,9 +87,7 @@ class WorkerProcess:
         self.link.close()
 
     def _explain(self, error: LinkError) -> LinkError:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(0.1)
-        if (death := self.death()) is None:
+        if (death := self.death(wait=0.1)) is None:
             return type(error)(f"The {self.role} (pid {self.pid}) {error}.")
         kind = WorkerKilled if self._process.returncode == -signal.SIGKILL else LinkError
         return kind(f"The {self.role} (pid {self.pid}) {death}.")

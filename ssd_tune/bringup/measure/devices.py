@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from ssd_runtime.errors import EngineError
-from ssd_runtime.hardware.binding import bind
+from ssd_runtime.hardware.binding import assign
 from ssd_runtime.hardware.machine import GIB, Gpu, Machine, counted
 from ssd_runtime.placement import Device, Placement
 from ssd_runtime.workers.messages import from_json, to_json
@@ -42,7 +42,7 @@ def measure_cpu(
 ) -> list[DeviceFigures]:
     """Measures all cores together, then one core and each NUMA node where those are different sets."""
     cpu = machine.cpu
-    whole = bind(Placement(target_cores=cpu.fast_cores), machine).ranks[0]
+    whole = assign(Placement(target_cores=cpu.fast_cores), machine).binding.ranks[0]
     sets = {"CPU": whole.cores}
     if len(whole.cores) > 1:
         sets["One core"] = whole.cores[:1]

@@ -7,7 +7,7 @@ from statistics import median
 import psutil
 import pynvml
 
-from ssd_runtime.hardware.cgroups import read_text
+from ssd_kernels.processor import read_system_file
 from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.hardware.nvml import ask, session
 from ssd_tune.bringup.facts import UnderLoad
@@ -98,5 +98,5 @@ def _core_clocks(cores: Sequence[int]) -> list[tuple[float, float]]:
 
 def _thermal_events(cores: Sequence[int]) -> int | None:
     system = Path("/sys/devices/system/cpu")
-    counts = [read_text(system / f"cpu{core}/thermal_throttle/core_throttle_count") for core in cores]
+    counts = [read_system_file(system / f"cpu{core}/thermal_throttle/core_throttle_count") for core in cores]
     return sum(map(int, counts)) if all(count.isdigit() for count in counts) else None

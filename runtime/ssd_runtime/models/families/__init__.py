@@ -8,11 +8,7 @@ from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.models.families import llama, qwen2, qwen3
 from ssd_runtime.models.families.fields import Fields
 
-FAMILIES = {
-    "llama": llama,
-    "qwen2": qwen2,
-    "qwen3": qwen3,
-}
+FAMILIES = {"llama": llama, "qwen2": qwen2, "qwen3": qwen3}
 
 
 def parse_config(values: Mapping[str, Any], name: str) -> ModelConfig:

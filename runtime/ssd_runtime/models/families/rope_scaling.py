@@ -53,9 +53,8 @@ def _yarn(scaling: Fields, original: int, context: int) -> dict[str, float]:
 
     amplitude = amplitude_for(1)
     if scaling.values.get("mscale") and scaling.values.get("mscale_all_dim"):
-        amplitude = amplitude_for(scaling.positive("mscale")) / amplitude_for(
-            scaling.positive("mscale_all_dim")
-        )
+        mscale, mscale_all_dim = scaling.positive("mscale"), scaling.positive("mscale_all_dim")
+        amplitude = amplitude_for(mscale) / amplitude_for(mscale_all_dim)
     return {
         "factor": factor,
         "original_context": original,
