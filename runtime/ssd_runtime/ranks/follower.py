@@ -42,7 +42,8 @@ class Follower:
             runner = TargetRunner(spec, self._rank_spec.device, self._rank_spec.options, self)
             resources.callback(runner.backend.close)
             resources.callback(self._collectives.abort)  # or closing could wait for a step that cannot end
-            runner.follow(self)
+            while (message := self._link.receive()).kind != RankMessage.CLOSE:
+                runner.follow(message.kind, message.parts)
 
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
         with _collective():
@@ -54,10 +55,6 @@ class Follower:
 
     def send(self, kind: int, *parts: bytes) -> None:
         raise EngineError("Only rank 0 leads.")
-
-    def receive(self) -> tuple[int, list[bytes]] | None:
-        message = self._link.receive()
-        return None if message.kind == RankMessage.CLOSE else (message.kind, message.parts)
 
     def barrier(self) -> None:
         release = self._await_release()

@@ -41,9 +41,6 @@ class Leader:
         self.check()
         self._broadcast(kind, *parts)
 
-    def receive(self) -> None:
-        raise EngineError("Rank 0 follows no other rank.")
-
     def barrier(self) -> None:
         self._monitor.loading = True
         self._await_others()

@@ -15,9 +15,6 @@ class RankGroup(TensorParallel, Protocol):
     def send(self, kind: int, *parts: bytes) -> None:
         """Sends a message from rank 0 to all the others."""
 
-    def receive(self) -> tuple[int, list[bytes]] | None:
-        """Waits, with no timeout, for rank 0's next message. Returns None when rank 0 closes."""
-
     def barrier(self) -> None:
         """Waits, up to the load timeout, until every rank has loaded. Raises what a worker raised."""
 

@@ -21,7 +21,7 @@ from ssd_runtime.steps.loading import load_model, open_device
 from ssd_runtime.steps.rank_group import RankGroup
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.sizes import batch_ranges, bucket, buckets, target_rows
-from ssd_runtime.workers.messages import from_json, to_json
+from ssd_runtime.workers.messages import encode_json, from_json
 
 
 class Pass(IntEnum):
@@ -90,7 +90,7 @@ class TargetRunner:
 
     def configure(self, policy: Policy, tiles: Tiles) -> None:
         if self._group:
-            self._group.send(_CONFIGURE, json.dumps(to_json([policy, tiles])).encode())
+            self._group.send(_CONFIGURE, encode_json([policy, tiles]))
         self._capture(policy, tiles.target)
 
     def prefill(self, segment: Segment) -> int:
@@ -123,17 +123,15 @@ class TargetRunner:
         ranks = self._group.size if self._group else 1
         return json.dumps([numerics.backend, numerics.activations, numerics.kv, ranks, values])
 
-    def follow(self, group: RankGroup) -> None:
-        """Repeats rank 0's steps until it closes."""
-        while message := group.receive():
-            kind, parts = message
-            if kind == _CONFIGURE:
-                policy, tiles = json.loads(parts[0])
-                self._capture(from_json(Policy, policy), from_json(Tiles, tiles).target)
-            else:
-                step = self.steps[StepShape(Pass(kind), *json.loads(parts[0]))]
-                step.inputs.fill([Segment.from_bytes(part) for part in parts[1:]])
-                step.replay()
+    def follow(self, kind: int, parts: Sequence[bytes]) -> None:
+        """Repeats the step, or the change of configuration, that rank 0 has sent."""
+        if kind == _CONFIGURE:
+            policy, tiles = json.loads(parts[0])
+            self._capture(from_json(Policy, policy), from_json(Tiles, tiles).target)
+        else:
+            step = self.steps[StepShape(Pass(kind), *json.loads(parts[0]))]
+            step.inputs.fill([Segment.from_bytes(part) for part in parts[1:]])
+            step.replay()
 
     def _capture(self, policy: Policy, tiles: TileTable) -> None:
         capacity, chunk = self._capacity, self._capacity.prefill_chunk

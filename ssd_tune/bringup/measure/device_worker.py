@@ -13,7 +13,7 @@ from ssd_kernels.tiles import LinearShape
 from ssd_runtime.errors import EngineError
 from ssd_runtime.hardware.defaults import default_numerics
 from ssd_runtime.workers.link import Link
-from ssd_runtime.workers.messages import from_json, to_json
+from ssd_runtime.workers.messages import from_json
 from ssd_runtime.workers.process import worker_main
 from ssd_tune.bringup.facts import CorrectnessResult
 from ssd_tune.bringup.measure.protocol import DONE, FIGURES, LOAD_OFF, LOAD_ON, STAGE, DeviceJob
@@ -35,7 +35,7 @@ def serve(link: Link) -> None:
 
 def _measure(link: Link, job: DeviceJob) -> None:
     def report(**figures: object) -> None:
-        link.send_json(FIGURES, to_json(figures))
+        link.send_json(FIGURES, figures)
 
     device = job.device
     link.send_json(STAGE, "opening the device")

@@ -1,6 +1,5 @@
 """Measures every device: sets of cores one after another, then all GPUs at once, as they would serve."""
 
-import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,7 +11,7 @@ from ssd_runtime.errors import EngineError
 from ssd_runtime.hardware.binding import assign
 from ssd_runtime.hardware.machine import GIB, Gpu, Machine, counted
 from ssd_runtime.placement import Device, Placement
-from ssd_runtime.workers.messages import from_json, to_json
+from ssd_runtime.workers.messages import encode_json, from_json, to_json
 from ssd_runtime.workers.process import WorkerProcess
 from ssd_tune.bringup.facts import DeviceFigures, UnderLoad, gpu_label, is_in_use
 from ssd_tune.bringup.measure import deadline, sensors
@@ -115,7 +114,7 @@ def _collect(
     sampling: Future[UnderLoad | None] | None = None
     load_ended = threading.Event()
     try:
-        worker.send(JOB, json.dumps(to_json(job)).encode(), timeout=durations.timeout)
+        worker.send(JOB, encode_json(job), timeout=durations.timeout)
         while True:
             testing = job.selftest and figures["row_seconds"]
             message = worker.receive(durations.selftest_timeout if testing else durations.timeout)

@@ -1,6 +1,5 @@
 """Measures every link, one at a time: the draft's socket, each GPU's to the host, and those between ranks."""
 
-import json
 import os
 import statistics
 import tempfile
@@ -14,7 +13,7 @@ from typing import Any
 
 from ssd_runtime.errors import EngineError
 from ssd_runtime.hardware.machine import Gpu, Machine
-from ssd_runtime.workers.messages import to_json
+from ssd_runtime.workers.messages import encode_json
 from ssd_runtime.workers.process import WorkerProcess
 from ssd_tune.bringup.facts import DeviceFigures, LinkFigures, gpu_label, is_in_use
 from ssd_tune.bringup.measure.devices import Announce
@@ -121,7 +120,7 @@ def _time_ranks(members: Sequence[_Endpoint], store: Path, durations: Durations)
     store.touch()
     for rank, end in enumerate(members):
         job = LinkJob(end.device, rank, len(members), str(store), durations.link_timing, durations.timeout)
-        end.worker.send(JOB, json.dumps(to_json(job)).encode(), timeout=durations.timeout)
+        end.worker.send(JOB, encode_json(job), timeout=durations.timeout)
     answers: dict[int, dict[str, Any]] = {}
     deadline = time.monotonic() + durations.timeout
     while waiting := [rank for rank in range(len(members)) if rank not in answers]:

@@ -1,13 +1,11 @@
 """The engine's end of the draft worker. A worker that dies or stalls is replaced in the background."""
 
-import json
 import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
-from typing import Any
 
 from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.placement import Device
@@ -18,7 +16,7 @@ from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.timeline import Span
 from ssd_runtime.workers.link import LinkError, Message
-from ssd_runtime.workers.messages import from_json, to_json
+from ssd_runtime.workers.messages import encode_json, from_json
 from ssd_runtime.workers.process import WorkerProcess
 
 log = logging.getLogger(__name__)
@@ -62,7 +60,7 @@ class RemoteDraft:
         self._spec = replace(self._spec, policy=policy, tiles=tiles)
         self.poll()
         if self.ready:
-            self._send(DraftMessage.CONFIGURE, _encoded([policy, tiles]))
+            self._send(DraftMessage.CONFIGURE, encode_json([policy, tiles]))
         else:
             self.close()
             self._start()
@@ -90,7 +88,7 @@ class RemoteDraft:
         """Starts or stops the worker's timeline, and returns the spans that it held."""
         with self._restarting_on_error():
             if self.ready:
-                self._send(DraftMessage.RECORD, _encoded(on))
+                self._send(DraftMessage.RECORD, encode_json(on))
                 spans = self._expect(DraftMessage.RECORD, self._options.draft_timeout).json()
                 return [from_json(Span, span) for span in spans]
         return []
@@ -104,7 +102,7 @@ class RemoteDraft:
         self._since = time.monotonic()
         cores = self._device.cores if self._device.pin else ()
         self._worker = WorkerProcess("ssd_runtime.speculation.draft_model.worker", "draft worker", cores)
-        start = _encoded([self._spec, self._device, self._options])
+        start = encode_json([self._spec, self._device, self._options])
         self._worker.send(DraftMessage.LOAD, start, timeout=self._options.load_timeout)
 
     def _live_worker(self) -> WorkerProcess:
@@ -135,7 +133,3 @@ class RemoteDraft:
         self._since = time.monotonic()
         self.restarts += 1
         self.close()
-
-
-def _encoded(value: Any) -> bytes:
-    return json.dumps(to_json(value)).encode()

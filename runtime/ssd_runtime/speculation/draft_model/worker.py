@@ -13,7 +13,7 @@ from ssd_runtime.steps.loading import memory_errors
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.timeline import TimelineRecorder
 from ssd_runtime.workers.link import Link
-from ssd_runtime.workers.messages import from_json, to_json
+from ssd_runtime.workers.messages import from_json
 from ssd_runtime.workers.process import worker_main
 
 
@@ -46,7 +46,7 @@ def serve(link: Link) -> None:
             draft.configure(policy, from_json(Tiles, message.json()[1]))
             link.send(DraftMessage.READY)
         elif message.kind == DraftMessage.RECORD:
-            link.send_json(DraftMessage.RECORD, to_json(timeline.spans or []))
+            link.send_json(DraftMessage.RECORD, timeline.spans or [])
             timeline.spans = [] if message.json() else None
 
 
