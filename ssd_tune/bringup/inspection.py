@@ -10,15 +10,14 @@ from ssd_runtime.hardware.host import probe_cpu, probe_memory
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_tune.bringup import inventory, outlook
-from ssd_tune.bringup.checks import run_checks
+from ssd_tune.bringup.checks import run_checks, verdict
 from ssd_tune.bringup.checks.case import Case
 from ssd_tune.bringup.facts import BUSY_CPU, Driver, Facts, GpuHealth
 from ssd_tune.bringup.measure import deadline
 from ssd_tune.bringup.measure.devices import Announce, measure_cpu, measure_gpus
 from ssd_tune.bringup.measure.links import measure_links
 from ssd_tune.bringup.measure.protocol import Durations
-from ssd_tune.bringup.record import FORMAT, BringupRecord, Level, ModelPrediction
-from ssd_tune.bringup.verdict import overall_status, verdict
+from ssd_tune.bringup.record import FORMAT, BringupRecord, Level, ModelPrediction, worst
 from ssd_tune.plan import Figures, plan_models, plan_presets
 from ssd_tune.settings import ModelSettings
 
@@ -49,7 +48,7 @@ def bring_up(request: BringupRequest, announce: Announce) -> BringupRecord:
     checks = run_checks(Case(facts, request.level, request.expected_gpus, request.baseline))
     figures = outlook.planning_figures(facts)
     predictions = _predictions(request, facts.machine, figures)
-    status = overall_status(checks)
+    status = worst("pass", *(check.status for check in checks))
     return BringupRecord(
         format=FORMAT,
         status=status,

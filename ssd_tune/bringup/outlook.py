@@ -12,8 +12,7 @@ from ssd_tune.wording import percent
 
 def planning_figures(facts: Facts) -> Figures:
     """Returns the measured rates for the planner. It uses its stated rate for any that is None."""
-    gpus = [device for device in facts.devices if device.gpu is not None]
-    gpus = [device for device in gpus if not device.disturbed] or gpus
+    gpus = [device for device in facts.gpu_devices if not device.disturbed] or facts.gpu_devices
     by_cores = sorted((device for device in facts.devices if device.cores), key=lambda device: device.cores)
     whole, core = (by_cores[-1], by_cores[0]) if by_cores and by_cores[0].cores == 1 else (None, None)
     wanted = [link for link in facts.links if link.all_reduce and bool(link.gpus) == bool(facts.machine.gpus)]
@@ -60,7 +59,7 @@ def predict(name: str, plan: Plan, arguments: str) -> ModelPrediction:
 def basis(facts: Facts, figures: Figures, failed: bool) -> str:
     measured = figures.gpu_bandwidth if facts.machine.gpus else figures.cpu_bandwidth
     source = "the rates just measured" if measured else "stated rates, since none could be measured"
-    main = [each for each in facts.devices if (each.gpu is not None) == bool(facts.machine.gpus)]
+    main = facts.gpu_devices or facts.devices
     text = (
         f"Predicted for one stream from {source}, assuming that the target keeps "
         f"{percent(Demand.acceptance)} of drafted tokens. A search measures the real speed."

@@ -1,10 +1,10 @@
 """Every figure that a prediction rests on. None was fitted to a published speed."""
 
-import json
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 from ssd_runtime.errors import InputError
+from ssd_runtime.files.strict_json import StrictDecoder
 from ssd_runtime.files.text import MIB, read_text
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.validation import check_number
@@ -56,9 +56,8 @@ def assumptions(machine: Machine, figures: Figures, acceptance: float) -> list[s
         if figures.gpu_bandwidth:
             sources.append(f"{name}: {figures.gpu_bandwidth / 1e9:.0f} GB/s, as bring-up measured.")
         elif sheet := gpu_sheet(name):
-            sources.append(
-                f"{name}: {SHEET_BANDWIDTH_SHARE:.0%} of the stated {sheet.bandwidth / 1e9:.0f} GB/s."
-            )
+            stated = sheet.bandwidth / 1e9
+            sources.append(f"{name}: {SHEET_BANDWIDTH_SHARE:.0%} of the stated {stated:.0f} GB/s.")
         else:
             sources.append(f"{name}: no stated figures are known, so there is no prediction.")
     if figures.core_bandwidth:
@@ -79,10 +78,7 @@ def read_figures(path: Path) -> Figures:
     """Reads the measured rates from a bringup.json, or from the folder that holds it."""
     path = path / "bringup.json" if path.is_dir() else path
     remedy = "Give the bringup.json that `ssd-tune bringup` wrote."
-    try:
-        document = json.loads(read_text(path, 16 * MIB))
-    except (json.JSONDecodeError, RecursionError):
-        raise InputError(f"{path} is not valid JSON. {remedy}", "bringup") from None
+    document = StrictDecoder().parse(read_text(path, 16 * MIB), path, remedy)
     stored = document.get("figures") if isinstance(document, dict) else None
     if not isinstance(stored, dict):
         raise InputError(f"{path} holds no measured figures. {remedy}", "bringup")

@@ -10,7 +10,7 @@ from ssd_runtime.policy import Mode, Strategy
 from ssd_tune.plan import figures as stated
 from ssd_tune.plan.figures import Figures
 from ssd_tune.plan.rounds import RoundModel
-from ssd_tune.plan.sheets import gpu_sheet
+from ssd_tune.plan.sheets import Rates, gpu_sheet
 
 DRAFT_LENGTHS = range(1, 9)
 FAN_OUT_BUDGETS = (4, 8, 12, 24)
@@ -25,12 +25,6 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class Rates:
-    bandwidth: float
-    flops: float
-
-
-@dataclass(frozen=True)
 class ModelTimer:
     model: Resident
     rates: Rates
@@ -42,15 +36,13 @@ class ModelTimer:
         config, rows = self.model.config, rows_per_request * self.traffic.batch
         shapes = config.shapes(self.ranks, self.model.int8)
         keys = shapes.kv_bytes_per_token(self.model.kv) * self.traffic.context * self.traffic.batch
-        products = sum(
-            s.inputs * s.outputs * (2 if s.gated else 1) * n for s, n in shapes.linear_calls.items()
-        )
-        work = max(
-            (shapes.streamed_bytes + keys) / self.rates.bandwidth, 2 * products * rows / self.rates.flops
-        )
-        seconds = (
-            work / stated.STEP_EFFICIENCY + config.layers * stated.KERNELS_PER_LAYER * stated.KERNEL_SECONDS
-        )
+        products = 0
+        for shape, calls in shapes.linear_calls.items():
+            products += shape.inputs * shape.outputs * (2 if shape.gated else 1) * calls
+        reading = (shapes.streamed_bytes + keys) / self.rates.bandwidth
+        multiplying = 2 * products * rows / self.rates.flops
+        launching = config.layers * stated.KERNELS_PER_LAYER * stated.KERNEL_SECONDS
+        seconds = max(reading, multiplying) / stated.STEP_EFFICIENCY + launching
         if self.ranks > 1:
             # Each rank gathers the others' fp32 sums twice a layer, and then their logits.
             latency, bandwidth = self.link
@@ -66,9 +58,8 @@ def timers(
     placement = assignment.placement
     first_gpu = assignment.target_gpus[0] if assignment.target_gpus else None
     rates = _rates(assignment, first_gpu, placement.target_cores, figures)
-    verifier = (
-        ModelTimer(target, rates, traffic, placement.ranks, _link(assignment, figures)) if rates else None
-    )
+    link = _link(assignment, figures)
+    verifier = ModelTimer(target, rates, traffic, placement.ranks, link) if rates else None
     if placement.draft_is_worker:
         rates = _rates(assignment, assignment.draft_gpu, placement.draft_cores, figures)
     return verifier, ModelTimer(draft, rates, traffic) if draft and rates else None
@@ -85,10 +76,10 @@ def predict(
     if drafter:
         strategies += [Strategy("sd", length) for length in DRAFT_LENGTHS]
     if drafter and assignment.placement.draft_is_worker:
-        strategies += [
-            Strategy("ssd", k, fan_out_budget=budget) for k in DRAFT_LENGTHS for budget in FAN_OUT_BUDGETS
-        ]
-    rounds, speeds = _Roofline(verifier, drafter or verifier), dict[Mode, float]()
+        for length in DRAFT_LENGTHS:
+            strategies += [Strategy("ssd", length, fan_out_budget=budget) for budget in FAN_OUT_BUDGETS]
+    rounds = _Roofline(verifier, drafter or verifier)
+    speeds: dict[Mode, float] = {}
     for each in strategies:
         tokens = sum(traffic.acceptance**n for n in range(each.lookahead + 1))
         hit_rate = 1 - stated.MISS_SCALE * each.fan_out_budget**-stated.MISS_EXPONENT

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Sheet:
+class Rates:
     bandwidth: float
-    """Memory, in bytes per second."""
+    """Bytes read from memory per second."""
     flops: float
-    """Dense bf16 with fp32 sums, per second."""
+    """Operations per second. Makers' figures are for dense bf16 with fp32 sums."""
 
 
 # A pattern for NVML's name, GB/s and TFLOP/s. The first match wins.
@@ -37,11 +37,11 @@ _SHEETS = (
 _MIG_MEMORY_EIGHTHS = {1: 1, 2: 2, 3: 4, 4: 4, 7: 8}  # by the instance's sevenths of the compute
 
 
-def gpu_sheet(name: str) -> Sheet | None:
+def gpu_sheet(name: str) -> Rates | None:
     """Returns a GPU's stated rates, or None if it is not listed. A MIG instance gets its share."""
     for pattern, gigabytes, teraflops in _SHEETS:
         if re.search(rf"\b{pattern}\b", name, re.IGNORECASE):
             mig = re.search(r"\bMIG .*\b([12347])g\.", name)
             sevenths = int(mig[1]) if mig else 7
-            return Sheet(gigabytes * 1e9 * _MIG_MEMORY_EIGHTHS[sevenths] / 8, teraflops * 1e12 * sevenths / 7)
+            return Rates(gigabytes * 1e9 * _MIG_MEMORY_EIGHTHS[sevenths] / 8, teraflops * 1e12 * sevenths / 7)
     return None

@@ -1,7 +1,6 @@
 """The report of a bring-up: DIR/bringup.html, and its summary for the terminal."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -9,7 +8,7 @@ from typing import get_args
 from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.hardware.machine import Gpu
 from ssd_tune.bringup.checks.pcie import describe
-from ssd_tune.bringup.facts import FREE_ROW_COST, LINK_NAMES, DeviceFigures, gpu_label
+from ssd_tune.bringup.facts import FREE_ROW_COST, LINK_NAMES, DeviceFigures, Facts, gpu_label
 from ssd_tune.bringup.record import BringupRecord, CheckStatus, ModelPrediction
 from ssd_tune.report import device_plots
 from ssd_tune.report.page import render
@@ -39,10 +38,9 @@ def write_bringup_report(record: BringupRecord, folder: Path) -> Path:
 
 def bringup_page(record: BringupRecord) -> str:
     facts, statuses = record.facts, _statuses(record)
-    main = _main_devices(record)
-    drawn = main if facts.machine.gpus else facts.devices
-    slow_memory = _statuses(record, ("memory_bandwidth", "siblings"))
-    slow_multiply = _statuses(record, ("matrix_throughput", "siblings"))
+    drawn = facts.gpu_devices or facts.devices
+    slow_memory = _statuses(record, "memory_bandwidth", "siblings")
+    slow_multiply = _statuses(record, "matrix_throughput", "siblings")
 
     def badge(gpu: Gpu) -> Badge:
         status = statuses.get(gpu_label(gpu), "pass")
@@ -57,10 +55,10 @@ def bringup_page(record: BringupRecord) -> str:
         counts=Counter(check.status for check in record.checks),
         problems=_problems(record),
         rows=_rows(record),
-        slowest=_slowest(main),
+        slowest=_slowest(facts),
         statuses=statuses,
-        throttled=_statuses(record, ("throttling",)),
-        narrowed=_statuses(record, ("pcie",)),
+        throttled=_statuses(record, "throttling"),
+        narrowed=_statuses(record, "pcie"),
         kernels=_kernels(record),
         topology=gpu_boxes(facts.machine, badge),
         pairs={link.gpus: link for link in facts.links if len(link.gpus) == 2},
@@ -73,7 +71,6 @@ def bringup_page(record: BringupRecord) -> str:
         link_names=LINK_NAMES,
         gpu_label=gpu_label,
         pcie=describe,
-        subjects=subjects,
     )
 
 
@@ -86,7 +83,7 @@ def bringup_summary(record: BringupRecord) -> list[str]:
         more = f"; and {len(row.values) - 4} more" if len(row.values) > 4 else ""
         lines.append(f"  {row.status.upper()}  {row.title}. {values}{more} (threshold: {row.threshold})")
         lines.append(f"        {row.remedy}")
-    if slowest := _slowest(_main_devices(record)):
+    if slowest := _slowest(facts):
         where = f"{slowest.label}, the slowest" if len(facts.machine.gpus) > 1 else slowest.label
         lines.append(
             f"Measured on {where}: {bandwidth(slowest.bandwidth)}, {multiply_rate(slowest.flops)}, "
@@ -106,23 +103,18 @@ def _expectation(prediction: ModelPrediction) -> str:
     return f"{number(prediction.speed)} tok/s, {prediction.mode} on {prediction.placement}"
 
 
-def _main_devices(record: BringupRecord) -> list[DeviceFigures]:
-    """Returns the GPUs, or on a machine with none, the set of all cores."""
-    devices = record.facts.devices
-    return [device for device in devices if device.gpu is not None] or list(devices[:1])
-
-
-def _slowest(devices: list[DeviceFigures]) -> DeviceFigures | None:
-    measured = [each for each in devices if each.bandwidth]
+def _slowest(facts: Facts) -> DeviceFigures | None:
+    """Returns the GPU with the least bandwidth, or on a machine with none, the set of all cores."""
+    measured = [each for each in facts.gpu_devices or facts.devices[:1] if each.bandwidth]
     return min(measured, key=lambda each: each.bandwidth or 0, default=None)
 
 
-def _statuses(record: BringupRecord, checks: Collection[str] | None = None) -> dict[str, CheckStatus]:
+def _statuses(record: BringupRecord, *checks: str) -> dict[str, CheckStatus]:
     """Returns the worst status of each subject that warned or failed in `checks`, by default in any."""
     return {
         finding.subject: finding.status
         for check, finding in record.findings("warn", "fail")
-        if checks is None or check.name in checks
+        if not checks or check.name in checks
     }
 
 
@@ -138,12 +130,11 @@ def _kernels(record: BringupRecord) -> dict[str, bool]:
 def _rows(record: BringupRecord) -> list[FindingGroup]:
     rows = []
     for check in record.checks:
-        groups: dict[tuple[CheckStatus, str, str], dict[str, list[str]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
+        groups: dict[tuple[CheckStatus, str, str], dict[str, list[str]]] = {}
         for each in sorted(check.findings, key=lambda finding: get_args(CheckStatus).index(finding.status)):
             remedy = each.remedy if each.status in ("fail", "warn") else ""
-            groups[each.status, each.threshold, remedy][each.value].append(each.subject)
+            by_value = groups.setdefault((each.status, each.threshold, remedy), defaultdict(list))
+            by_value[each.value].append(each.subject)
         for key, by_value in groups.items():
             labels = [label for group in by_value.values() for label in group]
             values = [(subjects(group), value) for value, group in by_value.items()]

@@ -1,7 +1,7 @@
 """The figures that compare a search's contenders."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from markupsafe import Markup
@@ -31,9 +31,8 @@ class Bar:
 
 def headline_concurrency(evidence: Evidence) -> int:
     """Returns the concurrency that matters most: the lowest for a latency objective, else the highest."""
-    if evidence.objective.startswith("latency"):
-        return min(evidence.workload.concurrency, default=1)
-    return max(evidence.workload.concurrency, default=1)
+    choose = min if evidence.objective.startswith("latency") else max
+    return choose(evidence.workload.concurrency, default=1)
 
 
 def headline_bars(evidence: Evidence) -> list[Bar]:
@@ -48,7 +47,8 @@ def headline_bars(evidence: Evidence) -> list[Bar]:
 
 
 def engine_speed(bars: Sequence[Bar]) -> Markup | None:
-    def row(bar: Bar) -> tuple[str, Interval, str]:
+    rows = []
+    for bar in bars:
         speed, gain = bar.result.speed, bar.result.speedup
         text = number(speed.tokens_per_second.value)
         if speed.concurrency > 1:
@@ -58,31 +58,26 @@ def engine_speed(bars: Sequence[Bar]) -> Markup | None:
         detail = f"{bar.contender.label} on {bar.contender.placement}"
         if bar.contender.role != "winner":  # the others' names already give their mode
             detail = re.sub(r"^(AR on|S?SD) ", "", detail)
-        return detail, speed.tokens_per_second, text
-
-    return _bar_chart("Measured speed of each contender", bars, row, solid=True)
+        rows.append((bar.contender.role, detail, speed.tokens_per_second, text))
+    return _bar_chart("Measured speed of each contender", rows, solid=True)
 
 
 def node_speed(bars: Sequence[Bar]) -> Markup | None:
-    def row(bar: Bar) -> tuple[str, Interval, str]:
+    rows = []
+    for bar in bars:
         replicas = bar.contender.replicas
         total = replicas * bar.result.speed.tokens_per_second.value
-        return counted(replicas, "replica"), Interval(total), number(total)
+        rows.append((bar.contender.role, counted(replicas, "replica"), Interval(total), number(total)))
+    return _bar_chart("Predicted speed of the whole node for each contender", rows, solid=False)
 
-    return _bar_chart("Predicted speed of the whole node for each contender", bars, row, solid=False)
 
-
-def _bar_chart(
-    description: str, bars: Sequence[Bar], row: Callable[[Bar], tuple[str, Interval, str]], solid: bool
-) -> Markup | None:
-    """Draws a bar for each contender. Its name stands above it, which leaves the whole width to the bars."""
-    rows = [row(bar) for bar in bars]
+def _bar_chart(description: str, rows: list[tuple[Role, str, Interval, str]], solid: bool) -> Markup | None:
+    """Draws a bar for each row: a role, the detail that stands above the bar, its speed and its label."""
 
     def paint(axes: Axes) -> None:
-        edge = _WIDEST_INTERVAL * max(speed.value for _, speed, _ in rows)
-        ends = [min(speed.high or speed.value, edge) for _, speed, _ in rows]
-        for place, (bar, (detail, speed, text)) in enumerate(zip(bars, rows, strict=True)):
-            role = bar.contender.role
+        edge = _WIDEST_INTERVAL * max(speed.value for _, _, speed, _ in rows)
+        ends = [min(speed.high or speed.value, edge) for _, _, speed, _ in rows]
+        for place, (role, detail, speed, text) in enumerate(rows):
             weight = "bold" if role == "winner" else "normal"
             fill = _COLOURS[role], 1.0 if solid else 0.3
             axes.barh(place, speed.value, 0.4, facecolor=fill, edgecolor=_COLOURS[role])
@@ -94,7 +89,7 @@ def _bar_chart(
             end = ends[place], place
             axes.annotate(text, end, (5, 0), textcoords="offset points", va="center", fontweight=weight)
         longest = max(ends) or 1.0
-        room = 0.02 * max(len(text) for _, _, text in rows) + 0.02
+        room = 0.02 * max(len(text) for *_, text in rows) + 0.02
         axes.set(xlim=(0, longest / (1 - room)), ylim=(len(rows) - 0.6, -0.7), yticks=[])
         note = "  (▶: the interval goes further)" if edge in ends else ""
         axes.set_xlabel(f"tokens per second{note}")
@@ -116,15 +111,9 @@ def latency_against_throughput(evidence: Evidence) -> Markup | None:
             points = [(each.tokens_per_second.value, each.tpot.p50 * 1e3) for each in speeds if each.tpot]
             # The winner is often one of the others, so it is a ring that leaves them visible.
             ring = role == "winner"
-            axes.plot(
-                [x for x, _ in points],
-                [y for _, y in points],
-                "o--" if ring else "o-",
-                color=_COLOURS[role],
-                label=NAMES[role],
-                markersize=10 if ring else 5,
-                markerfacecolor="none" if ring else _COLOURS[role],
-            )
+            style, size, fill = ("o--", 10, "none") if ring else ("o-", 5, _COLOURS[role])
+            xs, ys = [x for x, _ in points], [y for _, y in points]
+            axes.plot(xs, ys, style, color=_COLOURS[role], label=NAMES[role], ms=size, markerfacecolor=fill)
             if ring and len(points) > 1:
                 for speed, point in zip(speeds, points, strict=True):
                     axes.annotate(str(speed.concurrency), point, (7, -12), textcoords="offset points")

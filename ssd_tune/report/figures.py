@@ -88,13 +88,9 @@ def draw(
         paint(figure.add_subplot())
         no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
-    return Markup(_for_page(text.getvalue(), description))
-
-
-def _for_page(document: str, description: str) -> str:
-    """Returns the SVG without a size, for the page to set. Parsing proves that each label was escaped."""
-    root = ElementTree.fromstring(document)
+    root = ElementTree.fromstring(text.getvalue())  # parsing proves that each label was escaped
+    # The SVG gets no size, so that the page sets it.
     root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img", "aria-label": description}
     for group in root.iterfind(".//{*}g"):
         group.attrib.pop("id", None)  # the same in every figure
-    return ElementTree.tostring(root, encoding="unicode")
+    return Markup(ElementTree.tostring(root, encoding="unicode"))

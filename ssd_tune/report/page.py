@@ -1,6 +1,6 @@
 """Fills a template. Every value is escaped, and the page may load nothing and run nothing."""
 
-from functools import cache
+import inspect
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -9,21 +9,6 @@ from ssd_runtime.hardware.machine import counted
 from ssd_tune import wording
 
 LONGEST_TEXT = 4000
-_FILTERS = (
-    wording.bandwidth,
-    counted,
-    wording.duration,
-    wording.known,
-    wording.memory,
-    wording.moment,
-    wording.multiply_rate,
-    wording.number,
-    wording.percent,
-    wording.printable,
-    wording.runs,
-    wording.times,
-    wording.whole,
-)
 
 
 def with_code(text: str) -> Markup:
@@ -37,19 +22,18 @@ def _shown(value: object) -> object:
     return wording.printable(str(value), LONGEST_TEXT) if plain_text else value
 
 
-@cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("ssd_tune.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        finalize=_shown,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update({each.__name__: each for each in (*_FILTERS, with_code)})
-    return environment
+_ENVIRONMENT = Environment(
+    loader=PackageLoader("ssd_tune.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    finalize=_shown,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+# Every function of `wording` is a filter.
+_ENVIRONMENT.filters.update(inspect.getmembers(wording, inspect.isfunction))
+_ENVIRONMENT.filters.update(counted=counted, with_code=with_code)
 
 
 def render(template: str, **values: object) -> str:
-    return _environment().get_template(template).render(values)
+    return _ENVIRONMENT.get_template(template).render(values)

@@ -51,9 +51,8 @@ def progress(trials: Sequence[TrialRecord]) -> Markup | None:
         axes.step([when for _, when, _ in dots], best, where="post", c=figures.INK, lw=1, label="best so far")
         if failed:
             axes.plot(failed, [0] * len(failed), "x", color=figures.RED, label="failed", clip_on=False)
-        axes.set(
-            xlabel="seconds since the search began", ylabel="tokens per second", ylim=(0, best[-1] * 1.1)
-        )
+        axes.set(xlabel="seconds since the search began", ylabel="tokens per second")
+        axes.set_ylim(0, best[-1] * 1.1)
         figures.legend_above(axes, 5)
 
     return figures.draw("Speed of each trial over time", paint) if dots else None

@@ -1,4 +1,4 @@
-"""The device, types and model sizes that a self-test covers."""
+"""The device, types and models that a self-test covers."""
 
 import json
 import re
@@ -10,11 +10,15 @@ from ssd_kernels.backend import Backend
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.registry import open_backend
 from ssd_runtime.errors import InputError
+from ssd_runtime.models.forward import Model
+from ssd_runtime.models.kv_cache import KVCache
 from ssd_runtime.placement import Binding, Device, Placement
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource
+from ssd_runtime.steps.loading import load_model
 
 CAPACITY = Capacity(max_batch=4, max_context=1024, kv_pages=256, page_size=16, prefill_chunk=128)
+MOST_ROWS = 160
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,12 @@ class Scope:
     def open(self, *, deterministic: bool = True) -> Backend:
         return open_backend(replace(self.numerics, deterministic=deterministic), self.device)
 
+    def small_model(self, backend: Backend) -> Model:
+        """Loads the small model in this process, so that single passes can be compared."""
+        loaded = load_model(self.small, backend, CAPACITY)
+        cache = KVCache(backend, loaded.weights.shapes, CAPACITY.kv_pages * CAPACITY.page_size)
+        return Model(loaded, cache, {}, MOST_ROWS, MOST_ROWS)
+
     def spec(self, target: ModelSource, draft: ModelSource, strategy: Strategy) -> EngineSpec:
         placement = Placement("gpu", draft="gpu") if self.on_gpu else Placement(draft="cpu", draft_cores=1)
         return EngineSpec(target, draft, placement, self.numerics, Policy.always(strategy), CAPACITY)
@@ -58,6 +68,11 @@ class Scope:
     def binding(self) -> Binding:
         """The one device, for the target and the draft worker alike. It is slow, but all of SSD runs."""
         return Binding((Device(self.device),), Device(self.device))
+
+
+def differing_bits(found: torch.Tensor, expected: torch.Tensor) -> int:
+    """Returns how many values are not exactly equal. A NaN counts as different."""
+    return int(torch.ne(found, expected).sum())
 
 
 def llama(

@@ -45,9 +45,7 @@ class Api:
                 prompt = await asyncio.to_thread(tokenizer.encode, prompt)
             self._check_length(body, "prompt", prompt)
             prompts.append(prompt)
-        echoes = [""] * len(prompts)
-        if body.echo:
-            echoes = [self._prompt_text(prompt) for prompt in body.prompts]
+        echoes = [self._prompt_text(prompt) if body.echo else "" for prompt in body.prompts]
         return await self._answer(body, prompts, CompletionReply(model, body, sum(map(len, prompts)), echoes))
 
     async def chat(self, request: Request) -> Response:

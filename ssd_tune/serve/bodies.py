@@ -11,9 +11,12 @@ from pydantic_core import from_json
 
 from ssd_runtime.sampling_params import MAX_LOGPROBS, SamplingParams
 from ssd_tune.serve.errors import ApiError
-from ssd_tune.serve.limits import MAX_STOP_CHARACTERS, MAX_STOPS
 
+MAX_STOPS = 32
+MAX_STOP_CHARACTERS = 1024
 _Ids = Annotated[list[int], Field(fail_fast=True)]
+_Texts = Annotated[list[str], Field(fail_fast=True)]
+_IdLists = Annotated[list[_Ids], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 _Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _Count = Annotated[int, Field(ge=1)]
@@ -44,10 +47,10 @@ class _Object(BaseModel):
         for name, value in given.items():
             if value is None or name in cls.ignored or value in cls.no_op_values.get(name, ()):
                 continue
+            if name in cls.no_op_values:
+                raise _unsupported(name)
             if name not in cls.model_fields:
-                close = name not in cls.no_op_values and get_close_matches(
-                    name[:64], cls.model_fields, 1, 0.8
-                )
+                close = get_close_matches(name[:64], cls.model_fields, 1, 0.8)
                 raise _unsupported(name, f"Did you mean {close[0]}?" if close else "Leave it out.")
             kept[name] = value
         return kept
@@ -129,12 +132,7 @@ class CompletionBody(Body):
     ignored = frozenset({"user"})
     no_op_values = {"logit_bias": ({},), "suffix": ("",)}
 
-    prompt: (
-        str
-        | _Ids
-        | Annotated[list[str], Field(fail_fast=True)]
-        | Annotated[list[_Ids], Field(fail_fast=True)]
-    )
+    prompt: str | _Ids | _Texts | _IdLists
     max_tokens: _Count = 16
     logprobs: _Alternatives | None = None
     echo: bool = False

@@ -37,9 +37,8 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         param = self.param and self.param[:_MAX_MESSAGE]
-        return {
-            "error": {"message": str(self)[:_MAX_MESSAGE], "type": kind, "param": param, "code": self.code}
-        }
+        message = str(self)[:_MAX_MESSAGE]
+        return {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
 
     @property
     def response(self) -> JSONResponse:

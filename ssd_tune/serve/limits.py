@@ -4,9 +4,6 @@ from dataclasses import dataclass
 
 from ssd_runtime.validation import check_number
 
-MAX_STOPS = 32
-MAX_STOP_CHARACTERS = 1024
-
 
 @dataclass(frozen=True)
 class Limits:

@@ -68,19 +68,13 @@ class ServerMetrics:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineCollector(engine))
         ProcessCollector(registry=self.registry)
-        self._responses = Counter(
-            "ssd_http_responses",
-            "API responses; 499 if the client left first.",
-            ["status"],
-            registry=self.registry,
-        )
-        self._first_token = self._seconds("time_to_first_token", "From admission to the first token.")
-        self._per_token = self._seconds(
-            "time_per_output_token", "A completion's mean, after its first token."
-        )
-        self._latency = self._seconds("request_latency", "From admission to the last token.")
+        meaning = "API responses; 499 if the client left first."
+        self._responses = Counter("ssd_http_responses", meaning, ["status"], registry=self.registry)
+        self._first_token = self._timer("time_to_first_token", "From admission to the first token.")
+        self._per_token = self._timer("time_per_output_token", "A completion's mean, after its first token.")
+        self._latency = self._timer("request_latency", "From admission to the last token.")
 
-    def _seconds(self, name: str, meaning: str) -> Histogram:
+    def _timer(self, name: str, meaning: str) -> Histogram:
         return Histogram(f"ssd_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)
 
     def count_response(self, status: int) -> None:

@@ -109,23 +109,20 @@ class CompletionReply(Reply):
         return {"text": self._echoes[index // self._body.n] + text if first else text}
 
     def _logprobs(self, index: int, tokens: Sequence[TokenLogprobs]) -> Json:
-        offsets = []
+        text_of = self._model.token_text
+        offsets, alternatives = [], []
         for token in tokens:
             added = len(self._texts[index].push(token.token_id))
             own = min(added, len(self._model.tokenizer.token_bytes(token.token_id).decode(errors="ignore")))
             # The rest of what it added is earlier tokens' bytes, completed or now known to be broken.
             offsets.append(self._offsets[index] + (added - own if own else 0))
             self._offsets[index] += added
+            top = (*token.top, (token.token_id, token.logprob))
+            alternatives.append({text_of(other): max(_LOWEST_LOGPROB, logprob) for other, logprob in top})
         return {
-            "tokens": [self._model.token_text(token.token_id) for token in tokens],
+            "tokens": [text_of(token.token_id) for token in tokens],
             "token_logprobs": [max(_LOWEST_LOGPROB, token.logprob) for token in tokens],
-            "top_logprobs": [
-                {
-                    self._model.token_text(other): max(_LOWEST_LOGPROB, logprob)
-                    for other, logprob in (*token.top, (token.token_id, token.logprob))
-                }
-                for token in tokens
-            ],
+            "top_logprobs": alternatives,
             "text_offset": offsets,
         }
 

@@ -47,9 +47,7 @@ class GenerationResponse(Response):
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._request.stream:
-            stream = StreamingResponse(
-                self._events(), headers=_STREAM_HEADERS, media_type="text/event-stream"
-            )
+            stream = StreamingResponse(self._events(), 200, _STREAM_HEADERS, media_type="text/event-stream")
             await stream.stream_response(send)
             return
         try:

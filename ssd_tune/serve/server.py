@@ -55,17 +55,16 @@ class Server(uvicorn.Server):
         await supervising
 
     async def _supervise(self, on_ready: Callable[[], None]) -> None:
+        drain = self._drain
         try:
             async with self._engine:
                 on_ready()
-                while not self._drain.draining:
+                while not drain.draining:
                     await asyncio.sleep(_POLL_SECONDS)
-                logger.info(
-                    "Draining; requests in flight: %d. Signal again to stop now.", self._drain.in_flight
-                )
-                while self._drain.in_flight and time.monotonic() < self._deadline:
+                logger.info("Draining; requests in flight: %d. Signal again to stop now.", drain.in_flight)
+                while drain.in_flight and time.monotonic() < self._deadline:
                     await asyncio.sleep(_POLL_SECONDS)
-                if self._drain.in_flight:
-                    logger.warning("Stopping; requests unfinished: %d.", self._drain.in_flight)
+                if drain.in_flight:
+                    logger.warning("Stopping; requests unfinished: %d.", drain.in_flight)
         finally:
             self.should_exit = True

@@ -56,9 +56,8 @@ class ShapeTuner:
             order, ratio = self._order_of(best.tile), best.seconds / ranking.baseline_seconds
             if order == self._order_of(baseline) or self._order_pays(order, ratio, other_counts):
                 break
-        alike = [
-            each for each in ranking.finalists if each is not best and self._order_of(each.tile) == order
-        ]
+        others = [each for each in ranking.finalists if each is not best]
+        alike = [each for each in others if self._order_of(each.tile) == order]
         runner_up = min(alike, key=lambda each: each.seconds, default=best)
         is_default = baseline == self._default(rows, {})
         default_seconds = ranking.baseline_seconds if is_default else self._bench.seconds(rows)

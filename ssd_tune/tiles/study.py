@@ -54,9 +54,8 @@ def usable(bench: ShapeBench, rows: int, tile: Tile) -> bool:
     except InvalidTile:
         return False
     if not check.ok:
-        log.warning(
-            "Dropped the tile %s of %s at %d rows: its error is %.2g.", tile, check.name, rows, check.error
-        )
+        message = "Dropped the tile %s of %s at %d rows: its error is %.2g."
+        log.warning(message, tile, check.name, rows, check.error)
     return check.ok
 
 
@@ -91,9 +90,7 @@ def _search(
     """Returns each usable tile that TPE tried, with its time divided by the baseline's."""
     values = {name: sorted({*choices[name], baseline[name]}) for name in choices}
     # A parameter's values are ordered, so TPE searches their indices.
-    space: dict[str, BaseDistribution] = {
-        name: IntDistribution(0, len(each) - 1) for name, each in values.items()
-    }
+    space: dict[str, BaseDistribution] = {name: IntDistribution(0, len(values[name]) - 1) for name in values}
     study = _new_study(seed)
     study.enqueue_trial({name: each.index(baseline[name]) for name, each in values.items()})
     baseline_key = tuple((name, baseline[name]) for name in values)

@@ -17,6 +17,7 @@ from ssd_tune.tiles.shape_tuning import ShapeTuner, TileChoice
 from ssd_tune.tiles.space import load_space
 
 _PASS = "tiles"
+_PACKAGES = ("ssd-tune", "torch", "triton")
 _CONTEXT = 512  # positions that attention is timed on
 _WORTH_REPEATING = 4  # a cached result is redone once the budget is over this many times its own
 
@@ -37,6 +38,13 @@ class TileResult:
     runners_up: TileTable = field(default_factory=dict)
     """Second choices, with the same order of sums."""
     gains: tuple[KernelGain, ...] = ()
+
+
+@dataclass(frozen=True)
+class _CacheEntry:
+    budget: float
+    """The seconds of the pass that found these tiles."""
+    findings: dict[int, TileChoice]
 
 
 def tune_tiles(
@@ -60,10 +68,11 @@ def tune_tiles(
     deadline = time.monotonic() + seconds
     space, shares = load_space(backend.numerics.backend, config_dir), _shares(shapes, backend)
     choices = {shape: space.choices(backend, shape) for shape in shares}
-    setting = hardware, backend.numerics, TILE_SCHEMA, _versions()
+    versions = [each.version for name in _PACKAGES for each in metadata.distributions(name=name)]
+    setting = hardware, backend.numerics, TILE_SCHEMA, versions
     keys = {shape: (setting, shape.key, choices[shape]) for shape in shares}
     recalled = {shape: _recall(cache, keys[shape], seconds) for shape in shares}
-    found = {shape: findings for shape, (findings, _) in recalled.items()}
+    found = {shape: entry.findings for shape, entry in recalled.items()}
 
     waiting = [shape for shape in shares if not set(row_counts) <= set(found[shape])]
     for index, shape in enumerate(waiting):
@@ -73,13 +82,13 @@ def tune_tiles(
         if progress:
             progress(shape.key)
         share = shares[shape] / sum(shares[each] for each in waiting[index:])
-        budget = min(seconds, recalled[shape][1])
+        budget = min(seconds, recalled[shape].budget)
         tuner = ShapeTuner(open_bench(backend, shape, context=_CONTEXT), choices[shape], found[shape], seed)
         try:
             tuner.tune(row_counts, now + share * (deadline - now))
         finally:  # an interrupted pass keeps what it has
             if cache and tuner.findings:
-                cache.put(_PASS, keys[shape], {"budget": budget, "findings": tuner.findings})
+                cache.put(_PASS, keys[shape], _CacheEntry(budget, tuner.findings))
         found[shape] = tuner.findings
         del tuner  # frees its copies of the weights before the next are made
 
@@ -92,10 +101,9 @@ def tune_tiles(
         table[shape.key] = _tiles(backend, shape, row_counts, best)
         runners_up[shape.key] = _tiles(backend, shape, row_counts, second)
         for rows in sorted(findings.keys() & row_counts):
-            each, cached = findings[rows], rows in recalled[shape][0]
-            gains.append(
-                KernelGain(shape.key, rows, each.default_seconds, each.tuned_seconds, each.trials, cached)
-            )
+            each, cached = findings[rows], rows in recalled[shape].findings
+            gain = KernelGain(shape.key, rows, each.default_seconds, each.tuned_seconds, each.trials, cached)
+            gains.append(gain)
     return TileResult(table, runners_up, tuple(gains))
 
 
@@ -112,18 +120,10 @@ def _shares(shapes: ModelShapes, backend: Backend) -> dict[Shape, float]:
     return {shape: math.sqrt(read[shape]) for shape in sorted(read, key=read.__getitem__, reverse=True)}
 
 
-def _versions() -> list[str]:
-    return [
-        each.version for name in ("ssd-tune", "torch", "triton") for each in metadata.distributions(name=name)
-    ]
-
-
-def _recall(cache: PassCache | None, key: object, seconds: float) -> tuple[dict[int, TileChoice], float]:
-    """Returns a shape's cached tiles by row count, and the budget of the pass that found them."""
-    entry = cache.get(_PASS, key) if cache else None
-    if entry is None or seconds > _WORTH_REPEATING * entry["budget"]:
-        return {}, seconds
-    return {int(rows): TileChoice(**fields) for rows, fields in entry["findings"].items()}, entry["budget"]
+def _recall(cache: PassCache | None, key: object, seconds: float) -> _CacheEntry:
+    """Returns a shape's cached tiles, or an empty entry if there are none that this budget should keep."""
+    entry = cache.get(_PASS, key, _CacheEntry) if cache else None
+    return entry if entry and seconds <= _WORTH_REPEATING * entry.budget else _CacheEntry(seconds, {})
 
 
 def _tiles(

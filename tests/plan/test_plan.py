@@ -166,6 +166,22 @@ def test_an_unlisted_gpu_is_predicted_only_from_measured_figures(monkeypatch, cl
 
 
 @pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"figures": ', "line 1, column 13: not valid JSON"),
+        ('{"figures": {"gpu_flops": 1, "gpu_flops": 2}}', "'gpu_flops' appears twice"),
+        ('{"figures": {"gpu_flops": NaN}}', "not a finite number"),
+        ('{"figures": {"gpu_flops": 0}}', "figures.gpu_flops"),
+        ("[]", "holds no measured figures"),
+    ],
+)
+def test_a_damaged_bringup_file_is_refused_with_its_cause(cli, tmp_path, text, message):
+    (tmp_path / "bringup.json").write_text(text)
+    result = cli("plan", "model=smollm2", f"bringup={tmp_path}")
+    assert (result.status, message in result.err) == (2, True), result.err
+
+
+@pytest.mark.parametrize(
     ("name", "gigabytes"),
     [
         ("NVIDIA H100 PCIe", 2000),

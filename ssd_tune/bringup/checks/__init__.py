@@ -1,13 +1,19 @@
-"""One module for each check, and its title. A module holds `findings(case) -> Iterator[Finding]`.
+"""Runs the checks and sums them up. Each check is a module with `findings(case)`, and a title here.
 
 A check that yields nothing, such as a GPU's on a machine with none, is left out of the report.
 """
 
+from collections import Counter
+from collections.abc import Sequence
 from importlib import import_module
 
-from ssd_tune.bringup.checks.case import Case
-from ssd_tune.bringup.record import HealthCheck, worst
+from ssd_runtime.hardware.machine import counted
+from ssd_tune.bringup.checks.case import MACHINE, Case
+from ssd_tune.bringup.facts import Facts
+from ssd_tune.bringup.record import CheckStatus, HealthCheck, worst
+from ssd_tune.wording import subjects
 
+_MOST_NAMED = 4
 CHECKS = {
     "driver": "NVIDIA driver",
     "gpu_count": "GPU count",
@@ -40,3 +46,26 @@ def run_checks(case: Case) -> tuple[HealthCheck, ...]:
             status = worst(*(finding.status for finding in findings))
             checks.append(HealthCheck(name, title, status, findings))
     return tuple(checks)
+
+
+def verdict(checks: Sequence[HealthCheck], facts: Facts) -> str:
+    counts = Counter(check.status for check in checks)
+    if counts["fail"]:
+        sentence = f"Not healthy: {counted(counts['fail'], 'check')} failed. {_named(checks, 'fail')}."
+    elif counts["warn"]:
+        sentence = f"Usable, with {counted(counts['warn'], 'warning')}. {_named(checks, 'warn')}."
+    elif counts["skipped"]:
+        sentence = f"Healthy: {counted(counts['pass'], 'check')} passed, with {counts['skipped']} skipped."
+    else:
+        sentence = f"Healthy: all {counted(counts['pass'], 'check')} passed."
+    return sentence + ("" if facts.machine.gpus else " No GPU is usable, so this report is about the CPU.")
+
+
+def _named(checks: Sequence[HealthCheck], status: CheckStatus) -> str:
+    names = []
+    for check in checks:
+        if check.status == status:
+            where = subjects(each.subject for each in check.findings if each.status == status)
+            names.append(check.title if where == MACHINE else f"{check.title} ({where})")
+    shown, more = ", ".join(names[:_MOST_NAMED]), len(names) - _MOST_NAMED
+    return f"{shown} and {more} more" if more > 0 else shown

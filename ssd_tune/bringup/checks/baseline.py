@@ -1,26 +1,26 @@
 """This machine matches a known good one."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 from ssd_tune.bringup.checks import nvlink
-from ssd_tune.bringup.checks.case import MACHINE, Case, Floor
+from ssd_tune.bringup.checks.case import MACHINE, Case, Findings, Floor
 from ssd_tune.bringup.checks.comparison import compare_device, compare_link
 from ssd_tune.bringup.facts import Facts, gpu_label
-from ssd_tune.bringup.record import BringupRecord, Finding
+from ssd_tune.bringup.record import BringupRecord, CheckStatus, Finding
 from ssd_tune.wording import known, memory, moment
 
 FLOOR = Floor(warn=0.85, fail=0.65)
 REFERENCE = "the baseline"
 LEAST_MEMORY = 0.97
 OTHER_BASELINE = "Take the baseline from a healthy, idle machine of the same kind."
+MEMORY_REMEDY = "Look for a missing or failed memory module with `dmidecode -t memory`."
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     if case.baseline is None:
         return
     here, good = case.facts, case.baseline.facts
-    yield from _the_baseline_itself(case.baseline)
+    yield from _baseline_status(case.baseline)
     yield from _inventory(here, good)
     yield from _nvlinks(here, good)
     for device in here.devices:
@@ -29,7 +29,7 @@ def findings(case: Case) -> Iterator[Finding]:
     yield from filter(None, (compare_link(link, good.links, REFERENCE) for link in here.links))
 
 
-def _the_baseline_itself(baseline: BringupRecord) -> Iterator[Finding]:
+def _baseline_status(baseline: BringupRecord) -> Findings:
     failed = baseline.status == "fail"
     value = f"{baseline.facts.hostname}, {moment(baseline.created)}"
     if failed:
@@ -37,7 +37,7 @@ def _the_baseline_itself(baseline: BringupRecord) -> Iterator[Finding]:
     yield Finding("Baseline", "warn" if failed else "pass", value, "did not fail", OTHER_BASELINE)
 
 
-def _inventory(here: Facts, good: Facts) -> Iterator[Finding]:
+def _inventory(here: Facts, good: Facts) -> Findings:
     def listed(gpus: Counter[str]) -> str:
         return ", ".join(f"{count} × {name}" for name, count in gpus.items()) or "no GPU"
 
@@ -48,13 +48,8 @@ def _inventory(here: Facts, good: Facts) -> Iterator[Finding]:
     cpu, good_cpu = (f"{len(facts.machine.cpu.cores)} × {facts.machine.cpu.name}" for facts in (here, good))
     yield Finding(MACHINE, "pass" if cpu == good_cpu else "warn", cpu, good_cpu, OTHER_BASELINE)
     total, good_total = here.machine.memory.total, good.machine.memory.total
-    yield Finding(
-        MACHINE,
-        "pass" if total >= LEAST_MEMORY * good_total else "warn",
-        f"{memory(total)} of memory",
-        memory(good_total),
-        "Look for a missing or failed memory module with `dmidecode -t memory`.",
-    )
+    status: CheckStatus = "pass" if total >= LEAST_MEMORY * good_total else "warn"
+    yield Finding(MACHINE, status, f"{memory(total)} of memory", memory(good_total), MEMORY_REMEDY)
     versions, good_versions = ({**each.software, "driver": each.machine.driver} for each in (here, good))
     for name in ("driver", "torch", "triton"):
         if versions.get(name) != good_versions.get(name):
@@ -62,11 +57,10 @@ def _inventory(here: Facts, good: Facts) -> Iterator[Finding]:
             yield Finding(MACHINE, "warn", value, wanted, "Install the same version, or renew the baseline.")
 
 
-def _nvlinks(here: Facts, good: Facts) -> Iterator[Finding]:
+def _nvlinks(here: Facts, good: Facts) -> Findings:
     """Fails a GPU with fewer NVLinks up than the baseline's. Siblings miss a fault that all share."""
     for gpu, health in here.gpu_health:
-        alike = [each.nvlinks_up or 0 for other, each in good.gpu_health if other.name == gpu.name]
-        wanted = min(alike, default=0)
+        wanted = min(good.nvlinks_up(gpu.name), default=0)
         if health.nvlinks_up is not None and health.nvlinks_up < wanted:
             value = f"{health.nvlinks_up} NVLinks up"
             yield Finding(gpu_label(gpu), "fail", value, f"{wanted}, as on the baseline", nvlink.REMEDY)

@@ -1,11 +1,13 @@
-"""What a check is given, and the scale on which checks grade a speed."""
+"""What a check is given and returns, and the scale on which checks grade a speed."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ssd_tune.bringup.facts import Facts
-from ssd_tune.bringup.record import BringupRecord, CheckStatus, Level
+from ssd_tune.bringup.record import BringupRecord, CheckStatus, Finding, Level
 
 MACHINE = "Machine"
+Findings = Iterator[Finding]
 
 
 @dataclass(frozen=True)

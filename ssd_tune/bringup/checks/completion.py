@@ -1,8 +1,6 @@
 """Each device got through its measurements without an error or a hang."""
 
-from collections.abc import Iterator
-
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.record import Finding
 
 THRESHOLD = "no error and no hang"
@@ -13,7 +11,7 @@ GPU_REMEDY = (
 CPU_REMEDY = "The CPU kernels need a C compiler and about 2 GiB of free memory. Fix what the error names."
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     for device in case.facts.devices:
         remedy = CPU_REMEDY if device.gpu is None else GPU_REMEDY
         if device.error:

@@ -1,14 +1,12 @@
 """A container leaves enough cores and shared memory for the GPUs that it holds."""
 
-from collections.abc import Iterator
-
 from ssd_runtime.hardware.machine import GIB, counted
-from ssd_tune.bringup.checks.case import MACHINE, Case
+from ssd_tune.bringup.checks.case import MACHINE, Case, Findings
 from ssd_tune.bringup.record import CheckStatus, Finding
 from ssd_tune.wording import memory
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     machine, shared = case.facts.machine, case.facts.shared_memory
     cpu, needed = machine.cpu, max(2, len(machine.gpus))
     quota = "" if cpu.quota is None else f", under a quota of {cpu.quota:g}"

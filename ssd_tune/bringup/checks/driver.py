@@ -1,9 +1,7 @@
 """The NVIDIA driver answers, if the machine has any use for one."""
 
-from collections.abc import Iterator
-
 from ssd_runtime.hardware.machine import counted
-from ssd_tune.bringup.checks.case import MACHINE, Case
+from ssd_tune.bringup.checks.case import MACHINE, Case, Findings
 from ssd_tune.bringup.record import CheckStatus, Finding
 from ssd_tune.wording import known
 
@@ -14,7 +12,7 @@ REMEDY = (
 )
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     driver = case.facts.driver
     status: CheckStatus
     if driver.state == "ready":

@@ -1,8 +1,6 @@
 """No GPU's memory has given errors since the driver was loaded."""
 
-from collections.abc import Iterator
-
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.facts import GpuHealth, gpu_label
 from ssd_tune.bringup.record import CheckStatus, Finding
 from ssd_tune.wording import UNKNOWN, known
@@ -12,7 +10,7 @@ THRESHOLD = f"none uncorrected; warn above {MOST_CORRECTED} corrected"
 REMEDY = "Drain the node and reset the GPU with `nvidia-smi -i N -r`. If errors come back, have it replaced."
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     for gpu, health in case.facts.gpu_health:
         yield Finding(gpu_label(gpu), *_judge(health), THRESHOLD, REMEDY)
 

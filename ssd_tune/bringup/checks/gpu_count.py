@@ -1,9 +1,7 @@
 """Every GPU that should be here answers."""
 
-from collections.abc import Iterator
-
 from ssd_runtime.hardware.machine import counted
-from ssd_tune.bringup.checks.case import MACHINE, Case
+from ssd_tune.bringup.checks.case import MACHINE, Case, Findings
 from ssd_tune.bringup.record import CheckStatus, Finding
 
 REMEDY = (
@@ -12,7 +10,7 @@ REMEDY = (
 )
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     facts, expected = case.facts, case.expected_gpus
     gpus = facts.machine.gpus
     for index in facts.driver.lost:

@@ -1,8 +1,8 @@
 """Every kernel gives the reference's result on each device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.facts import CorrectnessResult
 from ssd_tune.bringup.record import CheckStatus, Finding
 
@@ -13,7 +13,7 @@ REMEDY = (
 )
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     for device in case.facts.devices:
         if device.kernels or device.gpu is not None:
             yield Finding(device.label, *tally(device.kernels), THRESHOLD, REMEDY)

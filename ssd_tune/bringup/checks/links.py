@@ -1,8 +1,6 @@
 """Each link delivers the right data, and not absurdly slowly. Siblings and the baseline judge more finely."""
 
-from collections.abc import Iterator
-
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.facts import LINK_NAMES, LinkFigures, LinkKind
 from ssd_tune.bringup.record import CheckStatus, Finding
 from ssd_tune.wording import bandwidth, duration
@@ -18,13 +16,12 @@ _MOST_LATENCY: dict[LinkKind, float] = {"socket": 1e-3, "loopback": 10e-3}
 _MOST_GPU_LATENCY = 200e-6
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     for link in case.facts.links:
         least = _LEAST_BANDWIDTH.get(link.kind, _LEAST_PCIE_BANDWIDTH)
         most = _MOST_LATENCY.get(link.kind, _MOST_GPU_LATENCY)
-        threshold = (
-            f"{LINK_NAMES[link.kind]}: right data; warn above {duration(most)} or below {bandwidth(least)}"
-        )
+        limits = f"warn above {duration(most)} or below {bandwidth(least)}"
+        threshold = f"{LINK_NAMES[link.kind]}: right data; {limits}"
         yield Finding(link.label, *_judge(link, least, most), threshold, remedy_for(link))
 
 

@@ -1,8 +1,6 @@
 """No GPU is split into MIG instances."""
 
-from collections.abc import Iterator
-
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.facts import gpu_label
 from ssd_tune.bringup.record import Finding
 
@@ -12,7 +10,7 @@ REMEDY = (
 )
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     for gpu in case.facts.machine.gpus:
         value = f"on: {gpu.name}" if gpu.mig else "off"
         yield Finding(gpu_label(gpu), "warn" if gpu.mig else "pass", value, "off", REMEDY)

@@ -4,10 +4,9 @@ A card reports the ports that no bridge joins as inactive too, so only its sibli
 """
 
 import re
-from collections.abc import Iterator
 
 from ssd_runtime.hardware.machine import Gpu
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.facts import GpuHealth, gpu_label
 from ssd_tune.bringup.record import CheckStatus, Finding
 from ssd_tune.wording import runs
@@ -20,10 +19,9 @@ REMEDY = (
 _ON_BASEBOARD = re.compile(r"SXM|HBM3|\b(H200|B200)\b(?! NVL)")  # modules, which are always linked
 
 
-def findings(case: Case) -> Iterator[Finding]:
-    everyone = case.facts.gpu_health
-    for gpu, health in everyone:
-        alike = [each.nvlinks_up or 0 for other, each in everyone if other.name == gpu.name]
+def findings(case: Case) -> Findings:
+    for gpu, health in case.facts.gpu_health:
+        alike = case.facts.nvlinks_up(gpu.name)
         yield Finding(gpu_label(gpu), *_judge(gpu, health, alike), THRESHOLD, REMEDY)
 
 

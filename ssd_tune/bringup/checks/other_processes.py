@@ -1,8 +1,6 @@
 """Nothing else is using the devices."""
 
-from collections.abc import Iterator
-
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.facts import BUSY_CPU, gpu_label, is_in_use
 from ssd_tune.bringup.record import CheckStatus, Finding
 from ssd_tune.wording import UNKNOWN, memory, percent
@@ -10,7 +8,7 @@ from ssd_tune.wording import UNKNOWN, memory, percent
 REMEDY = "Stop the other work and run again: until then, this device's figures may be too low."
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     busy = case.facts.cpu_busy
     status: CheckStatus = "skipped" if busy is None else "warn" if busy > BUSY_CPU else "pass"
     value = UNKNOWN if busy is None else f"{percent(busy)} busy beforehand"

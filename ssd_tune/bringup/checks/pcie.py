@@ -1,8 +1,6 @@
 """Each GPU's PCIe link runs at its full generation and width. An idle one steps down, hence the load."""
 
-from collections.abc import Iterator
-
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.facts import UnderLoad
 from ssd_tune.bringup.record import CheckStatus, Finding
 from ssd_tune.wording import UNKNOWN
@@ -11,10 +9,9 @@ THRESHOLD = "the most that the GPU and the system support"
 REMEDY = "Reseat the card and its riser, and check that the slot has all its lanes and no limit in the BIOS."
 
 
-def findings(case: Case) -> Iterator[Finding]:
-    for device in case.facts.devices:
-        if device.gpu is not None:
-            yield Finding(device.label, *_judge(device.load or UnderLoad()), THRESHOLD, REMEDY)
+def findings(case: Case) -> Findings:
+    for device in case.facts.gpu_devices:
+        yield Finding(device.label, *_judge(device.load or UnderLoad()), THRESHOLD, REMEDY)
 
 
 def describe(generation: float | None, width: float | None) -> str:

@@ -1,8 +1,6 @@
 """No GPU has had its power limit lowered."""
 
-from collections.abc import Iterator
-
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.facts import gpu_label
 from ssd_tune.bringup.record import CheckStatus, Finding
 from ssd_tune.wording import UNKNOWN
@@ -12,7 +10,7 @@ THRESHOLD = f"at least {LEAST:.0%} of its default"
 REMEDY = "Unless the lower limit is intended, restore it with `nvidia-smi -i N -pl WATTS`."
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     for gpu, health in case.facts.gpu_health:
         limit, default = health.power_limit_watts, health.default_power_limit_watts
         status: CheckStatus

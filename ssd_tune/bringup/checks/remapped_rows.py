@@ -1,8 +1,6 @@
 """Each GPU has replaced its bad memory rows, and has not had to replace many."""
 
-from collections.abc import Iterator
-
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.facts import RemappedRows, gpu_label
 from ssd_tune.bringup.record import CheckStatus, Finding
 from ssd_tune.wording import UNKNOWN
@@ -15,7 +13,7 @@ REMEDY = (
 )
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     for gpu, health in case.facts.gpu_health:
         yield Finding(gpu_label(gpu), *_judge(health.remapped_rows), THRESHOLD, REMEDY)
 

@@ -1,8 +1,6 @@
 """A pass over a few rows costs little more than a pass over one. Speculation gains only if this holds."""
 
-from collections.abc import Iterator
-
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.record import Finding
 from ssd_tune.wording import UNKNOWN, times
 
@@ -14,7 +12,7 @@ REMEDY = (
 BUSY_REMEDY = "Other work was running, which distorts this figure. Stop it and run again."
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     for device in case.facts.devices:
         if (cost := device.row_cost(ROWS)) is None:
             yield Finding(device.label, "skipped", UNKNOWN, THRESHOLD, REMEDY)

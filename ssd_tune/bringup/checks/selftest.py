@@ -1,17 +1,15 @@
 """With level=full, each GPU passes the whole self-test."""
 
-from collections.abc import Iterator
-
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.checks.kernels import REMEDY, tally
 from ssd_tune.bringup.record import Finding
 
 THRESHOLD = "every part passes"
 
 
-def findings(case: Case) -> Iterator[Finding]:
-    for device in case.facts.devices:
-        if device.gpu is not None and case.level == "full":
+def findings(case: Case) -> Findings:
+    for device in case.facts.gpu_devices:
+        if case.level == "full":
             yield Finding(device.label, *tally(device.selftest), THRESHOLD, REMEDY)
-        elif device.gpu is not None:
+        else:
             yield Finding(device.label, "skipped", "needs level=full", THRESHOLD, "Run with `level=full`.")

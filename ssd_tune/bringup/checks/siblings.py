@@ -1,16 +1,13 @@
 """No device or link lags the others of its kind."""
 
-from collections.abc import Iterator
-
-from ssd_tune.bringup.checks.case import Case, Floor
+from ssd_tune.bringup.checks.case import Case, Findings, Floor
 from ssd_tune.bringup.checks.comparison import compare_device, compare_link
-from ssd_tune.bringup.record import Finding
 
 FLOOR = Floor(warn=0.9, fail=0.75)
 REFERENCE = "the others' median"
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     devices, links = case.facts.devices, case.facts.links
     for device in devices:
         others = [each for each in devices if each is not device]

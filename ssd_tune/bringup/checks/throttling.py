@@ -1,8 +1,6 @@
 """Each device holds its clocks under load."""
 
-from collections.abc import Iterator
-
-from ssd_tune.bringup.checks.case import Case
+from ssd_tune.bringup.checks.case import Case, Findings
 from ssd_tune.bringup.facts import UnderLoad
 from ssd_tune.bringup.measure.sensors import HARDWARE_SLOWDOWNS, POWER_CAP, THERMAL_CAP
 from ssd_tune.bringup.record import CheckStatus, Finding
@@ -18,7 +16,7 @@ GPU_REMEDY = (
 CPU_REMEDY = "Check the cooling, and select the performance governor."
 
 
-def findings(case: Case) -> Iterator[Finding]:
+def findings(case: Case) -> Findings:
     for device in case.facts.devices:
         on_gpu, load = device.gpu is not None, device.load or UnderLoad()
         if on_gpu or device.load:

@@ -39,9 +39,8 @@ def _measure(link: Link, job: DeviceJob) -> None:
 
     device = job.device
     link.send_json(STAGE, "opening the device")
-    backend = open_backend(
-        default_numerics(device.name, "bf16"), device.name, cores=device.cores, pin=device.pin
-    )
+    numerics = default_numerics(device.name, "bf16")
+    backend = open_backend(numerics, device.name, cores=device.cores, pin=device.pin)
     backend.claim_thread()
     cold_bytes = min(uncached_bytes(backend), job.most_bytes // 2)
 

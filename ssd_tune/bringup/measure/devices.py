@@ -14,17 +14,8 @@ from ssd_runtime.placement import Device, Placement
 from ssd_runtime.workers.messages import encode_json, from_json, to_json
 from ssd_runtime.workers.process import WorkerProcess
 from ssd_tune.bringup.facts import DeviceFigures, UnderLoad, gpu_label, is_in_use
-from ssd_tune.bringup.measure import deadline, sensors
-from ssd_tune.bringup.measure.protocol import (
-    DONE,
-    FIGURES,
-    JOB,
-    LOAD_OFF,
-    LOAD_ON,
-    STAGE,
-    DeviceJob,
-    Durations,
-)
+from ssd_tune.bringup.measure import deadline, protocol, sensors
+from ssd_tune.bringup.measure.protocol import DeviceJob, Durations
 from ssd_tune.plan.sheets import gpu_sheet
 from ssd_tune.wording import memory, printable
 
@@ -33,7 +24,6 @@ LEAST_GPU_MEMORY = 4 * GIB
 SAMPLE_SECONDS = 0.2
 
 Announce = Callable[[str], None]
-ReadSensors = Callable[[sensors.Wait], UnderLoad]
 
 
 def measure_cpu(
@@ -52,9 +42,8 @@ def measure_cpu(
     for label, cores in sets.items():
         first = label == "CPU"
         load = durations.cpu_load if first else durations.timing
-        job = DeviceJob(
-            replace(whole, cores=cores), durations.timing, load, machine.memory.available // 3, first
-        )
+        device, most_bytes = replace(whole, cores=cores), machine.memory.available // 3
+        job = DeviceJob(device, durations.timing, load, most_bytes, check_kernels=first)
         kind = f"{counted(len(cores), 'core')} of {cpu.name}"
         start = DeviceFigures(label, kind, cores=len(cores), disturbed=disturbed)
         worker = WorkerProcess(WORKER, "worker", cores if whole.pin else ())
@@ -105,7 +94,7 @@ def _collect(
     worker: WorkerProcess,
     job: DeviceJob,
     start: DeviceFigures,
-    watch: ReadSensors | None,
+    watch: Callable[[sensors.Wait], UnderLoad] | None,
     durations: Durations,
     announce: Announce,
 ) -> DeviceFigures:
@@ -114,20 +103,20 @@ def _collect(
     sampling: Future[UnderLoad | None] | None = None
     load_ended = threading.Event()
     try:
-        worker.send(JOB, encode_json(job), timeout=durations.timeout)
+        worker.send(protocol.JOB, encode_json(job), timeout=durations.timeout)
         while True:
             testing = job.selftest and figures["row_seconds"]
             message = worker.receive(durations.selftest_timeout if testing else durations.timeout)
-            if message.kind == DONE:
+            if message.kind == protocol.DONE:
                 break
-            if message.kind == STAGE:
+            if message.kind == protocol.STAGE:
                 stage = message.json()
                 announce(f"{start.label}: {stage}")
-            elif message.kind == FIGURES:
+            elif message.kind == protocol.FIGURES:
                 figures |= message.json()
-            elif message.kind == LOAD_ON and watch:
+            elif message.kind == protocol.LOAD_ON and watch:
                 sampling = deadline.start(partial(watch, lambda: not load_ended.wait(SAMPLE_SECONDS)))
-            elif message.kind == LOAD_OFF:
+            elif message.kind == protocol.LOAD_OFF:
                 load_ended.set()
     except EngineError as error:
         figures["error"] = printable(f"While {stage}: {error}", 600)

@@ -125,9 +125,8 @@ def _time_ranks(members: Sequence[_Endpoint], store: Path, durations: Durations)
     deadline = time.monotonic() + durations.timeout
     while waiting := [rank for rank in range(len(members)) if rank not in answers]:
         if time.monotonic() > deadline:
-            raise EngineError(
-                f"The {members[waiting[0]].worker.role} was silent for {durations.timeout:g} s."
-            )
+            role = members[waiting[0]].worker.role
+            raise EngineError(f"The {role} was silent for {durations.timeout:g} s.")
         for rank in waiting:
             if members[rank].worker.link.readable(0.05):
                 answers[rank] = members[rank].worker.receive(durations.timeout).json()

@@ -44,14 +44,10 @@ def run(settings: Settings, terminal: Terminal) -> int:
 
     baseline = read_record(settings.baseline) if settings.baseline else None
     _check_out(settings, settings.out / FILE_NAME)
-    chose_model = [word for word in shlex.split(terminal.command) if word.startswith(("model=", "model."))]
+    words = shlex.split(terminal.command)
+    model_arguments = shlex.join(word for word in words if word.startswith(("model=", "model.")))
     request = BringupRequest(
-        terminal.command,
-        settings.level,
-        settings.expect.gpus,
-        baseline,
-        settings.model,
-        shlex.join(chose_model),
+        terminal.command, settings.level, settings.expect.gpus, baseline, settings.model, model_arguments
     )
     with terminal.progress("Taking the inventory") as update:
         record = bring_up(request, update)
@@ -74,6 +70,5 @@ def _check_out(settings: Settings, record: Path) -> None:
         settings.out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=settings.out).close()
     except OSError as error:
-        raise InputError(
-            f"Cannot write to the folder {settings.out}: {error.strerror}. Choose another out=DIR.", "out"
-        ) from None
+        message = f"Cannot write to the folder {settings.out}: {error.strerror}. Choose another out=DIR."
+        raise InputError(message, "out") from None

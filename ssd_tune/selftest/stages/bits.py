@@ -14,9 +14,8 @@ from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.tiles import LinearShape, Shape, Tile
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.models.forward import Model
-from ssd_tune.selftest.passes import MOST_ROWS, differing_bits, open_model
 from ssd_tune.selftest.result import StageResult, judge
-from ssd_tune.selftest.scope import CAPACITY, Scope
+from ssd_tune.selftest.scope import CAPACITY, MOST_ROWS, Scope, differing_bits
 
 _LENGTH = 4 * MOST_ROWS + 2  # its last tokens cross a page and a block of keys
 _PAGES = math.ceil(_LENGTH / CAPACITY.page_size)
@@ -25,7 +24,7 @@ _ROW_COUNTS = (1, 2, 3, 8, 16, 17, 40, 64, 65, 128)
 
 def run(scope: Scope) -> Iterator[StageResult]:
     with closing(scope.open()) as backend:
-        yield from _logits(open_model(scope.small, backend))
+        yield from _logits(scope.small_model(backend))
         shapes = read_config(scope.small).shapes()
         for shape in (shapes.attention, shapes.down):
             yield _tiles(backend, shape)

@@ -14,14 +14,7 @@ from ssd_tune.selftest.result import StageResult, judge
 from ssd_tune.selftest.scope import Scope
 
 _SAMPLING_TOLERANCE = 1e-4
-_SAMPLING_CASES = {
-    "process_logits": sampling_cases.process_logits,
-    "damp_top": sampling_cases.damp_top,
-    "softmax": sampling_cases.softmax,
-    "reject": sampling_cases.reject,
-    "sample": sampling_cases.sample,
-    "fork": sampling_cases.fork,
-}
+_SAMPLING_CASES = ("process_logits", "damp_top", "softmax", "reject", "sample", "fork")
 
 
 def run(scope: Scope) -> Iterator[StageResult]:
@@ -31,8 +24,8 @@ def run(scope: Scope) -> Iterator[StageResult]:
             for check in check_ops(backend):
                 yield _judge_error(f"{check.name}, {numerics.activations} activations", check)
     with closing(scope.open(deterministic=False)) as backend:
-        for name, case in _SAMPLING_CASES.items():
-            error = check_case(backend, partial(case, vocabulary=config.vocabulary))
+        for name in _SAMPLING_CASES:
+            error = check_case(backend, partial(getattr(sampling_cases, name), vocabulary=config.vocabulary))
             check = Check(name, error, _SAMPLING_TOLERANCE)
             yield _judge_error(f"{name} over {config.vocabulary:,} tokens", check)
         yield from _model_shapes(backend, config.shapes())

@@ -33,9 +33,8 @@ def run(scope: Scope) -> Iterator[StageResult]:
     with Engine(spec, binding=scope.binding, options=Options(prefix_cache=False, draft_timeout=60)) as engine:
         backend = engine.backend_name
         yield judge("back end in use", backend == scope.numerics.backend, backend)
-        alone = [
-            engine.generate([prompt], each)[0].token_ids for prompt, each in zip(prompts, params, strict=True)
-        ]
+        requests = zip(prompts, params, strict=True)
+        alone = [engine.generate([prompt], each)[0].token_ids for prompt, each in requests]
         together = [output.token_ids for output in engine.generate(prompts, params)]
         yield judge("AR in a batch equals AR alone", together == alone, _agreement(together, alone))
 
@@ -43,9 +42,8 @@ def run(scope: Scope) -> Iterator[StageResult]:
             engine.reconfigure(Policy.always(strategy))
             outputs = engine.generate(prompts, params)
             # Under the rejection rule only greedy text is promised; sampled text has the same distribution.
-            promised = [
-                n for n, each in enumerate(params) if strategy.acceptance == "coupled" or not each.temperature
-            ]
+            coupled = strategy.acceptance == "coupled"
+            promised = [n for n, each in enumerate(params) if coupled or not each.temperature]
             found, expected = [outputs[n].token_ids for n in promised], [alone[n] for n in promised]
             yield judge(f"{name} equals AR", found == expected, _agreement(found, expected))
             drafted = sum(output.stats.drafted for output in outputs)

@@ -10,9 +10,8 @@ from ssd_kernels.settings import pack_settings
 from ssd_runtime.models.forward import Model
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.segment import Segment
-from ssd_tune.selftest.passes import differing_bits, open_model
 from ssd_tune.selftest.result import StageResult, judge
-from ssd_tune.selftest.scope import CAPACITY, Scope
+from ssd_tune.selftest.scope import CAPACITY, Scope, differing_bits
 
 _TURNS = 24  # also enough to meet a race between programs
 
@@ -20,7 +19,7 @@ _TURNS = 24  # also enough to meet a race between programs
 def run(scope: Scope) -> Iterator[StageResult]:
     with closing(scope.open()) as backend:
         backend.claim_thread()
-        model = open_model(scope.small, backend)
+        model = scope.small_model(backend)
         # The smallest comes first, so that its graph must outlive the workspaces that it began with.
         steps = [_CapturedStep(model, requests, width) for requests, width in ((1, 1), (4, 5), (1, 40))]
         for step in steps:
@@ -44,9 +43,8 @@ class _CapturedStep:
     def differences(self, turn: int) -> int:
         chance, width = random.Random(turn), self.inputs.width
         pages = CAPACITY.kv_pages // self.inputs.requests
-        settings = pack_settings(
-            temperature=turn % 2, top_p=0.9, top_k=50 * (turn % 3), repetition=1.1, seed=turn
-        )
+        top_k = 50 * (turn % 3)
+        settings = pack_settings(temperature=turn % 2, top_p=0.9, top_k=top_k, repetition=1.1, seed=turn)
         segments = []
         for request in range(self.inputs.requests):
             tokens = [chance.randrange(self._model.vocabulary) for _ in range(width)]

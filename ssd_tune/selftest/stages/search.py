@@ -18,9 +18,8 @@ _NEEDS = ("hydra", "optuna", "pydantic", "scipy", "matplotlib", "jinja2", "rich"
 
 def run(scope: Scope) -> Iterator[StageResult]:
     if missing := [name for name in _NEEDS if find_spec(name) is None]:
-        yield StageResult(
-            _NAME, "skip", f"needs {', '.join(missing)}: install ssd-tune with its dependencies"
-        )
+        detail = f"needs {', '.join(missing)}: install ssd-tune with its dependencies"
+        yield StageResult(_NAME, "skip", detail)
         return
     import yaml
 
@@ -50,11 +49,7 @@ def _visible_name(scope: Scope) -> str:
 
 
 def _preset(scope: Scope) -> dict[str, object]:
-    target = json.loads(scope.small.config_json or "")
-    dimensions = {"selftest/target": target, "selftest/draft": target | {"num_hidden_layers": 1}}
-    return {
-        "target": "selftest/target",
-        "draft": "selftest/draft",
-        "weights": "random",
-        "dimensions": dimensions,
-    }
+    target, draft = "selftest/target", "selftest/draft"
+    config = json.loads(scope.small.config_json or "")
+    dimensions = {target: config, draft: config | {"num_hidden_layers": 1}}
+    return {"target": target, "draft": draft, "weights": "random", "dimensions": dimensions}

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -53,34 +52,30 @@ def _kernels(scope: Scope, backend: Backend, bandwidth: float) -> Iterator[Stage
         bench = open_bench(backend, shape, cold_bytes=scope.cold_bytes, context=_CONTEXT)
         one, eight = bench.seconds(1), bench.seconds(8)
         share = bench.nbytes / one / bandwidth
-        yield StageResult(
-            shape.key, "info", f"{one * 1e6:.1f} µs, {share:.0%} of bandwidth; 8 rows take {eight / one:.2f}x"
-        )
+        detail = f"{one * 1e6:.1f} µs, {share:.0%} of bandwidth; 8 rows take {eight / one:.2f}x"
+        yield StageResult(shape.key, "info", detail)
 
 
 def _fitted(scope: Scope) -> ModelSource:
     """Returns the timed target, with as many of its layers as the free memory holds."""
+    target = scope.timed_target
     if not scope.on_gpu:
-        return scope.timed_target
+        return target
     torch.cuda.empty_cache()
-    shapes, free = read_config(scope.timed_target).shapes(), torch.cuda.mem_get_info(scope.device)[0]
-    fitting = (
-        n for n in range(shapes.layers, 1, -1) if replace(shapes, layers=n).weight_bytes + _HEADROOM < free
-    )
-    layers = next(fitting, 1)
+    shapes, free = read_config(target).shapes(), torch.cuda.mem_get_info(scope.device)[0]
+    layers = shapes.layers
+    while layers > 1 and replace(shapes, layers=layers).weight_bytes + _HEADROOM >= free:
+        layers -= 1
     if layers == shapes.layers:
-        return scope.timed_target
-    config = json.loads(scope.timed_target.config_json or "") | {"num_hidden_layers": layers}
-    return ModelSource(
-        f"{scope.timed_target.name}-{layers}-layers", weights="random", config_json=json.dumps(config)
-    )
+        return target
+    config = json.loads(target.config_json or "") | {"num_hidden_layers": layers}
+    return ModelSource(f"{target.name}-{layers}-layers", weights="random", config_json=json.dumps(config))
 
 
 def _segment(start: int, count: int) -> Segment:
     table = range(CAPACITY.max_context // CAPACITY.page_size)
-    return Segment(
-        [1 + position % 400 for position in range(start, start + count)], start, table, pack_settings()
-    )
+    tokens = [1 + position % 400 for position in range(start, start + count)]
+    return Segment(tokens, start, table, pack_settings())
 
 
 def _fill_context(prefill: Callable[[Segment], object]) -> None:
@@ -91,7 +86,7 @@ def _fill_context(prefill: Callable[[Segment], object]) -> None:
 def _medians(backend: Backend, *steps: Callable[[], object]) -> list[float]:
     """Returns each step's median wall time, with its copies to and from the device. The steps alternate."""
 
-    def timed(step: Callable[[], Any], _round: int) -> float:
+    def timed(step: Callable[[], object], _round: int) -> float:
         return time_step(backend, step)
 
     timings = alternate({index: partial(timed, step) for index, step in enumerate(steps)}, rounds=31)
@@ -104,9 +99,8 @@ def _pass_bytes(source: ModelSource, scope: Scope) -> int:
 
 
 def _timing(name: str, seconds: float, nbytes: int, bandwidth: float) -> StageResult:
-    return StageResult(
-        name, "info", f"{seconds * 1e3:.2f} ms, {nbytes / seconds / bandwidth:.0%} of bandwidth"
-    )
+    share = nbytes / seconds / bandwidth
+    return StageResult(name, "info", f"{seconds * 1e3:.2f} ms, {share:.0%} of bandwidth")
 
 
 def _target_steps(scope: Scope, spec: EngineSpec, bandwidth: float, judged: bool) -> Iterator[StageResult]:
