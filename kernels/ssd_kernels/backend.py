@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ssd_kernels.errors import allocating
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.operands import BatchLayout, HeadNorm, LayerCache, Weight
 from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
@@ -47,6 +48,7 @@ class Backend(ABC):
     def close(self) -> None:  # noqa: B027
         """Stop threads and release workspaces."""
 
+    @allocating()
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A long-lived buffer."""
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)

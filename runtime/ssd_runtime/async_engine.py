@@ -3,36 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from ssd_runtime.errors import EngineError
 from ssd_runtime.outputs import Delta, Output, Status
 from ssd_runtime.sampling_params import SamplingParams
+from ssd_runtime.workers.threads import in_thread
 
 if TYPE_CHECKING:
     from ssd_runtime.engine import Chats, Engine, Keywords, Params, Ticket
     from ssd_runtime.loop.startup import ModelLike, PathLike
     from ssd_runtime.requests.inputs import Prompt
-
-_Result = TypeVar("_Result")
-
-
-def _in_thread(work: Callable[[], _Result]) -> Future[_Result]:
-    """Starts `work` on a thread. It runs to its end, even if those who wait for it are cancelled."""
-    future: Future[_Result] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="ssd-async", daemon=True).start()
-    return future
 
 
 def _engine_class() -> type[Engine]:
@@ -95,7 +78,7 @@ class AsyncEngine:
     """
 
     def __init__(self, load: Callable[[], Engine]) -> None:
-        self._loading = _in_thread(load)
+        self._loading = in_thread(load)
 
     @classmethod
     def from_config(cls, path: PathLike, **settings: Any) -> Self:
@@ -159,7 +142,7 @@ class AsyncEngine:
 
     async def close(self) -> None:
         """Ends the requests in flight and the workers. A load in progress finishes first."""
-        await asyncio.wrap_future(_in_thread(self._close_once_loaded))
+        await asyncio.wrap_future(in_thread(self._close_once_loaded))
 
     def _close_once_loaded(self) -> None:
         if self._loading.exception() is None:
@@ -174,7 +157,7 @@ class AsyncEngine:
         try:
             return await self
         except asyncio.CancelledError:
-            _in_thread(self._close_once_loaded)
+            in_thread(self._close_once_loaded)
             raise
 
     async def __aexit__(self, *exception: object) -> None:

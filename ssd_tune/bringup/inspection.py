@@ -9,11 +9,11 @@ from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.hardware.host import probe_cpu, probe_memory
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.hardware.probe import probe_machine
+from ssd_runtime.workers.threads import in_thread, result_within
 from ssd_tune.bringup import inventory, outlook
 from ssd_tune.bringup.checks import run_checks, verdict
 from ssd_tune.bringup.checks.case import Case
 from ssd_tune.bringup.facts import BUSY_CPU, Driver, Facts, GpuHealth
-from ssd_tune.bringup.measure import deadline
 from ssd_tune.bringup.measure.devices import Announce, measure_cpu, measure_gpus
 from ssd_tune.bringup.measure.links import measure_links
 from ssd_tune.bringup.measure.protocol import Durations
@@ -71,7 +71,7 @@ def gather_facts(level: Level, durations: Durations, announce: Announce) -> Fact
     devices = measure_cpu(machine, (busy or 0) > BUSY_CPU, durations, announce)
     devices += measure_gpus(machine, level == "full", durations, announce)
     links = measure_links(machine, devices, durations, announce)
-    reading = deadline.start(lambda: tuple(map(inventory.read_health, machine.gpus)))
+    reading = in_thread(lambda: tuple(map(inventory.read_health, machine.gpus)))
     return Facts(
         hostname=platform.node(),
         machine=machine,
@@ -79,7 +79,7 @@ def gather_facts(level: Level, durations: Durations, announce: Announce) -> Fact
         driver=driver,
         shared_memory=inventory.shared_memory_size(),
         cpu_busy=busy,
-        health=deadline.outcome(reading, durations.timeout, (GpuHealth(),) * len(machine.gpus)),
+        health=result_within(reading, durations.timeout, (GpuHealth(),) * len(machine.gpus)),
         devices=tuple(devices),
         links=tuple(links),
     )
@@ -88,8 +88,8 @@ def gather_facts(level: Level, durations: Durations, announce: Announce) -> Fact
 def _probe(durations: Durations) -> tuple[Machine, Driver]:
     host = Machine(probe_cpu(), probe_memory())
     hung = Driver("broken", f"NVML gave no answer in {durations.timeout:g} s")
-    asking = deadline.start(lambda: (probe_machine(), inventory.read_driver()))
-    return deadline.outcome(asking, durations.timeout, (host, hung))
+    asking = in_thread(lambda: (probe_machine(), inventory.read_driver()))
+    return result_within(asking, durations.timeout, (host, hung))
 
 
 def _predictions(request: BringupRequest, machine: Machine, figures: Figures) -> tuple[ModelPrediction, ...]:

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from subprocess import DEVNULL, PIPE
 
 from ssd_runtime.validation import check_choice
@@ -53,6 +52,8 @@ def run_selftest(
 
 
 def _run_stage(stage: str, device: str, seconds: float) -> list[SelftestResult]:
+    from ssd_runtime.workers.process import kill_with_descendants  # `--help` imports this module
+
     command = [sys.executable, "-P", "-m", "ssd_tune.selftest.worker", stage, device]
     start, failure = time.monotonic(), None
     with subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE) as process:
@@ -63,18 +64,8 @@ def _run_stage(stage: str, device: str, seconds: float) -> list[SelftestResult]:
         except subprocess.TimeoutExpired as expired:
             output, remedy = expired.stdout or b"", f"Compiled kernels are kept: try stages={stage} alone."
             failure = f"out of time after {max(seconds, 0):.0f} s. {remedy}"
-            _kill_with_descendants(process.pid)
+            kill_with_descendants(process.pid)  # a search would go on holding the device
     results = [SelftestResult(stage, *json.loads(line)) for line in output.split(b"\n")[:-1]]
     if failure:
         results.append(SelftestResult(stage, "runs to its end", "fail", failure, time.monotonic() - start))
     return results
-
-
-def _kill_with_descendants(pid: int) -> None:
-    """Kills a stage's process and all that it started, since a search would go on holding the device."""
-    import psutil  # `--help` imports this module
-
-    root = psutil.Process(pid)
-    for member in (root, *root.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess):
-            member.kill()

@@ -61,8 +61,10 @@ def parse_yaml(text: str, source: str) -> Yaml:
             lines[key] = line
         return Yaml(loader.construct_document(root), lines)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        remedy = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Correct the YAML."
+        mark = error.problem_mark
+        line = mark.line + 1 if mark else 1
+        at_tab = mark and mark.buffer and mark.buffer[mark.pointer] == "\t"
+        remedy = "Indent with spaces, not tabs." if at_tab else "Correct the YAML."
         raise InputError(f"{source}, line {line}: {error.problem}. {remedy}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1

@@ -12,6 +12,8 @@ import psutil
 import pytest
 import torch
 
+from ssd_kernels.numerics import Numerics
+from ssd_kernels.registry import open_backend
 from ssd_runtime import Engine, EngineError, InputError
 from ssd_runtime.errors import OutOfMemory
 from ssd_runtime.speculation.draft_model.client import RemoteDraft
@@ -148,7 +150,9 @@ def fail_with(error):
 @pytest.mark.parametrize(
     "allocate",
     [
-        pytest.param(lambda: torch.empty(1 << 55), id="torch on the CPU"),
+        pytest.param(
+            lambda: open_backend(Numerics("reference")).zeros([1 << 55], torch.float32), id="torch on the CPU"
+        ),
         pytest.param(lambda: fail_with(torch.OutOfMemoryError("CUDA")), id="torch on a GPU"),
         pytest.param(lambda: bytearray(1 << 57), id="Python"),
         pytest.param(lambda: fail_with(OSError(errno.ENOMEM, "in any language")), id="the system"),

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from ssd_kernels.reference import ReferenceBackend
-from ssd_tune.selftest import run_selftest, runner
+from ssd_runtime.workers.process import kill_with_descendants
+from ssd_tune.selftest import run_selftest
 from ssd_tune.selftest.scope import Scope, scope_for
 from ssd_tune.selftest.stages import STAGES, bits, kernels, replay
 
@@ -46,7 +47,7 @@ def test_a_stage_that_overruns_takes_the_processes_that_it_started_with_it():
     script = "import subprocess as s; child = s.Popen(['sleep', '100']); print(flush=True); child.wait()"
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as stage:
         stage.stdout.readline()
-        runner._kill_with_descendants(stage.pid)
+        kill_with_descendants(stage.pid)
         stage.communicate(timeout=30)  # a surviving child would hold the pipe open
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend
+from ssd_kernels.errors import allocating
 from ssd_kernels.operands import TORCH_TYPES, HeadNorm, Weight
 from ssd_kernels.tiles import LinearShape
 from ssd_runtime.checkpoint.files import model_files
@@ -119,6 +120,7 @@ class _RankLoader:
     def _staged(self, shape: LinearShape) -> Tensor:
         return self._staging[: shape.weight_rows * shape.inputs].view(-1, shape.inputs)
 
+    @allocating()
     def _empty(self, *size: int) -> Tensor:
         return torch.empty(size, dtype=TORCH_TYPES[self._config.dtype], device="cpu")
 

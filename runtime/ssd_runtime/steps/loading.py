@@ -51,19 +51,11 @@ def memory_errors(role: str) -> Iterator[None]:
     """Turns each allocator's own failure into OutOfMemory."""
     try:
         yield
-    except (MemoryError, RuntimeError, OSError) as error:
-        if not _is_allocation_failure(error):
+    except (MemoryError, torch.OutOfMemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
             raise
         cause = str(error).partition("\n")[0]
         raise OutOfMemory(
             f"The {role} ran out of memory ({cause}). Free the device, or lower "
             "kv_pages, max_batch or fan_out_budget."
         ) from error
-
-
-def _is_allocation_failure(error: Exception) -> bool:
-    if isinstance(error, OSError):
-        return error.errno == errno.ENOMEM
-    if type(error) is RuntimeError:  # torch's CPU allocator has no error type or code of its own
-        return "DefaultCPUAllocator" in str(error)
-    return isinstance(error, MemoryError | torch.OutOfMemoryError)

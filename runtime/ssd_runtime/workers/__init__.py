@@ -1,1 +1,1 @@
-"""Worker processes and the messages that reach them."""
+"""Worker processes, the messages that reach them, and daemon threads."""

@@ -12,6 +12,8 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
+import psutil
+
 from ssd_runtime.errors import EngineError, InputError, OutOfMemory
 from ssd_runtime.workers.link import Link, LinkError, Message
 
@@ -91,6 +93,20 @@ class WorkerProcess:
             return type(error)(f"The {self.role} (pid {self.pid}) {error}.")
         kind = WorkerKilled if self._process.returncode == -signal.SIGKILL else LinkError
         return kind(f"The {self.role} (pid {self.pid}) {death}.")
+
+
+def kill_with_descendants(pid: int) -> None:
+    """Kills a process and all that it started, and waits up to 10 s, so that their memory is free."""
+    deadline, members = time.monotonic() + 10, []
+    with contextlib.suppress(psutil.Error):
+        members = [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            member.kill()
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            while member.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
 
 
 def worker_main(serve: Callable[[Link], None]) -> NoReturn:

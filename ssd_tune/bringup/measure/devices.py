@@ -13,8 +13,9 @@ from ssd_runtime.hardware.machine import GIB, Gpu, Machine, counted
 from ssd_runtime.placement import Device, Placement
 from ssd_runtime.workers.messages import encode_json, from_json, to_json
 from ssd_runtime.workers.process import WorkerProcess
+from ssd_runtime.workers.threads import in_thread, result_within
 from ssd_tune.bringup.facts import DeviceFigures, UnderLoad, gpu_label, is_in_use
-from ssd_tune.bringup.measure import deadline, protocol, sensors
+from ssd_tune.bringup.measure import protocol, sensors
 from ssd_tune.bringup.measure.protocol import DeviceJob, Durations
 from ssd_tune.plan.sheets import gpu_sheet
 from ssd_tune.wording import memory, printable
@@ -71,7 +72,7 @@ def measure_gpus(
             device = Device(replace(gpu, index=0).device)
             job = DeviceJob(device, durations.timing, durations.gpu_load, room // 2, selftest=selftest)
             watch = partial(sensors.watch_gpu, gpu)
-            running.append(deadline.start(partial(_collect, worker, job, start, watch, durations, announce)))
+            running.append(in_thread(partial(_collect, worker, job, start, watch, durations, announce)))
         measured += [each.result() for each in running]
     return sorted(measured, key=lambda figures: figures.gpu or 0)
 
@@ -115,12 +116,12 @@ def _collect(
             elif message.kind == protocol.FIGURES:
                 figures |= message.json()
             elif message.kind == protocol.LOAD_ON and watch:
-                sampling = deadline.start(partial(watch, lambda: not load_ended.wait(SAMPLE_SECONDS)))
+                sampling = in_thread(partial(watch, lambda: not load_ended.wait(SAMPLE_SECONDS)))
             elif message.kind == protocol.LOAD_OFF:
                 load_ended.set()
     except EngineError as error:
         figures["error"] = printable(f"While {stage}: {error}", 600)
     finally:
         load_ended.set()
-    load = deadline.outcome(sampling, durations.timeout, None) if sampling else None
+    load = result_within(sampling, durations.timeout, None) if sampling else None
     return replace(from_json(DeviceFigures, figures), load=load)

@@ -3,12 +3,10 @@
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
@@ -18,7 +16,7 @@ from ssd_runtime.spec import Options
 from ssd_runtime.speculation.trace import DraftTrace
 from ssd_runtime.timeline import Span
 from ssd_runtime.workers.link import LinkTimeout
-from ssd_runtime.workers.process import WorkerKilled, WorkerProcess
+from ssd_runtime.workers.process import WorkerKilled, WorkerProcess, kill_with_descendants
 from ssd_tune.measure import Load, Sample
 from ssd_tune.measure.engine_pool import EnginePool
 from ssd_tune.measure.equality import Difference
@@ -42,18 +40,9 @@ class _Worker:
     """None until the engine is loaded."""
 
     def stop(self) -> None:
-        """Kills the process with its ranks and draft, and waits until their memory is free."""
-        children = []
-        with suppress(psutil.Error):
-            if not self.process.death():
-                children = psutil.Process(self.process.pid).children(recursive=True)
-        for child in children:
-            with suppress(psutil.Error):
-                child.kill()
+        if not self.process.death():
+            kill_with_descendants(self.process.pid)  # its ranks and its draft
         self.process.kill()
-        deadline = time.monotonic() + 10
-        while any(map(_is_alive, children)) and time.monotonic() < deadline:
-            time.sleep(0.01)
 
 
 class SubprocessRunner:
@@ -182,13 +171,6 @@ class SubprocessRunner:
             if name in ("tiles", "load") and isinstance(error, InputError):  # a bad file is bad everywhere
                 raise
             raise RunFailed(_failure_kind(error), str(error)) from None
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 def _failure_kind(error: Exception) -> FailureKind:
