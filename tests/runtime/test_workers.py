@@ -147,11 +147,15 @@ def fail_with(error):
     raise error
 
 
+def too_large_a_buffer():
+    open_backend(Numerics("reference")).zeros([1 << 55], torch.float32)
+
+
 @pytest.mark.parametrize(
     "allocate",
     [
         pytest.param(
-            lambda: open_backend(Numerics("reference")).zeros([1 << 55], torch.float32), id="torch on the CPU"
+            too_large_a_buffer, id="torch on the CPU"
         ),
         pytest.param(lambda: fail_with(torch.OutOfMemoryError("CUDA")), id="torch on a GPU"),
         pytest.param(lambda: bytearray(1 << 57), id="Python"),
