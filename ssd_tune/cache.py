@@ -41,13 +41,8 @@ class PassCache:
     The cache only saves time: a damaged entry is a miss, and a folder that cannot be written is a warning.
     """
 
-    def __init__(self, folder: Path | str | None = None) -> None:
-        self.folder = Path(folder).expanduser() if folder else default_folder()
-
-    @classmethod
-    def in_cache_dir(cls, cache_dir: Path | str | None) -> "PassCache":
-        """Returns the cache for the `cache_dir` setting, whose folder also holds compiled kernels."""
-        return cls(Path(cache_dir) / "passes" if cache_dir else None)
+    def __init__(self, cache_dir: Path | str | None = None) -> None:
+        self.folder = Path(cache_dir).expanduser() / "passes" if cache_dir else default_folder()
 
     def get(self, name: str, key: object, kind: Any = Any) -> Any | None:
         """Returns what `put` stored for this pass and key, converted to the type `kind`, or None."""

@@ -21,7 +21,7 @@ _BATCH = 8
 
 class Runs:
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self._arguments, self._store = arguments, PassCache.in_cache_dir(arguments.store)
+        self._arguments, self._store = arguments, PassCache(arguments.store)
         self._prompts = read_prompts(arguments)[: arguments.count]
         self._key = [arguments.target, arguments.draft, self._prompts, arguments.tokens]
 

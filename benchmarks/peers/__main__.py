@@ -122,7 +122,7 @@ def _run(arguments: argparse.Namespace) -> int:
     kept, limit = (earlier.comparisons, earlier.limit) if earlier and earlier.key == key else ({}, None)
     prompts = workload.name if arguments.prompts else f"{workload.name} (model-written)"
     results = Results(key, hardware, _describe_config(opened), prompts, sizes, limit, kept)
-    sweeps = PassCache.in_cache_dir(installation.folder)
+    sweeps = PassCache(installation.folder)
     if arguments.sweep_again:
         for trial in sweeps.folder.glob("sweep/*.json"):
             trial.unlink()

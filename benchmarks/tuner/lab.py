@@ -60,7 +60,7 @@ def open_lab(words: Sequence[str], store: Path, tuned: Path | None = None) -> It
     if tuned:
         problem = replace(problem, earlier=read_frozen(tuned))
     with closing(SubprocessRunner(settings.trial_timeout, settings.cache_dir)) as runner:
-        yield Lab(settings, problem, runner, PassCache.in_cache_dir(store))
+        yield Lab(settings, problem, runner, PassCache(store))
 
 
 def reopen_search(record: SearchRecord, folder: Path, store: Path) -> AbstractContextManager[Lab]:

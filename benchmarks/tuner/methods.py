@@ -39,7 +39,7 @@ def ours(lab: Lab, seconds: float, seed: int, cached_trace: bool) -> Picks:
     storage, names = optuna.storages.InMemoryStorage(), [each.name for each in problem.deployments]
     studies = Studies(storage, {}, {"any": "this"}, problem.space, names, problem.prompts.concurrency)
     with tempfile.TemporaryDirectory() as empty:
-        cache = PassCache.in_cache_dir(lab.settings.cache_dir if cached_trace else empty)
+        cache = PassCache(lab.settings.cache_dir if cached_trace else empty)
         resources = Resources(runner, studies, budget, Picking(budget), cache)
         search = PlacementSearch(replace(problem, seed=seed), resources)
         search.run()

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ssd_runtime.errors import InputError
@@ -53,11 +54,13 @@ def measure(problem: Problem, resources: Resources, interrupts: Interrupts) -> O
             ranking = confirm(problem, searched, resources)
             interrupts.disarm()
     resources.runner.close()
+    history = resources.studies.history
+    loadable = {key: speeds for key, speeds in searched.speeds.items() if not history.cannot_load(key[0])}
     return Outcome(
         problem,
         searched,
-        ranking or rank_by_trials(problem, searched),
-        resources.studies.history,
+        ranking or rank_by_trials(problem, replace(searched, speeds=loadable)),
+        history,
         resources.studies.importances(),
         resources.budget.elapsed,
         dict(resources.budget.by_pass),
@@ -76,7 +79,7 @@ def open_resources(
         message = f"Cannot make the folder {settings.out}: {error.strerror}. Choose another out=."
         raise InputError(message) from None
     runner = SubprocessRunner(settings.trial_timeout, settings.cache_dir, config_dir)
-    budget, cache = Budget(settings.budget, runner.now, spent), PassCache.in_cache_dir(settings.cache_dir)
+    budget, cache = Budget(settings.budget, runner.now, spent), PassCache(settings.cache_dir)
     hardware = {str(each.placement): str(each.hardware) for each in problem.deployments}
     names, shared = [each.name for each in problem.deployments], settings.storage is not None
     with open_storage(settings.storage, settings.out) as storage, closing(runner):

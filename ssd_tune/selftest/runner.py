@@ -7,9 +7,11 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from subprocess import DEVNULL, PIPE
 
 from ssd_runtime.validation import check_choice
+from ssd_runtime.workers.process import kill_with_descendants
 from ssd_tune.selftest.result import SelftestResult, last_lines
 from ssd_tune.selftest.stages import STAGES, TIMED_STAGES
 
@@ -52,8 +54,6 @@ def run_selftest(
 
 
 def _run_stage(stage: str, device: str, seconds: float) -> list[SelftestResult]:
-    from ssd_runtime.workers.process import kill_with_descendants  # `--help` imports this module
-
     command = [sys.executable, "-P", "-m", "ssd_tune.selftest.worker", stage, device]
     start, failure = time.monotonic(), None
     with subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE) as process:
@@ -64,7 +64,9 @@ def _run_stage(stage: str, device: str, seconds: float) -> list[SelftestResult]:
         except subprocess.TimeoutExpired as expired:
             output, remedy = expired.stdout or b"", f"Compiled kernels are kept: try stages={stage} alone."
             failure = f"out of time after {max(seconds, 0):.0f} s. {remedy}"
-            kill_with_descendants(process.pid)  # a search would go on holding the device
+            with suppress(ModuleNotFoundError):  # without psutil, no stage starts a search
+                kill_with_descendants(process.pid)
+            process.kill()
     results = [SelftestResult(stage, *json.loads(line)) for line in output.split(b"\n")[:-1]]
     if failure:
         results.append(SelftestResult(stage, "runs to its end", "fail", failure, time.monotonic() - start))

@@ -46,9 +46,8 @@ def test_writers_that_share_an_entry_always_read_a_whole_one(pass_cache_folder):
 
 
 def test_the_folder_is_the_one_given_or_lies_in_the_cache_dir(tmp_path, pass_cache_folder):
-    assert PassCache(tmp_path).folder == PassCache(str(tmp_path)).folder == tmp_path
-    assert PassCache.in_cache_dir(tmp_path).folder == tmp_path / "passes"
-    assert PassCache.in_cache_dir(None).folder == PassCache().folder == pass_cache_folder
+    assert PassCache(tmp_path).folder == PassCache(cache_dir=str(tmp_path)).folder == tmp_path / "passes"
+    assert PassCache(None).folder == PassCache().folder == pass_cache_folder
 
 
 def test_an_entry_comes_back_as_the_type_asked_for_or_is_a_miss():

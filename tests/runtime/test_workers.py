@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from ssd_kernels.numerics import Numerics
+from ssd_kernels.reference.layers import ReferenceLayers
 from ssd_kernels.registry import open_backend
 from ssd_runtime import Engine, EngineError, InputError
 from ssd_runtime.errors import OutOfMemory
@@ -154,9 +155,7 @@ def too_large_a_buffer():
 @pytest.mark.parametrize(
     "allocate",
     [
-        pytest.param(
-            too_large_a_buffer, id="torch on the CPU"
-        ),
+        pytest.param(too_large_a_buffer, id="torch on the CPU"),
         pytest.param(lambda: fail_with(torch.OutOfMemoryError("CUDA")), id="torch on a GPU"),
         pytest.param(lambda: bytearray(1 << 57), id="Python"),
         pytest.param(lambda: fail_with(OSError(errno.ENOMEM, "in any language")), id="the system"),
@@ -165,6 +164,12 @@ def too_large_a_buffer():
 def test_each_allocators_failure_is_out_of_memory(allocate):
     with pytest.raises(OutOfMemory, match="The draft ran out of memory"), memory_errors("draft"):
         allocate()
+
+
+def test_a_temporary_copy_that_does_not_fit_while_loading_is_out_of_memory(tiny_target, monkeypatch):
+    monkeypatch.setattr(ReferenceLayers, "pack", lambda *_: torch.empty(1 << 55))
+    with pytest.raises(OutOfMemory):
+        Engine.from_models(tiny_target, numerics=Numerics("reference"))
 
 
 @pytest.mark.parametrize("kind", [EngineError, RuntimeError, FileNotFoundError])

@@ -203,3 +203,18 @@ def test_an_interrupt_leaves_the_trials_leader_unconfirmed(second):
     outcome, ranking = run(SimulatedRunner(slowness=slowness))
     assert outcome.interrupted and not ranking.confirmed and ranking.roles["winner"].mode == "sd"
     assert ("confirm" in outcome.pass_seconds) == (second == 250)
+
+
+def test_an_interrupt_never_freezes_a_deployment_that_has_stopped_loading():
+    def fault(what):
+        return "crashed" if what == SPLIT and runner.loads[SPLIT] > 1 else None
+
+    def slowness(seconds):
+        if runner.loads[SPLIT] > 1:
+            raise KeyboardInterrupt
+        return 1.0
+
+    runner = SimulatedRunner(fault=fault, slowness=slowness, **SSD_WINS)
+    outcome, ranking = run(runner, *(replace(each, memory={"host": 0.7}) for each in (SHARED, SPLIT)))
+    assert outcome.interrupted and outcome.history.cannot_load(SPLIT)
+    assert ranking.roles["winner"].deployment == SHARED

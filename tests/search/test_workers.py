@@ -1,5 +1,6 @@
 """The real runner: worker processes, their faults, and placements on stand-in GPUs."""
 
+import os
 from contextlib import closing
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from ssd_tune.search import search
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.passes.plan.deployments import plan_deployments
 from ssd_tune.search.passes.predict import Predictor
-from ssd_tune.search.runner import RunFailed
+from ssd_tune.search.runner import RunFailed, TileJob
 from ssd_tune.search.space import SearchSpace
 from ssd_tune.search.worker.client import SubprocessRunner
 from ssd_tune.settings import ModelSettings
@@ -45,6 +46,14 @@ def test_figures_from_the_reference_back_end_are_marked(deployments, monkeypatch
         runner.load(deployments["shared"])
     (warning,) = runner.warnings
     assert "cpu back end cannot run" in warning and "reference" in warning
+
+
+def test_folders_whose_names_are_not_utf8_reach_the_worker(deployments, tmp_path):
+    folder, deployment = tmp_path / os.fsdecode(b"caf\xe9"), deployments["shared"]
+    job = TileJob(0.5, [1], [1], {"target": "cpu", "draft": "cpu"}, inherited=None)
+    with closing(SubprocessRunner(120, folder, folder)) as runner:
+        assert runner.tune_tiles(deployment, job).named("tuned").target
+    assert list((folder / "passes").iterdir())
 
 
 def test_each_fault_is_named_and_costs_one_worker(deployments, monkeypatch):

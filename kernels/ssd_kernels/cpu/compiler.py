@@ -31,7 +31,7 @@ def load_library(files: Sequence[str], flags: Sequence[str], cache_dir: Path | N
     identity = (command, files, binary.st_size, binary.st_mtime_ns, platform.machine(), platform.libc_ver())
     name = hashlib.sha256(repr(identity).encode() + _source_digest()).hexdigest()[:24] + ".so"
     cached = (cache_dir or user_cache_path("ssd-tune")) / "kernels" / name
-    with suppress(OSError):  # not there yet, or damaged
+    with suppress(OSError, UnicodeDecodeError):  # not there yet, or damaged; dlopen's error quotes the path
         return ctypes.CDLL(str(cached.absolute()))
     try:
         with tempfile.TemporaryDirectory(prefix="ssd-kernels-") as folder:

@@ -37,7 +37,8 @@ def load_weights(source: ModelSource, backend: Backend, rank: int = 0, ranks: in
     else:
         fetch(source)  # first, because the stored type decides the config's
         tensors = CheckpointTensors(source.name, read_config(source), read_headers(model_files(source)))
-    return _RankLoader(tensors, backend, rank, ranks, source.int8).load()
+    with allocating():  # the shapes have been checked, so only memory can run out
+        return _RankLoader(tensors, backend, rank, ranks, source.int8).load()
 
 
 class _RankLoader:
@@ -120,7 +121,6 @@ class _RankLoader:
     def _staged(self, shape: LinearShape) -> Tensor:
         return self._staging[: shape.weight_rows * shape.inputs].view(-1, shape.inputs)
 
-    @allocating()
     def _empty(self, *size: int) -> Tensor:
         return torch.empty(size, dtype=TORCH_TYPES[self._config.dtype], device="cpu")
 

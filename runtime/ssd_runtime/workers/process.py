@@ -12,8 +12,6 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-import psutil
-
 from ssd_runtime.errors import EngineError, InputError, OutOfMemory
 from ssd_runtime.workers.link import Link, LinkError, Message
 
@@ -97,6 +95,8 @@ class WorkerProcess:
 
 def kill_with_descendants(pid: int) -> None:
     """Kills a process and all that it started, and waits up to 10 s, so that their memory is free."""
+    import psutil  # the self-test starts workers without it
+
     deadline, members = time.monotonic() + 10, []
     with contextlib.suppress(psutil.Error):
         members = [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]

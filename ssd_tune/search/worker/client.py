@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
-from pydantic_core import to_json
 
 from ssd_runtime.errors import EngineError, InputError, OutOfMemory
 from ssd_runtime.policy import Policy, Strategy
@@ -16,6 +15,7 @@ from ssd_runtime.spec import Options
 from ssd_runtime.speculation.trace import DraftTrace
 from ssd_runtime.timeline import Span
 from ssd_runtime.workers.link import LinkTimeout
+from ssd_runtime.workers.messages import encode_json
 from ssd_runtime.workers.process import WorkerKilled, WorkerProcess, kill_with_descendants
 from ssd_tune.measure import Load, Sample
 from ssd_tune.measure.engine_pool import EnginePool
@@ -51,7 +51,8 @@ class SubprocessRunner:
     def __init__(
         self, patience: float, cache_dir: Path | None = None, config_dir: Path | None = None
     ) -> None:
-        self._patience, self._config_dir = patience, config_dir
+        self._patience = patience
+        self._config_dir = str(config_dir) if config_dir else None
         self._options = Options(cache_dir=str(cache_dir) if cache_dir else None)
         self._pool: EnginePool[Deployment, _Worker] = EnginePool(
             lambda each: each.memory,
@@ -164,7 +165,7 @@ class SubprocessRunner:
     def _ask(self, deployment: Deployment, name: str, timeout: float, /, **arguments: object) -> Any:
         process = self._worker(deployment).process
         try:
-            process.send(0, to_json([name, arguments]), timeout=timeout)
+            process.send(0, encode_json([name, arguments]), timeout=timeout)
             return process.receive(timeout).json()
         except (EngineError, InputError) as error:
             self._pool.drop(deployment)

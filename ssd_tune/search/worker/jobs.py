@@ -4,7 +4,6 @@ from contextlib import closing
 from pathlib import Path
 
 from pydantic import validate_call
-from pydantic_core import to_json
 
 from ssd_runtime.engine import Engine
 from ssd_runtime.placement import Binding
@@ -65,7 +64,7 @@ def serve(link: Link, jobs: Jobs | None = None) -> None:
     jobs = jobs or Jobs()
     while True:
         name, arguments = link.receive().json()
-        link.send(0, to_json(validate_call(getattr(jobs, name))(**arguments)))
+        link.send_json(0, validate_call(getattr(jobs, name))(**arguments))
 
 
 if __name__ == "__main__":

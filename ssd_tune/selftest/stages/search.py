@@ -13,7 +13,7 @@ from ssd_tune.selftest.result import StageResult, judge, last_lines
 from ssd_tune.selftest.scope import Scope
 
 _NAME = "search on random weights"
-_NEEDS = ("hydra", "optuna", "pydantic", "scipy", "matplotlib", "jinja2", "rich", "pynvml")
+_NEEDS = ("hydra", "optuna", "pydantic", "scipy", "matplotlib", "jinja2", "rich", "pynvml", "psutil")
 
 
 def run(scope: Scope) -> Iterator[StageResult]:

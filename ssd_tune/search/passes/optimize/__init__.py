@@ -36,10 +36,10 @@ def optimize(problem: Problem, resources: Resources) -> SearchResult:
     search = PlacementSearch(problem, resources)
     try:
         search.run()
+        return search.result()
     except KeyboardInterrupt:
         resources.studies.read_history()
         return search.result(interrupted=True)
-    return search.result()
 
 
 class PlacementSearch:

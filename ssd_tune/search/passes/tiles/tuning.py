@@ -34,7 +34,7 @@ def tune_models(
     spec: EngineSpec, binding: Binding, options: Options, job: TileJob, folder: Path | None
 ) -> TunedTiles:
     """Tunes the draft's tiles and the target's. `folder` may hold the user's own tile spaces."""
-    tune_in_cache = partial(tune_tiles, cache=PassCache.in_cache_dir(options.cache_dir), config_dir=folder)
+    tune_in_cache = partial(tune_tiles, cache=PassCache(options.cache_dir), config_dir=folder)
 
     def tune(opener: Opener, shapes: ModelShapes, role: str, rows: Sequence[int], limit: float) -> TileResult:
         def run() -> TileResult:
