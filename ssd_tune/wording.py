@@ -33,7 +33,7 @@ def duration(seconds: float | None) -> str:
     return _scaled(seconds, [(1, "s"), (1e-3, "ms"), (1e-6, "µs")])
 
 
-def moment(iso: str) -> str:
+def timestamp(iso: str) -> str:
     """Formats an ISO 8601 time in UTC. Text that is no time with a zone is returned as it is."""
     try:
         time = datetime.fromisoformat(iso)
@@ -50,7 +50,7 @@ def bandwidth(bytes_per_second: float | None) -> str:
     return _scaled(bytes_per_second, [(1e9, "GB/s"), (1e6, "MB/s")])
 
 
-def multiply_rate(flops: float | None) -> str:
+def flops_text(flops: float | None) -> str:
     return _scaled(flops, [(1e12, "TFLOP/s"), (1e9, "GFLOP/s")])
 
 
@@ -93,5 +93,6 @@ def subjects(labels: Iterable[str]) -> str:
 def printable(text: str, limit: int) -> str:
     """Returns text from outside without control codes, and without its middle if it is over `limit`."""
     if len(text) > limit:
-        text = f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
+        head, tail = limit // 2, (limit - 1) // 2
+        text = f"{text[:head]}…{text[-tail:]}"
     return "".join(each if each.isprintable() or each == "\n" else " " for each in text)

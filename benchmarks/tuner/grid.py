@@ -10,7 +10,7 @@ from benchmarks.tuner.tables import print_table
 from benchmarks.tuner.yardstick import Yardstick, average, ratio
 from ssd_tune.results.search_record import SearchRecord, read_record
 from ssd_tune.search.candidates import Candidate, Deployment
-from ssd_tune.search.passes.tiles import tune_tiles
+from ssd_tune.search.passes.tiles import tune_deployment
 
 _GRID_PASSES, _FINAL_PASSES = 4, 8
 _TILE_SECONDS = 5.0  # only for a placement that the frozen file has no tiles for
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
         # The winner's deployment goes last, so that it stays loaded.
         for deployment in sorted(problem.deployments, key=lambda each: each == winner.deployment):
             if problem.space.tiles != ("default",):
-                tune_tiles(problem, deployment, _TILE_SECONDS, lab.runner)
+                tune_deployment(problem, deployment, _TILE_SECONDS, lab.runner)
             cells = {
                 cell: yardstick.time(cell, _GRID_PASSES)
                 for cell in _cells(lab, yardstick, deployment, concurrency)

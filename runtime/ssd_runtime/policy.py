@@ -120,7 +120,8 @@ def _apportion(total: int, weights: list[float]) -> tuple[int, ...]:
     """Splits `total` by weight, rounding by largest remainder. Ties go to the last, then the first."""
     shares = [total * weight / sum(weights) for weight in weights]
     counts = [int(share) for share in shares]
-    order = sorted(range(len(shares)), key=lambda k: (counts[k] - shares[k], (k + 1) % len(shares)))
+    last_then_rest = [len(shares) - 1, *range(len(shares) - 1)]
+    order = sorted(last_then_rest, key=lambda k: counts[k] - shares[k])
     for k in order[: total - sum(counts)]:
         counts[k] += 1
     return tuple(counts)

@@ -17,7 +17,7 @@ from ssd_tune.bringup.facts import BUSY_CPU, Driver, Facts, GpuHealth
 from ssd_tune.bringup.measure.devices import Announce, measure_cpu, measure_gpus
 from ssd_tune.bringup.measure.links import measure_links
 from ssd_tune.bringup.measure.protocol import Durations
-from ssd_tune.bringup.record import FORMAT, BringupRecord, Level, ModelPrediction, worst
+from ssd_tune.bringup.record import FORMAT, BringupRecord, Level, ModelPrediction, worst_status
 from ssd_tune.plan import Figures, plan_models, plan_presets
 from ssd_tune.settings import ModelSettings
 
@@ -48,7 +48,7 @@ def bring_up(request: BringupRequest, announce: Announce) -> BringupRecord:
     checks = run_checks(Case(facts, request.level, request.expected_gpus, request.baseline))
     figures = outlook.planning_figures(facts)
     predictions = _predictions(request, facts.machine, figures)
-    status = worst("pass", *(check.status for check in checks))
+    status = worst_status("pass", *(check.status for check in checks))
     return BringupRecord(
         format=FORMAT,
         status=status,
@@ -75,7 +75,7 @@ def gather_facts(level: Level, durations: Durations, announce: Announce) -> Fact
     return Facts(
         hostname=platform.node(),
         machine=machine,
-        software=inventory.software_versions(),
+        software=inventory.installed_software(),
         driver=driver,
         shared_memory=inventory.shared_memory_size(),
         cpu_busy=busy,

@@ -18,7 +18,7 @@ _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 _PACKAGES = ("ssd-tune", "torch", "triton", "transformers", "optuna", "nvidia-ml-py")
 
 
-def software_versions() -> dict[str, str | None]:
+def installed_software() -> dict[str, str | None]:
     versions: dict[str, str | None] = {"System": platform.platform(), "Python": platform.python_version()}
     for name in _PACKAGES:
         versions[name] = next((each.version for each in metadata.distributions(name=name)), None)

@@ -19,7 +19,7 @@ CheckStatus = Literal["fail", "warn", "pass", "skipped"]
 """Worst first."""
 
 
-def worst(*statuses: CheckStatus) -> CheckStatus:
+def worst_status(*statuses: CheckStatus) -> CheckStatus:
     return min(statuses, key=get_args(CheckStatus).index)
 
 

@@ -69,7 +69,8 @@ def run_mode(engine: Engine, mode: Mode, prompt: Sequence[int], params: Sampling
 def _snapshots(deltas: Sequence[Delta], output: Output) -> list[Snapshot]:
     """Returns a snapshot for the prompt's pass, which gives the first delta, and one for each round."""
     start = output.stats.first_token_time or output.stats.arrival
-    snapshots, lookups = [Snapshot(0.0, deltas[0].text, 1, 0, 0)], Counter[bool | None]()
+    snapshots = [Snapshot(0.0, deltas[0].text, 1, 0, 0)]
+    lookups: Counter[bool | None] = Counter()
     for delta, each in zip(deltas[1:], output.stats.history, strict=True):
         last = snapshots[-1]
         lookups[each.hit] += 1

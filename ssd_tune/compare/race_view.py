@@ -1,4 +1,4 @@
-"""Draws runs side by side, and replays them at their true pace."""
+"""Draws runs side by side, and plays them back at their true pace."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ def _count(number: int, noun: str, plural: str = "s") -> str:
     return f"{number} {noun}{'' if number == 1 else plural}"
 
 
-def replay(
+def play_back(
     runs: Sequence[Run],
     console: Console,
     clock: Callable[[], float] = time.perf_counter,

@@ -18,15 +18,15 @@ from ssd_tune.measure.equality import Agreement, Difference, compare_outputs, sc
 from ssd_tune.results.evidence import Evidence
 from ssd_tune.workloads import Workload
 
-Status = Literal["pass", "warn", "fail", "skipped"]
-Answer = tuple[Status, str]
+VerifyStatus = Literal["pass", "warn", "fail", "skipped"]
+Answer = tuple[VerifyStatus, str]
 _TOKEN_ROUNDS, _TOKEN_LIMIT = 3, 64
 
 
 @dataclass(frozen=True)
 class VerifyCheck:
     name: Literal["machine", "tokens", "speed"]
-    status: Status
+    status: VerifyStatus
     detail: str
 
 
@@ -75,7 +75,7 @@ def check_running(
         def speed() -> Answer:
             samples = [[runner.run("tuned", load) for load in loads] for loads in timed]
             same_prompts = evidence is not None and evidence.workload.digest == workload.digest
-            status, detail = judge_speed(list(map(summarize, samples)), recorded, tolerance, same_prompts)
+            status, detail = check_speed(list(map(summarize, samples)), recorded, tolerance, same_prompts)
             return status, " ".join([detail, *disturbances([each for some in samples for each in some])])
 
         note("Comparing tokens with AR's")
@@ -109,8 +109,8 @@ def _compare_tokens(runner: BenchRunner, loads: Sequence[Load]) -> Answer:
     found: dict[Difference, Agreement] = {}
     answers = 0
     for load, ours, theirs in zip(loads, tuned, plain, strict=True):
-        judged = compare_outputs(ours, theirs, partial(score_gap, runner.engine("ar"), load))
-        found |= {replace(each, request=answers + each.request): judged[each] for each in judged}
+        agreements = compare_outputs(ours, theirs, partial(score_gap, runner.engine("ar"), load))
+        found |= {replace(each, request=answers + each.request): agreements[each] for each in agreements}
         answers += len(load.prompts)
     agreement = worst(found.values())
     if agreement in ("equal", "near_tie"):
@@ -121,13 +121,13 @@ def _compare_tokens(runner: BenchRunner, loads: Sequence[Load]) -> Answer:
         return "pass", detail
     first = next(each for each in found if found[each] == agreement)
     where = f"Answer {first.request + 1} of {answers} leaves AR's at token {len(first.common) + 1}"
-    detail = f"{where}: {first.rivals[0]}, not {first.rivals[1]}."
+    detail = f"{where}: {first.tokens[0]}, not {first.tokens[1]}."
     if agreement == "diverged":
         return "fail", f'{detail} Load with mode="ar" until this is explained.'
     return "warn", f"{detail} That is no near-tie, but under deterministic=false sums have no fixed order."
 
 
-def judge_speed(
+def check_speed(
     measured: Sequence[Speed], recorded: Sequence[Speed], tolerance: float, same_prompts: bool
 ) -> Answer:
     """Compares speeds. On other prompts, with their other acceptance, only a round's time counts."""

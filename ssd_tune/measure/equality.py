@@ -31,7 +31,7 @@ class Difference:
 
     request: int
     common: tuple[int, ...]
-    rivals: tuple[int | None, int | None]
+    tokens: tuple[int | None, int | None]
     """Each answer's next token; None where that answer has ended."""
 
 
@@ -47,7 +47,7 @@ def compare_outputs(
         if at is None:
             continue
         difference = Difference(index, first.token_ids[:at], pairs[at])
-        if same_order or None in difference.rivals:
+        if same_order or None in difference.tokens:
             found[difference] = "diverged"
         else:
             found[difference] = "near_tie" if gap(difference) <= NEAR_TIE else "beyond_near_tie"
@@ -59,7 +59,7 @@ def worst(agreements: Iterable[Agreement]) -> Agreement:
 
 
 def score_gap(engine: Engine, load: Load, difference: Difference) -> float:
-    """Returns the gap between the target's scores for the two rival tokens, with the sampler's noise."""
+    """Returns the gap between the target's scores for the two differing tokens, with the sampler's noise."""
     import torch
 
     from ssd_kernels.reference import noise
@@ -71,12 +71,12 @@ def score_gap(engine: Engine, load: Load, difference: Difference) -> float:
         for each in output.logprobs or ()
         for token, logprob in (*each.top, (each.token_id, each.logprob))
     }
-    if not set(difference.rivals) <= logprobs.keys():
+    if not set(difference.tokens) <= logprobs.keys():
         return math.inf
-    scores = torch.tensor([logprobs[token] for token in difference.rivals])
+    scores = torch.tensor([logprobs[token] for token in difference.tokens])
     if load.temperature:
         high, low = divmod((params.seed or 0) % 2**64, 2**32)
-        rivals = torch.tensor(difference.rivals)
-        words = noise.random_words(low, high, len(prompt), noise.SHARED_STREAM, rivals)
+        tokens = torch.tensor(difference.tokens)
+        words = noise.random_words(low, high, len(prompt), noise.SHARED_STREAM, tokens)
         scores += load.temperature * noise.gumbels(words)
     return float(scores.max() - scores.min())

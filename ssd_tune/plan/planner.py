@@ -75,7 +75,7 @@ class Option:
 
     @property
     def node_speed(self) -> float | None:
-        return self.speed and self.speed * self.replicas
+        return None if self.speed is None else self.speed * self.replicas
 
 
 @dataclass(frozen=True)

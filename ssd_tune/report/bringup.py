@@ -13,7 +13,7 @@ from ssd_tune.bringup.record import BringupRecord, CheckStatus, ModelPrediction
 from ssd_tune.report import device_plots
 from ssd_tune.report.page import render
 from ssd_tune.report.topology import Badge, gpu_boxes, machine_in_brief
-from ssd_tune.wording import bandwidth, known, multiply_rate, number, printable, subjects
+from ssd_tune.wording import bandwidth, flops_text, known, number, printable, subjects
 
 FILE_NAME = "bringup.html"
 
@@ -86,7 +86,7 @@ def bringup_summary(record: BringupRecord) -> list[str]:
     if slowest := _slowest(facts):
         where = f"{slowest.label}, the slowest" if len(facts.machine.gpus) > 1 else slowest.label
         lines.append(
-            f"Measured on {where}: {bandwidth(slowest.bandwidth)}, {multiply_rate(slowest.flops)}, "
+            f"Measured on {where}: {bandwidth(slowest.bandwidth)}, {flops_text(slowest.flops)}, "
             f"free tokens in a verify: {known(slowest.free_tokens)}."
         )
     lines.append("Predicted for one stream:")

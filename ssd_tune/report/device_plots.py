@@ -9,7 +9,7 @@ from matplotlib.ticker import NullLocator
 from ssd_tune.bringup.facts import FREE_ROW_COST, DeviceFigures
 from ssd_tune.bringup.record import CheckStatus
 from ssd_tune.report import figures
-from ssd_tune.wording import bandwidth, multiply_rate, subjects
+from ssd_tune.wording import bandwidth, flops_text, subjects
 
 _COLOURS: dict[CheckStatus, str] = {"fail": figures.RED, "warn": figures.ORANGE}
 _HIGHEST_COST = 4.0
@@ -22,7 +22,7 @@ def memory_bandwidth(devices: Sequence[DeviceFigures], statuses: Mapping[str, Ch
 
 def matrix_throughput(devices: Sequence[DeviceFigures], statuses: Mapping[str, CheckStatus]) -> Markup | None:
     rows = [(each.label, each.flops, each.specified_flops) for each in devices]
-    return _against_specification("Matrix throughput of each device", rows, statuses, multiply_rate)
+    return _against_specification("Matrix throughput of each device", rows, statuses, flops_text)
 
 
 def _against_specification(

@@ -30,7 +30,7 @@ class Budget:
     def left_for_trials(self) -> float:
         return self.left - CONFIRM * self.seconds
 
-    def forgo(self, seconds: float) -> None:
+    def shorten(self, seconds: float) -> None:
         """Ends the search this much sooner. Time that a cache saves goes to the user, not to later passes."""
         self.end -= seconds
 

@@ -16,7 +16,7 @@ HAND_SET = Strategy("ssd", draft_length=7, fan_out="uniform", fan_out_budget=3 *
 
 
 @dataclass(frozen=True)
-class PassCost:
+class ForwardCost:
     """A model's pass by the roofline: the slower of reading its weights and multiplying its rows."""
 
     stream_seconds: float
@@ -30,8 +30,8 @@ class Deployment:
     name: str
     spec: EngineSpec = field(compare=False)
     binding: Binding = field(compare=False)
-    target_cost: PassCost = field(compare=False)
-    draft_cost: PassCost | None = field(compare=False)
+    target_cost: ForwardCost = field(compare=False)
+    draft_cost: ForwardCost | None = field(compare=False)
     load_seconds: float = field(compare=False)
     """An estimate."""
     memory: Mapping[str, float] = field(compare=False, default_factory=dict)

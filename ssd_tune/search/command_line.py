@@ -14,7 +14,8 @@ _PASSWORDS = (re.compile(r"(?<=://)[^:/]*:(.*)@", re.DOTALL), re.compile(r"(?i)p
 def hide_password(text: str, url: str) -> str:
     """Returns `text` without the password of `url`, or any part of one that holds an unescaped @."""
     found = [match[1] for pattern in _PASSWORDS for match in pattern.finditer(url)]
-    secrets = {form for each in found for part in (each, *each.split("@")) for form in (part, unquote(part))}
+    parts = {part for each in found for part in (each, *each.split("@"))}
+    secrets = parts | {unquote(part) for part in parts}
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "***")
     return text

@@ -15,7 +15,7 @@ from ssd_tune.search.interrupts import Interrupts
 from ssd_tune.search.passes.confirm import confirm
 from ssd_tune.search.passes.confirm.ranking import rank_by_trials
 from ssd_tune.search.passes.freeze import freeze
-from ssd_tune.search.passes.freeze.outcome import Outcome
+from ssd_tune.search.passes.freeze.measurements import Measurements
 from ssd_tune.search.passes.optimize import optimize
 from ssd_tune.search.passes.plan import Problem, plan
 from ssd_tune.search.passes.probe import probe
@@ -41,12 +41,12 @@ def run_search(
         problem = plan(inputs)
         spent = time.monotonic() - started - problem.download_seconds
         with open_resources(settings, problem, spent, update, config_dir) as resources:
-            outcome = measure(problem, resources, interrupts)
+            measured = measure(problem, resources, interrupts)
             resources.progress.say("Writing the results")
-            return freeze(inputs, outcome, without_password(command))
+            return freeze(inputs, measured, without_password(command))
 
 
-def measure(problem: Problem, resources: Resources, interrupts: Interrupts) -> Outcome:
+def measure(problem: Problem, resources: Resources, interrupts: Interrupts) -> Measurements:
     """Runs the passes that use the machine. After an interrupt, the trials so far give the ranking."""
     searched, ranking = optimize(problem, resources), None
     if not searched.interrupted:
@@ -56,7 +56,7 @@ def measure(problem: Problem, resources: Resources, interrupts: Interrupts) -> O
     resources.runner.close()
     history = resources.studies.history
     loadable = {key: speeds for key, speeds in searched.speeds.items() if not history.cannot_load(key[0])}
-    return Outcome(
+    return Measurements(
         problem,
         searched,
         ranking or rank_by_trials(problem, replace(searched, speeds=loadable)),

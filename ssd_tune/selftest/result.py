@@ -14,7 +14,7 @@ class StageResult(NamedTuple):
     detail: str
 
 
-def judge(name: str, passed: bool, detail: str) -> StageResult:
+def pass_or_fail(name: str, passed: bool, detail: str) -> StageResult:
     return StageResult(name, "pass" if passed else "fail", detail)
 
 

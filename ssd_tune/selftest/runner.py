@@ -41,10 +41,10 @@ def run_selftest(
     # Most of an untimed stage is compiling, so those run side by side. A timed stage has the device alone.
     chosen = [stage for stage in STAGES if stage in stages or not stages]
     untimed = [stage for stage in chosen if stage not in TIMED_STAGES]
-    for wave in (untimed, *([stage] for stage in chosen if stage in TIMED_STAGES)):
+    for group in (untimed, *([stage] for stage in chosen if stage in TIMED_STAGES)):
         pool = ThreadPoolExecutor(os.cpu_count())
         try:
-            for found in pool.map(run, wave):
+            for found in pool.map(run, group):
                 results += found
                 for result in found:
                     on_result(result)

@@ -36,7 +36,7 @@ class ApiError(Exception):
     @property
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        param = self.param and self.param[:_MAX_MESSAGE]
+        param = None if self.param is None else self.param[:_MAX_MESSAGE]
         message = str(self)[:_MAX_MESSAGE]
         return {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
 

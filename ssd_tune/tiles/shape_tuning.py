@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ssd_kernels.profiling import ShapeBench
 from ssd_kernels.tiles import Tile
 from ssd_tune.tiles.space import Choices
-from ssd_tune.tiles.study import TileRanking, run_study, usable
+from ssd_tune.tiles.study import TileRanking, run_study, tile_is_usable
 
 _FEWEST_SAMPLES = 40  # a study with time for fewer could not compare its finalists
 
@@ -39,7 +39,7 @@ class ShapeTuner:
                 return
             order = next((self._order_of(found.tile) for found in self.findings.values()), {})
             baseline = self._default(rows, order)
-            if not usable(self._bench, rows, baseline):
+            if not tile_is_usable(self._bench, rows, baseline):
                 continue
             sample = _duration_of_sample(self._bench, rows, baseline)
             seconds = (deadline - time.monotonic()) / (len(missing) - done)
@@ -54,7 +54,7 @@ class ShapeTuner:
     ) -> TileChoice:
         for best in ranking.finalists:  # the baseline is among them, so this always breaks
             order, ratio = self._order_of(best.tile), best.seconds / ranking.baseline_seconds
-            if order == self._order_of(baseline) or self._order_pays(order, ratio, other_counts):
+            if order == self._order_of(baseline) or self._order_is_faster(order, ratio, other_counts):
                 break
         others = [each for each in ranking.finalists if each is not best]
         alike = [each for each in others if self._order_of(each.tile) == order]
@@ -63,11 +63,11 @@ class ShapeTuner:
         default_seconds = ranking.baseline_seconds if is_default else self._bench.seconds(rows)
         return TileChoice(best.tile, runner_up.tile, default_seconds, best.seconds, ranking.trials)
 
-    def _order_pays(self, order: Tile, ratio: float, other_counts: Sequence[int]) -> bool:
+    def _order_is_faster(self, order: Tile, ratio: float, other_counts: Sequence[int]) -> bool:
         """Returns whether a new order of summation runs at every row count and is faster on the whole."""
         for rows in other_counts:
             tile = self._default(rows, order)
-            if not usable(self._bench, rows, tile):
+            if not tile_is_usable(self._bench, rows, tile):
                 return False
             ratio *= self._bench.seconds(rows, tile, samples=3) / self._bench.seconds(rows, samples=3)
         return ratio < 1

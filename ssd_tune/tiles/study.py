@@ -45,7 +45,7 @@ class TileRanking:
     trials: int
 
 
-def usable(bench: ShapeBench, rows: int, tile: Tile) -> bool:
+def tile_is_usable(bench: ShapeBench, rows: int, tile: Tile) -> bool:
     """Returns whether the tile runs and matches the reference. No tile is timed before this holds."""
     if bench.backend.tile_problem(bench.shape, rows, tile):
         return False
@@ -103,7 +103,7 @@ def _search(
         key = tuple((name, each[trial.params[name]]) for name, each in values.items())
         if key not in seen:
             seen[key] = _INFEASIBLE
-            if usable(bench, rows, dict(key)):
+            if tile_is_usable(bench, rows, dict(key)):
                 base, times = _time_in_turn([baseline_timer, bench.timer(rows, dict(key))], _TRIAL_ROUNDS)
                 seen[key] = statistics.median(_paired(times, base))
         study.tell(trial, seen[key])

@@ -47,8 +47,8 @@ class WorkloadSettings:
         check_number("workload.held_out", self.held_out, 0, 0.9, above=True)
         if not self.concurrency:
             raise InputError("workload.concurrency is empty. Give 1, or [1,4,16].", "workload.concurrency")
-        for level in self.concurrency:
-            check_number("workload.concurrency", level, 1, 1024, whole=True)
+        for concurrency in self.concurrency:
+            check_number("workload.concurrency", concurrency, 1, 1024, whole=True)
         object.__setattr__(self, "concurrency", tuple(sorted(set(self.concurrency))))
         if not self.path and (self.field or self.format or not self.built_in):
             raise InputError("The workload names no file. Add workload.path=FILE.", "workload.path")

@@ -10,7 +10,7 @@ from ssd_runtime.hardware.defaults import default_spec
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import ModelSource
 from ssd_tune.compare.race import Run, Snapshot
-from ssd_tune.compare.race_view import replay
+from ssd_tune.compare.race_view import play_back
 
 
 def frozen(path, target, draft, strategy):
@@ -65,7 +65,7 @@ def test_the_replay_shows_each_piece_at_its_true_time():
         frames.append(re.findall(r"(\d) token", screen.getvalue())[-2:])
 
     console = Console(file=screen, force_terminal=True, width=80, height=30)
-    replay([run("ar", 1.0), run("ssd", 0.5)], console, clock=lambda: float(len(frames)), sleep=sleep)
+    play_back([run("ar", 1.0), run("ssd", 0.5)], console, clock=lambda: float(len(frames)), sleep=sleep)
     assert frames == [["1", "1"], ["2", "3"], ["3", "5"], ["4", "5"]]
     assert "[red]xxx" in screen.getvalue()
     assert "1 token in" in screen.getvalue()

@@ -5,7 +5,7 @@ import pytest
 from ssd_runtime.hardware.key import DeviceKey, HardwareKey
 from ssd_runtime.placement import Placement
 from ssd_tune.compare.runner import BenchRunner
-from ssd_tune.compare.verify import judge_speed
+from ssd_tune.compare.verify import check_speed
 from ssd_tune.measure import Interval, Speed
 from ssd_tune.measure.interference import InterferenceMonitor
 
@@ -91,4 +91,4 @@ def test_a_damaged_file_is_bad_input(cli, tuned):
 def test_the_tolerance(speed, per_round, same_prompts, expected):
     recorded = Speed(1, 6, Interval(100), 100, tokens_per_round=3)
     measured = Speed(1, 6, Interval(speed), speed, tokens_per_round=per_round)
-    assert judge_speed([measured], [recorded], 0.1, same_prompts)[0] == expected
+    assert check_speed([measured], [recorded], 0.1, same_prompts)[0] == expected

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ssd_runtime.errors import InputError
 from ssd_runtime.frozen import read_frozen, write_frozen
 from ssd_runtime.frozen.digest import digest_of
-from ssd_runtime.frozen.storage import MAX_BYTES, layout
+from ssd_runtime.frozen.storage import MAX_BYTES, format_json
 from ssd_runtime.policy import Strategy
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1.json"
@@ -125,7 +125,7 @@ def test_damage_never_gives_other_values(save, start, length, garbage):
 @SEEDED
 @given(VALUES)
 def test_the_layout_is_the_same_json(value):
-    assert json.loads(layout({"wide": ["x" * 100, value]})) == {"wide": ["x" * 100, value]}
+    assert json.loads(format_json({"wide": ["x" * 100, value]})) == {"wide": ["x" * 100, value]}
 
 
 def test_a_file_from_before_an_optional_field_keeps_its_digest(save):

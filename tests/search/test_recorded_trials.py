@@ -42,16 +42,16 @@ SCENARIOS = {
 def decisions(scenario):
     machine, settings = SCENARIOS[scenario]
     runner = SimulatedRunner(**machine)
-    outcome = simulate(runner, **settings)
+    measured = simulate(runner, **settings)
     return {
         "trials": [
             f"{each.site}: {each.strategy.label} at {each.concurrency}, {each.failure or each.rounds}"
-            for each in outcome.history.results
+            for each in measured.history.results
         ],
         "runs": len(runner.runs),
         "seconds": round(runner.clock, 1),
-        "roles": {role: f"{each.label} on {each.placement}" for role, each in outcome.ranking.roles.items()},
-        "verdict": verdict(outcome),
+        "roles": {role: f"{each.label} on {each.placement}" for role, each in measured.ranking.roles.items()},
+        "verdict": verdict(measured),
     }
 
 

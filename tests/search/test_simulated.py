@@ -26,8 +26,8 @@ SSD_WINS = {"stream": {1: 0.1, 2: 0.1}, "row": {1: 0.012, 2: 0.012}, "draft_stre
 
 
 def run(runner, *deployments, **settings):
-    outcome = simulate(runner, deployments or (SHARED, SPLIT), **settings)
-    return outcome, outcome.ranking
+    measured = simulate(runner, deployments or (SHARED, SPLIT), **settings)
+    return measured, measured.ranking
 
 
 def regret(runner, ranking, deployments=(SHARED, SPLIT)):
@@ -39,21 +39,21 @@ def regret(runner, ranking, deployments=(SHARED, SPLIT)):
 @pytest.mark.parametrize(("machine", "mode"), [({}, "sd"), (SSD_WINS, "ssd")])
 def test_finds_the_optimum_through_noise_within_its_budget(machine, mode, seed):
     runner = SimulatedRunner(seed=seed, **machine)
-    outcome, ranking = run(runner)
+    measured, ranking = run(runner)
     assert ranking.confirmed and ranking.roles["winner"].mode == mode
     assert regret(runner, ranking) <= 0.03
     assert 0.9 * 300 <= runner.clock <= 1.05 * 300
     assert set(runner.loads.values()) == {1}
-    assert cost_model_error(trial_records(outcome)) <= 0.1
+    assert cost_model_error(trial_records(measured)) <= 0.1
     (winner,), (plain,) = ranking.roles["winner"].candidates, ranking.roles["ar"].candidates
     true_speedup = runner.true_speed(winner) / runner.true_speed(plain)
     assert ranking.speedups[winner].value == pytest.approx(true_speedup, rel=0.1)
     assert ranking.speedups[winner].low < ranking.speedups[winner].value < ranking.speedups[winner].high
-    assert [each.role for each in contenders(outcome)] == [
+    assert [each.role for each in contenders(measured)] == [
         *("ar", "sd", "ssd", "hand_set_ssd", "winner_default_tiles", "winner")
     ]
     why = "SSD hides" if mode == "ssd" else "leaves the target 1 core in place of 2 cores"
-    assert why in verdict(outcome)
+    assert why in verdict(measured)
 
 
 @pytest.mark.parametrize(
@@ -66,10 +66,10 @@ def test_a_slow_drift_crowns_no_wrong_winner(machine, slowness):
 
 
 def test_ar_wins_where_the_draft_is_useless():
-    outcome, ranking = run(SimulatedRunner(acceptance={"draft": 0.02}), seconds=150)
+    measured, ranking = run(SimulatedRunner(acceptance={"draft": 0.02}), seconds=150)
     winner = ranking.roles["winner"]
     assert (winner.label, winner.placement, winner.draft) == ("AR", Placement("cpu", 1, 2), None)
-    assert verdict(outcome).startswith("AR wins on 2 cores")
+    assert verdict(measured).startswith("AR wins on 2 cores")
 
 
 def test_the_better_of_two_drafts_wins_and_the_target_answers_once():
@@ -119,10 +119,10 @@ def test_a_failed_trial_costs_only_itself_and_is_never_tried_again(kind):
 
     storage, runner = optuna.storages.InMemoryStorage(), SimulatedRunner(fault=fault)
     for _ in range(2):  # the second run resumes
-        outcome, ranking = run(runner, SHARED, storage=storage, seconds=150)
+        measured, ranking = run(runner, SHARED, storage=storage, seconds=150)
         assert ranking.confirmed and ranking.roles["winner"].mode == "sd"
     assert [candidate.strategy.lookahead for candidate, _ in runner.runs].count(5) == 1
-    assert [(each.state, each.cause) for each in trial_records(outcome) if each.cause] == [
+    assert [(each.state, each.cause) for each in trial_records(measured) if each.cause] == [
         (kind, "A planted fault.")
     ]
     study = optuna.load_study(study_name=None, storage=storage)
@@ -131,9 +131,9 @@ def test_a_failed_trial_costs_only_itself_and_is_never_tried_again(kind):
 
 def test_a_deployment_that_cannot_load_is_left_alone():
     runner = SimulatedRunner(fault=lambda what: "out_of_memory" if what == SPLIT else None)
-    outcome, _ = run(runner, seconds=150)
+    measured, _ = run(runner, seconds=150)
     assert runner.loads[SPLIT] == 1
-    assert "SSD was not measured: its trials failed" in verdict(outcome)
+    assert "SSD was not measured: its trials failed" in verdict(measured)
 
 
 def test_a_winner_that_dies_on_the_longest_request_is_replaced():
@@ -179,8 +179,8 @@ def test_a_limit_outranks_speed_and_the_nearest_is_named_when_none_is_met():
     _, ranking = run(SimulatedRunner(**machine), seconds=400, kind="goodput", ttft_ms=300)
     winner = ranking.roles["winner"]
     assert winner.deployment == SHARED and ranking.scores[winner.candidates[0]].excess == 0
-    outcome, ranking = run(SimulatedRunner(**machine), seconds=400, kind="goodput", ttft_ms=90)
-    assert verdict(outcome).startswith("Nothing meets the limits")
+    measured, ranking = run(SimulatedRunner(**machine), seconds=400, kind="goodput", ttft_ms=90)
+    assert verdict(measured).startswith("Nothing meets the limits")
     assert ranking.scores[ranking.roles["winner"].candidates[0]].excess == pytest.approx(1.0)
 
 
@@ -200,9 +200,9 @@ def test_an_interrupt_leaves_the_trials_leader_unconfirmed(second):
             raise KeyboardInterrupt
         return 1.0
 
-    outcome, ranking = run(SimulatedRunner(slowness=slowness))
-    assert outcome.interrupted and not ranking.confirmed and ranking.roles["winner"].mode == "sd"
-    assert ("confirm" in outcome.pass_seconds) == (second == 250)
+    measured, ranking = run(SimulatedRunner(slowness=slowness))
+    assert measured.interrupted and not ranking.confirmed and ranking.roles["winner"].mode == "sd"
+    assert ("confirm" in measured.pass_seconds) == (second == 250)
 
 
 def test_an_interrupt_never_freezes_a_deployment_that_has_stopped_loading():
@@ -215,6 +215,6 @@ def test_an_interrupt_never_freezes_a_deployment_that_has_stopped_loading():
         return 1.0
 
     runner = SimulatedRunner(fault=fault, slowness=slowness, **SSD_WINS)
-    outcome, ranking = run(runner, *(replace(each, memory={"host": 0.7}) for each in (SHARED, SPLIT)))
-    assert outcome.interrupted and outcome.history.cannot_load(SPLIT)
+    measured, ranking = run(runner, *(replace(each, memory={"host": 0.7}) for each in (SHARED, SPLIT)))
+    assert measured.interrupted and measured.history.cannot_load(SPLIT)
     assert ranking.roles["winner"].deployment == SHARED

@@ -90,7 +90,7 @@ def test_each_fault_is_named_and_costs_one_worker(deployments, monkeypatch):
         )
         gaps = [runner.score_gap(plain, each, difference) for each in (LOAD, load)]
         assert 0 < min(gaps) < max(gaps) < 20
-        assert runner.score_gap(plain, LOAD, replace(difference, rivals=(tokens[at], tokens[at]))) == 0
+        assert runner.score_gap(plain, LOAD, replace(difference, tokens=(tokens[at], tokens[at]))) == 0
     assert descendants() == before
 
 

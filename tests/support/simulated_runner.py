@@ -18,7 +18,7 @@ from ssd_tune.cache import PassCache
 from ssd_tune.measure import Sample
 from ssd_tune.measure.prompts import Prompts
 from ssd_tune.search.budget import Budget
-from ssd_tune.search.candidates import Candidate, Deployment, PassCost
+from ssd_tune.search.candidates import Candidate, Deployment, ForwardCost
 from ssd_tune.search.interrupts import Interrupts
 from ssd_tune.search.objective import Objective
 from ssd_tune.search.passes.plan import Problem
@@ -48,7 +48,7 @@ def make_deployment(placement, draft="draft", memory=0.2):
     )
     spec = replace(spec, capacity=replace(spec.capacity, max_batch=16))
     cores = placement.target_cores
-    target, drafting = PassCost(0.03 / cores**0.5, 0.006 / cores), PassCost(0.003, 0.0004)
+    target, drafting = ForwardCost(0.03 / cores**0.5, 0.006 / cores), ForwardCost(0.003, 0.0004)
     name = f"{placement} {draft}"
     return Deployment(name, spec, Binding((Device(),)), target, drafting, LOAD_SECONDS, {"host": memory})
 
@@ -217,7 +217,7 @@ def make_search(
 
 
 def simulate(runner, *deployments, **settings):
-    """Runs a search up to its freeze pass, and returns the outcome."""
+    """Runs a search up to its freeze pass, and returns its measurements."""
     return measure(*make_search(runner, *deployments, **settings), Interrupts())
 
 

@@ -58,7 +58,7 @@ def launches():
     cublas = TritonBackend(replace(BF16, deterministic=False), collector)
     shape = target.shapes().gate_up
     collector.capture(
-        lambda: cublas._call_on_blanks(shape, 8, {**cublas.default_tile(shape, 8), "cublas": 1})
+        lambda: cublas._call_on_dummy_operands(shape, 8, {**cublas.default_tile(shape, 8), "cublas": 1})
     )
     return list(collector.launches.values())
 
@@ -118,7 +118,7 @@ def test_other_types_fit_and_avoid_tf32(dtype, op):
     shape = LinearShape(4096, 4096, dtype) if op == "linear" else AttentionShape(32, 8, 128)
     collector = Collector()
     backend = TritonBackend(Numerics("triton", dtype, dtype), collector)
-    collector.capture(lambda: backend._call_on_blanks(shape, 32, backend.default_tile(shape, 32)))
+    collector.capture(lambda: backend._call_on_dummy_operands(shape, 32, backend.default_tile(shape, 32)))
     for launch in collector.launches.values():
         assert resources(launch, 89).problem is None
         assert "tf32" not in resources(launch, 89).ptx

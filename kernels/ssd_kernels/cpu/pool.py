@@ -53,8 +53,8 @@ class Pool:
         library.pool_open.restype = c_void_p
         library.pool_replay.argtypes = (c_void_p, c_void_p, c_int64, c_void_p)
         self._library = library
-        self._cores = [core if pin else -1 for core in cores] or [-1]
-        self.threads = len(self._cores)
+        self.threads = max(1, len(cores))
+        self._cores = list(cores) if pin and cores else [-1] * self.threads  # -1 leaves a thread unpinned
         core_array = (c_int64 * self.threads)(*self._cores)
         self._handle = c_void_p(library.pool_open(core_array, c_int64(self.threads)))
         if not self._handle:

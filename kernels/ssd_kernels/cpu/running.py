@@ -52,7 +52,8 @@ class CpuRunner(Backend):
         self.pool.pin_caller()
 
     def capture(self, step: Step) -> Step:
-        outer, parts = self._recording.parts, list[Program | Step]()
+        outer = self._recording.parts
+        parts: list[Program | Step] = []
         self._recording.parts = parts
         try:
             step()

@@ -58,12 +58,12 @@ class TritonBackend(TritonLayers, TritonSampling):
         if problem or architecture is None:
             return problem
         dry = TritonBackend(self.numerics, DryLauncher())
-        for work in dry.launcher.record(lambda: dry._call_on_blanks(shape, rows, tile)):
+        for work in dry.launcher.record(lambda: dry._call_on_dummy_operands(shape, rows, tile)):
             if isinstance(work, Launch) and (problem := resources(work, architecture).problem):
                 return problem
         return None
 
-    def _call_on_blanks(self, shape: Shape, rows: int, tile: Tile) -> None:
+    def _call_on_dummy_operands(self, shape: Shape, rows: int, tile: Tile) -> None:
         if isinstance(shape, LinearShape):
             count = shape.weight_rows
             scale = self.zeros((count,), torch.float32) if shape.format == "int8" else None

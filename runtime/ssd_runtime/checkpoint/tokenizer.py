@@ -86,8 +86,9 @@ class Tokenizer:
         """Returns the text's ids, with the model's start token unless the text brings its own."""
         encoding = self._encode(text, "prompt", add_special_tokens=True)
         ids: list[int] = encoding.ids
-        doubled = ids[:2] == [self._start] * 2 and encoding.special_tokens_mask[0]
-        return ids[1:] if doubled else ids
+        if ids[:2] == [self._start, self._start] and encoding.special_tokens_mask[0]:
+            return ids[1:]  # the tokenizer added the first, and the text brought the second
+        return ids
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:
         """Returns a conversation's ids. Only the chat template writes special tokens."""

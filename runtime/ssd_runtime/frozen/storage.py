@@ -32,10 +32,10 @@ def to_document(config: FrozenConfig) -> dict[str, Any]:
 
 
 def write_frozen(config: FrozenConfig, path: str | os.PathLike[str]) -> None:
-    write_atomically(path, layout(to_document(config)) + "\n")
+    write_atomically(path, format_json(to_document(config)) + "\n")
 
 
-def layout(value: Any, indent: str = "", key_width: int = 0) -> str:
+def format_json(value: Any, indent: str = "", key_width: int = 0) -> str:
     """Returns indented JSON that keeps on one line whatever fits there."""
     flat = json.dumps(value, allow_nan=False)
     can_break = isinstance(value, dict | list) and len(value) > 0
@@ -43,8 +43,8 @@ def layout(value: Any, indent: str = "", key_width: int = 0) -> str:
         return flat
     inner = indent + "  "
     if isinstance(value, list):
-        return "[\n" + ",\n".join(inner + layout(item, inner) for item in value) + f"\n{indent}]"
-    lines = (f"{inner}{json.dumps(key)}: {layout(item, inner, len(key) + 4)}" for key, item in value.items())
+        return "[\n" + ",\n".join(inner + format_json(item, inner) for item in value) + f"\n{indent}]"
+    lines = (f"{inner}{json.dumps(key)}: {format_json(v, inner, len(key) + 4)}" for key, v in value.items())
     return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
 
 

@@ -51,7 +51,7 @@ class Assignment:
 
     @property
     def binding(self) -> Binding:
-        """The devices of each role, with cores dealt in order from the target's. Warns if unpinned."""
+        """The devices of each role, with cores assigned in order, the target's first. Warns if unpinned."""
         placement, cpu = self.local, self.machine.cpu
         crowded = placement.cores > cpu.usable_cores
         if crowded:

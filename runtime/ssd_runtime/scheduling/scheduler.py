@@ -92,8 +92,10 @@ class Scheduler:
 
     def _cached_pages(self, request: Request) -> list[int]:
         """Returns the cached pages of the request's prefix, short of its last token, which must be run."""
+        if not self._caching:
+            return []
         pages: list[int] = []
-        for index in range((len(request.tokens) - 1) // self._page_size if self._caching else 0):
+        for index in range((len(request.tokens) - 1) // self._page_size):
             if (page := self._cache.find(self._key(request, index))) is None:
                 break
             pages.append(page)

@@ -45,8 +45,8 @@ class StepInputs:
         """Returns the rows of `matrix` that `last_layout` describes."""
         return matrix[self.width - 1 :: self.width]
 
-    def fill(self, segments: Sequence[Segment], judged: Sequence[int] = ()) -> None:
-        """Writes the segments to the device. `judged` indexes those that the rejection rule applies to."""
+    def fill(self, segments: Sequence[Segment], under_rejection: Sequence[int] = ()) -> None:
+        """Writes the segments to the device. `under_rejection` indexes those under the rejection rule."""
         tokens, positions, drafted, last, settings, block_tables = self._fields
         positions.fill(-1)
         drafted.fill(-1)
@@ -58,7 +58,7 @@ class StepInputs:
             last[index] = segment.end - 1
             settings[index] = np.frombuffer(segment.settings, np.int32)
             block_tables[index, : len(segment.block_table)] = segment.block_table
-        for index in judged:
+        for index in under_rejection:
             drafted[index, :-1] = tokens[index, 1:]
         if self._host is not self._device:
             self._device.copy_(self._host, non_blocking=True)

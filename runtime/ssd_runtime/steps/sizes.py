@@ -9,7 +9,8 @@ from ssd_runtime.spec import Capacity
 
 def bucket(size: int, limit: int) -> int:
     """Rounds up to a captured size: any up to 8, then four to each doubling, so padding is under a fifth."""
-    grain = 1 << max(0, (size - 1).bit_length() - 3)
+    next_power_of_two: int = 2 ** (size - 1).bit_length()
+    grain = max(1, next_power_of_two // 8)
     return min(math.ceil(size / grain) * grain, limit)
 
 

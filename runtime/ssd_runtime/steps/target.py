@@ -142,8 +142,8 @@ class TargetRunner:
         rows = target_rows(policy, capacity)
         model = Model(self._loaded, self._cache, tiles, max(rows, chunk), rows)
         self.tiling = model.tiling
-        judged = [shape.requests * shape.width for shape in shapes if shape.kind is Pass.REJECTION]
-        q = self.backend.zeros((max(judged, default=1), model.vocabulary), torch.float32)
+        rejection_rows = [shape.requests * shape.width for shape in shapes if shape.kind is Pass.REJECTION]
+        q = self.backend.zeros((max(rejection_rows, default=1), model.vocabulary), torch.float32)
         self._barrier()
         # Every rank captures in the same order, largest first so that workspaces are sized once.
         ordered = sorted(shapes, key=lambda shape: (-shape.requests * shape.width, shape))

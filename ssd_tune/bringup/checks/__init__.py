@@ -10,7 +10,7 @@ from importlib import import_module
 from ssd_runtime.hardware.machine import counted
 from ssd_tune.bringup.checks.case import MACHINE, Case
 from ssd_tune.bringup.facts import Facts
-from ssd_tune.bringup.record import CheckStatus, HealthCheck, worst
+from ssd_tune.bringup.record import CheckStatus, HealthCheck, worst_status
 from ssd_tune.wording import subjects
 
 _MOST_NAMED = 4
@@ -43,7 +43,7 @@ def run_checks(case: Case) -> tuple[HealthCheck, ...]:
     checks = []
     for name, title in CHECKS.items():
         if findings := tuple(import_module(f"{__name__}.{name}").findings(case)):
-            status = worst(*(finding.status for finding in findings))
+            status = worst_status(*(finding.status for finding in findings))
             checks.append(HealthCheck(name, title, status, findings))
     return tuple(checks)
 

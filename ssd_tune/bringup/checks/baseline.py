@@ -7,7 +7,7 @@ from ssd_tune.bringup.checks.case import MACHINE, Case, Findings, Floor
 from ssd_tune.bringup.checks.comparison import compare_device, compare_link
 from ssd_tune.bringup.facts import Facts, gpu_label
 from ssd_tune.bringup.record import BringupRecord, CheckStatus, Finding
-from ssd_tune.wording import known, memory, moment
+from ssd_tune.wording import known, memory, timestamp
 
 FLOOR = Floor(warn=0.85, fail=0.65)
 REFERENCE = "the baseline"
@@ -31,7 +31,7 @@ def findings(case: Case) -> Findings:
 
 def _baseline_status(baseline: BringupRecord) -> Findings:
     failed = baseline.status == "fail"
-    value = f"{baseline.facts.hostname}, {moment(baseline.created)}"
+    value = f"{baseline.facts.hostname}, {timestamp(baseline.created)}"
     if failed:
         value += ", which failed its own checks"
     yield Finding("Baseline", "warn" if failed else "pass", value, "did not fail", OTHER_BASELINE)

@@ -18,6 +18,8 @@ def findings(case: Case) -> Findings:
         "Give the container more cores. Processes that share one keep each other, and their GPUs, waiting.",
     )
     if len(machine.gpus) > 1:
-        status: CheckStatus = "skipped" if shared is None else "pass" if shared >= GIB else "warn"
+        status: CheckStatus = "skipped"
+        if shared is not None:
+            status = "pass" if shared >= GIB else "warn"
         remedy = "NCCL needs shared memory: start the container with `--shm-size=8g` or `--ipc=host`."
         yield Finding(MACHINE, status, f"/dev/shm: {memory(shared)}", "at least 1 GiB", remedy)

@@ -12,10 +12,10 @@ REMEDY = "Drain the node and reset the GPU with `nvidia-smi -i N -r`. If errors 
 
 def findings(case: Case) -> Findings:
     for gpu, health in case.facts.gpu_health:
-        yield Finding(gpu_label(gpu), *_judge(health), THRESHOLD, REMEDY)
+        yield Finding(gpu_label(gpu), *_grade(health), THRESHOLD, REMEDY)
 
 
-def _judge(health: GpuHealth) -> tuple[CheckStatus, str]:
+def _grade(health: GpuHealth) -> tuple[CheckStatus, str]:
     if health.ecc_enabled is False:
         return "skipped", "ECC is off, so errors are not counted"
     if health.ecc_uncorrected is None:

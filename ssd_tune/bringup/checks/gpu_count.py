@@ -19,7 +19,9 @@ def findings(case: Case) -> Findings:
     if facts.driver.boards > len(gpus):
         value += f", of {facts.driver.boards} that the driver counts"
     if expected is not None:
-        status: CheckStatus = "fail" if len(gpus) < expected else "warn" if len(gpus) > expected else "pass"
+        status: CheckStatus = "pass"
+        if len(gpus) != expected:
+            status = "fail" if len(gpus) < expected else "warn"
         yield Finding(MACHINE, status, value, f"{expected}, from expect.gpus", REMEDY)
     elif facts.driver.boards:
         yield Finding(MACHINE, "pass" if gpus else "warn", value, "at least 1; expect.gpus sets it", REMEDY)

@@ -22,14 +22,14 @@ def findings(case: Case) -> Findings:
         most = _MOST_LATENCY.get(link.kind, _MOST_GPU_LATENCY)
         limits = f"warn above {duration(most)} or below {bandwidth(least)}"
         threshold = f"{LINK_NAMES[link.kind]}: right data; {limits}"
-        yield Finding(link.label, *_judge(link, least, most), threshold, remedy_for(link))
+        yield Finding(link.label, *_grade(link, least, most), threshold, remedy_for(link))
 
 
 def remedy_for(link: LinkFigures) -> str:
     return GPU_REMEDY if link.gpus else CPU_REMEDY
 
 
-def _judge(link: LinkFigures, least: float, most: float) -> tuple[CheckStatus, str]:
+def _grade(link: LinkFigures, least: float, most: float) -> tuple[CheckStatus, str]:
     if link.error:
         return "fail", link.error
     if link.latency is None or link.bandwidth is None:

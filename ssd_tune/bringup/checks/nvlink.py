@@ -22,10 +22,10 @@ _ON_BASEBOARD = re.compile(r"SXM|HBM3|\b(H200|B200)\b(?! NVL)")  # modules, whic
 def findings(case: Case) -> Findings:
     for gpu, health in case.facts.gpu_health:
         alike = case.facts.nvlinks_up(gpu.name)
-        yield Finding(gpu_label(gpu), *_judge(gpu, health, alike), THRESHOLD, REMEDY)
+        yield Finding(gpu_label(gpu), *_grade(gpu, health, alike), THRESHOLD, REMEDY)
 
 
-def _judge(gpu: Gpu, health: GpuHealth, alike: list[int]) -> tuple[CheckStatus, str]:
+def _grade(gpu: Gpu, health: GpuHealth, alike: list[int]) -> tuple[CheckStatus, str]:
     up, down = health.nvlinks_up, health.nvlinks_down
     if gpu.mig:
         return "skipped", "not used under MIG"

@@ -10,7 +10,9 @@ REMEDY = "Stop the other work and run again: until then, this device's figures m
 
 def findings(case: Case) -> Findings:
     busy = case.facts.cpu_busy
-    status: CheckStatus = "skipped" if busy is None else "warn" if busy > BUSY_CPU else "pass"
+    status: CheckStatus = "skipped"
+    if busy is not None:
+        status = "warn" if busy > BUSY_CPU else "pass"
     value = UNKNOWN if busy is None else f"{percent(busy)} busy beforehand"
     yield Finding("CPU", status, value, f"at most {percent(BUSY_CPU)} busy", REMEDY)
     for gpu in case.facts.machine.gpus:

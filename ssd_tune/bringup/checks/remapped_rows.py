@@ -15,10 +15,10 @@ REMEDY = (
 
 def findings(case: Case) -> Findings:
     for gpu, health in case.facts.gpu_health:
-        yield Finding(gpu_label(gpu), *_judge(health.remapped_rows), THRESHOLD, REMEDY)
+        yield Finding(gpu_label(gpu), *_grade(health.remapped_rows), THRESHOLD, REMEDY)
 
 
-def _judge(rows: RemappedRows | None) -> tuple[CheckStatus, str]:
+def _grade(rows: RemappedRows | None) -> tuple[CheckStatus, str]:
     if rows is None:
         return "skipped", UNKNOWN
     value = f"{rows.uncorrectable} uncorrectable, {rows.correctable} correctable"

@@ -43,8 +43,8 @@ def _grade(load: UnderLoad, least: float) -> CheckStatus:
         return "fail"
     if THERMAL_CAP in reasons or _slow_memory(load) or _below(load.clock_mhz, load.max_clock_mhz, least):
         return "warn"
-    judged = load.throttle_reasons is not None or (load.clock_mhz and load.max_clock_mhz)
-    return "pass" if judged else "skipped"
+    was_read = load.throttle_reasons is not None or (load.clock_mhz and load.max_clock_mhz)
+    return "pass" if was_read else "skipped"
 
 
 def _describe(load: UnderLoad) -> str:

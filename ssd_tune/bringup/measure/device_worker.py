@@ -72,8 +72,8 @@ def _measure(link: Link, job: DeviceJob) -> None:
         link.send_json(STAGE, "running the self-test")
         torch.cuda.empty_cache()  # it runs in processes of its own
         results = run_selftest(device.name, on_result=lambda _: report())  # resets the timeout
-        judged = [each for each in results if each.status in ("pass", "fail")]
-        parts = [CorrectnessResult(f"{each.stage}: {each.name}", each.passed, each.detail) for each in judged]
+        graded = [each for each in results if each.status in ("pass", "fail")]
+        parts = [CorrectnessResult(f"{each.stage}: {each.name}", each.passed, each.detail) for each in graded]
         report(selftest=parts)
 
 

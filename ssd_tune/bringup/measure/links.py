@@ -106,7 +106,8 @@ def _time_socket(worker: WorkerProcess, durations: Durations) -> dict[str, Any]:
         return time.perf_counter() - start
 
     def typical(size: int) -> float:
-        payload, times = bytes(size), list[float]()
+        payload = bytes(size)
+        times: list[float] = []
         while len(times) < 5 or sum(times) < durations.link_timing:
             times.append(round_trip(payload))
         return statistics.median(times)

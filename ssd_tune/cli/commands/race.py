@@ -46,13 +46,13 @@ def run(settings: Settings, terminal: Terminal) -> int:
     params = SamplingParams(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seed)
     runs = _run_modes(settings, params, terminal)
 
-    from ssd_tune.compare.race_view import columns, replay
+    from ssd_tune.compare.race_view import columns, play_back
 
     if timeline:
         write_atomically(timeline, perfetto_json(runs[-1].spans))
         terminal.note(f"The {runs[-1].mode.upper()} timeline is in {timeline}. Open it in Perfetto.")
     if terminal.out.is_terminal and not terminal.json:
-        replay(runs, terminal.out)
+        play_back(runs, terminal.out)
     same = all(run.token_ids == runs[0].token_ids for run in runs)
     differ = "The answers differ: the modes use other numerics, or sample by the rejection rule."
     terminal.show(columns(runs, math.inf, terminal.out))

@@ -41,7 +41,9 @@ def run(settings: Settings, terminal: Terminal) -> int:
             terminal.show(_table(evidence, index, concurrency), "")
     terminal.show(evidence.verdict, "", *_next_steps(record, settings))
     terminal.document(record)
-    return 128 + signal.SIGINT if record.interrupted else int(record.limits_met is False)
+    if record.interrupted:
+        return 128 + signal.SIGINT
+    return 1 if record.limits_met is False else 0
 
 
 def _table(evidence: Evidence, index: int, concurrency: int) -> Table:

@@ -42,14 +42,14 @@ class Tracer:
     def ran_target(self) -> bool:
         return self._answers is not None
 
-    def trace(self, deployment: Deployment, host: Deployment) -> tuple[DraftTrace, ...]:
-        """Returns the traces of the deployment's draft. The target runs on `host`, if it has to."""
-        key = [self._problem.trace_keys[deployment.draft or ""], host.spec.numerics, host.placement.ranks]
+    def trace(self, deployment: Deployment, loaded: Deployment) -> tuple[DraftTrace, ...]:
+        """Returns the traces of the deployment's draft. The target runs on `loaded`, if it has to."""
+        key = [self._problem.trace_keys[deployment.draft or ""], loaded.spec.numerics, loaded.placement.ranks]
         cached, prompts = self._cache.get("trace", key, _Cached), self._problem.prompts
         # A trace that a much smaller budget cut short is made again.
         if cached and (cached.whole or 2 * cached.seconds >= self._seconds):
             return tuple(cached.outputs)
-        answers = self._answers = self._answers or _answer(prompts, host, self._seconds, self._runner)
+        answers = self._answers = self._answers or _answer(prompts, loaded, self._seconds, self._runner)
         traces = tuple(self._runner.trace(deployment, answers.load, answers.token_ids))
         self._cache.put("trace", key, _Cached(traces, self._seconds, _is_enough(answers.token_ids, prompts)))
         return traces
@@ -59,12 +59,12 @@ def _is_enough(answers: Sequence[Ids], prompts: Prompts) -> bool:
     return len(answers) == len(prompts.search) or sum(map(len, answers)) >= ENOUGH_TOKENS
 
 
-def _answer(prompts: Prompts, host: Deployment, seconds: float, runner: TrialRunner) -> Answers:
+def _answer(prompts: Prompts, loaded: Deployment, seconds: float, runner: TrialRunner) -> Answers:
     """Decodes the search prompts plainly, in batches as large as the measured costs leave time for."""
-    runner.load(host)
+    runner.load(loaded)
     deadline = runner.now() + _TARGET_SHARE * seconds
     short = replace(prompts.for_trace(0, 1, min(4, prompts.max_tokens)), ignore_eos=True)
-    sample = runner.run(Candidate(host, Strategy("ar"), 1), short)
+    sample = runner.run(Candidate(loaded, Strategy("ar"), 1), short)
     step, prefill = sample.seconds_per_round, sample.requests[0].first_token_seconds / len(short.prompts[0])
     affordable = max(_SHORTEST_OUTPUT, int((deadline - runner.now()) / 3 / step))
     length = min(prompts.max_tokens, _LONGEST_OUTPUT, affordable)
@@ -73,15 +73,16 @@ def _answer(prompts: Prompts, host: Deployment, seconds: float, runner: TrialRun
         """Estimates a batch's seconds. A row costs what a prompt's token does, and the first few are free."""
         return prefill * sum(map(len, batch)) + length * max(step, len(batch) * prefill)
 
-    answers, correction = list[Ids](), 1.0
+    answers: list[Ids] = []
+    correction = 1.0
     while not _is_enough(answers, prompts):
         first, start = len(answers), runner.now()
-        sizes, left = range(1, host.spec.capacity.max_batch + 1), deadline - start
+        sizes, left = range(1, loaded.spec.capacity.max_batch + 1), deadline - start
         fitting = [n for n in sizes if correction * cost(prompts.search[first : first + n]) < left]
         if first and len(fitting) < 2:
             break
         load = prompts.for_trace(first, max([2, *fitting]), length)
-        sample = runner.run(Candidate(host, Strategy("ar"), load.concurrency), load)
+        sample = runner.run(Candidate(loaded, Strategy("ar"), load.concurrency), load)
         answers += [request.token_ids for request in sample.requests]
         correction = (runner.now() - start) / cost(load.prompts)  # the short run met cold memory
     return Answers(prompts.for_trace(0, len(answers), length), answers)

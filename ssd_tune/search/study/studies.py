@@ -60,7 +60,8 @@ def distributions(space: SearchSpace) -> dict[str, BaseDistribution]:
 
 def suggest_point(trial: optuna.Trial, space: SearchSpace) -> Point:
     """Lets the trial's sampler choose a value for each dimension that applies."""
-    point, known = dict[str, Any](), distributions(space)
+    point: dict[str, Any] = {}
+    known = distributions(space)
     for name, applies in APPLIES.items():
         if applies(point):
             chosen = suggest(trial, name, known[name])

@@ -14,7 +14,7 @@ from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.tiles import LinearShape, Shape, Tile
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.models.forward import Model
-from ssd_tune.selftest.result import StageResult, judge
+from ssd_tune.selftest.result import StageResult, pass_or_fail
 from ssd_tune.selftest.scope import CAPACITY, MOST_ROWS, Scope, differing_bits
 
 _LENGTH = 4 * MOST_ROWS + 2  # its last tokens cross a page and a block of keys
@@ -44,13 +44,13 @@ def _logits(model: Model) -> Iterator[StageResult]:
         expected = logits(range(max(0, end - MOST_ROWS), end))
     for count in _ROW_COUNTS:
         wrong = differing_bits(logits(range(_LENGTH - count, _LENGTH)), expected[-count:])
-        yield judge(f"logits of {count} rows against {MOST_ROWS}", not wrong, f"{wrong} values differ")
+        yield pass_or_fail(f"logits of {count} rows against {MOST_ROWS}", not wrong, f"{wrong} values differ")
 
     depths, scratch = 3, Scratch(_PAGES * CAPACITY.page_size, 3)
     forks = range(_LENGTH - depths - 5, _LENGTH - depths + 1)
     on_branches = [logits(forks, depth, scratch) for depth in range(depths)][-1]
     wrong = differing_bits(on_branches, expected[-len(forks) :])
-    yield judge("logits on branches against pages", not wrong, f"{wrong} values differ")
+    yield pass_or_fail("logits on branches against pages", not wrong, f"{wrong} values differ")
 
 
 def _tiles(backend: Backend, shape: Shape) -> StageResult:
@@ -74,4 +74,4 @@ def _tiles(backend: Backend, shape: Shape) -> StageResult:
     expected = result(default)
     wrong = [change for change in changes if differing_bits(result({**default, **change}), expected)]
     name = f"{shape.key} under {len(changes)} other tiles"
-    return judge(name, not wrong, f"bits change with {wrong or 'none'}")
+    return pass_or_fail(name, not wrong, f"bits change with {wrong or 'none'}")

@@ -8,7 +8,7 @@ from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Options
-from ssd_tune.selftest.result import StageResult, judge
+from ssd_tune.selftest.result import StageResult, pass_or_fail
 from ssd_tune.selftest.scope import Scope
 
 _PLAIN = SamplingParams(max_tokens=48, ignore_eos=True, temperature=0)
@@ -32,11 +32,11 @@ def run(scope: Scope) -> Iterator[StageResult]:
     spec = scope.spec(scope.small, replace(scope.small, int8=True), Strategy("ar"))
     with Engine(spec, binding=scope.binding, options=Options(prefix_cache=False, draft_timeout=60)) as engine:
         backend = engine.backend_name
-        yield judge("back end in use", backend == scope.numerics.backend, backend)
+        yield pass_or_fail("back end in use", backend == scope.numerics.backend, backend)
         requests = zip(prompts, params, strict=True)
         alone = [engine.generate([prompt], each)[0].token_ids for prompt, each in requests]
         together = [output.token_ids for output in engine.generate(prompts, params)]
-        yield judge("AR in a batch equals AR alone", together == alone, _agreement(together, alone))
+        yield pass_or_fail("AR in a batch equals AR alone", together == alone, _agreement(together, alone))
 
         for name, strategy in _STRATEGIES.items():
             engine.reconfigure(Policy.always(strategy))
@@ -45,13 +45,15 @@ def run(scope: Scope) -> Iterator[StageResult]:
             coupled = strategy.acceptance == "coupled"
             promised = [n for n, each in enumerate(params) if coupled or not each.temperature]
             found, expected = [outputs[n].token_ids for n in promised], [alone[n] for n in promised]
-            yield judge(f"{name} equals AR", found == expected, _agreement(found, expected))
+            yield pass_or_fail(f"{name} equals AR", found == expected, _agreement(found, expected))
             drafted = sum(output.stats.drafted for output in outputs)
             accepted = sum(output.stats.accepted for output in outputs)
             hits = sum(output.stats.cache_hits for output in outputs)
             speculated = accepted > drafted / 3 and (hits > 0 or not strategy.branches)
             detail = f"{accepted} of {drafted} tokens accepted, {hits} cache hits"
-            yield judge(f"{name} speculates", speculated and not engine.status().draft_restarts, detail)
+            yield pass_or_fail(
+                f"{name} speculates", speculated and not engine.status().draft_restarts, detail
+            )
 
 
 def _agreement(found: list[list[int]], expected: list[list[int]]) -> str:

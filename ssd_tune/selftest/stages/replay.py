@@ -10,10 +10,10 @@ from ssd_kernels.settings import pack_settings
 from ssd_runtime.models.forward import Model
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.segment import Segment
-from ssd_tune.selftest.result import StageResult, judge
+from ssd_tune.selftest.result import StageResult, pass_or_fail
 from ssd_tune.selftest.scope import CAPACITY, Scope, differing_bits
 
-_TURNS = 24  # also enough to meet a race between programs
+_REPEATS = 24  # also enough to meet a race between programs
 
 
 def run(scope: Scope) -> Iterator[StageResult]:
@@ -23,9 +23,9 @@ def run(scope: Scope) -> Iterator[StageResult]:
         # The smallest comes first, so that its graph must outlive the workspaces that it began with.
         steps = [_CapturedStep(model, requests, width) for requests, width in ((1, 1), (4, 5), (1, 40))]
         for step in steps:
-            wrong = sum(step.differences(turn) > 0 for turn in range(_TURNS))
+            wrong = sum(step.differences(repeat) > 0 for repeat in range(_REPEATS))
             name = f"{step.inputs.requests} x {step.inputs.width} rows, replay against eager"
-            yield judge(name, not wrong, f"{wrong} of {_TURNS} turns differ")
+            yield pass_or_fail(name, not wrong, f"{wrong} of {_REPEATS} turns differ")
 
 
 class _CapturedStep:
@@ -40,16 +40,16 @@ class _CapturedStep:
         self._scores = model.scores(logits, inputs.layout, inputs.settings)
         model.backend.sample(self._scores, inputs.layout, inputs.settings, self._tokens)
 
-    def differences(self, turn: int) -> int:
-        chance, width = random.Random(turn), self.inputs.width
+    def differences(self, repeat: int) -> int:
+        chance, width = random.Random(repeat), self.inputs.width
         pages = CAPACITY.kv_pages // self.inputs.requests
-        top_k = 50 * (turn % 3)
-        settings = pack_settings(temperature=turn % 2, top_p=0.9, top_k=top_k, repetition=1.1, seed=turn)
+        top_k = 50 * (repeat % 3)
+        settings = pack_settings(temperature=repeat % 2, top_p=0.9, top_k=top_k, repetition=1.1, seed=repeat)
         segments = []
         for request in range(self.inputs.requests):
             tokens = [chance.randrange(self._model.vocabulary) for _ in range(width)]
             block_table = range(request * pages, request * pages + CAPACITY.max_context // CAPACITY.page_size)
-            segments.append(Segment(tokens, turn * width, block_table, settings))
+            segments.append(Segment(tokens, repeat * width, block_table, settings))
         self.inputs.fill(segments)
         self._replay()
         replayed = self._scores.clone(), self._tokens.clone()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from ssd_tune.selftest.result import StageResult, judge, last_lines
+from ssd_tune.selftest.result import StageResult, last_lines, pass_or_fail
 from ssd_tune.selftest.scope import Scope
 
 _NAME = "search on random weights"
@@ -34,11 +34,11 @@ def run(scope: Scope) -> Iterator[StageResult]:
         command += [f"out={out}", f"cache_dir={Path(folder, 'cache')}"]
         search = subprocess.run(command, capture_output=True)
         if search.returncode:
-            yield judge(_NAME, False, f"status {search.returncode}: {last_lines(search.stderr)}")
+            yield pass_or_fail(_NAME, False, f"status {search.returncode}: {last_lines(search.stderr)}")
             return
         spec = read_frozen(out / "tuned.json").spec
         detail = f"froze {'/'.join(spec.policy.modes)} on {spec.placement}, {spec.numerics.backend}"
-        yield judge(_NAME, spec.numerics.backend == scope.numerics.backend, detail)
+        yield pass_or_fail(_NAME, spec.numerics.backend == scope.numerics.backend, detail)
 
 
 def _visible_name(scope: Scope) -> str:

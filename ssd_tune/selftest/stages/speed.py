@@ -40,8 +40,8 @@ def run(scope: Scope) -> Iterator[StageResult]:
         yield from _kernels(scope, backend, bandwidth)
     spec = scope.spec(_fitted(scope), scope.timed_draft, _SSD)
     spec = replace(spec, capacity=replace(CAPACITY, max_batch=1))
-    judged = "H100" in name and spec.target == scope.timed_target
-    yield from _target_steps(scope, spec, bandwidth, judged)
+    has_goals = "H100" in name and spec.target == scope.timed_target
+    yield from _target_steps(scope, spec, bandwidth, has_goals)
     yield from _draft_steps(scope, spec, bandwidth)
 
 
@@ -103,7 +103,7 @@ def _timing(name: str, seconds: float, nbytes: int, bandwidth: float) -> StageRe
     return StageResult(name, "info", f"{seconds * 1e3:.2f} ms, {share:.0%} of bandwidth")
 
 
-def _target_steps(scope: Scope, spec: EngineSpec, bandwidth: float, judged: bool) -> Iterator[StageResult]:
+def _target_steps(scope: Scope, spec: EngineSpec, bandwidth: float, has_goals: bool) -> Iterator[StageResult]:
     target, nbytes = TargetRunner(spec, scope.binding.ranks[0], Options()), _pass_bytes(spec.target, scope)
     with closing(target.backend):
         _fill_context(target.prefill)
@@ -120,8 +120,12 @@ def _target_steps(scope: Scope, spec: EngineSpec, bandwidth: float, judged: bool
         (f"AR at {_AR_SHARE:.0%} of bandwidth", share >= _AR_SHARE, f"{share:.1%}"),
         (f"8 rows at most {_VERIFY_RATIO}x one row", eight <= _VERIFY_RATIO * one, f"{eight / one:.3f}x"),
     ):
-        verdict = ("met" if met else "MISSED") if judged else "it applies to 8B shapes on an H100 only"
-        yield StageResult(f"target: {name}", "pass" if met and judged else "info", f"{value}; {verdict}")
+        if not has_goals:
+            yield StageResult(f"target: {name}", "info", f"{value}; it applies to 8B shapes on an H100 only")
+        elif met:
+            yield StageResult(f"target: {name}", "pass", f"{value}; met")
+        else:
+            yield StageResult(f"target: {name}", "info", f"{value}; MISSED")
 
 
 def _draft_steps(scope: Scope, spec: EngineSpec, bandwidth: float) -> Iterator[StageResult]:

@@ -15,7 +15,7 @@ from ssd_tune.search.passes.confirm.benchmark import InterleavedBenchmark
 from ssd_tune.search.passes.confirm.finalists import Shortlist, is_reference_for
 from ssd_tune.search.passes.confirm.ranking import Ranking, assign_roles, rank_by_trials
 from ssd_tune.search.passes.confirm.scoring import Scorer
-from ssd_tune.search.passes.confirm.selection import Selector, TunedConfig
+from ssd_tune.search.passes.confirm.selection import CandidateConfig, Selector
 from ssd_tune.search.passes.confirm.timeline import record_timeline
 from ssd_tune.search.passes.optimize import SearchResult
 from ssd_tune.search.passes.plan import Problem
@@ -48,7 +48,7 @@ class _Confirmation:
         self._benchmark = InterleavedBenchmark(searched.predictor, resources, problem.objective.has_limits)
         self._warnings: list[str] = []
 
-    def run(self, leader: TunedConfig) -> Ranking:
+    def run(self, leader: CandidateConfig) -> Ranking:
         benchmark, predictor, speeds = self._benchmark, self._searched.predictor, self._shortlist.speeds
         finalists = self._shortlist.finalists(leader)
         predicted = predictor.predict([each for each in finalists if speeds.get(each)])
@@ -76,7 +76,7 @@ class _Confirmation:
             warnings=tuple(self._warnings),
         )
 
-    def _select(self, finalists: Sequence[Candidate], scorer: Scorer) -> dict[Role, TunedConfig]:
+    def _select(self, finalists: Sequence[Candidate], scorer: Scorer) -> dict[Role, CandidateConfig]:
         """Assigns the roles, again and again until the winner survives the longest request."""
         kept, hand_set = self._benchmark.kept, self._shortlist.hand_set
         while True:
@@ -106,11 +106,11 @@ class _Confirmation:
             return False
         return True
 
-    def _on_default_tiles(self, config: TunedConfig) -> TunedConfig:
+    def _on_default_tiles(self, config: CandidateConfig) -> CandidateConfig:
         is_tuned = self._searched.tiles[config.deployment].named(config.tiles) != Tiles()
         return config.on_default_tiles() if is_tuned else config
 
-    def _time_on_default_tiles(self, winner: TunedConfig) -> TunedConfig | None:
+    def _time_on_default_tiles(self, winner: CandidateConfig) -> CandidateConfig | None:
         """Returns the winner on default tiles, if that has been timed or there is still time for it."""
         benchmark, budget, default = self._benchmark, self._resources.budget, self._on_default_tiles(winner)
         pairs = zip(default.candidates, winner.candidates, strict=True)
@@ -138,4 +138,4 @@ class _Confirmation:
                 return math.inf
 
         found = [compare_outputs(own[each], plain[each], partial(gap, each)) for each in rounds]
-        return worst(agreement for judged in found for agreement in judged.values())
+        return worst(agreement for in_round in found for agreement in in_round.values())

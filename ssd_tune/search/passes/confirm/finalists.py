@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ssd_runtime.placement import Placement
 from ssd_tune.search.candidates import HAND_SET, Candidate, Deployment
-from ssd_tune.search.passes.confirm.selection import Selector, TunedConfig
+from ssd_tune.search.passes.confirm.selection import CandidateConfig, Selector
 from ssd_tune.search.passes.optimize import SearchResult
 from ssd_tune.search.passes.plan import Problem
 
@@ -21,12 +21,12 @@ class Shortlist:
     """The trials' speed of every candidate, with each deployment on its best tiles."""
     selector: Selector
     """Selects by those speeds."""
-    hand_set: TunedConfig | None
+    hand_set: CandidateConfig | None
 
     @classmethod
     def of(cls, problem: Problem, searched: SearchResult) -> "Shortlist":
         speeds: dict[Candidate, float] = {}
-        ar_hosts: dict[tuple[Placement, int], Deployment] = {}
+        ar_deployments: dict[tuple[Placement, int], Deployment] = {}
         best_first = sorted(searched.speeds.items(), key=lambda item: -max(item[1].values()))
         for (deployment, concurrency), ranked in best_first:
             lowest = min(each for timed, each in searched.speeds if timed == deployment)
@@ -34,8 +34,10 @@ class Shortlist:
             for candidate, speed in ranked.items():
                 if candidate.strategy.mode != "ar":
                     speeds.setdefault(replace(candidate, tiles=tiles), speed)
+                    continue
                 # AR is the same wherever the target has the same devices, so one deployment stands for all.
-                elif ar_hosts.setdefault((candidate.placement, concurrency), deployment) == deployment:
+                first = ar_deployments.setdefault((candidate.placement, concurrency), deployment)
+                if deployment == first:
                     speeds.setdefault(replace(candidate, tiles=problem.space.tiles[0]), speed)
         metrics = searched.predictor.metrics
         selector = Selector(list(speeds), lambda each: problem.objective.score(metrics(each, speeds[each])))
@@ -46,7 +48,7 @@ class Shortlist:
             hand_set = replace(ssd, candidates=candidates)
         return cls(speeds, selector, hand_set)
 
-    def finalists(self, leader: TunedConfig) -> list[Candidate]:
+    def finalists(self, leader: CandidateConfig) -> list[Candidate]:
         selector = self.selector
         others = [each for each in selector.configs() if each.deployment != leader.deployment]
         others = sorted(others, key=lambda each: selector.score(each).rank, reverse=True)[:_OTHER_DEPLOYMENTS]

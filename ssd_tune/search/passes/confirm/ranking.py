@@ -10,7 +10,7 @@ from ssd_tune.results.search_record import Timeline
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.objective import Score
 from ssd_tune.search.passes.confirm.finalists import Shortlist
-from ssd_tune.search.passes.confirm.selection import Selector, TunedConfig
+from ssd_tune.search.passes.confirm.selection import CandidateConfig, Selector
 from ssd_tune.search.passes.optimize import SearchResult
 from ssd_tune.search.passes.plan import Problem
 
@@ -19,7 +19,7 @@ from ssd_tune.search.passes.plan import Problem
 class Ranking:
     """The winner and the baselines, with their figures."""
 
-    roles: Mapping[Role, TunedConfig]
+    roles: Mapping[Role, CandidateConfig]
     speeds: Mapping[Candidate, Speed]
     speedups: Mapping[Candidate, Interval]
     scores: Mapping[Candidate, Score]
@@ -31,8 +31,8 @@ class Ranking:
     failure: str | None = None
 
 
-def assign_roles(selector: Selector, hand_set: TunedConfig | None) -> dict[Role, TunedConfig]:
-    found: dict[Role, TunedConfig | None] = {
+def assign_roles(selector: Selector, hand_set: CandidateConfig | None) -> dict[Role, CandidateConfig]:
+    found: dict[Role, CandidateConfig | None] = {
         "ar": selector.best(["ar"]),
         "sd": selector.best(["sd"]),
         "ssd": selector.best(["ssd"]),

@@ -43,7 +43,7 @@ class Scorer:
 
     def unsure(self, first: Candidate, second: Candidate) -> bool:
         """Tells whether the interval of the two candidates' ratio holds 1."""
-        pairs = zip(self._steady_speeds(first), self._steady_speeds(second), strict=False)
+        pairs = zip(self._adjusted_speeds(first), self._adjusted_speeds(second), strict=False)
         logs = [math.log(ours / theirs) for ours, theirs in pairs]
         ratio = interval_around(math.exp(fmean(logs or [0])), logs)
         return ratio.low is None or ratio.high is None or ratio.low <= 1 <= ratio.high
@@ -55,26 +55,24 @@ class Scorer:
         return [[each.first_token_seconds for each in sample.requests] for sample in samples]
 
     def _expected_speed(self, candidate: Candidate) -> float:
-        """Blends the steady speed with the trials'. A candidate that AR beat keeps its wall-clock speed."""
+        """Blends the adjusted speed with the trials'. A candidate that AR beat keeps its wall-clock speed."""
         benchmark, batch = self.benchmark, candidate.concurrency
         timed = pooled_speed(benchmark.kept(candidate))
         plain = [c for c in benchmark.samples if c.concurrency == batch and c.strategy.mode == "ar"]
         if timed <= max((pooled_speed(benchmark.kept(each)) for each in plain), default=0):
             return timed
-        steady = harmonic_mean(self._steady_speeds(candidate))
+        adjusted = harmonic_mean(self._adjusted_speeds(candidate))
         if candidate not in self.trial_speeds:
-            return steady
+            return adjusted
         # Trials cannot compare deployments, but they count among the candidates of one deployment and mode.
         kind = (candidate.deployment, batch, candidate.strategy.mode)
-        shift = geometric_mean(
-            harmonic_mean(speeds) / in_trials
-            for each, in_trials in self.trial_speeds.items()
-            if (each.deployment, each.concurrency, each.strategy.mode) == kind
-            if (speeds := self._steady_speeds(each))
-        )
-        return steady + _TRIALS_WEIGHT * (shift * self.trial_speeds[candidate] - steady)
+        peers = [c for c in self.trial_speeds if (c.deployment, c.concurrency, c.strategy.mode) == kind]
+        speeds = {each: self._adjusted_speeds(each) for each in peers}
+        ratios = [harmonic_mean(speeds[each]) / self.trial_speeds[each] for each in peers if speeds[each]]
+        shift = geometric_mean(ratios)
+        return adjusted + _TRIALS_WEIGHT * (shift * self.trial_speeds[candidate] - adjusted)
 
-    def _steady_speeds(self, candidate: Candidate) -> list[float]:
+    def _adjusted_speeds(self, candidate: Candidate) -> list[float]:
         """Returns each round's speed, at the acceptance of these prompts and the trace together.
 
         On a few prompts alone, luck in acceptance outweighs the gap between neighbouring draft lengths.

@@ -17,7 +17,7 @@ _TIE_IF_UNSURE = 0.985
 
 
 @dataclass(frozen=True)
-class TunedConfig:
+class CandidateConfig:
     deployment: Deployment
     tiles: TileSet
     candidates: tuple[Candidate, ...]
@@ -56,9 +56,9 @@ class TunedConfig:
     def complexity(self) -> tuple[int, int]:
         return _MODES.index(self.mode), self.placement.devices
 
-    def on_default_tiles(self) -> "TunedConfig":
+    def on_default_tiles(self) -> "CandidateConfig":
         candidates = tuple(replace(each, tiles="default") for each in self.candidates)
-        return TunedConfig(self.deployment, "default", candidates)
+        return CandidateConfig(self.deployment, "default", candidates)
 
 
 @dataclass(frozen=True)
@@ -68,25 +68,25 @@ class Selector:
     unsure: Callable[[Candidate, Candidate], bool] = lambda first, second: False
     """Tells whether noise could explain the difference between two candidates."""
 
-    def score(self, config: TunedConfig) -> Score:
+    def score(self, config: CandidateConfig) -> Score:
         return Score.over([self.score_of(each) for each in config.candidates])
 
-    def best(self, modes: Collection[Mode] = _MODES) -> TunedConfig | None:
+    def best(self, modes: Collection[Mode] = _MODES) -> CandidateConfig | None:
         return self._choose(self.configs(modes))
 
-    def winner(self) -> TunedConfig | None:
+    def winner(self) -> CandidateConfig | None:
         """Returns the best config that is no worse than AR at any concurrency."""
         plain = self.best(["ar"])
         if plain is None:
             return self.best()
 
-        def keeps_up(config: TunedConfig) -> bool:
+        def keeps_up(config: CandidateConfig) -> bool:
             pairs = zip(config.candidates, plain.candidates, strict=True)
             return all(self.score_of(ours).rank >= self.score_of(theirs).rank for ours, theirs in pairs)
 
         return self._choose([plain, *filter(keeps_up, self.configs())])
 
-    def configs(self, modes: Collection[Mode] = _MODES) -> list[TunedConfig]:
+    def configs(self, modes: Collection[Mode] = _MODES) -> list[CandidateConfig]:
         """Returns the best config of each deployment and tile set that was timed at every concurrency."""
         allowed = [each for each in self.candidates if each.strategy.mode in modes]
         concurrencies, found = sorted({each.concurrency for each in self.candidates}), []
@@ -98,13 +98,13 @@ class Selector:
                 here = [each for each in own if each.concurrency == concurrency]
                 if not any(each.strategy.mode == "ar" for each in here):
                     here += [each for each in plain if each.concurrency == concurrency][:1]
-                if pick := self._choose([TunedConfig(deployment, tiles, (each,)) for each in here]):
+                if pick := self._choose([CandidateConfig(deployment, tiles, (each,)) for each in here]):
                     picks += pick.candidates
             if len(picks) == len(concurrencies) and any(each in own for each in picks):
-                found.append(TunedConfig(deployment, tiles, tuple(picks)))
+                found.append(CandidateConfig(deployment, tiles, tuple(picks)))
         return found
 
-    def _choose(self, configs: Sequence[TunedConfig]) -> TunedConfig | None:
+    def _choose(self, configs: Sequence[CandidateConfig]) -> CandidateConfig | None:
         """Returns the leader, unless a simpler config ties with it."""
         if not configs:
             return None
@@ -112,7 +112,7 @@ class Selector:
         tied = [each for each in configs if self._ties(each, leader)]
         return min(tied, key=lambda each: (each.complexity, -self.score(each).speed))
 
-    def _ties(self, config: TunedConfig, leader: TunedConfig) -> bool:
+    def _ties(self, config: CandidateConfig, leader: CandidateConfig) -> bool:
         ours, theirs = self.score(config), self.score(leader)
         if ours.excess > theirs.excess:
             return False

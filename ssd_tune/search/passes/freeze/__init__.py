@@ -9,7 +9,7 @@ from ssd_tune.results.evidence import ROLE_NAMES, Evidence, WorkloadSummary
 from ssd_tune.results.search_record import SearchRecord, write_record
 from ssd_tune.search.passes.freeze import summary
 from ssd_tune.search.passes.freeze.config import destination, frozen_config, spec_of, write_config
-from ssd_tune.search.passes.freeze.outcome import Outcome
+from ssd_tune.search.passes.freeze.measurements import Measurements
 from ssd_tune.search.passes.freeze.verdict import verdict, vllm_flags
 from ssd_tune.search.passes.probe import Inputs
 
@@ -20,62 +20,62 @@ _OUTPUT_WARNINGS = {
 }
 
 
-def freeze(inputs: Inputs, outcome: Outcome, command: str) -> SearchRecord:
+def freeze(inputs: Inputs, measured: Measurements, command: str) -> SearchRecord:
     """Returns the record. A search that failed still writes its report, and then raises EngineError."""
     from ssd_tune.report.search import write_report  # matplotlib is slow to import
 
-    failure, trials = _failure(outcome), summary.trial_records(outcome)
+    failure, trials = _failure(measured), summary.trial_records(measured)
     record = SearchRecord(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         command=command,
         target=inputs.model.target,
         drafts=inputs.model.draft,
-        random_weights=outcome.problem.random_weights,
+        random_weights=measured.problem.random_weights,
         machine=inputs.machine,
         budget_seconds=inputs.settings.budget,
-        evidence=_evidence(inputs, outcome, failure),
-        interrupted=outcome.interrupted,
+        evidence=_evidence(inputs, measured, failure),
+        interrupted=measured.interrupted,
         trials=trials,
-        importances=outcome.importances,
+        importances=measured.importances,
         cost_model_error=summary.cost_model_error(trials),
-        trace=summary.trace_summary(outcome),
-        surface=summary.surface(outcome),
-        timeline=outcome.ranking.timeline,
-        pass_seconds={name: seconds for name, seconds in outcome.pass_seconds.items() if seconds},
+        trace=summary.trace_summary(measured),
+        surface=summary.surface_points(measured),
+        timeline=measured.ranking.timeline,
+        pass_seconds={name: seconds for name, seconds in measured.pass_seconds.items() if seconds},
     )
     if failure is None:
-        record = _write_winner(record, inputs, outcome)
+        record = _write_winner(record, inputs, measured)
     write_record(record, inputs.settings.out)
     report = write_report(record, inputs.settings.out)
-    if failure and not outcome.interrupted:
+    if failure and not measured.interrupted:
         raise EngineError(f"{failure} Nothing was frozen; {report} has the details.")
     return record
 
 
-def _failure(outcome: Outcome) -> str | None:
+def _failure(measured: Measurements) -> str | None:
     """Returns why nothing can be frozen, or None."""
-    ranking, cause = outcome.ranking, outcome.history.last_cause
+    ranking, cause = measured.ranking, measured.history.last_cause
     if diverged := [ROLE_NAMES[role] for role, found in ranking.outputs.items() if found == "diverged"]:
         return (
             f"Outputs differ from AR's where they must be equal ({', '.join(diverged)}): a fault in ssd-tune."
         )
     if ranking.failure or "winner" in ranking.roles:
         return ranking.failure
-    if outcome.interrupted:
+    if measured.interrupted:
         return "The search was interrupted before any config had been timed at every concurrency."
     last = f" The last cause: {cause}" if cause else ""
     return f"No trial succeeded.{last} A failed trial is not tried again: once that is fixed, use a new out=."
 
 
-def _evidence(inputs: Inputs, outcome: Outcome, failure: str | None) -> Evidence:
-    ranking, workload, results = outcome.ranking, inputs.workload, outcome.history.results
-    warnings = [*outcome.runner_warnings, *ranking.warnings, *outcome.searched.warnings]
+def _evidence(inputs: Inputs, measured: Measurements, failure: str | None) -> Evidence:
+    ranking, workload, results = measured.ranking, inputs.workload, measured.history.results
+    warnings = [*measured.runner_warnings, *ranking.warnings, *measured.searched.warnings]
     if failed := sum(each.failure is not None for each in results):
         warnings.append(f"{failed} of the trials failed; the report gives their causes.")
     warnings += [text for found, text in _OUTPUT_WARNINGS.items() if found in ranking.outputs.values()]
     return Evidence(
-        verdict=failure or verdict(outcome),
-        objective=str(outcome.problem.objective),
+        verdict=failure or verdict(measured),
+        objective=str(measured.problem.objective),
         workload=WorkloadSummary(
             workload.name,
             workload.digest,
@@ -85,20 +85,20 @@ def _evidence(inputs: Inputs, outcome: Outcome, failure: str | None) -> Evidence
             ranking.measured_tokens,
         ),
         confirmed=ranking.confirmed and failure is None,
-        contenders=summary.contenders(outcome),
+        contenders=summary.contenders(measured),
         trials=len(results),
-        seconds=outcome.seconds,
+        seconds=measured.seconds,
         warnings=tuple(warnings),
     )
 
 
-def _write_winner(record: SearchRecord, inputs: Inputs, outcome: Outcome) -> SearchRecord:
+def _write_winner(record: SearchRecord, inputs: Inputs, measured: Measurements) -> SearchRecord:
     """Writes the frozen file, and returns the record with the winner's details."""
-    winner, evidence = outcome.ranking.roles["winner"], record.evidence
+    winner, evidence = measured.ranking.roles["winner"], record.evidence
     limits_met = next(each.meets_limits for each in evidence.contenders if each.role == "winner")
     path = destination(inputs.settings.out, evidence.confirmed, limits_met)
-    write_config(frozen_config(outcome, evidence, inputs.model.name), path)
-    tiles, binding = outcome.searched.tiles[winner.deployment], winner.deployment.binding
+    write_config(frozen_config(measured, evidence, inputs.model.name), path)
+    tiles, binding = measured.searched.tiles[winner.deployment], winner.deployment.binding
     return replace(
         record,
         config_path=str(path),
@@ -106,5 +106,5 @@ def _write_winner(record: SearchRecord, inputs: Inputs, outcome: Outcome) -> Sea
         limits_met=limits_met,
         tile_gains=tuple(each for each in tiles.gains if winner.draft or each.model == "target"),
         nondeterministic_gain=tiles.nondeterministic_gain,
-        vllm_flags=vllm_flags(spec_of(winner, outcome)),
+        vllm_flags=vllm_flags(spec_of(winner, measured)),
     )

@@ -9,34 +9,34 @@ from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.frozen import FrozenConfig, freeze, read_frozen, write_frozen
 from ssd_runtime.spec import EngineSpec, Tiles, TunedRange
 from ssd_tune.results.evidence import Evidence
-from ssd_tune.search.passes.confirm.selection import TunedConfig
-from ssd_tune.search.passes.freeze.outcome import Outcome
+from ssd_tune.search.passes.confirm.selection import CandidateConfig
+from ssd_tune.search.passes.freeze.measurements import Measurements
 
 FILE_NAME = "tuned.json"
 
 
-def spec_of(config: TunedConfig, outcome: Outcome) -> EngineSpec:
-    spec, tiles = config.deployment.spec, outcome.searched.tiles[config.deployment].named(config.tiles)
+def spec_of(config: CandidateConfig, measured: Measurements) -> EngineSpec:
+    spec, tiles = config.deployment.spec, measured.searched.tiles[config.deployment].named(config.tiles)
     if config.draft is None:
         return replace(spec.without_draft(), tiles=Tiles(tiles.target))
     return replace(spec, policy=config.policy, tiles=tiles)
 
 
-def frozen_config(outcome: Outcome, evidence: Evidence, preset: str | None) -> FrozenConfig:
-    roles, concurrency = outcome.ranking.roles, outcome.problem.prompts.concurrency
+def frozen_config(measured: Measurements, evidence: Evidence, preset: str | None) -> FrozenConfig:
+    roles, concurrency = measured.ranking.roles, measured.problem.prompts.concurrency
     winner, hardware = roles["winner"], roles["winner"].deployment.hardware
     if hardware and winner.draft is None:
         hardware = replace(hardware, draft=None)
     # The long trace knows the acceptance better than the confirm pass's few prompts do.
-    replayer = outcome.searched.predictor.traces.get(winner.draft or "")
+    replayer = measured.searched.predictor.traces.get(winner.draft or "")
     return freeze(
-        spec_of(winner, outcome),
+        spec_of(winner, measured),
         hardware,
         preset=preset,
         workload_digest=evidence.workload.digest,
         confirmed=evidence.confirmed,
         tuned_range=TunedRange(concurrency[0], concurrency[-1], replayer.geometric[0] if replayer else None),
-        baselines={role: spec_of(each, outcome) for role, each in roles.items() if "winner" not in role},
+        baselines={role: spec_of(each, measured) for role, each in roles.items() if "winner" not in role},
         evidence=evidence.to_json(),
     )
 

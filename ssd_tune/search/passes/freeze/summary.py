@@ -7,18 +7,18 @@ from statistics import median
 from ssd_runtime.policy import FanOutName, Strategy
 from ssd_tune.results.evidence import ROLE_NAMES, Contender, Result, Role
 from ssd_tune.results.search_record import HitCurve, SurfacePoint, TraceSummary, TrialRecord
-from ssd_tune.search.passes.confirm.selection import TunedConfig
-from ssd_tune.search.passes.freeze.outcome import Outcome
+from ssd_tune.search.passes.confirm.selection import CandidateConfig
+from ssd_tune.search.passes.freeze.measurements import Measurements
 from ssd_tune.search.passes.predict.replay import is_exact
 
 _BUDGETS = (2, 4, 6, 8, 12, 16, 24, 32, 48)
 _FAN_OUTS: tuple[FanOutName, ...] = ("adaptive", "geometric", "uniform")
 
 
-def contenders(outcome: Outcome) -> tuple[Contender, ...]:
-    ranking = outcome.ranking
+def contenders(measured: Measurements) -> tuple[Contender, ...]:
+    ranking = measured.ranking
 
-    def contender(role: Role, config: TunedConfig) -> Contender:
+    def contender(role: Role, config: CandidateConfig) -> Contender:
         results = []
         for each in config.candidates:
             speed = ranking.speeds[each]
@@ -34,17 +34,18 @@ def contenders(outcome: Outcome) -> tuple[Contender, ...]:
             results=tuple(results),
             outputs=ranking.outputs.get(role, "not_compared"),
             replicas=config.deployment.replicas if config.draft else config.deployment.ar_replicas,
-            meets_limits=meets_limits if outcome.problem.objective.has_limits else None,
+            meets_limits=meets_limits if measured.problem.objective.has_limits else None,
         )
 
     return tuple(contender(role, ranking.roles[role]) for role in ROLE_NAMES if role in ranking.roles)
 
 
-def trial_records(outcome: Outcome) -> tuple[TrialRecord, ...]:
+def trial_records(measured: Measurements) -> tuple[TrialRecord, ...]:
     """Lists the trials of all runs and machines. Their clocks restart, so the times are laid end to end."""
-    deployments, records = {each.name: each for each in outcome.problem.deployments}, list[TrialRecord]()
+    deployments = {each.name: each for each in measured.problem.deployments}
+    records: list[TrialRecord] = []
     offset = latest = 0.0
-    for each in outcome.history.results:
+    for each in measured.history.results:
         if (deployment := deployments.get(each.site)) is None:
             continue
         offset += max(0.0, latest - (offset + each.seconds))
@@ -60,7 +61,7 @@ def trial_records(outcome: Outcome) -> tuple[TrialRecord, ...]:
             concurrency=each.concurrency,
             state=each.failure or "complete",
             tiles=each.tiles,
-            measured=None if each.failure else outcome.searched.predictor.trial_speed(deployment, each),
+            measured=None if each.failure else measured.searched.predictor.trial_speed(deployment, each),
             raw=None if each.failure else each.raw,
             predicted=each.predicted,
             cause=each.cause,
@@ -76,11 +77,11 @@ def cost_model_error(trials: Sequence[TrialRecord]) -> float | None:
     return median(errors) if errors else None
 
 
-def trace_summary(outcome: Outcome) -> TraceSummary | None:
-    roles = outcome.ranking.roles
+def trace_summary(measured: Measurements) -> TraceSummary | None:
+    roles = measured.ranking.roles
     configs = (roles.get("winner"), roles.get("ssd"), roles.get("sd"))
     config = next((each for each in configs if each and each.draft), None)
-    traces = outcome.searched.predictor.traces
+    traces = measured.searched.predictor.traces
     if config is None or config.draft is None or config.draft not in traces:
         return None
     replayer = traces[config.draft]
@@ -96,12 +97,13 @@ def trace_summary(outcome: Outcome) -> TraceSummary | None:
     return TraceSummary(config.draft, replayer.tokens, by_position, a, r, tuple(curves))
 
 
-def surface(outcome: Outcome) -> tuple[SurfacePoint, ...]:
+def surface_points(measured: Measurements) -> tuple[SurfacePoint, ...]:
     """Returns the best predicted speed for each draft length and budget."""
-    predictor, points = outcome.searched.predictor, list[SurfacePoint]()
+    predictor = measured.searched.predictor
+    points: list[SurfacePoint] = []
     for mode in ("sd", "ssd"):
-        if config := outcome.ranking.roles.get(mode):
-            space = replace(outcome.problem.space, mode=(mode,))
+        if config := measured.ranking.roles.get(mode):
+            space = replace(measured.problem.space, mode=(mode,))
             candidates = predictor.candidates(config.deployment, config.candidates[0].concurrency, space)
             best: dict[tuple[int, int], float] = {}
             for candidate, speed in predictor.predict(candidates).items():

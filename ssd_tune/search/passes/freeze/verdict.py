@@ -6,12 +6,12 @@ import shlex
 from ssd_runtime.spec import EngineSpec
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.passes.confirm.ranking import Ranking
-from ssd_tune.search.passes.freeze.outcome import Outcome
+from ssd_tune.search.passes.freeze.measurements import Measurements
 from ssd_tune.search.passes.predict.geometric import ASSUMED_A
 
 
-def verdict(outcome: Outcome) -> str:
-    ranking, objective = outcome.ranking, outcome.problem.objective
+def verdict(measured: Measurements) -> str:
+    ranking, objective = measured.ranking, measured.problem.objective
     winner, index = ranking.roles["winner"], 0 if objective.kind == "latency" else -1
     candidate, draft = winner.candidates[index], winner.deployment.spec.draft
     config = winner.label if len(winner.policy.entries) == 1 else f"The policy ({winner.label})"
@@ -28,27 +28,27 @@ def verdict(outcome: Outcome) -> str:
             f"Nothing meets the limits ({objective}). {config} comes nearest {result}. It is "
             f"{excess:.0%} over a limit at concurrency {', '.join(missed)}."
         )
-    if outcome.problem.random_weights and draft:
+    if measured.problem.random_weights and draft:
         return (
             f"{config} would lead {result}, if {ASSUMED_A:.0%} of drafted tokens were accepted. "
             "On random weights, step times are measured and acceptance is assumed."
         )
     stands = "wins" if ranking.confirmed else "leads, unconfirmed,"
-    return f"{config} {stands} {result}. {_about_ssd(outcome, index)}"
+    return f"{config} {stands} {result}. {_about_ssd(measured, index)}"
 
 
-def _about_ssd(outcome: Outcome, index: int) -> str:
-    ranking = outcome.ranking
+def _about_ssd(measured: Measurements, index: int) -> str:
+    ranking = measured.ranking
     winner, sd, ssd = ranking.roles["winner"], ranking.roles.get("sd"), ranking.roles.get("ssd")
     if ssd is None:
-        return f"SSD was not measured: {_why_no_ssd(outcome)}."
+        return f"SSD was not measured: {_why_no_ssd(measured)}."
     if winner.mode != "ssd":
         ours, theirs = ssd.candidates[index], winner.candidates[index]
-        reason = _why_ssd_lost(ours, theirs, outcome)
+        reason = _why_ssd_lost(ours, theirs, measured)
         return f"SSD on {ssd.placement} reached {_ratio(ours, theirs, ranking):.2f}× that: {reason}."
     index = next(at for at, each in enumerate(winner.candidates) if each.strategy.mode == "ssd")
     ours = winner.candidates[index]
-    parts = outcome.searched.predictor.costs(ours.deployment).parts(ours.strategy, ours.concurrency)
+    parts = measured.searched.predictor.costs(ours.deployment).parts(ours.strategy, ours.concurrency)
     hits = ranking.speeds[ours].hit_rate or 0
     text = f"SSD hides {_ms(parts.drafting)} of drafting behind the verify in {hits:.0%} of its rounds"
     if len(winner.candidates) > 1:
@@ -63,15 +63,17 @@ def _ratio(candidate: Candidate, other: Candidate, ranking: Ranking) -> float:
     return speed / other_speed if other_speed else 0.0
 
 
-def _why_ssd_lost(ssd: Candidate, winner: Candidate, outcome: Outcome) -> str:
+def _why_ssd_lost(ssd: Candidate, winner: Candidate, measured: Measurements) -> str:
     """Returns the reason, with the times of the cost model that was fitted to the trials."""
-    ranking, costs = outcome.ranking, outcome.searched.predictor.costs
+    ranking, costs = measured.ranking, measured.searched.predictor.costs
     speed, parts = ranking.speeds[ssd], costs(ssd.deployment).parts(ssd.strategy, ssd.concurrency)
     verify, drafting = _ms(parts.verify), _ms(parts.drafting)
     if ranking.scores[ssd].excess > ranking.scores[winner].excess:
         return "it misses the limits"
     if _ratio(ssd, winner, ranking) >= 0.97:
-        return f"it is not clearly ahead in {outcome.problem.objective}, and a tie goes to the simpler config"
+        return (
+            f"it is not clearly ahead in {measured.problem.objective}, and a tie goes to the simpler config"
+        )
     elsewhere = costs(winner.deployment).target_pass(ssd.concurrency * (ssd.strategy.lookahead + 1))
     hidden = (speed.hit_rate or 0) * parts.drafting
     fewer, more = ssd.deployment.ar_placement, winner.deployment.ar_placement
@@ -87,16 +89,16 @@ def _why_ssd_lost(ssd: Candidate, winner: Candidate, outcome: Outcome) -> str:
     return f"its cache hits in {speed.hit_rate or 0:.0%} of rounds, and there is only {drafting} to hide"
 
 
-def _why_no_ssd(outcome: Outcome) -> str:
-    deployments = outcome.problem.deployments
+def _why_no_ssd(measured: Measurements) -> str:
+    deployments = measured.problem.deployments
     able = {each.name for each in deployments if "ssd" in each.modes}
-    if "ssd" not in outcome.problem.space.mode:
+    if "ssd" not in measured.problem.space.mode:
         return "the search space leaves it out"
     if not any(each.draft for each in deployments):
         return "there is no draft"
     if not able:
         return "it needs a device for the draft alone, and no placement here has one"
-    if any(each.failure and each.site in able for each in outcome.history.results):
+    if any(each.failure and each.site in able for each in measured.history.results):
         return "its trials failed"
     return "the search ended first"
 

@@ -15,10 +15,13 @@ from ssd_tune.search.passes.optimize.strategies import StrategySearch
 from ssd_tune.search.passes.optimize.trials import Trials
 from ssd_tune.search.passes.plan import Problem
 from ssd_tune.search.passes.predict import Predictor
-from ssd_tune.search.passes.tiles import tune_tiles
+from ssd_tune.search.passes.tiles import tune_deployment
 from ssd_tune.search.passes.trace import Tracer
 from ssd_tune.search.resources import Resources
 from ssd_tune.search.runner import RunFailed, TunedTiles
+
+_LOADS_LEFT = 2.5  # an optional deployment is searched only with time left for this many of its loads
+_OPTIONAL_PLANNED, _OPTIONAL_WEIGHT = 2, 0.5  # time is kept for this many optional ones, each at this weight
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class PlacementSearch:
             needed, optional = next_deployments(self._trials, self._searched, timed)
             if needed:
                 deployment = needed.pop(0)
-            elif optional and self._budget.left_for_trials > 2.5 * self._load_seconds(optional[0]):
+            elif optional and self._budget.left_for_trials > _LOADS_LEFT * self._load_seconds(optional[0]):
                 deployment = optional.pop(0)
             else:
                 break
@@ -70,7 +73,7 @@ class PlacementSearch:
                 plain = Candidate(deployment, Strategy("ar"), lowest, self._problem.space.tiles[0])
                 self._resources.record_failure(plain, error, self._trials.predictor.speed(plain))
                 continue
-            to_come = len(needed) + min(len(optional), 2) / 2
+            to_come = len(needed) + _OPTIONAL_WEIGHT * min(len(optional), _OPTIONAL_PLANNED)
             loading = to_come * (self._load_seconds(deployment) + self._tile_seconds())
             seconds = max(0.0, self._budget.left_for_trials - loading) / (1 + to_come)
             if is_far_behind(self._trials, deployment, self._searched):
@@ -104,30 +107,31 @@ class PlacementSearch:
     def _tune_tiles(self, deployment: Deployment) -> None:
         self._resources.progress.say(f"Tuning tiles on {deployment.name}")
         try:
-            tiles = tune_tiles(self._problem, deployment, self._tile_seconds(), self._resources.runner)
+            tiles = tune_deployment(self._problem, deployment, self._tile_seconds(), self._resources.runner)
         except RunFailed as error:
             self._warnings.append(f"The tile pass failed on {deployment.name}, which keeps defaults: {error}")
             return
         self._tiles[deployment] = tiles
         if tiles.cached and len(self._searched) == 1:
-            self._budget.forgo(shares.TILES * self._budget.seconds)
+            self._budget.shorten(shares.TILES * self._budget.seconds)
 
-    def _trace(self, host: Deployment) -> None:
-        """Traces every draft in one precision on the first call, and later only the host's own draft."""
-        traced, by_model = self._trials.predictor.traces, dict[str, Deployment]()
-        for deployment in (host,) if traced else (host, *self._problem.deployments):
+    def _trace(self, loaded: Deployment) -> None:
+        """Traces the loaded deployment's draft and, the first time, every other draft in one precision."""
+        traced = self._trials.predictor.traces
+        by_model: dict[str, Deployment] = {}
+        for deployment in (loaded,) if traced else (loaded, *self._problem.deployments):
             if deployment.spec.draft:
                 by_model.setdefault(deployment.spec.draft.name, deployment)
         for deployment in by_model.values():
             if deployment.draft and deployment.draft not in traced:
                 self._resources.progress.say(f"Tracing {deployment.draft}")
                 try:
-                    self._trials.add_trace(deployment.draft, self._tracer.trace(deployment, host))
+                    self._trials.add_trace(deployment.draft, self._tracer.trace(deployment, loaded))
                 except RunFailed as error:
-                    if deployment == host:
+                    if deployment == loaded:
                         raise RunFailed(error.kind, f"While tracing: {error}", while_loading=True) from None
         if not traced and self._trials.predictor.traces and not self._tracer.ran_target:
-            self._budget.forgo(shares.TRACE * self._budget.seconds)
+            self._budget.shorten(shares.TRACE * self._budget.seconds)
 
     def _search_strategies(self, deployment: Deployment, seconds: float) -> None:
         self._resources.progress.say(f"Timing {deployment.name}")

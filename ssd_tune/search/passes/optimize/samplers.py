@@ -76,12 +76,12 @@ class ModelGuidedSampler:
         if earlier := [each for each in self._earlier if each in untried]:
             return earlier[0]
         to_beat = self._speeds_to_beat(speeds)
-        promise = {each: speed / to_beat[each.strategy.mode] for each, speed in untried.items()}
-        best = max(promise, key=promise.__getitem__, default=None)
+        relative_speeds = {each: speed / to_beat[each.strategy.mode] for each, speed in untried.items()}
+        best = max(relative_speeds, key=relative_speeds.__getitem__, default=None)
         self._count += 1
         model_is_trusted = len(speeds) >= 3 * len(self._deployment.modes)
-        if best is None or (promise[best] < _PROMISING and model_is_trusted):
-            return _best_neighbour(speeds, promise)
+        if best is None or (relative_speeds[best] < _PROMISING and model_is_trusted):
+            return _best_neighbour(speeds, relative_speeds)
         if self._count % _EXPLORE_EVERY == 0:
             return self._ask_tpe(to_beat) or best
         return best
@@ -118,7 +118,9 @@ class ModelGuidedSampler:
         return None
 
 
-def _best_neighbour(speeds: dict[Candidate, float], promise: dict[Candidate, float]) -> Candidate | None:
+def _best_neighbour(
+    speeds: dict[Candidate, float], relative_speeds: dict[Candidate, float]
+) -> Candidate | None:
     """Returns a leader with K one more or less. The model may have blamed K for another setting's cost."""
 
     def shape(candidate: Candidate, step: int = 0) -> tuple[object, ...]:
@@ -126,5 +128,6 @@ def _best_neighbour(speeds: dict[Candidate, float], promise: dict[Candidate, flo
 
     leaders = sorted(speeds, key=speeds.__getitem__, reverse=True)[:_LEADERS]
     beside = {shape(leader, step) for leader in leaders for step in (-1, 1)}
-    found = [each for each, share in promise.items() if share >= _WORTH_EXPLORING and shape(each) in beside]
-    return max(found, key=promise.__getitem__, default=None)
+    worthwhile = [each for each, share in relative_speeds.items() if share >= _WORTH_EXPLORING]
+    found = [each for each in worthwhile if shape(each) in beside]
+    return max(found, key=relative_speeds.__getitem__, default=None)

@@ -60,7 +60,8 @@ class StrategySearch:
     ) -> dict[Candidate, float]:
         """Times the leaders in alternation: their first trials may have met a faster or slower machine."""
         trials, problem, now = self.trials, self.trials.problem, self.trials.resources.runner.now
-        first_tiles, by_work = problem.space.tiles[0], dict[object, Candidate]()
+        first_tiles = problem.space.tiles[0]
+        by_work: dict[object, Candidate] = {}
         for candidate in (replace(each, tiles=first_tiles) for each in ranked):
             by_work.setdefault(candidate.work, candidate)
         leaders = list(by_work.values())[:_LEADERS]

@@ -19,7 +19,7 @@ from ssd_tune.measure.engine_pool import memory_shares
 from ssd_tune.plan import Demand, Figures, Option, make_plan
 from ssd_tune.plan.roofline import ModelTimer, Traffic, timers
 from ssd_tune.plan.sheets import gpu_sheet
-from ssd_tune.search.candidates import HAND_SET, Deployment, PassCost
+from ssd_tune.search.candidates import HAND_SET, Deployment, ForwardCost
 from ssd_tune.search.space import SearchSpace
 from ssd_tune.settings import ModelSettings
 
@@ -33,7 +33,8 @@ def plan_deployments(
     model: ModelSettings, machine: Machine, demand: Demand, space: SearchSpace, deterministic: bool
 ) -> list[Deployment]:
     """Lists the deployments. One with no draft is listed only if no other gives the target its devices."""
-    target, found = model.target_source, list[Deployment]()
+    target = model.target_source
+    found: list[Deployment] = []
     for draft, option, name in _options(model, machine, demand, space):
         placement, config = option.placement, read_config(target)
         device = machine.gpus[0].device if placement.target == "gpu" else "cpu"
@@ -141,5 +142,5 @@ def _timers(assignment: Assignment, spec: EngineSpec) -> tuple[ModelTimer, Model
     return verifier, drafter
 
 
-def _cost(timer: ModelTimer) -> PassCost:
-    return PassCost(timer.seconds(1), timer.seconds(_MANY_ROWS) / _MANY_ROWS)
+def _cost(timer: ModelTimer) -> ForwardCost:
+    return ForwardCost(timer.seconds(1), timer.seconds(_MANY_ROWS) / _MANY_ROWS)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 from ssd_tune.plan.rounds import RoundModel
-from ssd_tune.search.candidates import Deployment, PassCost
+from ssd_tune.search.candidates import Deployment, ForwardCost
 from ssd_tune.search.study.history import TrialResult
 
 _TRIAL_NOISE = 0.04
@@ -30,7 +30,7 @@ class Costs(RoundModel):
 
     @classmethod
     def roofline(cls, deployment: Deployment) -> "Costs":
-        def terms(cost: PassCost) -> tuple[float, float, float]:
+        def terms(cost: ForwardCost) -> tuple[float, float, float]:
             return cost.stream_seconds, cost.row_seconds, cost.row_seconds / 5
 
         target = deployment.target_cost
@@ -66,7 +66,11 @@ def fit_costs(prior: Costs, trials: Sequence[TrialResult]) -> Costs:
     centre[:-1] -= np.median(errors(prior))  # a machine that is simply slower says nothing against a term
 
     # Within one trial, the ratio of a miss to a hit tells what drafting costs, whatever the machine's drift.
-    ratios = [(t, pair[1] / pair[0]) for t in trials if (pair := t.hit_and_miss_seconds) and all(pair)]
+    ratios = []
+    for trial in trials:
+        hit, miss = trial.hit_and_miss_seconds or (0.0, 0.0)
+        if hit and miss:
+            ratios.append((trial, miss / hit))
 
     def residuals(logs: NDArray[np.float64]) -> NDArray[np.float64]:
         costs = Costs(*np.exp(logs).tolist())

@@ -70,7 +70,8 @@ class Replayer:
         drafted = np.minimum(self._streak, length).tolist()
         cache_hits = self._cache_hits(strategy) if strategy.mode == "ssd" else None
         rounds_by_accepted = [0] * (length + 1)
-        lookups, end = Counter[bool | None](), 0
+        lookups: Counter[bool | None] = Counter()
+        end = 0
         for count in self._lengths:
             position, end, hit = end + 1, end + count, None  # the first token comes from the prompt's pass
             while position < end:

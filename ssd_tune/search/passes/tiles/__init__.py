@@ -7,7 +7,9 @@ from ssd_tune.search.passes.plan import Problem
 from ssd_tune.search.runner import TileJob, TrialRunner, TunedTiles
 
 
-def tune_tiles(problem: Problem, deployment: Deployment, seconds: float, runner: TrialRunner) -> TunedTiles:
+def tune_deployment(
+    problem: Problem, deployment: Deployment, seconds: float, runner: TrialRunner
+) -> TunedTiles:
     """Tunes for the row counts of a plain pass, a verify, a fan-out and a chunk of prefill."""
     batches, chunk = problem.prompts.concurrency, deployment.spec.capacity.prefill_chunk
     target_rows = {1, 4, 8, chunk} | {min(chunk, batch * width) for batch in batches for width in (1, 4)}
@@ -15,8 +17,8 @@ def tune_tiles(problem: Problem, deployment: Deployment, seconds: float, runner:
     if deployment.placement.draft_is_worker:
         draft_rows |= {4, *(min(chunk, batch * 12) for batch in batches)}
     key = deployment.hardware
-    target = key and f"{key.target} / {deployment.placement.ranks}"
-    devices = {"target": str(target), "draft": str(key.draft if key and key.draft else target)}
+    target = f"{key.target} / {deployment.placement.ranks}" if key else "None"
+    devices = {"target": target, "draft": str(key.draft) if key and key.draft else target}
     job = TileJob(seconds, sorted(target_rows), sorted(draft_rows), devices, _inherited(problem, deployment))
     return runner.tune_tiles(deployment, job)
 

@@ -10,7 +10,7 @@ from ssd_tune.search.study.history import History
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Measurements:
     problem: Problem
     searched: SearchResult
     ranking: Ranking
