@@ -29,38 +29,38 @@ class Backend(ABC):
     # Running
 
     def claim_thread(self) -> None:  # noqa: B027
-        """Tie the calling thread to this device for good. Only for threads that the engine owns."""
+        """Ties the calling thread to this device for good. Only for threads that the engine owns."""
 
     def capture(self, step: Step) -> Step:
-        """Record the ops that `step` calls and return a function that runs them again.
+        """Records the ops that `step` calls, and returns a function that runs them again.
 
         The result keeps every operand alive. Capturing may also run `step`, so its rows should be padding.
         """
         return step
 
     def call_torch(self, step: Step) -> None:
-        """Run plain torch code, such as a collective, as part of the step being captured."""
+        """Runs plain torch code, such as a collective, as part of the step being captured."""
         step()
 
     def synchronize(self) -> None:  # noqa: B027
-        """Wait until queued work has ended."""
+        """Waits until queued work has ended."""
 
     def close(self) -> None:  # noqa: B027
-        """Stop threads and release workspaces."""
+        """Stops threads and releases workspaces."""
 
     @allocating()
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A long-lived buffer."""
+        """Allocates a long-lived buffer of zeros."""
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
     def lazy_zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A long-lived buffer that fills gradually, in many places at once."""
+        """Allocates a long-lived buffer of zeros that fills gradually, in many places at once."""
         return self.zeros(shape, dtype)
 
     # Tiles
 
     def tile_choices(self, shape: Shape) -> Mapping[str, Sequence[int]]:
-        """Each tile parameter and the values that it accepts."""
+        """Returns each tile parameter and the values that it accepts."""
         return {}
 
     def default_tile(self, shape: Shape, rows: int) -> Tile:
@@ -82,24 +82,24 @@ class Backend(ABC):
 
     @abstractmethod
     def pack(self, shape: LinearShape, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        """Copy a CPU float matrix [outputs, or 2 * outputs if gated, inputs] into `shape.format`."""
+        """Copies a CPU float matrix [outputs, or 2 * outputs if gated, inputs] into `shape.format`."""
 
     @abstractmethod
     def embed(self, table: Weight, tokens: Tensor, out: Tensor, first_token: int = 0) -> None:
-        """out[r] (fp32) = weight row `tokens[r] - first_token`, or zeros if there is no such row."""
+        """Sets out[r] (fp32) to the table's row `tokens[r] - first_token`, or to zeros if there is none."""
 
     @abstractmethod
     def add_rms_norm(
         self, parts: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, *, first: bool = False
     ) -> None:
-        """Add `parts` (fp32 [n, rows, hidden], contiguous) to `residual` (fp32) in order, then normalise.
+        """Adds `parts` (fp32 [n, rows, hidden], contiguous) to `residual` (fp32) in order, then normalises.
 
         With `first`, the residual starts from zero. `weight` is fp32.
         """
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
-        """out (fp32 or `buffer_type`) = x @ weight.T + bias; for a gated weight, silu(gate) * up."""
+        """Sets `out` (fp32 or `buffer_type`) to x @ weight.T + bias, or if gated to silu(gate) * up."""
 
     @abstractmethod
     def rope_write(
@@ -111,8 +111,8 @@ class Backend(ABC):
         cache: LayerCache,
         norm: HeadNorm | None = None,
     ) -> None:
-        """Rotate the queries of qkv [rows, (heads + 2 * kv_heads) * head_dim] in place, and write each row's
-        rotated keys and its values to its slot.
+        """Rotates the queries of qkv [rows, (heads + 2 * kv_heads) * head_dim] in place, and writes each
+        row's rotated keys and its values to its slot.
 
         `rope` is fp32 [positions, head_dim]: cosines, then sines. Element i pairs with i + head_dim / 2.
         """
@@ -127,7 +127,7 @@ class Backend(ABC):
         out: Tensor,
         tile: Tile,
     ) -> None:
-        """Causal grouped-query attention; `queries` and `out` are [rows, heads * head_dim].
+        """Computes causal grouped-query attention. `queries` and `out` are [rows, heads * head_dim].
 
         The bits do not depend on whether a key lies in a page or in a scratch slot. Padding gets zeros.
         """
@@ -137,19 +137,19 @@ class Backend(ABC):
 
     @abstractmethod
     def record_tokens(self, tokens: Tensor, layout: BatchLayout, history: Tensor) -> None:
-        """Write each row's token to its slot of `history` (int32 [slots]), which penalties read."""
+        """Writes each row's token to its slot of `history` (int32 [slots]), which penalties read."""
 
     @abstractmethod
     def process_logits(
         self, logits: Tensor, layout: BatchLayout, settings: Tensor, history: Tensor, scores: Tensor
     ) -> None:
-        """scores = logits after bans, penalties, temperature, min-p, top-k and top-p; dropped is -inf."""
+        """Writes scores: logits after bans, penalties, temperature, min-p, top-k, top-p. Dropped is -inf."""
 
     @abstractmethod
     def damp_top(
         self, scores: Tensor, layout: BatchLayout, settings: Tensor, top: int, factor: float
     ) -> None:
-        """Saguaro sampling: in sampled rows, multiply the `top` largest probabilities by `factor`."""
+        """Multiplies the `top` largest probabilities of sampled rows by `factor`: Saguaro sampling."""
 
     @abstractmethod
     def softmax(self, scores: Tensor, out: Tensor) -> None: ...
@@ -168,7 +168,7 @@ class Backend(ABC):
     def sample(
         self, scores: Tensor, layout: BatchLayout, settings: Tensor, tokens: Tensor, *, private: bool = False
     ) -> None:
-        """Add Gumbel noise to sampled rows in place, then write each row's argmax (the lowest on a tie).
+        """Adds Gumbel noise to sampled rows in place, then writes each row's argmax (the lowest on a tie).
 
         Both models share the noise unless it is `private`, which draws from a stream of its own for each
         value of `layout.positions[r]`.
@@ -185,7 +185,7 @@ class Backend(ABC):
         guesses: Tensor,
         positions: Tensor,
     ) -> None:
-        """Guess each request's likely outcomes: `budget` bonus tokens and the positions they would take.
+        """Guesses each request's likely outcomes: `budget` bonus tokens and the positions they would take.
 
         A request's rows read `tokens` = [last token, K drafted], and are all padding or all real. Row k
         offers every token but the one drafted after it. With `counts` (int32 [K + 1], summing to the

@@ -65,6 +65,6 @@ class HeadNorm:
 
 
 def quantize_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Symmetric int8 values and one fp32 scale per row."""
+    """Returns the matrix as symmetric int8 values, and one fp32 scale per row."""
     scale = (matrix.abs().amax(dim=1).float() / 127).clamp_min(1e-30)
     return (matrix / scale[:, None]).round_().clamp_(-127, 127).to(torch.int8), scale

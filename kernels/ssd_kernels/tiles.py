@@ -53,7 +53,7 @@ Shape = LinearShape | AttentionShape
 
 
 def find_tile(table: TileTable, shape: Shape, rows: int) -> Tile | None:
-    """The tile of the smallest listed row count that holds `rows`; None means the back end's default."""
+    """Returns the tile of the smallest listed row count that holds `rows`, or None for the default."""
     by_rows = table.get(shape.key, {})
     fitting = [count for count in by_rows if count >= rows]
     return by_rows[min(fitting)] if fitting else None

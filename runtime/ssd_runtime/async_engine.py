@@ -82,12 +82,12 @@ class AsyncEngine:
 
     @classmethod
     def from_config(cls, path: PathLike, **settings: Any) -> Self:
-        """Takes the arguments of `Engine.from_config`."""
+        """Starts loading a frozen file, with the arguments of `Engine.from_config`."""
         return cls(lambda: _engine_class().from_config(path, **settings))
 
     @classmethod
     def from_models(cls, target: ModelLike, draft: ModelLike | None = None, **settings: Any) -> Self:
-        """Takes the arguments of `Engine.from_models`."""
+        """Starts loading an untuned engine, with the arguments of `Engine.from_models`."""
         return cls(lambda: _engine_class().from_models(target, draft, **settings))
 
     @property

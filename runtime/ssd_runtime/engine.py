@@ -108,7 +108,7 @@ class Engine:
     def chat(
         self, messages: Chats, params: Params = None, chat_template_kwargs: Keywords = None
     ) -> list[Output]:
-        """Like `generate`, for one conversation or several, through the target's chat template."""
+        """Returns one output per conversation, as `generate` does, after the target's chat template."""
         return self.generate(self.chat_prompts(messages, chat_template_kwargs), params)
 
     def chat_prompts(self, messages: Chats, chat_template_kwargs: Keywords = None) -> list[list[int]]:

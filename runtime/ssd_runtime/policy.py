@@ -157,5 +157,4 @@ class Policy:
 
     @property
     def needs_draft(self) -> bool:
-        """Whether any strategy uses a draft model."""
         return self.modes != {"ar"}

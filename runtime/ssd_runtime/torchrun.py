@@ -6,7 +6,7 @@ from ssd_runtime.hardware.job import current_job
 
 
 def share_job() -> None:
-    """Under torchrun, return on rank 0 alone. Elsewhere, serve as a rank of its engines, and exit with it."""
+    """Makes each torchrun process but rank 0 serve as a rank and then exit. Only rank 0 returns."""
     if job := current_job():
         from ssd_runtime.ranks.nodes import join_job
 
@@ -14,7 +14,10 @@ def share_job() -> None:
 
 
 def keep_nccl_on_loopback() -> None:
-    """For a program that owns its process. NCCL takes its interface from the environment only, and once."""
+    """Sets NCCL's default interface to loopback, unless the job spans machines.
+
+    Only for a program that owns its process: NCCL reads its interface from the environment, and once.
+    """
     job = current_job()
     if job is None or job.nodes == 1:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

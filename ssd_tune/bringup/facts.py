@@ -191,5 +191,4 @@ class Facts:
         return [device for device in self.devices if device.gpu is not None]
 
     def nvlinks_up(self, name: str) -> list[int]:
-        """Returns how many NVLinks are up on each GPU of this name."""
         return [health.nvlinks_up or 0 for gpu, health in self.gpu_health if gpu.name == name]

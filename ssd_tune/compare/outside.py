@@ -21,7 +21,7 @@ def run_outside(server: RemoteServer, batch: PromptBatch, tokenizer: Tokenizer |
 
 
 def as_sample(measurement: RemoteMeasurement, concurrency: int) -> Sample:
-    """Counts the tokens while the batch was full, as for our engine, taking each stream to be even."""
+    """Converts a server's replies to a `Sample` of the time at full batch, taking streams to be even."""
     streamed = [reply for reply in measurement.replies if reply.decode_seconds > 0]
     windows = fullest_windows([(reply.first_token_time, reply.last_token_time) for reply in streamed])
     tokens = sum(

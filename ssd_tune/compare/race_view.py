@@ -16,7 +16,7 @@ _FRAME_LINES = 12  # of a table, beside its text
 
 
 def columns(runs: Sequence[Run], seconds: float, console: Console, lines: int | None = None) -> Table:
-    """Returns the race after `seconds`. With `lines`, only the end of each answer is shown."""
+    """Returns a table of each run's figures and text at `seconds`. `lines` keeps only the text's end."""
     table = Table(box=box.ROUNDED, expand=True, show_lines=True)
     figures, answers = [], []
     for run in runs:

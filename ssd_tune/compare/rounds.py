@@ -53,7 +53,7 @@ def recorded_speeds(config: FrozenConfig) -> list[Speed]:
 
 
 def usual_rounds(recorded: Sequence[Speed], concurrency: int) -> int:
-    """Returns as many rounds as the search ran, since other prompts alone would move the speed."""
+    """Returns the search's number of rounds, or the default. Another would time other prompts."""
     counts = (speed.samples for speed in recorded if speed.concurrency == concurrency and speed.samples > 1)
     return next(counts, DEFAULT_ROUNDS)
 

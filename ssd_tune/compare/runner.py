@@ -69,7 +69,7 @@ class BenchRunner:
         self.fit_together = self._pool.fit_together(set(self._hosts.values()))
 
     def engine(self, name: str) -> Engine:
-        """Returns an engine that is set up as that spec says."""
+        """Returns a loaded engine, reconfigured if need be to the policy and tiles of the named spec."""
         engine, spec = self._pool.get(self._hosts[name]), self._placed[name][0]
         if (engine.spec.policy, engine.spec.tiles) != (spec.policy, spec.tiles):
             engine.reconfigure(spec.policy, spec.tiles)

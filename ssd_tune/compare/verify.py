@@ -60,7 +60,6 @@ def check_running(
     options: Options,
     note: Callable[[str], None],
 ) -> list[VerifyCheck]:
-    """Checks the tokens and the speed, on one engine."""
     spec, evidence = opened.spec, Evidence.from_json(opened.config.evidence)
     workload = as_tuned(workload, evidence.workload) if evidence else workload
     batches, recorded = PromptBatches(workload, spec.target), recorded_speeds(opened.config)
@@ -130,7 +129,7 @@ def _compare_tokens(runner: BenchRunner, loads: Sequence[Load]) -> Answer:
 def check_speed(
     measured: Sequence[Speed], recorded: Sequence[Speed], tolerance: float, same_prompts: bool
 ) -> Answer:
-    """Compares speeds. On other prompts, with their other acceptance, only a round's time counts."""
+    """Checks measured speeds against the recorded ones. On other prompts, only a round's time counts."""
     if not recorded:
         return "skipped", "The file records no speed to compare with."
     parts, holds = [], True

@@ -18,7 +18,7 @@ class InterferenceMonitor:
     """Watches the devices from its creation on. This process and all its descendants count as ours."""
 
     def __init__(self, binding: Binding, gpus: Sequence[Gpu] = (), engines: int = 1) -> None:
-        """`engines` is how many of ours are loaded on those GPUs."""
+        """Takes the first reading of other processes' CPU time. `engines` counts ours on those GPUs."""
         devices = [device for device in (*binding.ranks, binding.draft) if device and device.name == "cpu"]
         self._cores = {core for device in devices for core in device.cores}
         self._pinned = all(device.pin for device in devices)

@@ -77,7 +77,6 @@ def interval_around(value: float, log_values: Sequence[float]) -> Interval:
 
 
 def pooled_speed(samples: Sequence[Sample]) -> float:
-    """Returns all tokens over all seconds."""
     return _share(sum(s.decode_tokens for s in samples), sum(s.decode_seconds for s in samples)) or 0.0
 
 

@@ -50,7 +50,6 @@ class Figures:
 
 
 def assumptions(machine: Machine, figures: Figures, acceptance: float) -> list[str]:
-    """Returns the assumptions behind a plan's speeds, as sentences."""
     sources = []
     for name in dict.fromkeys(gpu.name for gpu in machine.gpus):
         if figures.gpu_bandwidth:

@@ -66,7 +66,6 @@ class Option:
 
     @property
     def mode(self) -> Mode:
-        """The mode that this placement is for."""
         return self.modes[-1]
 
     @property

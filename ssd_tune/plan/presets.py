@@ -23,7 +23,6 @@ def plan_models(
 def plan_presets(
     machine: Machine, figures: Figures | None = None, demand: Demand | None = None
 ) -> dict[str, Plan]:
-    """Returns a plan for each packaged model preset, by its name."""
     files: list[Path] = sorted((packaged("conf") / "model").glob("[!_]*.yaml"))
     models = {file.stem: load_group(ModelSettings, "model", str(file)) for file in files}
     return {name: plan_models(model, machine, demand, figures) for name, model in models.items()}

@@ -84,7 +84,6 @@ def search_summary(record: SearchRecord) -> list[str]:
 
 
 def _cautions(record: SearchRecord) -> list[str]:
-    """Returns what a reader must know before trusting the figures."""
     conditions = {
         "The search was interrupted.": record.interrupted,
         "Unconfirmed: these are the trials' own figures, not measured again side by side.": (

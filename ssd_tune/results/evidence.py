@@ -86,7 +86,7 @@ class Evidence:
 
     @staticmethod
     def from_json(document: object) -> "Evidence | None":
-        """Returns None if the document has none of a search's fields. Raises InputError if damaged."""
+        """Parses a frozen file's evidence; None if no search wrote it. Raises InputError if it is damaged."""
         names = {each.name for each in fields(Evidence)}
         if document is None or (isinstance(document, Mapping) and names.isdisjoint(document)):
             return None

@@ -151,7 +151,7 @@ def write_record(record: SearchRecord, folder: Path) -> Path:
 
 
 def read_record(path: Path) -> SearchRecord:
-    """`path` is report.json or the folder that holds it."""
+    """Reads a search's report.json, given its path or the folder that holds it."""
     path = path / FILE_NAME if path.is_dir() else path
     remedy = "Give the folder that `ssd-tune search` wrote, or search again."
     return read_versioned(path, SearchRecord, FORMAT, "search record", remedy)

@@ -31,7 +31,7 @@ class Budget:
         return self.left - CONFIRM * self.seconds
 
     def shorten(self, seconds: float) -> None:
-        """Ends the search this much sooner. Time that a cache saves goes to the user, not to later passes."""
+        """Moves the deadline `seconds` earlier, so that later passes do not spend what a cache saved."""
         self.end -= seconds
 
     @contextmanager

@@ -35,7 +35,6 @@ def without_password(command: str) -> str:
 
 
 def command_for(settings: Mapping[str, Any]) -> str:
-    """Returns the command line that equals settings given in Python."""
     return shlex.join(["ssd-tune", "search", *_words(settings, "")])
 
 

@@ -43,7 +43,7 @@ class TunedTiles:
     cached: bool = False
 
     def named(self, name: TileSet) -> Tiles:
-        """Returns that set, or the back end's defaults if it was not tuned."""
+        """Returns the tile set of this name, or the back end's defaults if it was not tuned."""
         return self.sets.get(name, Tiles())
 
 

@@ -101,7 +101,7 @@ def _choice(options: tuple[Any, ...], key: str, value: Any) -> Any:
 
 
 def _items(item_kind: Any, key: str, value: Any) -> Any:
-    """Returns a list. [a,b] is one. So is a,b, unless the items are text or paths, which may hold a comma."""
+    """Returns a list setting's items. "[a,b]" has two. So has "a,b", unless the items are text or paths."""
     value = _null(value)
     is_nested = isinstance(value, Typed) and "[" in value[1:]  # as in [adaptive,[2,1]]
     if _has_parts(item_kind) or (is_nested and any(map(_has_parts, alternatives(item_kind)))):

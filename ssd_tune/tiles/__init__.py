@@ -1,4 +1,4 @@
-"""The tile pass: the fastest tile for each of a model's kernels and row counts."""
+"""Tunes one model's tiles, for each of its kernels and row counts. The search's tiles pass calls it."""
 
 from ssd_tune.tiles.tuning import KernelGain, TileResult, tune_tiles
 

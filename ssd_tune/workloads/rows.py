@@ -46,7 +46,6 @@ def lines_of(text: str) -> Iterator[str]:
 
 
 def text_rows(text: str) -> Iterator[FileRow]:
-    """Yields each line that is not blank as a prompt."""
     for number, line in enumerate(lines_of(text), 1):
         if prompt := line.lstrip("\ufeff").strip():
             yield FileRow(number, prompt)

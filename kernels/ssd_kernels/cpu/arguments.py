@@ -24,7 +24,7 @@ def double(value: float) -> int:
 
 
 def matrix(tensor: Tensor, rows: int, columns: int) -> StructFields:
-    """The address and row stride of an fp32 matrix."""
+    """Returns the address and row stride of an fp32 matrix, after checking its shape."""
     strides = tensor.stride()
     if (
         tensor.dtype is not torch.float32
@@ -36,7 +36,7 @@ def matrix(tensor: Tensor, rows: int, columns: int) -> StructFields:
 
 
 def dense(tensor: Tensor, dtype: torch.dtype, count: int) -> int:
-    """The address of at least `count` contiguous values."""
+    """Returns a tensor's address, after checking that it holds at least `count` contiguous values."""
     if tensor.dtype is not dtype or tensor.numel() < count or not tensor.is_contiguous():
         raise ValueError(f"expected {count} contiguous values of {dtype}, not {_describe(tensor)}")
     return tensor.data_ptr()

@@ -46,7 +46,7 @@ def small_page_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def _map_region(size: int) -> tuple[mmap.mmap, int]:
-    """A mapping, and the offset of its first whole huge page."""
+    """Maps memory, and returns the mapping and the offset of its first whole huge page."""
     region = _map(size + HUGE_PAGE, "MADV_HUGEPAGE")
     return region, -ctypes.addressof(ctypes.c_char.from_buffer(region)) % HUGE_PAGE
 

@@ -86,11 +86,11 @@ class CpuRunner(Backend):
         return small_page_zeros(shape, dtype)
 
     def read_only(self, data: Tensor, streams: int, prefetch: int) -> None:
-        """For measuring: read `data`, a whole number of MiB, with 1, 2, 4, 8 or 16 streams on each thread."""
+        """Reads `data` (whole MiB) with 1, 2, 4, 8 or 16 streams on each thread, to measure bandwidth."""
         self._call(self._op("read_only"), data, data.data_ptr(), data.nbytes, streams, prefetch)
 
     def multiply_only(self, format: WeightFormat, products: int) -> None:
-        """For measuring: run the multiply instruction of `linear` on registers alone."""
+        """Runs the multiply instruction of `linear` on registers alone, to measure its peak rate."""
         tasks = 16 * self.pool.threads
         self._call(self._linear_op("multiply_only", format), None, tasks, products // tasks)
 

@@ -58,7 +58,6 @@ def tolerance_for(backend: Backend, shape: Shape | None = None) -> float:
 
 
 def check_case(backend: Backend, case: Case, seed: int = 0) -> float:
-    """Returns the case's error on this back end, relative to the reference."""
     tested = CaseInputs(backend, backend.buffer_type, seed)
     found = case(tested)
     expected = case(CaseInputs(ReferenceBackend(backend.numerics), backend.buffer_type, seed))

@@ -14,7 +14,7 @@ _INT_CANARY = -12345
 
 class CaseInputs:
     def __init__(self, backend: Backend, buffer_type: torch.dtype, seed: int) -> None:
-        """Buffers hold values that `buffer_type`, that of the back end under test, can represent."""
+        """Seeds the generator. Buffers hold values that the tested back end's `buffer_type` can represent."""
         self.backend = backend
         self._buffer_type = buffer_type
         self._generator = torch.Generator().manual_seed(seed)

@@ -18,7 +18,7 @@ _READ_PATTERNS = ((1, 0), (1, 2048), (2, 1024), (4, 0), (4, 512), (4, 1024), (8,
 
 
 def read_bandwidth(backend: Backend, seconds: float = 0.5, nbytes: int | None = None) -> float:
-    """Bytes per second from memory, on the back end's own threads, by the fastest of several ways to read."""
+    """Measures the bytes per second that the back end's threads read, by the fastest of several ways."""
     mebibytes = max(1, (nbytes or 2 * uncached_bytes(backend)) // MIB)
     data = backend.zeros((mebibytes, MIB // 4), torch.float32).fill_(1)  # untouched pages are all one page
     steps: list[Callable[[], object]]
@@ -30,7 +30,7 @@ def read_bandwidth(backend: Backend, seconds: float = 0.5, nbytes: int | None = 
 
 
 def multiply_rate(backend: Backend, format: WeightFormat = "bf16", seconds: float = 0.2) -> float:
-    """Operations per second, a multiply and an add counting as two, for weights of this format.
+    """Measures operations per second on weights of this format. A multiply and an add count as two.
 
     The cpu back end runs its own multiply instruction on registers. The others run torch's matrix product
     at the type of their activations.
@@ -47,7 +47,7 @@ def multiply_rate(backend: Backend, format: WeightFormat = "bf16", seconds: floa
 
 
 def _fastest(backend: Backend, steps: Sequence[Callable[[], object]], seconds: float) -> float:
-    """The least of the steps' median times. They take turns for at least three rounds."""
+    """Returns the least of the steps' median times. They take turns for at least three rounds."""
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + seconds
     while len(rounds) < 3 or time.perf_counter() < deadline:

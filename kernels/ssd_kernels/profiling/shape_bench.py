@@ -48,7 +48,7 @@ class ShapeBench(ABC):
         self._next_copy = 0
 
     def check(self, rows: int, tile: Tile | None = None) -> Check:
-        """Compare with the reference. No tile means the default."""
+        """Returns the op's error against the reference. No tile means the default."""
         call = self._call(rows)
         if rows not in self._expected:
             self._expected[rows] = call.expected().to(self.backend.device)
@@ -78,7 +78,7 @@ class ShapeBench(ABC):
         return lambda: time_step(self.backend, step) / self._copies
 
     def seconds(self, rows: int, tile: Tile | None = None, samples: int = 9) -> float:
-        """The median time of one call."""
+        """Returns the median time of one call."""
         timer = self.timer(rows, tile)
         return statistics.median(timer() for _ in range(samples))
 

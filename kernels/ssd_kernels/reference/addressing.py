@@ -9,14 +9,14 @@ from ssd_kernels.operands import BatchLayout
 
 
 def live_rows(layout: BatchLayout) -> Iterator[tuple[int, int]]:
-    """The index and position of every row that is not padding."""
+    """Yields the index and position of every row that is not padding."""
     for row, start in enumerate(layout.positions.tolist()):
         if start >= 0:
             yield row, start + layout.offset
 
 
 def visible_slots(layout: BatchLayout, row: int) -> Tensor:
-    """The slot of every position up to the row's own, in position order."""
+    """Returns the slot of every position up to the row's own, in position order."""
     start, device = int(layout.positions[row]), layout.positions.device
     paged = torch.arange(start if layout.scratch else start + layout.offset + 1, device=device)
     pages = layout.block_tables[row // layout.width, paged // layout.page_size].long()

@@ -15,7 +15,7 @@ _Word = TypeVar("_Word", int, Tensor)
 
 
 def _mix(x: _Word) -> _Word:
-    """MurmurHash3's 32-bit finaliser."""
+    """Applies MurmurHash3's 32-bit finaliser."""
     x = x & _MASK
     x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _MASK
     x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _MASK
@@ -23,14 +23,14 @@ def _mix(x: _Word) -> _Word:
 
 
 def random_words(seed_low: int, seed_high: int, position: int, stream: int, tokens: Tensor) -> Tensor:
-    """One 32-bit word for each token id (int64). `position` is that of the token being chosen."""
+    """Returns a 32-bit word for each token id (int64). `position` is that of the token being chosen."""
     inner = _mix(_mix(_mix(_mix(seed_low + _GOLDEN) + seed_high) + position) + stream)
     outer = _mix(_mix(_mix(_mix(seed_high + 2 * _GOLDEN) + seed_low) + stream) + position)
     return _mix(_mix(tokens * _GOLDEN + inner) ^ outer)
 
 
 def uniforms(words: Tensor) -> Tensor:
-    """fp32 values strictly inside (0, 1), with all 32 bits of resolution near 0."""
+    """Turns words into fp32 values strictly inside (0, 1), with all 32 bits of resolution near 0."""
     return ((words.float() + 0.5) * 2.0**-32).clamp_max(1 - 2.0**-24)
 
 

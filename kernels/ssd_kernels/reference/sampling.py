@@ -76,7 +76,7 @@ def _truncate(scores: Tensor, choice: _Choice) -> None:
 
 
 def _best(values: Tensor, count: int) -> list[int]:
-    """Indices of the `count` largest finite values; the lowest index wins a tie."""
+    """Returns the indices of the `count` largest finite values. The lowest index wins a tie."""
     ordered = values.sort(descending=True, stable=True)
     return ordered.indices[:count][ordered.values[:count].isfinite()].tolist()
 

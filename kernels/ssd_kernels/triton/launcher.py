@@ -44,10 +44,10 @@ class Launcher(ABC):
     def capture(self, step: Step) -> Step: ...
 
     def claim_thread(self) -> None:  # noqa: B027
-        """See `Backend.claim_thread`."""
+        """Ties the calling thread to the device. By default there is nothing to do."""
 
     def synchronize(self) -> None:  # noqa: B027
-        """See `Backend.synchronize`."""
+        """Waits until queued work has ended. By default none is queued."""
 
     def close(self) -> None:
         self._workspaces.clear()
@@ -72,7 +72,7 @@ class Launcher(ABC):
             self._recorded = outer
 
     def workspace(self, name: str, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """At least `size` elements, zero when new, shared by every op that asks under this name."""
+        """Returns a buffer of at least `size` elements, zero when new. Ops that give one name share it."""
         held = self._workspaces.get((name, dtype))
         if held is None or len(held) < size:
             # Captured steps keep the buffer that they know; doubling bounds the sum of those.

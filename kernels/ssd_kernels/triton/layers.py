@@ -33,7 +33,7 @@ def _interleave(halves: Tensor, out: Tensor) -> Tensor:
 
 
 def _multiply(x: Tensor, weight: Tensor, sums: Tensor) -> None:
-    """sums (fp32) = x @ weight.T by torch. Only cuBLAS takes 16-bit operands to an fp32 result."""
+    """Sets `sums` (fp32) to x @ weight.T by torch. Only cuBLAS takes 16-bit operands to an fp32 result."""
     if x.device.type == "cpu":
         torch.mm(x.to(weight.dtype).float(), weight.float().T, out=sums)
     else:

@@ -13,7 +13,7 @@ _SHORTEST_SPAN = 256
 
 
 def operand_type(shape: Shape, numerics: Numerics) -> FloatType:
-    """The type that a product runs in: the activations', unless that would round the other operand."""
+    """Returns the type that a product runs in: the activations', unless that rounds the other operand."""
     other = shape.format if isinstance(shape, LinearShape) else numerics.kv
     return numerics.activations if other in ("int8", numerics.activations) else "fp32"
 

@@ -71,7 +71,7 @@ class ChatTemplate:
 
 
 def _checked(message: object, label: str) -> dict[str, object]:
-    """Joins text parts, and leaves out nulls, which a template would print as "None"."""
+    """Returns a checked message, its text parts joined, without nulls, which a template prints as "None"."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise InputError(f'{label} must have a "role", such as "user", and a "content".', "messages")
     content = message.get("content")

@@ -11,7 +11,7 @@ from ssd_runtime.errors import InputError
 
 
 def hub_file(repo: str, filename: str, revision: str | None) -> Path | None:
-    """The file's place in the cache, after downloading it if need be; None if the model has no such file."""
+    """Returns the file's path in the cache, downloading it if need be; None if the model has no such file."""
     try:
         cached = hub.try_to_load_from_cache(repo, filename, revision=revision)
         if cached is not None:  # a path, or the cache's record that the file does not exist

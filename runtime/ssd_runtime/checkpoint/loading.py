@@ -84,7 +84,7 @@ class _RankLoader:
         )
 
     def _split_by_outputs(self, shape: LinearShape, parts: Mapping[str, range], biased: bool) -> Weight:
-        """Stack this rank's rows of several projections."""
+        """Packs this rank's rows of several projections into one weight."""
         matrix, biases, filled = self._staged(shape), [], 0
         for name, rows in parts.items():
             self._tensors.read(f"{name}.weight", matrix[filled : filled + len(rows)], rows.start)

@@ -37,7 +37,7 @@ def read_config(source: ModelSource) -> ModelConfig:
 
 
 def fetch(source: ModelSource) -> Path:
-    """The folder that holds the model, with its weights downloaded and their headers checked."""
+    """Downloads the model's weights if need be, checks their headers, and returns its folder."""
     read_config(source)  # refuse an unsupported model before the download
     files = model_files(source)
     if source.weights == "checkpoint":

@@ -30,7 +30,7 @@ class StoredTensor:
     size: int
 
     def sample(self) -> bytes:
-        """The bytes at its start, middle and end: enough to tell one training run from another."""
+        """Reads the tensor's start, middle and end, which is enough to tell one training run from another."""
         count = min(self.size, _SAMPLE_BYTES)
         pieces = []
         with self.path.open("rb", buffering=0) as file:
@@ -41,7 +41,7 @@ class StoredTensor:
 
 
 def weight_files(files: ModelFiles) -> list[Path]:
-    """Every shard, downloaded if need be."""
+    """Returns the path of every shard, downloading it if need be."""
     indexed_here = (files.folder / INDEX).is_file() and not (files.folder / SINGLE).is_file()
     if not indexed_here and (single := files.find(SINGLE)):
         return [single]
@@ -58,7 +58,7 @@ def weight_files(files: ModelFiles) -> list[Path]:
 
 
 def stored_type(folder: Path) -> FloatType | None:
-    """The type of the largest tensor in the first shard that is already here."""
+    """Returns the type of the largest tensor in the first shard that is already here."""
     first = folder / SINGLE
     if not first.is_file():
         names = _shard_names(folder / INDEX) if (folder / INDEX).is_file() else []

@@ -32,7 +32,7 @@ class CheckpointTensors:
         _check(name, config, self._stored)
 
     def read(self, name: str, out: Tensor, first_row: int = 0, first_column: int = 0) -> None:
-        """Fill a contiguous vector or matrix with the block of the tensor that starts there."""
+        """Fills a contiguous vector or matrix with the tensor's block that starts at this row and column."""
         tensor = self._stored[name]
         dtype = TORCH_TYPES[FLOAT_TYPES[tensor.dtype]]
         block = out if out.dtype == dtype else torch.empty_like(out, dtype=dtype)

@@ -32,7 +32,7 @@ class TextStream:
         self._at_start = True
 
     def push(self, token: int) -> str:
-        """The characters that this token completes."""
+        """Adds a token, and returns the characters that it completes."""
         data = self._visible_bytes(token, self._at_start)
         if data is None:
             return ""
@@ -125,7 +125,7 @@ class Tokenizer:
         return str(twice[len(once) :]).encode()
 
     def ordinary_tokens(self) -> dict[str, int]:
-        """The vocabulary without the added tokens, which a family's releases rename and extend."""
+        """Returns the vocabulary without the added tokens, which a family's releases rename and extend."""
         vocabulary = self._core.get_vocab(with_added_tokens=False)
         return {piece: token for piece, token in vocabulary.items() if token not in self._added}
 
@@ -157,7 +157,7 @@ class Tokenizer:
 
 
 def check_pair(target: ModelSource, draft: ModelSource) -> None:
-    """Refuse a draft whose token ids mean something else. The two may pad their vocabularies differently."""
+    """Refuses a draft whose token ids mean something else. The two may pad their vocabularies differently."""
     if "random" in (target.weights, draft.weights):
         return
     paths = [tokenizer_files.vocabulary_file(model_files(source)) for source in (target, draft)]

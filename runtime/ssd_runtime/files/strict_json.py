@@ -19,7 +19,7 @@ class TooDeepError(ValueError):
 
 
 class StrictDecoder(json.JSONDecoder):
-    """Files that other programs write may need `allow_nan`, or `allow_equal_repeats` of a key's value."""
+    """A JSON decoder with this module's refusals. Other programs' files may need the `allow_` options."""
 
     def __init__(
         self,

@@ -91,7 +91,7 @@ class Assignment:
         return uses + ([MemoryUse(None, host, self.machine.memory.available)] if host.page else [])
 
     def pages(self, needs: Needs) -> int:
-        """The largest KV pool that fits with headroom."""
+        """Returns the pages of the largest KV pool that fits with headroom."""
         return min(use.footprint.pages_in(use.free) for use in self.uses(needs))
 
     def shortage(self, needs: Needs, pages: int) -> str | None:

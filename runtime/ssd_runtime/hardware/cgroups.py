@@ -9,7 +9,7 @@ _UNLIMITED = 2**60  # v1 writes "no limit" as a huge number
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and every ancestor, since each one's limit binds."""
+    """Yields the folders of this process's group and every ancestor, since each one's limit binds."""
     for line in read_system_file(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

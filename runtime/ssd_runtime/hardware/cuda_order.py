@@ -8,7 +8,7 @@ from uuid import UUID
 
 
 def fastest_first() -> list[str]:
-    """The UUIDs of all GPUs as CUDA numbers them by default, or none if it cannot say."""
+    """Returns the UUIDs of all GPUs in CUDA's default order, or none if it cannot say."""
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-P", "-m", __name__]
     try:

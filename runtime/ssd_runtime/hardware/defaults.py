@@ -49,7 +49,10 @@ def default_spec(
     machine: Machine | None = None,
     **capacity: int,
 ) -> EngineSpec:
-    """Builds a spec, with defaults for the rest. Raises OutOfMemory if one longest request cannot fit."""
+    """Returns a spec, with this machine's defaults for the placement, numerics and capacity not given.
+
+    Raises OutOfMemory if one longest request cannot fit.
+    """
     machine = machine or probe_machine()
     config = read_config(target)
     if placement is not None:

@@ -24,7 +24,7 @@ class Job:
 
 
 def current_job() -> Job | None:
-    """The torchrun job of several processes that this one belongs to.
+    """Returns the torchrun job of several processes that this one belongs to, if any.
 
     A program that has made a default process group has its own use for the job's processes: it gets None.
     """
@@ -40,6 +40,6 @@ def current_job() -> Job | None:
 
 
 def job_for(ranks: int) -> Job | None:
-    """The job whose processes are the ranks of a target of this degree. Other degrees use local workers."""
+    """Returns the torchrun job if it has one process for each rank. Other degrees use local workers."""
     job = current_job()
     return job if job is not None and job.size == ranks else None

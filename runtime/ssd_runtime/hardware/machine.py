@@ -87,7 +87,7 @@ class Machine:
         return max((self.link(*pair) for pair in combinations(gpus, 2)), key=LINKS.index, default=None)
 
     def room(self, gpu: Gpu) -> int:
-        """Bytes free on a GPU. One that reports no memory is taken to share the host's."""
+        """Returns the bytes free on a GPU. One that reports no memory is taken to share the host's."""
         return self.memory.available if gpu.memory_free is None else gpu.memory_free
 
     def __str__(self) -> str:

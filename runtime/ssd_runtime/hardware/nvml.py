@@ -56,7 +56,7 @@ def energy_joules(gpus: Sequence[Gpu]) -> float | None:
 
 
 def other_processes(gpus: Sequence[Gpu], own_pids: Collection[int]) -> dict[int, tuple[int, ...]]:
-    """GPU index -> the processes there that are not ours, for each GPU that has any.
+    """Returns, by GPU index, the processes there that are not ours, for each GPU that has any.
 
     In a container NVML gives the host's process ids, which match none of ours. A lone process on a GPU
     that we are using is then our own.

@@ -44,7 +44,6 @@ class Core:
         return not (self.scheduler.running or self.scheduler.waiting)
 
     def poll(self) -> None:
-        """Checks on the worker processes."""
         self.proposer.poll()
         if self.group and self.idle:
             self.group.check()

@@ -37,12 +37,12 @@ class ModelConfig:
     end_tokens: tuple[int, ...] = ()
 
     def splits_over(self, ranks: int) -> bool:
-        """Whether the model divides among `ranks`. With fewer KV heads than ranks, each head is copied."""
+        """Tells whether the model divides among `ranks`. With fewer KV heads than ranks, each is copied."""
         kv_fits = self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0
         return kv_fits and self.heads % ranks == 0 and self.intermediate % ranks == 0
 
     def shapes(self, ranks: int = 1, int8: bool = False) -> "ModelShapes":
-        """The shapes of one rank's ops. Its share of the vocabulary is rounded up and padded with zeros."""
+        """Returns the shapes of one rank's ops. Its share of the vocabulary is rounded up and zero-padded."""
         form: WeightFormat = "int8" if int8 else self.dtype
         heads, kv_heads = self.heads // ranks, max(1, self.kv_heads // ranks)
         return ModelShapes(

@@ -9,7 +9,7 @@ from ssd_runtime.models.config import ModelConfig, Rope
 
 
 def rope_table(config: ModelConfig, positions: int) -> Tensor:
-    """fp32 [positions, head_dim] on the CPU: cosines, then sines. `positions` may exceed the context."""
+    """Returns cosines, then sines, as fp32 [positions, head_dim] on the CPU, even past the context."""
     # Angles are rounded to fp32 because the models were trained that way.
     frequencies = _frequencies(config.rope, config.head_dim)
     angles = torch.outer(torch.arange(positions, dtype=torch.float32, device="cpu"), frequencies).double()

@@ -55,7 +55,7 @@ class Collectives:
         _finish(self._group.allreduce([part], self._reduce_options))
 
     def abort(self) -> None:
-        """Free the device from collectives that wait for a lost rank. Any thread may call this."""
+        """Frees the device from collectives that wait for a lost rank. Any thread may call this."""
         if self._on_gpu and self._abort_once.acquire(blocking=False):
             self._aborting.start()
 

@@ -64,6 +64,6 @@ class Followers(Protocol):
         """Returns the store where ranks exchange addresses, and the name that the others open it by."""
 
     def store_is_open(self) -> None:
-        """Called once every rank has opened the store."""
+        """Removes what the ranks needed only to find the store, once all of them have opened it."""
 
     def close(self) -> None: ...

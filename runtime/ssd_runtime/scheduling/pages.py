@@ -2,7 +2,7 @@
 
 
 class PageAllocator:
-    """A page that loses its last holder stays out of use until it is `recycle`d."""
+    """The free list and each page's holder count. A page with no holder is free only once `recycle`d."""
 
     def __init__(self, pages: int) -> None:
         self._holders = [0] * pages

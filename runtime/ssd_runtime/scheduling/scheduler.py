@@ -11,7 +11,7 @@ from ssd_runtime.spec import Capacity
 
 class Scheduler:
     def __init__(self, capacity: Capacity, prefix_cache: bool, on_release: Callable[[Request], None]) -> None:
-        """`on_release` is called for each request that loses its pages, by ending or by preemption."""
+        """Starts with every page free. `on_release` gets each request that ends or is preempted."""
         self._on_release = on_release
         self._capacity, self._page_size, self._caching = capacity, capacity.page_size, prefix_cache
         self._pages, self._cache = PageAllocator(capacity.kv_pages), PrefixCache()

@@ -44,7 +44,7 @@ class Proposer:
     # A request's life
 
     def prefill(self, request: Request, end: int, strategy: Strategy) -> None:
-        """Called just before the target prefills the request from `request.computed` to `end`."""
+        """Prepares for the request's tokens from `request.computed` to `end`, before the target runs them."""
 
     def propose(self, batch: Sequence[Request], strategy: Strategy) -> Mapping[Request, Proposal]:
         """Returns this round's proposals. A request that is left out decodes plainly.
@@ -54,7 +54,7 @@ class Proposer:
         return {}
 
     def commit(self, request: Request, strategy: Strategy, proposed: int, accepted: int) -> None:
-        """Called after each round, once the accepted tokens and the bonus are in `request.tokens`."""
+        """Takes note of a round's result, once the accepted tokens and the bonus are in `request.tokens`."""
 
     def release(self, request: Request) -> None:
         """Forgets a request that has lost its pages. If it was preempted, it is prefilled again later."""

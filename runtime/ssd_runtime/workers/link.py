@@ -63,7 +63,7 @@ class Link:
         return Message(kind, parts)
 
     def readable(self, timeout: float = 0) -> bool:
-        """Whether a message, or the end of the link, is waiting."""
+        """Tells whether a message, or the end of the link, is waiting."""
         return bool(self._selector.select(timeout))
 
     def close(self) -> None:

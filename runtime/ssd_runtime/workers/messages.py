@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def to_json(value: Any) -> Any:
-    """Nested dataclasses, mappings and tuples as the plain values that `json.dumps` takes."""
+    """Returns nested dataclasses, mappings and tuples as the plain values that `json.dumps` takes."""
     if is_dataclass(value):
         return {field.name: to_json(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
@@ -23,7 +23,7 @@ def encode_json(value: Any) -> bytes:
 
 
 def from_json(kind: type[T], value: Any) -> T:
-    """The inverse of `to_json`, guided by type annotations. It trusts the sender."""
+    """Rebuilds what `to_json` converted, guided by type annotations. It trusts the sender."""
     return cast(T, _build(kind, value))
 
 

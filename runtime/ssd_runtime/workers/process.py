@@ -110,7 +110,7 @@ def kill_with_descendants(pid: int) -> None:
 
 
 def worker_main(serve: Callable[[Link], None]) -> NoReturn:
-    """Run `serve` until it returns, raises or loses its parent."""
+    """Runs `serve` until it returns, raises or loses its parent, and then exits."""
     descriptor, parent = map(int, sys.argv[1:3])
     os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)

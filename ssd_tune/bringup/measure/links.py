@@ -117,7 +117,7 @@ def _time_socket(worker: WorkerProcess, durations: Durations) -> dict[str, Any]:
 
 
 def _time_ranks(members: Sequence[_Endpoint], store: Path, durations: Durations) -> dict[str, Any]:
-    """Returns rank 0's figures. All ranks are polled, since one that fails makes the others hang."""
+    """Times a link on its ranks, and returns rank 0's figures. It polls all: one failure hangs the rest."""
     store.touch()
     for rank, end in enumerate(members):
         job = LinkJob(end.device, rank, len(members), str(store), durations.link_timing, durations.timeout)

@@ -51,9 +51,8 @@ def run(scope: Scope) -> Iterator[StageResult]:
             hits = sum(output.stats.cache_hits for output in outputs)
             speculated = accepted > drafted / 3 and (hits > 0 or not strategy.branches)
             detail = f"{accepted} of {drafted} tokens accepted, {hits} cache hits"
-            yield pass_or_fail(
-                f"{name} speculates", speculated and not engine.status().draft_restarts, detail
-            )
+            passed = speculated and not engine.status().draft_restarts
+            yield pass_or_fail(f"{name} speculates", passed, detail)
 
 
 def _agreement(found: list[list[int]], expected: list[list[int]]) -> str:

@@ -19,7 +19,7 @@ def attend(
     DIM: tl.constexpr, OPERAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """One split of the keys, for BLOCK_M (row, head) pairs that share a request and a KV head.
+    """Attends to one split of the keys, for BLOCK_M (row, head) pairs that share a request and a KV head.
 
     A block that lies before every fork is loaded once for all the pairs. A later one differs between
     branches, so it is loaded once for each row, its `owner`, and hidden from the others. Either way a key

@@ -28,7 +28,7 @@ _ACCEPTED = tl.constexpr(2)
 
 @triton.jit
 def load_chunk(scores, stride, vocabulary, CHUNK: tl.constexpr):
-    """This program's token ids, their scores, and its place in a [rows, chunks] array."""
+    """Returns this program's token ids, their scores, and its place in a [rows, chunks] array."""
     token = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     line = tl.load(
         scores + tl.program_id(0).to(tl.int64) * stride + token, mask=token < vocabulary, other=NEG_INF
@@ -107,7 +107,7 @@ def reject(
     scores, q, row_max, row_sum, verdicts, tokens, settings, positions, width, offset, vocabulary, q_columns,
     score_stride, q_stride, settings_stride, REWRITE: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
-    """Runs twice: first each chunk gives its verdict on the drafted token, then all rewrite the row."""
+    """Applies the rejection rule in two launches: each chunk stores a verdict, then all rewrite the row."""
     row = tl.program_id(0)
     own = settings + (row // width) * settings_stride
     start, drafted = tl.load(positions + row), tl.load(tokens + row)

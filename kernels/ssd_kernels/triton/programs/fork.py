@@ -34,7 +34,7 @@ def merge_lists(
     guess_positions, sharpness, width, offset, budget, chunks, vocabulary, score_stride, DEPTHS: tl.constexpr,
     CHUNKS: tl.constexpr,
 ):  # fmt: skip
-    """Takes the best head of any list, `budget` times. Lists are laid out [depth, chunk]."""
+    """Merges a request's shortlists, laid out [depth, chunk], into its `budget` best guesses."""
     request = tl.program_id(0)
     first = request * width
     start = tl.load(positions + first)

@@ -27,7 +27,7 @@ def kernel(function):
 
 @triton.jit
 def convert(x, TYPE: tl.constexpr):
-    """Round to the nearest value of TYPE. The interpreter's own conversion to bf16 truncates."""
+    """Rounds to the nearest value of TYPE. The interpreter's own conversion to bf16 truncates."""
     if INTERPRETED and TYPE.is_bf16():
         bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
         return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -37,7 +37,7 @@ def convert(x, TYPE: tl.constexpr):
 
 @triton.jit
 def dot(a, b, total, OPERAND: tl.constexpr):
-    """total + a @ b in fp32, never through TF32. The interpreter cannot multiply bf16, so there it widens."""
+    """Returns total + a @ b in fp32, never through TF32. The interpreter has no bf16 product: it widens."""
     if INTERPRETED:
         return tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
     else:
@@ -46,7 +46,7 @@ def dot(a, b, total, OPERAND: tl.constexpr):
 
 @triton.jit
 def slot_of(position, wanted, row, start, table, scratch_slot, scratch_stride, PAGE: tl.constexpr):
-    """Where `row`, which forked at `start` if it has scratch slots, keeps `position`. See `BatchLayout`."""
+    """Returns `row`'s slot for `position`. With scratch slots, it forked at `start`: see `BatchLayout`."""
     own = position >= tl.where(scratch_stride > 0, start, NO_POSITION)
     page = tl.load(table + position // PAGE, mask=wanted & ~own, other=0)
     paged = page.to(tl.int64) * PAGE + position % PAGE

@@ -9,7 +9,7 @@ from ssd_kernels.triton.programs.language import convert, dot, kernel
 
 @triton.jit
 def _finish(total, scale, bias, out, rows, columns, out_stride, GATED: tl.constexpr):
-    """Scale, bias, SwiGLU and store. A gated weight's rows alternate between gate and up."""
+    """Applies scale, bias and SwiGLU, and stores the result. A gated weight's rows alternate: gate, up."""
     BLOCK_M: tl.constexpr = total.shape[0]
     BLOCK_N: tl.constexpr = total.shape[1]
     row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -34,7 +34,7 @@ def linear(
     splits, GATED: tl.constexpr, ACTIVATION: tl.constexpr, OPERAND: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """One program sums `span` inputs for a block of rows and weight rows ("columns" of the result).
+    """Sums `span` inputs in each program, for a block of rows and weight rows ("columns" of the result).
 
     The weights are the left operand, so that they fill the 64-row side of the matrix instruction and every
     row count uses the same kind of instruction. Whichever split of a block ends last adds all of them in

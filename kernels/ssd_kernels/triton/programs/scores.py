@@ -30,7 +30,7 @@ def adjust(
     positions, block_tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
     CHUNK: tl.constexpr,
 ):  # fmt: skip
-    """Bans, penalties and temperature for one chunk of a row.
+    """Applies bans, penalties and temperature to one chunk of a row.
 
     `tallies` is `scores` seen as int32: until the result is ready, the chunk counts its tokens' uses there.
     """
@@ -83,7 +83,7 @@ def adjust(
 
 @triton.jit
 def _scan_row(line, vocabulary, pivot, score_max, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """The count or mass of the finite scores from `pivot` up, the least of them, and the best of the rest."""
+    """Returns the count or mass of the finite scores from `pivot` up, their least, and the best below it."""
     weight = tl.full((BLOCK,), 0, tl.float32)
     above = tl.full((BLOCK,), -NEG_INF, tl.float32)
     below = tl.full((BLOCK,), NEG_INF, tl.float32)
@@ -102,7 +102,7 @@ def _scan_row(line, vocabulary, pivot, score_max, BY_MASS: tl.constexpr, BLOCK: 
 
 @triton.jit
 def _threshold(line, vocabulary, low, score_max, wanted, BY_MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """The highest score in [low, score_max] from which the count or mass reaches `wanted`; else `low`.
+    """Returns the highest score in [low, score_max] from which count or mass reaches `wanted`, or `low`.
 
     A bisection whose ends move to scores that occur, so it stops as soon as no score lies between them.
     """
@@ -120,7 +120,7 @@ def _threshold(line, vocabulary, low, score_max, wanted, BY_MASS: tl.constexpr, 
 def truncate(
     scores, settings, positions, width, vocabulary, score_stride, settings_stride, BLOCK: tl.constexpr
 ):
-    """Min-p, top-k and top-p, in one program for each row. Greedy and unfiltered rows return at once."""
+    """Applies min-p, top-k and top-p, one program for each row. Greedy and unfiltered rows are skipped."""
     row = tl.program_id(0)
     own = settings + (row // width) * settings_stride
     min_p, top_k, top_p = load_float(own, MIN_P), tl.load(own + TOP_K), load_float(own, TOP_P)

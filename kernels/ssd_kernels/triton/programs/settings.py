@@ -43,7 +43,7 @@ def _mix(x):
 
 @triton.jit
 def random_words(own, position, stream, token):
-    """The words of `reference.noise.random_words`, in uint32."""
+    """Returns the words of `reference.noise.random_words`, in uint32."""
     low, high = tl.load(own + SEED_LOW).to(tl.uint32), tl.load(own + SEED_HIGH).to(tl.uint32)
     at, lane = position.to(tl.uint32), tl.cast(stream, tl.uint32)
     inner = _mix(_mix(_mix(_mix(low + _GOLDEN) + high) + at) + lane)
@@ -58,7 +58,7 @@ def uniforms(words):
 
 @triton.jit
 def gumbels(words):
-    """-log(-log1p(-u)). The ratio cancels the rounding of 1 - u, which would swamp a small u."""
+    """Returns -log(-log1p(-u)). The ratio cancels the rounding of 1 - u, which would swamp a small u."""
     u = uniforms(words)
     rest = 1 - u
     return -tl.log(tl.where(rest == 1, u, tl.log(rest) * (u / (rest - 1))))

@@ -71,7 +71,7 @@ class RemoteDraft:
             raise
 
     def prefill(self, segment: Segment) -> None:
-        """Has the worker write the segment's KV, and returns before that is done."""
+        """Sends the segment for the worker to write its KV, and returns before that is done."""
         with self._restarting_on_error():
             self._send(DraftMessage.PREFILL, segment.to_bytes())
 

@@ -20,8 +20,6 @@ from ssd_runtime.timeline import WAIT, Span, TimelineRecorder
 
 @dataclass(slots=True)
 class _Progress:
-    """The draft's state for one running request."""
-
     computed: int
     """Tokens that the draft has KV for. It may lag behind the target's count."""
     target_pages: int
@@ -34,7 +32,7 @@ class _Progress:
 
 
 class DraftModelProposer(Proposer):
-    """The draft's KV lies under the target's page numbers, so a cached prefix can serve both models."""
+    """Proposes a draft model's tokens. Its KV uses the target's page numbers, so both share a prefix."""
 
     _draft: LocalDraft | RemoteDraft
 
@@ -154,7 +152,7 @@ class DraftModelProposer(Proposer):
         )
 
     def _track_pages(self, request: Request, target_computed: int) -> None:
-        """Updates `_filled_pages`. The prefix cache offers only full pages, so each passes here first."""
+        """Records which full pages hold the draft's KV too, before the prefix cache can offer them."""
         progress, table = self._progress[request], request.block_table
         target_pages = target_computed // self._page_size
         draft_pages = min(target_pages, progress.computed // self._page_size)

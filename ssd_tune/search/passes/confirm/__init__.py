@@ -77,7 +77,7 @@ class _Confirmation:
         )
 
     def _select(self, finalists: Sequence[Candidate], scorer: Scorer) -> dict[Role, CandidateConfig]:
-        """Assigns the roles, again and again until the winner survives the longest request."""
+        """Returns the config for each role, choosing again while the winner fails on the longest request."""
         kept, hand_set = self._benchmark.kept, self._shortlist.hand_set
         while True:
             history = self._resources.studies.history

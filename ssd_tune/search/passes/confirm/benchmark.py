@@ -30,7 +30,7 @@ class Schedule:
 
 class InterleavedBenchmark:
     def __init__(self, predictor: Predictor, resources: Resources, cold: bool) -> None:
-        """`cold` runs whole outputs on an empty prefix cache, as limits on latency need."""
+        """Starts with no samples. `cold` runs whole outputs on an empty prefix cache, for latency limits."""
         self.samples: dict[Candidate, dict[int, Sample]] = defaultdict(dict)
         """By round. A finalist that failed has none."""
         self.prefills: dict[tuple[Deployment, int], list[Sample]] = defaultdict(list)
@@ -73,13 +73,12 @@ class InterleavedBenchmark:
             self._alternate([candidate], candidate.concurrency, sorted(self.samples[like]), deadline)
 
     def seconds_to_add(self, like: Candidate) -> float:
-        """Returns the least time that `add` takes."""
         runs = [*self.samples[like].values()][:_FEWEST_ROUNDS]
         runs += self.prefills.get((like.deployment, like.concurrency), [])[:_FEWEST_ROUNDS]
         return sum(each.wall_seconds for each in runs)
 
     def drop_disturbed_rounds(self) -> tuple[bool, list[str]]:
-        """Drops the rounds that others disturbed. Returns whether enough were clean, and any warning."""
+        """Drops rounds that other processes disturbed, if enough remain. Returns (confirmed, warnings)."""
         runs = [(number, run) for samples in self.samples.values() for number, run in samples.items()]
         disturbed = {(run.concurrency, number): run.disturbance for number, run in runs if run.disturbance}
         if not disturbed:
@@ -147,7 +146,7 @@ class InterleavedBenchmark:
         return groups
 
     def _schedule(self, finalists: Sequence[Candidate], seconds: float) -> Schedule:
-        """Fits rounds into the time. It shortens outputs before it cuts rounds, as each has other prompts."""
+        """Returns the output length and round count that fit `seconds`. Outputs are cut before rounds are."""
         predictor, batch = self._predictor, finalists[0].concurrency
         per_token = {each: batch / speed for each, speed in predictor.predict(finalists).items()}
         limit = _SLOW * min(per_token.values())

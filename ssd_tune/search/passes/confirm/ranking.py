@@ -45,7 +45,6 @@ def assign_roles(selector: Selector, hand_set: CandidateConfig | None) -> dict[R
 
 
 def rank_by_trials(problem: Problem, searched: SearchResult) -> Ranking:
-    """Returns an unconfirmed ranking, from the trials' own figures."""
     shortlist = Shortlist.of(problem, searched)
     roles, speeds = assign_roles(shortlist.selector, shortlist.hand_set), shortlist.speeds
     candidates = {candidate for config in roles.values() for candidate in config.candidates}

@@ -25,8 +25,9 @@ class Scorer:
     trial_speeds: Mapping[Candidate, float]
 
     def speed(self, candidate: Candidate) -> Speed:
-        """Summarises the samples. Prefills were timed with the draft at work, so they do not hold for AR."""
+        """Returns the candidate's measured speed, with the TTFT of its deployment's cold prefills."""
         speed = summarize(self.benchmark.kept(candidate))
+        # Prefills were timed with the draft at work, so they do not hold for AR.
         if self.objective.has_limits or (candidate.deployment.draft and not candidate.strategy.lookahead):
             return speed
         waits = [wait for round_ in self._waits(candidate) for wait in round_]
@@ -55,7 +56,7 @@ class Scorer:
         return [[each.first_token_seconds for each in sample.requests] for sample in samples]
 
     def _expected_speed(self, candidate: Candidate) -> float:
-        """Blends the adjusted speed with the trials'. A candidate that AR beat keeps its wall-clock speed."""
+        """Returns the adjusted speed, blended with the trials'; the wall-clock speed if AR was as fast."""
         benchmark, batch = self.benchmark, candidate.concurrency
         timed = pooled_speed(benchmark.kept(candidate))
         plain = [c for c in benchmark.samples if c.concurrency == batch and c.strategy.mode == "ar"]

@@ -21,7 +21,7 @@ _OUTPUT_WARNINGS = {
 
 
 def freeze(inputs: Inputs, measured: Measurements, command: str) -> SearchRecord:
-    """Returns the record. A search that failed still writes its report, and then raises EngineError."""
+    """Writes the frozen file, record and report. A failed search writes the last two, then raises."""
     from ssd_tune.report.search import write_report  # matplotlib is slow to import
 
     failure, trials = _failure(measured), summary.trial_records(measured)

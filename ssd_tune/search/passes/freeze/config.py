@@ -42,7 +42,7 @@ def frozen_config(measured: Measurements, evidence: Evidence, preset: str | None
 
 
 def destination(folder: Path, confirmed: bool, limits_met: bool | None) -> Path:
-    """Returns the path. A result that misses the limits, or is outranked by a confirmed one, is set aside."""
+    """Returns the frozen file's path, in a subfolder if it misses limits or would replace a confirmed one."""
     if limits_met is False:
         return folder / "nearest" / FILE_NAME
     try:

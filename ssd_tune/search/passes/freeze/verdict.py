@@ -71,9 +71,8 @@ def _why_ssd_lost(ssd: Candidate, winner: Candidate, measured: Measurements) -> 
     if ranking.scores[ssd].excess > ranking.scores[winner].excess:
         return "it misses the limits"
     if _ratio(ssd, winner, ranking) >= 0.97:
-        return (
-            f"it is not clearly ahead in {measured.problem.objective}, and a tie goes to the simpler config"
-        )
+        objective = measured.problem.objective
+        return f"it is not clearly ahead in {objective}, and a tie goes to the simpler config"
     elsewhere = costs(winner.deployment).target_pass(ssd.concurrency * (ssd.strategy.lookahead + 1))
     hidden = (speed.hit_rate or 0) * parts.drafting
     fewer, more = ssd.deployment.ar_placement, winner.deployment.ar_placement

@@ -121,11 +121,12 @@ class ModelGuidedSampler:
 def _best_neighbour(
     speeds: dict[Candidate, float], relative_speeds: dict[Candidate, float]
 ) -> Candidate | None:
-    """Returns a leader with K one more or less. The model may have blamed K for another setting's cost."""
+    """Returns the best untried candidate that is like a leader but for K, which is one more or less."""
 
     def shape(candidate: Candidate, step: int = 0) -> tuple[object, ...]:
         return candidate.strategy.lookahead + step, candidate.strategy.branches, candidate.strategy.fallback
 
+    # The cost model may have blamed K for another setting's cost.
     leaders = sorted(speeds, key=speeds.__getitem__, reverse=True)[:_LEADERS]
     beside = {shape(leader, step) for leader in leaders for step in (-1, 1)}
     worthwhile = [each for each, share in relative_speeds.items() if share >= _WORTH_EXPLORING]

@@ -32,7 +32,7 @@ _MANY_ROWS = 4096
 def plan_deployments(
     model: ModelSettings, machine: Machine, demand: Demand, space: SearchSpace, deterministic: bool
 ) -> list[Deployment]:
-    """Lists the deployments. One with no draft is listed only if no other gives the target its devices."""
+    """Lists each draft on each placement that fits, and the target alone where none of those covers it."""
     target = model.target_source
     found: list[Deployment] = []
     for draft, option, name in _options(model, machine, demand, space):
@@ -60,7 +60,7 @@ def plan_deployments(
 
 
 def like_earlier(earlier: FrozenConfig, deployments: list[Deployment]) -> list[Deployment]:
-    """Keeps to an earlier file's placements and precisions, if this machine has them all."""
+    """Returns the deployments with an earlier file's placements and precisions; all, if one is missing."""
     kept: list[Deployment] = []
     for old in (earlier.tuned, *earlier.baselines.values()):
         if old.draft is None:
@@ -99,7 +99,7 @@ def _is_searched(placement: Placement, space: SearchSpace) -> bool:
 
 
 def _widest(option: Option, space: SearchSpace) -> Policy:
-    """Returns the strategy that needs the most memory, so that the KV pool leaves room for any trial."""
+    """Returns a policy with the space's largest K and budget, so that memory is left for any trial."""
     lists = [each for each in space.fan_out if isinstance(each, tuple)]
     length = max(*space.draft_length, *(len(each) - 1 for each in lists), HAND_SET.draft_length)
     budget = max(*space.fan_out_budget, *map(sum, lists), HAND_SET.fan_out_budget)

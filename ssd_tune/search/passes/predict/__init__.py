@@ -55,7 +55,7 @@ class Predictor:
         return replace(self, fitted={**others, deployment: costs}, row_factors=row_factors)
 
     def replayer(self, deployment: Deployment) -> Replayer:
-        """Returns the draft's trace, or else the one in its other precision, or else an assumed one."""
+        """Returns a replayer of the draft's trace, else of its other precision's, else of an assumed one."""
         name = deployment.spec.draft.name if deployment.spec.draft else ""
         labels = (deployment.draft or "", name, name + INT8_SUFFIX)
         return next((self.traces[label] for label in labels if label in self.traces), None) or _assumed()
@@ -70,11 +70,11 @@ class Predictor:
         return [Candidate(deployment, each, concurrency, space.tiles[0]) for each in strategies]
 
     def tokens_per_round(self, candidate: Candidate) -> float:
-        """Returns the tokens that a round will really yield."""
+        """Returns the tokens that a round yields: the trace's figure, or 1 on random weights."""
         return 1.0 if self.random_weights else self.replay(candidate).tokens_per_round
 
     def costs(self, deployment: Deployment) -> Costs:
-        """Returns the fitted costs, or with no trials the roofline, corrected like the most similar one's."""
+        """Returns the deployment's fitted costs, or else its roofline, scaled like the most similar fit."""
         if deployment in self.fitted:
             return self.fitted[deployment]
         if not self.fitted:

@@ -11,7 +11,6 @@ ASSUMED_A, ASSUMED_R = 0.75, 0.7
 
 
 def fit_geometric(outputs: Sequence[DraftTrace]) -> tuple[float, float]:
-    """Returns the a and r that fit these traces."""
     ranks = np.array([rank for output in outputs for rank in output.ranks[1:]])
     if not len(ranks):
         return ASSUMED_A, ASSUMED_R

@@ -106,7 +106,7 @@ class Replayer:
         return [bool(each) for each in held.tolist()]
 
     def _hits_after_ngram(self, strategy: Strategy, position: int, accepted: int) -> bool:
-        """Tells whether the cache holds an n-gram proposal's outcome, taken to be none of the draft's."""
+        """Estimates whether the cache holds an n-gram proposal's outcome, from its bonus token's rank."""
         counts = strategy.fan_out_counts
         guesses = counts[accepted] if counts else strategy.fan_out_budget / (accepted + 2)
         return bool(self._ranks[min(position + accepted, self._last[position])] < guesses)
