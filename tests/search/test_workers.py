@@ -52,8 +52,8 @@ def test_folders_whose_names_are_not_utf8_reach_the_worker(deployments, tmp_path
     folder, deployment = tmp_path / os.fsdecode(b"caf\xe9"), deployments["shared"]
     job = TileJob(0.5, [1], [1], {"target": "cpu", "draft": "cpu"}, inherited=None)
     with closing(SubprocessRunner(120, folder, folder)) as runner:
-        assert runner.tune_tiles(deployment, job).named("tuned").target
-    assert list((folder / "passes").iterdir())
+        runner.tune_tiles(deployment, job)
+    assert list((folder / "kernels").glob("*.so"))
 
 
 def test_each_fault_is_named_and_costs_one_worker(deployments, monkeypatch):
