@@ -5,13 +5,17 @@ import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ssd_runtime.checkpoint.files import model_files
+from ssd_runtime.checkpoint.files import ModelFiles, model_files
 from ssd_runtime.checkpoint.json_files import parse_object, read_object
 from ssd_runtime.checkpoint.shards import read_headers, stored_type
+from ssd_runtime.errors import InputError
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.models.families import parse_config
 from ssd_runtime.models.families.fields import Fields
+from ssd_runtime.sampling_params import SamplingParams
 from ssd_runtime.spec import ModelSource
+
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -28,12 +32,29 @@ def read_config(source: ModelSource) -> ModelConfig:
         return parse_config(parse_object(source.config_json, f"The config of {source.name}"), source.name)
     files = model_files(source)
     config = parse_config(read_object(files.folder / "config.json"), source.name)
-    if generation := files.find_optional("generation_config.json"):
-        more = Fields(read_object(generation), str(generation)).token_ids("eos_token_id", config.vocabulary)
-        config = replace(config, end_tokens=tuple(dict.fromkeys(config.end_tokens + more)))
+    more = _generation_config(files).token_ids("eos_token_id", config.vocabulary)
+    config = replace(config, end_tokens=tuple(dict.fromkeys(config.end_tokens + more)))
     if source.weights == "random":
         return config
     return replace(config, dtype=stored_type(files.folder) or config.dtype)
+
+
+def read_sampling_defaults(source: ModelSource) -> dict[str, float | int]:
+    """Returns the sampling settings in the model's generation_config.json, as SamplingParams names them.
+
+    `do_sample` is not read, as in vLLM: transformers decodes greedily without it, but a server samples.
+    """
+    if source.weights == "random":
+        return {}
+    fields = _generation_config(model_files(source))
+    defaults = {key: fields.values[key] for key in _SAMPLING_KEYS if fields.has(key)}
+    if "top_k" in defaults:
+        defaults["top_k"] = fields.count("top_k", low=-1)
+    try:
+        SamplingParams(**defaults)
+    except InputError as error:
+        raise InputError(f"In {fields.origin}, {error} Correct the file.") from None
+    return defaults
 
 
 def fetch(source: ModelSource) -> Path:
@@ -58,3 +79,8 @@ def identify(source: ModelSource) -> ModelIdentity:
     for name, tensor in sorted(read_headers(files).items()):
         digest.update(json.dumps([name, tensor.dtype, tensor.shape]).encode() + tensor.sample())
     return ModelIdentity(files.commit, digest.hexdigest()[:32])
+
+
+def _generation_config(files: ModelFiles) -> Fields:
+    path = files.find_optional("generation_config.json")
+    return Fields(read_object(path) if path else {}, str(path))
