@@ -63,6 +63,13 @@ def test_template_arguments_and_text_parts(tiny):
     assert tiny.encode_chat(parts) == tiny.encode_chat(HELLO)
 
 
+def test_rendering_stops_at_its_limit(tiny):
+    text = "<|start|><|role|>user\nhi<|end|><|role|>assistant\n"
+    assert tiny.render_chat(HELLO, {}, len(text)) == text
+    with pytest.raises(InputError, match=f"over {len(text) - 1} characters"):
+        tiny.render_chat(HELLO, {}, len(text) - 1)
+
+
 def test_real_chats_match_transformers(smollm2):
     theirs = AutoTokenizer.from_pretrained(model_files(SMOLLM2).folder)
     for messages in (HELLO, TALK):

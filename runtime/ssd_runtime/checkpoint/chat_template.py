@@ -52,7 +52,9 @@ class ChatTemplate:
                 f"The chat template of {self._model} is damaged: {error}. Repair it, or send plain prompts."
             ) from None
 
-    def render(self, messages: object, variables: Mapping[str, object]) -> str:
+    def render(
+        self, messages: object, variables: Mapping[str, object], max_characters: int | None = None
+    ) -> str:
         if "messages" in variables:
             raise InputError("chat_template_kwargs cannot set 'messages'.", "chat_template_kwargs")
         if not isinstance(messages, Sequence) or isinstance(messages, str | bytes) or not messages:
@@ -60,8 +62,15 @@ class ChatTemplate:
         conversation = [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
         template = self._template
+        pieces, characters = [], 0
         try:
-            return template.render({**defaults, **variables, "messages": conversation})
+            for piece in template.generate({**defaults, **variables, "messages": conversation}):
+                pieces.append(piece)
+                characters += len(piece)
+                # A template may repeat a variable for each message, so a short input can make a huge text.
+                if max_characters is not None and characters > max_characters:
+                    _refuse(f"they come to over {max_characters} characters")
+            return "".join(pieces)
         except Exception as error:  # a template is a program, and fails with Python's own errors too
             raise InputError(
                 f"The chat template of {self._model} refused these messages: {str(error).rstrip('.')}. "

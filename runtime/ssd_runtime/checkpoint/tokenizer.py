@@ -92,13 +92,22 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:
         """Returns a conversation's ids. Only the chat template writes special tokens."""
+        return self.encode_rendered(self.render_chat(messages, template_kwargs))
+
+    def render_chat(
+        self, messages: object, template_kwargs: Mapping[str, Any], max_characters: int | None = None
+    ) -> str:
+        """Returns a conversation's text, as the chat template writes it."""
         if self._template is None:
             raise InputError(
                 f"The model {self.name} has no chat template. Use its instruction-tuned version, or send a "
                 "plain prompt.",
                 "messages",
             )
-        text = self._template.render(messages, template_kwargs)
+        return self._template.render(messages, template_kwargs, max_characters)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """Returns the ids of a text from `render_chat`."""
         ids: list[int] = self._encode(text, "messages", add_special_tokens=False).ids
         return ids
 
