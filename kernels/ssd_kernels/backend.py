@@ -18,6 +18,7 @@ from ssd_kernels.operands import BatchLayout, HeadNorm, LayerCache, Weight
 from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
 
 Step = Callable[[], None]
+NO_TOKEN = -1
 
 
 class Backend(ABC):
@@ -161,7 +162,8 @@ class Backend(ABC):
         """Applies the rejection rule to sampled rows with `drafted[r] >= 0`, a token drawn from `q[r]`.
 
         Rewrites the row so that `sample` gives the drafted token if it is accepted, and otherwise a draw
-        from the residual. `q` may have fewer columns than `scores`: the rest are zero.
+        from the residual. `q` may have fewer columns than `scores`: the rest are zero. A NaN in `q`
+        refuses the token and takes nothing from the residual, so a broken draft changes no distribution.
         """
 
     @abstractmethod
@@ -173,6 +175,10 @@ class Backend(ABC):
         Both models share the noise unless it is `private`, which draws from a stream of its own for each
         value of `layout.positions[r]`.
         """
+
+    @abstractmethod
+    def mark_nonfinite(self, logits: Tensor, tokens: Tensor) -> None:
+        """Sets tokens[r] to NO_TOKEN where row r holds a NaN or an infinity."""
 
     @abstractmethod
     def fork(

@@ -17,5 +17,9 @@ class OutOfMemory(EngineError):
     """The models and their KV pool do not fit the devices."""
 
 
+class NonfiniteLogits(EngineError):
+    """The target computed NaN or infinity for one request. The engine and its other requests go on."""
+
+
 class Overloaded(EngineError):
     """The queue is full. The same request may succeed later."""

@@ -48,6 +48,7 @@ def test_every_op_matches_the_reference(instructions, vocabulary):
         cases.reject,
         cases.sample,
         partial(cases.sample, private=True),
+        cases.mark_nonfinite,
         cases.fork,
         partial(cases.fork, counts=(7, 0, 2)),
     ]

@@ -60,6 +60,11 @@ class CpuSampling(CpuRunner):
             private,
         )
 
+    def mark_nonfinite(self, logits: Tensor, tokens: Tensor) -> None:
+        size = logits.shape
+        fields = *matrix(logits, *size), *size, dense(tokens, torch.int32, size[0])
+        self._call(self._op("mark_nonfinite"), (logits, tokens), *fields)
+
     def fork(
         self,
         scores: Tensor,

@@ -93,6 +93,7 @@ def check_ops(backend: Backend, formats: Sequence[WeightFormat] | None = None, s
     add("record_tokens", exact, sampling.record_tokens, partial(sampling.record_tokens, branches=True))
     for op in (sampling.process_logits, sampling.damp_top, sampling.softmax, sampling.reject):
         add(op.__name__, exact, partial(op, vocabulary=_VOCABULARY))
+    add("mark_nonfinite", exact, partial(sampling.mark_nonfinite, vocabulary=_VOCABULARY))
     sample, fork = (partial(op, vocabulary=_VOCABULARY) for op in (sampling.sample, sampling.fork))
     add("sample", exact, sample, partial(sample, private=True))
     add("fork", exact, fork, partial(fork, counts=(4, 0, 3)))

@@ -75,6 +75,7 @@ def reject(inputs: CaseInputs, vocabulary: int) -> list[Tensor]:
     q = (step.scores[:, :columns].cpu() + inputs.normal(count, columns)).softmax(-1)
     drafted = q.argmax(-1).int()
     drafted[_WIDTH - 1 :: _WIDTH] = -1
+    q[3 * _WIDTH] = torch.nan  # a broken draft, on a sampled row
     operands = inputs.place(drafted), inputs.place(q, strided=True)
     inputs.backend.reject(step.scores, step.layout, step.settings, *operands)
     # Where p is close to q, the log of their difference has no precision to compare.
@@ -88,6 +89,15 @@ def sample(inputs: CaseInputs, vocabulary: int, private: bool = False) -> list[T
     tokens = inputs.place(inputs.integers(vocabulary, len(step.real)))
     inputs.backend.sample(step.scores, step.layout, step.settings, tokens, private=private)
     return [tokens[step.real], step.scores[step.real], ((tokens >= 0) & (tokens < vocabulary)).int()]
+
+
+def mark_nonfinite(inputs: CaseInputs, vocabulary: int) -> list[Tensor]:
+    logits, tokens = inputs.matrix(6, vocabulary), inputs.place(inputs.integers(vocabulary, 6))
+    logits[0, 0], logits[1, -1], logits[2, vocabulary // 2] = torch.nan, torch.inf, -torch.inf
+    logits[4] = torch.finfo(torch.float32).max
+    logits[5] = torch.nan
+    inputs.backend.mark_nonfinite(logits, tokens)
+    return [tokens]
 
 
 def fork(inputs: CaseInputs, vocabulary: int, counts: Sequence[int] | None = None) -> list[Tensor]:

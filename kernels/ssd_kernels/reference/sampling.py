@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ssd_kernels.backend import Backend
+from ssd_kernels.backend import NO_TOKEN, Backend
 from ssd_kernels.operands import BatchLayout
 from ssd_kernels.reference import noise
 from ssd_kernels.reference.addressing import live_rows, visible_slots
@@ -118,7 +118,7 @@ class ReferenceSampling(Backend):
                 continue
             p = line.double().softmax(0).float()
             residual = p.clone()
-            residual[: q.shape[1]] -= q[choice.row]
+            residual[: q.shape[1]] -= q[choice.row].nan_to_num()
             uniform = noise.uniforms(choice.words(noise.ACCEPT_STREAM, 1, line.device))
             # Rounding can leave no residual when p equals q; the token then stands.
             if uniform * q[choice.row, token] < p[token] or residual.max() <= 0:
@@ -135,6 +135,9 @@ class ReferenceSampling(Backend):
                 words = choice.words(own if private else noise.SHARED_STREAM, scores.shape[1], scores.device)
                 scores[choice.row] += noise.gumbels(words)
         tokens.copy_(scores.argmax(-1))
+
+    def mark_nonfinite(self, logits: Tensor, tokens: Tensor) -> None:
+        tokens.masked_fill_(~logits.isfinite().all(-1), NO_TOKEN)
 
     def fork(
         self,

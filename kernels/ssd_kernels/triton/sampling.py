@@ -116,6 +116,10 @@ class TritonSampling(Backend):
             CHUNKS=chunks.padded_count, num_warps=1,
         )  # fmt: skip
 
+    def mark_nonfinite(self, logits: Tensor, tokens: Tensor) -> None:
+        chunks = _Chunks(logits)
+        self.launcher.launch(draw.mark_nonfinite, chunks.grid, tokens=tokens, **chunks.arguments)
+
     def fork(
         self,
         scores: Tensor,

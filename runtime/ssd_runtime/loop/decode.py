@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ssd_runtime.errors import EngineError
+from ssd_kernels.backend import NO_TOKEN
+from ssd_runtime.errors import EngineError, NonfiniteLogits
 from ssd_runtime.loop.drift import DriftMonitor
 from ssd_runtime.outputs import Delta, Round
 from ssd_runtime.policy import Policy, Strategy
@@ -65,6 +66,9 @@ class DecodeLoop:
         if segment.end < len(request.tokens):
             self.scheduler.publish(request)
             return
+        if token == NO_TOKEN:
+            self._fail_nonfinite(request)
+            return
         request.decoding = True
         self._append(request, 0, [token], 1)
         if request.output.first_token_time is None:
@@ -78,18 +82,22 @@ class DecodeLoop:
     def _decode(self, batch: Sequence[Request]) -> None:
         strategy = self.policy.at(len(batch))
         proposals = self._propose(batch, strategy)
-        speculating = any(proposal.tokens for proposal in proposals)
-        segments = [
-            Segment([each.tokens[-1], *proposal.tokens], each.computed, each.block_table, each.settings)
-            for each, proposal in zip(batch, proposals, strict=True)
-        ]
-        q = {index: proposal.q for index, proposal in enumerate(proposals) if proposal.q is not None}
-        with self.timeline.span("target", "verify" if speculating else "decode", requests=len(batch)):
-            samples = self.target.verify(segments, strategy if speculating else _PLAIN, q)
+        samples = self._verify(batch, proposals, strategy)
+        if any(NO_TOKEN in chosen for chosen in samples):
+            # A drafted token's NaN can reach the rows before it, so those requests run again with no
+            # proposal. Under `rejection` that would bias the output, so there the request fails.
+            proposals = [
+                _NOTHING if NO_TOKEN in chosen and proposal.q is None else proposal
+                for proposal, chosen in zip(proposals, samples, strict=True)
+            ]
+            samples = self._verify(batch, proposals, strategy)
 
         now, load = time.perf_counter(), len(self.scheduler.running) + len(self.scheduler.waiting)
         rounds = []
         for index, (request, proposal, chosen) in enumerate(zip(batch, proposals, samples, strict=True)):
+            if NO_TOKEN in chosen:
+                self._fail_nonfinite(request)
+                continue
             accepted = count_accepted(proposal.tokens, chosen)
             kept = self._append(request, index, chosen[: accepted + 1], len(chosen))
             drafted = len(proposal.tokens) if kept > accepted else kept  # nothing counts past the end
@@ -108,6 +116,18 @@ class DecodeLoop:
         offered = self.proposer.propose(with_room, strategy)
         return [offered.get(request, _NOTHING) for request in batch]
 
+    def _verify(
+        self, batch: Sequence[Request], proposals: Sequence[Proposal], strategy: Strategy
+    ) -> list[list[int]]:
+        speculating = any(proposal.tokens for proposal in proposals)
+        segments = [
+            Segment([each.tokens[-1], *proposal.tokens], each.computed, each.block_table, each.settings)
+            for each, proposal in zip(batch, proposals, strict=True)
+        ]
+        q = {index: proposal.q for index, proposal in enumerate(proposals) if proposal.q is not None}
+        with self.timeline.span("target", "verify" if speculating else "decode", requests=len(batch)):
+            return self.target.verify(segments, strategy if speculating else _PLAIN, q)
+
     def cancel(self, request: Request) -> None:
         if self.scheduler.remove(request):
             request.output.finish("cancelled")
@@ -115,8 +135,7 @@ class DecodeLoop:
 
     def fail_all(self, error: EngineError) -> None:
         for request in [*self.scheduler.running, *self.scheduler.waiting]:
-            self.scheduler.remove(request)
-            self._outbox.append((request, error))
+            self._fail(request, error)
 
     def deliver(self) -> None:
         """Hands each caller the deltas and errors that have come since the last call."""
@@ -142,6 +161,17 @@ class DecodeLoop:
             kept += 1
         self.counts["generated_tokens"] += kept
         return kept
+
+    def _fail(self, request: Request, error: EngineError) -> None:
+        self.scheduler.remove(request)
+        self._outbox.append((request, error))
+
+    def _fail_nonfinite(self, request: Request) -> None:
+        message = (
+            f"The target's logits hold NaN or infinity after {len(request.tokens)} tokens of this request. "
+            "Its weights may be damaged, or may overflow fp16: check the model's files, or run it in bf16."
+        )
+        self._fail(request, NonfiniteLogits(message))
 
     def _report(self, request: Request) -> None:
         self.scheduler.publish(request)

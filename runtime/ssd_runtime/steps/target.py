@@ -40,7 +40,7 @@ class StepShape(NamedTuple):
 
 
 class TargetStep:
-    """Gives the target's token after each row. A drafted token is accepted when it equals that token."""
+    """Gives the target's token after each row, or NO_TOKEN. A drafted token that equals it is accepted."""
 
     logits: Tensor
 
@@ -62,6 +62,7 @@ class TargetStep:
         if self._kind is Pass.REJECTION:
             model.backend.reject(scores, layout, inputs.settings, inputs.drafted, self.q)
         model.backend.sample(scores, layout, inputs.settings, self.tokens)
+        model.backend.mark_nonfinite(self.logits, self.tokens)
 
 
 def _verify_shape(strategy: Strategy, requests: int) -> StepShape:

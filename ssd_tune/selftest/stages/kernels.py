@@ -14,7 +14,7 @@ from ssd_tune.selftest.result import StageResult, pass_or_fail
 from ssd_tune.selftest.scope import Scope
 
 _SAMPLING_TOLERANCE = 1e-4
-_SAMPLING_CASES = ("process_logits", "damp_top", "softmax", "reject", "sample", "fork")
+_SAMPLING_CASES = ("process_logits", "damp_top", "softmax", "reject", "sample", "mark_nonfinite", "fork")
 
 
 def run(scope: Scope) -> Iterator[StageResult]:

@@ -145,6 +145,14 @@ def test_a_row_of_nans_still_gives_a_token_of_the_vocabulary(backends, guarded):
     assert 0 <= tokens.item() < VOCABULARY
 
 
+def test_mark_nonfinite(backends, guarded):
+    logits, tokens = torch.randn(5, VOCABULARY), guarded(int32([10, 11, 12, 13, 14]))
+    logits[0, 0], logits[2, -1], logits[3, 4096] = torch.nan, torch.inf, -torch.inf
+    logits[4] = torch.finfo(torch.float32).max
+    backends()[0].mark_nonfinite(guarded(logits, 1), tokens)
+    assert tokens.tolist() == [-1, 11, -1, -1, 14]
+
+
 def test_reject(backends, guarded):
     ours, oracle = backends()
     settings = make_settings(guarded, {"temperature": 1.0}, {})
@@ -153,10 +161,12 @@ def test_reject(backends, guarded):
     drafted = q.argmax(-1).int()
     expected[0, drafted[0]], drafted[4] = 30, -1
     expected[1, drafted[1]] = -torch.inf
+    q[2] = torch.nan
     scores = guarded(expected, 1)
     ours.reject(scores, rows, settings, guarded(drafted), guarded(q, 3))
     oracle.reject(expected, rows, settings, drafted, q)
     assert expected[0].isfinite().sum() == 1 and expected[1].isfinite().sum() > 1  # both verdicts occur
+    assert expected[2].isfinite().sum() > 1
     assert torch.equal(scores.isinf(), expected.isinf())
     assert_close(scores.exp(), expected.exp(), rtol=1e-4, atol=1e-8)
 

@@ -6,6 +6,7 @@
 #include "team.h"
 
 enum { SHARED_STREAM, ACCEPT_STREAM, PRIVATE_STREAM };
+#define NO_TOKEN -1
 #define GOLDEN 0x9E3779B9u
 
 INLINE words mix(words x) {
@@ -73,6 +74,27 @@ EXPORT_OP(sample, Sample) {
     return 0;
 }
 
+typedef struct {
+    const float *logits;
+    i64 stride, rows, vocabulary;
+    int32_t *tokens;
+} MarkNonfinite;
+
+static void mark_row(const void *job, i64 row, void *own) {
+    const MarkNonfinite *a = job;
+    const float *line = a->logits + row * a->stride;
+    ints finite = ~(ints){0};
+    for (i64 i = 0; i < a->vocabulary; i += LANES)
+        finite &= magnitude(load_some(line + i, a->vocabulary - i, 0)) < INFINITY;
+    for (int lane = 0; lane < LANES; lane++)
+        if (!finite[lane]) a->tokens[row] = NO_TOKEN;
+}
+
+EXPORT_OP(mark_nonfinite, MarkNonfinite) {
+    team->run(team, mark_row, a, a->rows, a->rows * a->vocabulary);
+    return 0;
+}
+
 static void softmax_line(const float *line, i64 count, float *out) {
     const float share = 1 / exponential_sum(line, count, line_max(line, count), 1, out);
     for (i64 i = 0; i < count; i += LANES) store_some(out + i, count - i, load_some(out + i, count - i, 0) * share);
@@ -106,7 +128,8 @@ typedef struct {
 static int take_residual(float *line, i64 count, const float *q, i64 q_columns) {
     unsigned any = 0;
     for (i64 i = 0; i < count; i += LANES) {
-        floats left = load_some(line + i, count - i, 0) - load_some(q + i, q_columns - i, 0);
+        floats proposed = larger(load_some(q + i, q_columns - i, 0), splat(0));  // a NaN counts as 0
+        floats left = load_some(line + i, count - i, 0) - proposed;
         any |= lanes_above(left, splat(FLT_MIN));
         store_some(line + i, count - i, choose(left > FLT_MIN, logarithm(left), splat(-INFINITY)));
     }

@@ -8,6 +8,7 @@ Program (row, chunk) handles CHUNK tokens. What a whole row must agree on passes
 import triton
 import triton.language as tl
 
+from ssd_kernels.backend import NO_TOKEN
 from ssd_kernels.triton.programs.language import NEG_INF, kernel
 from ssd_kernels.triton.programs.settings import (
     ACCEPT_STREAM,
@@ -20,6 +21,7 @@ from ssd_kernels.triton.programs.settings import (
     uniforms,
 )
 
+_NO_TOKEN = tl.constexpr(NO_TOKEN)
 # What a chunk knows about its row's drafted token; the highest value decides.
 _NO_RESIDUAL = tl.constexpr(0)
 _RESIDUAL = tl.constexpr(1)
@@ -103,6 +105,14 @@ def choose(row_max, winners, tokens, chunks, vocabulary, CHUNKS: tl.constexpr):
 
 
 @kernel
+def mark_nonfinite(scores, tokens, vocabulary, score_stride, CHUNK: tl.constexpr):
+    token, line, _ = load_chunk(scores, score_stride, vocabulary, CHUNK)
+    sound = (tl.abs(line) < -NEG_INF) | (token >= vocabulary)
+    if tl.min(sound.to(tl.int32), 0) == 0:
+        tl.store(tokens + tl.program_id(0), _NO_TOKEN)
+
+
+@kernel
 def reject(
     scores, q, row_max, row_sum, verdicts, tokens, settings, positions, width, offset, vocabulary, q_columns,
     score_stride, q_stride, settings_stride, REWRITE: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
@@ -115,6 +125,7 @@ def reject(
         token, line, part = load_chunk(scores, score_stride, vocabulary, CHUNK)
         p = _probabilities(line, row_max, row_sum, CHUNKS)
         proposed = tl.load(q + row.to(tl.int64) * q_stride + token, mask=token < q_columns, other=0.0)
+        residual = tl.where(proposed > 0, p - proposed, p)  # a NaN takes nothing away
         if REWRITE:
             chunk = tl.arange(0, CHUNKS)
             given = tl.load(
@@ -122,12 +133,12 @@ def reject(
             )
             stands = tl.max(given, 0) != _RESIDUAL
             line = tl.where(
-                stands, tl.where(token == drafted, 0.0, NEG_INF), tl.log(tl.maximum(p - proposed, 0.0))
+                stands, tl.where(token == drafted, 0.0, NEG_INF), tl.log(tl.maximum(residual, 0.0))
             )
             tl.debug_barrier()
             tl.store(scores + row.to(tl.int64) * score_stride + token, line, mask=token < vocabulary)
         else:
             uniform = uniforms(random_words(own, start + offset + 1, ACCEPT_STREAM, row * 0))
             accepted = (token == drafted) & (uniform * proposed < p)
-            verdict = tl.where(accepted, _ACCEPTED, tl.where(p > proposed, _RESIDUAL, _NO_RESIDUAL))
+            verdict = tl.where(accepted, _ACCEPTED, tl.where(residual > 0, _RESIDUAL, _NO_RESIDUAL))
             tl.store(verdicts + part, tl.max(verdict, 0))
