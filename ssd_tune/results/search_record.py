@@ -56,7 +56,7 @@ class HitCurve:
 
 @dataclass(frozen=True)
 class TraceSummary:
-    """For the winner's draft, or the best one if AR won."""
+    """What the trace shows of the winner's draft, or of the best one if AR won."""
 
     draft: str
     tokens: int
@@ -139,6 +139,8 @@ class SearchRecord:
     vllm_flags: str | None = None
     """The equivalent of an AR or SD winner. Not measured."""
     format: int = FORMAT
+    vllm_obstacle: str | None = None
+    """Why there is no equivalent."""
 
 
 def record_json(record: SearchRecord) -> str:

@@ -98,4 +98,6 @@ def _next_steps(record: SearchRecord, settings: Settings) -> list[str]:
         lines.append(f"Predicted with deterministic=false: {record.nondeterministic_gain:.2f}× this speed.")
     if record.vllm_flags:
         lines.append(f"The equivalent in vLLM (not measured): {record.vllm_flags}")
+    if record.vllm_obstacle:
+        lines.append(f"vLLM has no equivalent: {record.vllm_obstacle}.")
     return lines

@@ -8,9 +8,10 @@ from ssd_runtime.placement import Binding
 from ssd_tune.results.evidence import ROLE_NAMES, Evidence, WorkloadSummary
 from ssd_tune.results.search_record import SearchRecord, write_record
 from ssd_tune.search.passes.freeze import summary
-from ssd_tune.search.passes.freeze.config import destination, frozen_config, spec_of, write_config
+from ssd_tune.search.passes.freeze.config import destination, frozen_config, write_config
 from ssd_tune.search.passes.freeze.measurements import Measurements
-from ssd_tune.search.passes.freeze.verdict import verdict, vllm_flags
+from ssd_tune.search.passes.freeze.verdict import verdict
+from ssd_tune.search.passes.freeze.vllm import vllm_flags, vllm_obstacle
 from ssd_tune.search.passes.probe import Inputs
 
 _OUTPUT_WARNINGS = {
@@ -97,7 +98,8 @@ def _write_winner(record: SearchRecord, inputs: Inputs, measured: Measurements) 
     winner, evidence = measured.ranking.roles["winner"], record.evidence
     limits_met = next(each.meets_limits for each in evidence.contenders if each.role == "winner")
     path = destination(inputs.settings.out, evidence.confirmed, limits_met)
-    write_config(frozen_config(measured, evidence, inputs.model.name), path)
+    config = frozen_config(measured, evidence, inputs.model.name)
+    write_config(config, path)
     tiles, binding = measured.searched.tiles[winner.deployment], winner.deployment.binding
     return replace(
         record,
@@ -106,5 +108,6 @@ def _write_winner(record: SearchRecord, inputs: Inputs, measured: Measurements) 
         limits_met=limits_met,
         tile_gains=tuple(each for each in tiles.gains if winner.draft or each.model == "target"),
         nondeterministic_gain=tiles.nondeterministic_gain,
-        vllm_flags=vllm_flags(spec_of(winner, measured)),
+        vllm_flags=vllm_flags(config.spec),
+        vllm_obstacle=vllm_obstacle(config.spec),
     )

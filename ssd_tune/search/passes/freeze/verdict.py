@@ -1,9 +1,5 @@
 """The result in words: what won, by how much, on which devices, and why SSD did or did not."""
 
-import json
-import shlex
-
-from ssd_runtime.spec import EngineSpec
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.passes.confirm.ranking import Ranking
 from ssd_tune.search.passes.freeze.measurements import Measurements
@@ -104,17 +100,3 @@ def _why_no_ssd(measured: Measurements) -> str:
 
 def _ms(seconds: float) -> str:
     return f"{1000 * seconds:.3g} ms" if seconds < 1 else f"{seconds:.1f} s"
-
-
-def vllm_flags(spec: EngineSpec) -> str | None:
-    """Returns vLLM's command, with the draft length of the smallest batches. vLLM has no SSD."""
-    if "ssd" in spec.policy.modes:
-        return None
-    words = ["vllm", "serve", spec.target.name, "--tensor-parallel-size", str(spec.placement.ranks)]
-    words += ["--max-num-seqs", str(spec.capacity.max_batch)]
-    words += ["--max-model-len", str(spec.capacity.max_context)]
-    length = next((entry.strategy.lookahead for entry in spec.policy.entries if entry.strategy.lookahead), 0)
-    if spec.draft and length:
-        config = {"method": "draft_model", "model": spec.draft.name, "num_speculative_tokens": length}
-        words += ["--speculative-config", json.dumps(config)]
-    return shlex.join(words)

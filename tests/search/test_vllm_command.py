@@ -1,0 +1,72 @@
+"""The command that is printed for vLLM's users."""
+
+import json
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from ssd_runtime import Capacity, EngineSpec, Numerics, Placement, Policy, PolicyEntry, Strategy
+from ssd_tune.search.passes.freeze.vllm import vllm_flags, vllm_obstacle
+from ssd_tune.settings import ModelSettings, load_group
+
+SD = Policy.always(Strategy("sd", 5))
+
+
+def spec_of(preset, ranks, policy=SD):
+    models = load_group(ModelSettings, "model", preset).for_planning()
+    placement, numerics = Placement("gpu", ranks, draft="shared"), Numerics("triton", "bf16", "bf16")
+    capacity = Capacity(max_batch=16, max_context=2048)
+    return EngineSpec(models.target_source, models.draft_sources[0], placement, numerics, policy, capacity)
+
+
+def speculation(spec):
+    *_, flag, config = shlex.split(vllm_flags(spec))
+    assert flag == "--speculative-config"
+    return json.loads(config)
+
+
+def test_the_command_carries_the_pinned_models_and_each_batch_sizes_draft_length():
+    entries = [(1, Strategy("sd", 3)), (2, Strategy("sd", 5)), (4, Strategy("ar"))]
+    spec = spec_of("llama3-70b", 4, Policy(tuple(PolicyEntry(*entry) for entry in entries)))
+    spec = replace(
+        spec,
+        target=replace(spec.target, name="my models/it's big", revision="0123"),
+        draft=replace(spec.draft, name="small", revision="4567"),
+    )
+    plain = ["vllm", "serve", "my models/it's big", "--revision", "0123", "--tensor-parallel-size", "4"]
+    plain += ["--max-num-seqs", "16", "--max-model-len", "2048", "--generation-config", "vllm"]
+    assert shlex.split(vllm_flags(spec))[:-2] == shlex.split(vllm_flags(spec.without_draft())) == plain
+    assert speculation(spec) == {
+        "method": "draft_model",
+        "model": "small",
+        "revision": "4567",
+        "num_speculative_tokens": 5,
+        "num_speculative_tokens_per_batch_size": [[1, 1, 3], [2, 3, 5], [4, 16, 0]],
+    }
+    assert vllm_obstacle(spec) is None
+
+
+def test_the_context_is_never_longer_than_the_models():
+    spec = replace(spec_of("llama3-8b", 1), capacity=Capacity(max_context=10**6, kv_pages=10**6))
+    assert "--max-model-len 131072 " in vllm_flags(spec)
+
+
+def test_vocabularies_that_are_padded_differently_are_declared():
+    spec = spec_of("qwen2.5-72b", 2)
+    expected = {"method": "draft_model", "model": spec.draft.name, "num_speculative_tokens": 5}
+    assert speculation(spec) == expected | {"use_heterogeneous_vocab": True}
+
+
+@pytest.mark.parametrize("ranks", [4, 8])
+def test_a_draft_whose_heads_do_not_divide_has_no_equivalent(ranks):
+    spec = spec_of("qwen2.5-72b", ranks)
+    assert vllm_flags(spec) is None
+    assert f"{ranks} ranks, which the draft's 14 heads" in vllm_obstacle(spec)
+    assert vllm_flags(spec.without_draft())
+
+
+def test_ssd_has_no_equivalent():
+    placement = Placement("gpu", 1, draft="gpu")
+    spec = replace(spec_of("llama3-8b", 1), placement=placement, policy=Policy.always(Strategy("ssd")))
+    assert (vllm_flags(spec), vllm_obstacle(spec)) == (None, "it has no SSD")
