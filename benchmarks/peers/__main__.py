@@ -27,8 +27,8 @@ from ssd_runtime.hardware.machine import Machine, counted, gibibytes
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.spec import ModelSource
 from ssd_runtime.validation import check_number
-from ssd_tune.api_key import read_api_key
 from ssd_tune.cache import PassCache, digest_of
+from ssd_tune.compare.outside import key_for
 from ssd_tune.measure.openai_client import RemoteServer
 from ssd_tune.workloads import load_workload
 
@@ -71,7 +71,7 @@ def _comparisons(
     draft = ModelSource(arguments.draft) if arguments.draft else opened.spec.draft
     comparisons = {}
     for url in arguments.url:
-        server = RemoteServer(url, api_key=read_api_key(None, "OPENAI_API_KEY"))
+        server = RemoteServer(url, api_key=key_for(url))
         comparisons[server.url] = [at_url(server)]
     for name in arguments.only:
         if opened.spec.placement.gpus:

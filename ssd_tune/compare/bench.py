@@ -11,7 +11,7 @@ from ssd_runtime.frozen.opening import in_mode, locate_model
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Mode
 from ssd_runtime.spec import EngineSpec, Options, Tiles
-from ssd_tune.compare.outside import run_outside
+from ssd_tune.compare.outside import OutsideRunner
 from ssd_tune.compare.rounds import PromptBatch, PromptBatches, recorded_speeds, usual_rounds
 from ssd_tune.compare.runner import BenchRunner, disturbances, place, sized_for
 from ssd_tune.measure import Interval, Sample, Speed, alternate, speedup, summarize
@@ -76,6 +76,9 @@ def bench(
     machine, workload, notes = probe_machine(), batches.workload, []
     recorded = recorded_speeds(opened.config)
     planned = [batches.take(each, rounds or usual_rounds(recorded, each)) for each in workload.concurrency]
+    outside = OutsideRunner(server, batches.tokenizer, workload.longest.chat) if server else None
+    if outside:
+        planned = [list(map(outside.runnable, each)) for each in planned]
     loads = [batch.load for each in planned for batch in each]
     tuned = sized_for(opened.spec, loads)
     placed = {TUNED: (tuned, place(tuned, machine, opened.config.hardware))}
@@ -93,8 +96,8 @@ def bench(
     distinct = {name: each for name, each in placed.items() if name == TUNED or each[0] != tuned}
     with closing(BenchRunner(distinct, options)) as runner:
         runners: dict[str, Runner] = {name: partial(_run_own, runner, name) for name in distinct}
-        if server is not None:
-            runners[OUTSIDE] = partial(run_outside, server, tokenizer=batches.tokenizer)
+        if outside:
+            runners[OUTSIDE] = outside.run
         if not runner.fit_together:
             notes.append(
                 "The engines do not fit in memory together, so each took two turns of half the rounds."
@@ -104,6 +107,8 @@ def bench(
     notes += disturbances([sample for each in measured for samples in each.values() for sample in samples])
     rows = []
     for samples in measured:
+        if outside:
+            notes += outside.notes(samples[OUTSIDE], samples[TUNED])
         samples = {name: samples.get(name, samples[TUNED]) for name in (*placed, *samples)}
         rows += [_row(name, samples, placed[name][0] if name in placed else None, server) for name in samples]
     notes += [

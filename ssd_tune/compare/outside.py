@@ -1,23 +1,128 @@
-"""An OpenAI-compatible server as one more contender."""
+"""An OpenAI-compatible server as one more contender, given the same work as our engines."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
+from ssd_runtime.errors import InputError
+from ssd_tune.api_key import read_api_key
 from ssd_tune.compare.rounds import PromptBatch
 from ssd_tune.measure import RequestTiming, Sample
-from ssd_tune.measure.openai_client import RemoteMeasurement, RemoteServer
+from ssd_tune.measure.openai_client import (
+    LOOPBACK,
+    HttpFailure,
+    RemoteMeasurement,
+    RemotePrompt,
+    RemoteServer,
+    api_base,
+)
 from ssd_tune.measure.sample import fullest_windows
+from ssd_tune.workloads import Prompt
+
+log = logging.getLogger(__name__)
+# Left out, these would take the model's own defaults on vLLM and llama.cpp.
+_PLAIN_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+_REFUSED = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+_BUSY = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_RETRIES, _LONGEST_WAIT = 5, 60
+_UNLIKE_LENGTHS = 0.1
 
 
-def run_outside(server: RemoteServer, batch: PromptBatch, tokenizer: Tokenizer | None) -> Sample:
-    """Times one batch. A prompt goes to the chat endpoint wherever our engine would apply the template."""
-    templated, load = tokenizer is None or tokenizer.has_chat_template, batch.load
-    measurement = server.measure(
-        [prompt.messages if prompt.chat and templated else prompt.text for prompt in batch.prompts],
-        max_tokens=load.max_tokens,
-        temperature=load.temperature,
-        seed=load.seed,
-        concurrency=load.concurrency,
-    )
-    return as_sample(measurement, load.concurrency)
+def key_for(url: str, file: Path | None = None) -> str | None:
+    """Returns the API key in `file` or the environment. Warns if the latter would leave this machine."""
+    key, address = read_api_key(file, "OPENAI_API_KEY"), urlsplit(api_base(url))
+    if key and file is None and address.hostname not in LOOPBACK:
+        how = "" if address.scheme == "https" else ", unencrypted"
+        log.warning(
+            "The key in OPENAI_API_KEY is sent to %s%s. If it is another service's, unset the variable.",
+            address.hostname,
+            how,
+        )
+    return key
+
+
+class OutsideRunner:
+    def __init__(self, server: RemoteServer, tokenizer: Tokenizer | None, chat: bool) -> None:
+        """Asks for a token at once, to check the URL, key and model and to learn which fields it takes."""
+        self.server, self._tokenizer, self._repeats = server, tokenizer, 0
+        self._probe = self._as_sent(Prompt((("user", "Hello"),), chat))
+        wanted = _PLAIN_SAMPLING | {"ignore_eos": True}
+        try:
+            self._measure([self._probe], max_tokens=1)
+        except HttpFailure as error:
+            raise InputError(str(error), "against") from None
+        self._refused = [name for name, value in wanted.items() if not self._accepts({name: value})]
+
+    def runnable(self, batch: PromptBatch) -> PromptBatch:
+        """Returns the batch as both sides can run it: if the server must stop at an end token, so do we."""
+        if "ignore_eos" in self._refused:
+            return replace(batch, load=replace(batch.load, ignore_eos=False))
+        return batch
+
+    def run(self, batch: PromptBatch) -> Sample:
+        load = batch.load
+        fields = {name: value for name, value in _PLAIN_SAMPLING.items() if name not in self._refused}
+        measurement = self._measure(
+            list(map(self._as_sent, batch.prompts, load.prompts)),
+            max_tokens=load.max_tokens,
+            temperature=load.temperature,
+            seed=load.seed,
+            concurrency=load.concurrency,
+            fields=fields | {"ignore_eos": True} if load.ignore_eos else fields,
+        )
+        return as_sample(measurement, load.concurrency)
+
+    def notes(self, theirs: Sequence[Sample], ours: Sequence[Sample]) -> list[str]:
+        """Returns what may have made the server's work unlike ours."""
+        notes = []
+        if defaults := [name for name in self._refused if name in _PLAIN_SAMPLING]:
+            notes.append(f"The server refuses {', '.join(defaults)}, so any defaults of its own applied.")
+        if "ignore_eos" in self._refused and ours[0].concurrency > 1:
+            notes.append("The server refuses ignore_eos, so every contender stopped at the end token.")
+        written, expected = (sum(r.tokens for each in side for r in each.requests) for side in (theirs, ours))
+        if abs(written - expected) > _UNLIKE_LENGTHS * expected:
+            notes.append(
+                f"At batch {ours[0].concurrency} the server wrote {written:,} tokens and the tuned config "
+                f"{expected:,}, so their work differed."
+            )
+        if self._repeats:
+            notes.append(f"Attempts that were repeated because the server was busy: {self._repeats}.")
+        return notes
+
+    def _as_sent(self, prompt: Prompt, ids: Sequence[int] | None = None) -> RemotePrompt:
+        """Returns messages where our engine applies the template, ids if it shortened them, or else text."""
+        tokenizer = self._tokenizer
+        if tokenizer and ids and list(ids) != prompt.token_ids(tokenizer):
+            return list(ids)
+        templated = tokenizer is None or tokenizer.has_chat_template
+        return prompt.messages if prompt.chat and templated else prompt.text
+
+    def _accepts(self, fields: Mapping[str, Any]) -> bool:
+        try:
+            self._measure([self._probe], max_tokens=1, fields=fields)
+        except HttpFailure as error:
+            if error.status not in _REFUSED:
+                raise
+            return False
+        return True
+
+    def _measure(self, prompts: Sequence[RemotePrompt], **settings: Any) -> RemoteMeasurement:
+        """Measures the prompts, and all of them again if the server is busy, so that no wait is timed."""
+        for attempt in range(_RETRIES):
+            try:
+                return self.server.measure(prompts, **settings)
+            except HttpFailure as error:
+                if error.status not in _BUSY:
+                    raise
+                self._repeats += 1
+                time.sleep(min(2**attempt if error.retry_after is None else error.retry_after, _LONGEST_WAIT))
+        return self.server.measure(prompts, **settings)
 
 
 def as_sample(measurement: RemoteMeasurement, concurrency: int) -> Sample:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.error import HTTPError
@@ -18,7 +19,15 @@ RemotePrompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text and token ids go to /completions as they are. Messages go to /chat/completions."""
 
 _MAX_LINE_BYTES = 2**24
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+class HttpFailure(EngineError):
+    """The server answered with an error status. `retry_after` is the wait that it asked for, in seconds."""
+
+    def __init__(self, message: str, status: int, retry_after: int | None) -> None:
+        super().__init__(message)
+        self.status, self.retry_after = status, retry_after
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,7 @@ def api_base(url: str) -> str:
 
 
 class RemoteServer:
-    """Connects at once, so that a wrong URL, key or model name is refused before anything is timed.
+    """Sends streamed requests to one model of a server. With no `model`, it asks the server for its only one.
 
     Tokens are counted from the server's `usage`, never from the number of chunks. `count_tokens` counts a
     text's tokens: it serves where `usage` is missing, and finds a first chunk that holds several tokens.
@@ -105,7 +114,7 @@ class RemoteServer:
         if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise InputError("The API key must be one line of ASCII text.", "api_key")
         self._count_tokens, self._extra, self._timeout = count_tokens, dict(extra or {}), timeout
-        proxies = ProxyHandler({} if urlsplit(self.url).hostname in _LOOPBACK else None)
+        proxies = ProxyHandler({} if urlsplit(self.url).hostname in LOOPBACK else None)
         self._opener = build_opener(proxies, _NoRedirects)
         self.model = model or self._only_model()
 
@@ -117,14 +126,20 @@ class RemoteServer:
         temperature: float = 0.0,
         seed: int | None = None,
         concurrency: int = 1,
+        fields: Mapping[str, Any] | None = None,
     ) -> RemoteMeasurement:
-        """Sends each prompt once, with `concurrency` requests in flight. Answers may end early."""
-        settings = {"max_tokens": max_tokens, "temperature": temperature}
-        if seed is not None:
-            settings["seed"] = seed
+        """Sends each prompt once, with `concurrency` in flight. Prompt i gets `seed` + i, and `fields`."""
+
+        def ask(index: int) -> RemoteReply:
+            settings = {"max_tokens": max_tokens, "temperature": temperature, **(fields or {})}
+            return self._ask(prompts[index], settings if seed is None else settings | {"seed": seed + index})
+
         pool = ThreadPoolExecutor(concurrency)
         try:
-            return RemoteMeasurement(tuple(pool.map(lambda prompt: self._ask(prompt, settings), prompts)))
+            return RemoteMeasurement(tuple(pool.map(ask, range(len(prompts)))))
+        except HttpFailure:
+            pool.shutdown(cancel_futures=True)  # the other requests would disturb a second attempt
+            raise
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -139,7 +154,7 @@ class RemoteServer:
             raise InputError(f"Name the model to measure: {self.url} serves {listed}.", "model")
         return names[0]
 
-    def _ask(self, prompt: RemotePrompt, settings: Mapping[str, float]) -> RemoteReply:
+    def _ask(self, prompt: RemotePrompt, settings: Mapping[str, Any]) -> RemoteReply:
         is_chat = any(isinstance(item, Mapping) for item in prompt[:1])
         body = {
             "model": self.model,
@@ -187,7 +202,8 @@ class RemoteServer:
 
     @contextmanager
     def _open(self, path: str, body: Mapping[str, Any] | None = None) -> Iterator[HTTPResponse]:
-        headers = {"Content-Type": "application/json"}
+        # Some gateways refuse urllib's own user agent.
+        headers = {"Content-Type": "application/json", "User-Agent": "ssd-tune"}
         if self._api_key:
             headers["Authorization"] = f"Bearer {self._api_key}"
         request = Request(self.url + path, None if body is None else json.dumps(body).encode(), headers)
@@ -197,20 +213,27 @@ class RemoteServer:
         except HTTPError as error:
             with error:
                 detail = error.read(2**16).decode(errors="replace")
-            if error.code in (401, 403):
+            if error.code == HTTPStatus.UNAUTHORIZED:
                 cause = "refused the API key" if self._api_key else "needs an API key"
                 raise InputError(f"{self.url} {cause} (HTTP {error.code}).", "api_key") from None
-            raise self._failure(f"answered {path} with HTTP {error.code}: {_message(detail)}") from None
+            message = self._describe(f"answered {path} with HTTP {error.code}: {_message(detail)}")
+            if error.code == HTTPStatus.FORBIDDEN:
+                raise InputError(message, "api_key") from None
+            wait = error.headers.get("Retry-After", "")
+            raise HttpFailure(message, error.code, int(wait[:9]) if wait.isdecimal() else None) from None
         except (OSError, HTTPException) as error:
             raise self._failure(f"did not answer: {getattr(error, 'reason', error)}.") from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise self._failure(f"did not answer {path} in OpenAI's format.") from None
 
     def _failure(self, what: str) -> EngineError:
-        """Returns an error without the API key or control characters: a server's message may hold both."""
+        return EngineError(self._describe(what))
+
+    def _describe(self, what: str) -> str:
+        """Returns a message without the API key or control characters: a server's words may hold both."""
         if self._api_key:
             what = what.replace(self._api_key, "[key]")
-        return EngineError(f"{self.url} {''.join(c if c.isprintable() else ' ' for c in what[:400])}")
+        return f"{self.url} {''.join(c if c.isprintable() else ' ' for c in what[:400])}"
 
 
 def _events(response: HTTPResponse) -> Iterator[tuple[float, dict[str, Any]]]:

@@ -2,6 +2,7 @@ import json
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,22 +16,27 @@ from ssd_tune.measure.openai_client import RemoteMeasurement, RemoteReply
 
 @pytest.fixture
 def server(monkeypatch):
-    """Streams five tokens to any chat, and keeps the requests."""
+    """Streams five tokens to any request, and keeps those that are timed. `refuse` may give a status."""
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    asked = []
+    peer = SimpleNamespace(asked=[], refuse=lambda body: None)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.answer(json.dumps({"data": [{"id": "peer"}]}))
 
         def do_POST(self):
-            asked.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if status := peer.refuse(body):
+                return self.answer("not now", status)
+            if body["max_tokens"] > 1:
+                peer.asked.append(body)
             events = [{"choices": [{"delta": {"content": "x"}}]}] * 5
             events.append({"choices": [{"finish_reason": "stop"}], "usage": {"completion_tokens": 5}})
             self.answer("".join(f"data: {json.dumps(event)}\n\n" for event in events))
 
-        def answer(self, text):
-            self.send_response(200)
+        def answer(self, text, status=200):
+            self.send_response(403 if "urllib" in self.headers["User-Agent"] else status)
+            self.send_header("Retry-After", "0")
             self.end_headers()
             self.wfile.write(text.encode())
 
@@ -39,7 +45,8 @@ def server(monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
         threading.Thread(target=httpd.serve_forever, args=(0.02,)).start()
-        yield f"http://127.0.0.1:{httpd.server_port}", asked
+        peer.url = f"http://127.0.0.1:{httpd.server_port}"
+        yield peer
         httpd.shutdown()
 
 
@@ -68,7 +75,7 @@ def test_every_contender_runs_the_same_prompts_in_alternation(
         sd_spec, placement=Placement("cpu", 1, 1, "cpu", 1), policy=Policy.always(Strategy("ssd", 2))
     )
     sd = replace(sd_spec, policy=Policy.always(Strategy("sd", 5)))
-    url, asked = server
+    url, asked = server.url, server.asked
     words = *own(prompts_file), "workload.concurrency=[1,2]", f"against={url}", "json=true"
     result = cli("bench", tuned(baselines={"sd": sd, "ssd": ssd}), *words, "rounds=2")
     assert result.status == 0, result.err
@@ -89,6 +96,44 @@ def test_every_contender_runs_the_same_prompts_in_alternation(
     assert [(each["max_tokens"], each["messages"][0]["content"][:8]) for each in asked] == [
         (12, "Question")
     ] * 6
+    plain = {"top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+    assert all(plain.items() <= each.items() for each in asked)
+    assert sorted((each.get("ignore_eos", False), each["seed"]) for each in asked) == [
+        *((False, seed) for seed in range(2)),
+        *((True, seed) for seed in range(4)),
+    ]
+    assert "At batch 2 the server wrote 20 tokens and the tuned config 48" in str(result.json["notes"])
+
+
+def test_what_a_strict_server_refuses_is_named_and_we_stop_where_it_does(
+    cli, tuned, prompts_file, server, monkeypatch
+):
+    loads, run = [], runner.BenchRunner.run
+    monkeypatch.setattr(runner.BenchRunner, "run", lambda *given: loads.append(given[2]) or run(*given))
+    server.refuse = lambda body: 400 if {"top_k", "ignore_eos"} & set(body) else None
+    words = *own(prompts_file), "workload.concurrency=2", f"against={server.url}", "rounds=2", "json=true"
+    notes = str(cli("bench", tuned(), *words).json["notes"])
+    assert "refuses top_k, so" in notes and "refuses ignore_eos" in notes
+    assert [each["min_p"] for each in server.asked] == [0] * 4
+    assert {load.ignore_eos for load in loads} == {False}
+
+
+def test_a_round_that_finds_the_server_busy_is_run_again(cli, tuned, prompts_file, server):
+    statuses = [429, 503]
+    server.refuse = lambda body: statuses.pop() if body["max_tokens"] > 1 and statuses else None
+    words = tuned(), *own(prompts_file), f"against={server.url}", "rounds=2"
+    assert "the server was busy: 2." in cli("bench", *words).out
+    assert len(server.asked) == 2
+    server.refuse = lambda body: 429 if body["max_tokens"] > 1 else None
+    result = cli("bench", *words)
+    assert result.status == 1 and "HTTP 429: not now" in result.err
+
+
+def test_a_model_that_the_server_lacks_is_refused_before_any_load(cli, tuned, prompts_file, server, turns):
+    server.refuse = lambda body: 404
+    result = cli("bench", tuned(), *own(prompts_file), f"against={server.url}", "against_model=other")
+    assert (result.status, turns) == (2, [])
+    assert "HTTP 404" in result.err
 
 
 def test_engines_that_do_not_fit_together_take_two_turns(

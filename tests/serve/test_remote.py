@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from ssd_runtime import EngineError, InputError, SamplingParams
+from ssd_tune.compare.outside import key_for
 from ssd_tune.measure.openai_client import RemoteMeasurement, RemoteReply, RemoteServer, api_base
 
 KEY = "sk-very-secret"
@@ -59,7 +60,8 @@ def test_counts_our_servers_tokens_exactly_though_chunks_hold_several(site, engi
         ["abc", [256, 5, 6], messages], max_tokens=40, temperature=1, seed=2, concurrency=2
     )
     want = engine.generate(
-        ["abc", [256, 5, 6], *engine.chat_prompts(messages)], SamplingParams(max_tokens=40, seed=2)
+        ["abc", [256, 5, 6], *engine.chat_prompts(messages)],
+        [SamplingParams(max_tokens=40, seed=seed) for seed in (2, 3, 4)],
     )
     assert server.model == "tiny"
     assert [(each.text, each.tokens) for each in measured.replies] == [
@@ -104,6 +106,7 @@ def test_an_answer_in_one_piece_has_no_decode_speed():
     ("status", "body", "kind", "message"),
     [
         (401, f"bad key {KEY}", InputError, "refused the API key"),
+        (403, f"error code: 1010 {KEY}", InputError, "HTTP 403: error code: 1010"),
         (
             500,
             json.dumps({"error": {"message": f"no luck with {KEY}\x1b"}}),
@@ -152,3 +155,23 @@ def test_urls():
         with pytest.raises(InputError) as caught:
             api_base(url)
         assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("url", "warning"),
+    [
+        ("https://peer.invalid/v1", "is sent to peer.invalid. "),
+        ("peer.invalid:8000", "is sent to peer.invalid, unencrypted. "),
+        ("localhost:8000", None),
+        ("http://[::1]:8000", None),
+    ],
+)
+def test_a_key_from_the_environment_leaves_the_machine_only_after_a_warning(
+    url, warning, monkeypatch, caplog, tmp_path
+):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    (tmp_path / "key").write_text("chosen")
+    assert (key_for(url, tmp_path / "key"), caplog.text) == ("chosen", "")
+    assert key_for(url) == KEY
+    assert warning in caplog.text if warning else not caplog.text
+    assert KEY not in caplog.text

@@ -11,7 +11,6 @@ from rich.table import Table
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.validation import check_number
-from ssd_tune.api_key import read_api_key
 from ssd_tune.cli.config_settings import ConfigSettings
 from ssd_tune.cli.terminal import Terminal, table_of
 from ssd_tune.settings import Group
@@ -70,13 +69,14 @@ def run(settings: Settings, terminal: Terminal) -> int:
 
 
 def _connect(settings: Settings, tokenizer: Tokenizer | None) -> RemoteServer | None:
+    from ssd_tune.compare.outside import key_for
     from ssd_tune.measure.openai_client import RemoteServer
 
     if settings.against is None:
         return None
     start = len(tokenizer.encode("")) if tokenizer else 0
     count = (lambda text: len(tokenizer.encode(text)) - start) if tokenizer else None
-    key = read_api_key(settings.api_key_file, "OPENAI_API_KEY")
+    key = key_for(settings.against, settings.api_key_file)
     try:
         return RemoteServer(settings.against, model=settings.against_model, api_key=key, count_tokens=count)
     except InputError as error:

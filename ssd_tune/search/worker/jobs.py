@@ -20,7 +20,7 @@ from ssd_tune.search.runner import TileJob, TunedTiles
 
 
 class Jobs:
-    """Each method is a job. Its annotations convert the arguments, which arrive as JSON."""
+    """Runs the jobs of a trial worker, one method each. Annotations convert the arguments from JSON."""
 
     engine: Engine
 

@@ -25,7 +25,7 @@ class CandidateConfig:
 
     @property
     def policy(self) -> Policy:
-        """Between two measured concurrencies, a batch takes the strategy of the nearer one by ratio."""
+        """The policy that gives each batch size the strategy of the nearest concurrency, by ratio."""
         entries = [PolicyEntry(1, self.candidates[0].strategy)]
         for below, above in pairwise(self.candidates):
             if above.strategy != below.strategy:
