@@ -19,6 +19,7 @@ from ssd_runtime.validation import did_you_mean
 from ssd_tune.cli.commands import COMMANDS, TORCHRUN_COMMANDS
 from ssd_tune.cli.help import command_help, overview
 from ssd_tune.cli.terminal import Terminal
+from ssd_tune.cli.workload_summary import showing_workload
 from ssd_tune.settings import load_settings
 from ssd_tune.settings.schema import settings_of
 
@@ -92,7 +93,7 @@ def _dispatch(words: list[str]) -> int:
     typed = shlex.join(["ssd-tune", name, *words])
     terminal = Terminal(sys.stdout, sys.stderr, json=common.json, command=typed, config_dir=common.config_dir)
     # Whatever a library prints must not land among the results.
-    with terminal.plain_warnings(), redirect_stdout(sys.stderr):
+    with terminal.plain_warnings(), showing_workload(terminal), redirect_stdout(sys.stderr):
         if name in TORCHRUN_COMMANDS:
             keep_nccl_on_loopback()
             share_job()

@@ -4,15 +4,14 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.frozen import FrozenConfig
 from ssd_runtime.spec import ModelSource
 from ssd_tune.measure import Load, Speed
-from ssd_tune.measure.prompts import Prompts
 from ssd_tune.results.evidence import Evidence, WorkloadSummary
 from ssd_tune.settings.presets import preset_names
 from ssd_tune.workloads import Prompt, Workload, WorkloadSettings, load_workload
+from ssd_tune.workloads.fitting import tokenize_workload
 
 logger = logging.getLogger(__name__)
 DEFAULT_ROUNDS = 6
@@ -63,12 +62,10 @@ class PromptBatches:
 
     def __init__(self, workload: Workload, target: ModelSource) -> None:
         self.workload, self.tokenizer = workload, Tokenizer.find(target)
-        vocabulary = read_config(target).vocabulary
-        ids = [tuple(prompt.token_ids(self.tokenizer, vocabulary)) for prompt in workload.held_out]
-        self._prompt_of: dict[Sequence[int], Prompt] = dict(zip(ids, workload.held_out, strict=True))
-        self._prompts = Prompts((), ids, (), workload.max_tokens, workload.temperature, workload.concurrency)
+        self._prompts = tokenize_workload(workload, target)
+        self._prompt_of = dict(zip(map(tuple, self._prompts.held_out), workload.held_out, strict=False))
 
     def take(self, concurrency: int, rounds: int) -> Sequence[PromptBatch]:
         length = self.workload.max_tokens
         loads = [self._prompts.for_confirming(each, concurrency, length, cold=True) for each in range(rounds)]
-        return [PromptBatch(tuple(self._prompt_of[ids] for ids in load.prompts), load) for load in loads]
+        return [PromptBatch(tuple(self._prompt_of[tuple(p)] for p in load.prompts), load) for load in loads]

@@ -61,6 +61,8 @@ class Workload:
     max_tokens: int
     temperature: float
     concurrency: tuple[int, ...]  # rising
+    fields: tuple[str, ...] = ()
+    """The paths of the fields that were read, such as `request.messages`."""
 
     @property
     def prompts(self) -> tuple[Prompt, ...]:

@@ -3,15 +3,13 @@
 What can be refused is refused before any download.
 """
 
-import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from ssd_runtime.checkpoint.locate import fetch, identify, read_config
-from ssd_runtime.checkpoint.tokenizer import Tokenizer, check_pair
+from ssd_runtime.checkpoint.locate import fetch, identify
+from ssd_runtime.checkpoint.tokenizer import check_pair
 from ssd_runtime.errors import InputError
 from ssd_runtime.frozen import FrozenConfig
 from ssd_runtime.frozen.software import software_versions
@@ -25,12 +23,10 @@ from ssd_tune.search.passes.probe import Inputs
 from ssd_tune.search.settings import SearchSettings
 from ssd_tune.search.space import SearchSpace
 from ssd_tune.settings import ModelSettings
-from ssd_tune.workloads import Workload
+from ssd_tune.workloads.fitting import tokenize_workload
 
-logger = logging.getLogger(__name__)
 _FEWEST_PASSES = 400  # of the target: a short trace, a trial for each mode, and two rounds of confirming
 _FEWEST_ROWS = 600  # for each request of a batch: its prompts, those trials and those rounds
-_MOST_PROMPTS = 256  # of each part: more than any budget gets to
 
 
 @dataclass(frozen=True)
@@ -63,7 +59,7 @@ def plan(inputs: Inputs) -> Problem:
     _check_budget(settings, planned)
     download_seconds = _download(model)
 
-    prompts = _tokenize(workload, model)
+    prompts = tokenize_workload(workload, model.target_source)
     demand = replace(demand, max_context=max(demand.max_context, len(prompts.longest) + workload.max_tokens))
     require_fit(plan_models(model, machine, demand), model.name or model.target)
     deployments = plan_deployments(model, machine, demand, space, settings.deterministic)
@@ -118,21 +114,3 @@ def _download(model: ModelSettings) -> float:
         if source.weights == "checkpoint":
             fetch(source)
     return time.monotonic() - start
-
-
-def _tokenize(workload: Workload, model: ModelSettings) -> Prompts:
-    config, tokenizer = read_config(model.target_source), Tokenizer.find(model.target_source)
-    room = config.context - workload.max_tokens
-    if room < 1:
-        raise InputError(
-            f"workload.max_tokens={workload.max_tokens} leaves no room for a prompt: the context of "
-            f"{Path(model.target).name} is {config.context} tokens. Lower it.",
-            "workload.max_tokens",
-        )
-    parts = (workload.search[:_MOST_PROMPTS], workload.held_out[:_MOST_PROMPTS], [workload.longest])
-    ids = [[prompt.token_ids(tokenizer, config.vocabulary) for prompt in part] for part in parts]
-    if any(len(each) > room for part in ids for each in part):
-        logger.warning("Some prompts do not fit the model's context, and keep their last %d tokens.", room)
-    search, held_out, (longest,) = ([each[-room:] for each in part] for part in ids)
-    longest = max((longest, *search, *held_out), key=len)
-    return Prompts(search, held_out, longest, workload.max_tokens, workload.temperature, workload.concurrency)
