@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any, Literal
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.policy import Acceptance, Fallback, FanOutName, Mode, Strategy
+from ssd_runtime.policy import MAX_DRAFT_LENGTH, Acceptance, Fallback, FanOutName, Mode, Strategy
 from ssd_runtime.validation import check_number
 
 MAX_POINTS = 50_000
@@ -84,6 +84,13 @@ class SearchSpace:
                 object.__setattr__(self, name, tuple(dict.fromkeys(values)))
         for degree in self.ranks or ():
             check_number("space.ranks", degree, 1, whole=True)
+        for counts in self.fan_out:
+            if isinstance(counts, tuple) and not 2 <= len(counts) <= MAX_DRAFT_LENGTH + 1:
+                raise InputError(
+                    f"Each list in space.fan_out needs 2 to {MAX_DRAFT_LENGTH + 1} counts, not "
+                    f"{len(counts)}. To try one list, put it inside another: [[3, 1, 4]].",
+                    "space.fan_out",
+                )
         settings = [{name: value} for name in APPLIES for value in getattr(self, name)]
         for setting in [*settings, self._geometric(1 / 2, 1)]:
             try:

@@ -19,9 +19,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ssd_runtime.errors import InputError
 from ssd_tune.settings.presets import find_preset
+from ssd_tune.settings.schema import Typed
 from ssd_tune.settings.yaml_files import read_yaml
 
 _NAMESPACE = "ssd_tune"
+_AS_TYPED = "ssd_tune.as_typed"
 _HYDRA_LOCK = threading.Lock()
 
 
@@ -47,7 +49,7 @@ def compose_presets(
                     with suppress(OmegaConfBaseException, ValueError):  # conversion names a wrong key
                         OmegaConf.update(config, key, str(value) if isinstance(value, str) else value)
             values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        except (HydraException, OmegaConfBaseException) as error:
+        except (HydraException, OmegaConfBaseException, RecursionError) as error:
             key = getattr(error, "full_key", "")
             where = origins.get(key, " ".join(f"{group}={name}" for group, name in choices.items()))
             raise InputError(f"{where}: {_first_line(error)}. Correct the file or override it.") from None
@@ -59,7 +61,7 @@ def _store(
 ) -> str:
     """Puts a preset, and those that it extends, in Hydra's config store, and returns its name there."""
     path = find_preset(group, name, config_dir, children)
-    file = read_yaml(path)
+    file = read_yaml(path, as_typed=True)
     node = {key: value for key, value in file.content.items() if not (children and key == "name")}
     if "defaults" in node:
         parents = node["defaults"] if isinstance(node["defaults"], list) else [node["defaults"]]
@@ -74,11 +76,22 @@ def _store(
     store = ConfigStore.instance()
     stored_name = f"file{len(store.repo.get(_NAMESPACE, {}).get(group, ()))}"
     try:
-        store.store(stored_name, node, group=f"{_NAMESPACE}/{group}")
+        store.store(stored_name, _keeping_typed(node), group=f"{_NAMESPACE}/{group}")
     except OmegaConfBaseException as error:
         where = origins.get(f"{group}.{error.full_key}", str(path))
         raise InputError(f"{where}: {_first_line(error)}. For a literal ${{, write \\${{.") from None
+    except RecursionError:
+        raise InputError(f"{path} nests its interpolations too deeply. Simplify them.") from None
     return stored_name
+
+
+def _keeping_typed(value: Any) -> Any:
+    """Makes each `Typed` an interpolation that gives it back, since OmegaConf stores only plain text."""
+    if isinstance(value, dict):
+        return {str(key): _keeping_typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_keeping_typed(item) for item in value]
+    return f"${{{_AS_TYPED}:'{value}'}}" if isinstance(value, Typed) else value
 
 
 def _is_literal(value: object) -> bool:
@@ -94,6 +107,7 @@ def _first_line(error: Exception) -> str:
 def _own_hydra() -> Iterator[None]:
     """Initialises Hydra, and afterwards restores the global state of a caller that uses Hydra itself."""
     with _HYDRA_LOCK:
+        OmegaConf.register_new_resolver(_AS_TYPED, lambda text: Typed(text), replace=True)
         theirs = GlobalHydra.instance().hydra
         GlobalHydra.instance().clear()
         try:

@@ -65,7 +65,7 @@ def _rule(kind: Any, key: str) -> CoreSchema:
         mapping = core_schema.dict_schema(_rule(arguments[0], key), _rule(arguments[1], key))
         return before(partial(_as_yaml, key), mapping)
     if kind in (Any, object):
-        return before(partial(_as_yaml, key), core_schema.any_schema())
+        return before(partial(_untyped, key), core_schema.any_schema())
     if section_of(kind):
         fields = {}
         for name, setting in settings_of(kind).items():
@@ -122,9 +122,16 @@ def _has_parts(kind: Any) -> bool:
 
 
 def _as_yaml(key: str, value: Any) -> Any:
-    """Reads typed text as YAML, for a value that has a structure or no declared type."""
+    """Reads the structure of typed text. Its parts stay as typed, for their own types to read."""
+    return parse_yaml(str(value), key, as_typed=True).content if isinstance(value, Typed) else value
+
+
+def _untyped(key: str, value: Any) -> Any:
+    """Reads typed text as YAML does, for a value that has no declared type."""
     if isinstance(value, Mapping):
-        return {name: _as_yaml(_below(key, name), item) for name, item in value.items()}
+        return {name: _untyped(_below(key, name), item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_untyped(key, item) for item in value]
     return parse_yaml(str(value), key).content if isinstance(value, Typed) else value
 
 
@@ -138,8 +145,10 @@ def _word(value: Any) -> str:
 
 def _whole(value: Any) -> int | float:
     """Returns an int for any whole number, since pydantic turns no float beyond 64 bits into one."""
-    if re.fullmatch(r"[+-]?\d+", text := _word(value)):
+    if re.fullmatch(r"[+-]?[\d_]+", text := _word(value)):
         return int(text)  # a long seed stays exact
+    if text.startswith(("0x", "0b")):
+        return int(text, 0)
     number = float(text)
     return int(number) if number.is_integer() else number
 
@@ -153,7 +162,7 @@ def _seconds(value: Any) -> float:
 
 def _text(value: Any) -> str:
     if isinstance(value, bool | float) or not isinstance(value, str | Real | Path):
-        raise ValueError  # a float too, since YAML has already turned 3.10 into 3.1
+        raise ValueError  # a float too, since Python has already turned 3.10 into 3.1
     return str(value)
 
 
@@ -181,7 +190,7 @@ _SCALARS: dict[Any, tuple[Callable[[Any], Any], CoreSchema, str]] = {
     bool: (_word, core_schema.bool_schema(), "true or false"),
     int: (_whole, core_schema.int_schema(), "a whole number"),
     float: (lambda value: float(_word(value)), _finite_float(), "a number"),
-    str: (_text, core_schema.any_schema(), "text (in YAML, put it in quotes)"),
+    str: (_text, core_schema.any_schema(), "text"),
     Path: (_path, core_schema.any_schema(), "a path"),
     Duration: (_seconds, _finite_float(ge=0), "a duration such as 90s, 5m or 1h"),
 }

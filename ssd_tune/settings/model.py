@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.spec import ModelSource
+from ssd_runtime.validation import did_you_mean
 
 
 def expand_home(model: str) -> str:
@@ -34,6 +35,17 @@ class ModelSettings:
             raise InputError("model.target is empty. Give a Hugging Face id or a folder.", "model.target")
         drafts = (self.draft,) if isinstance(self.draft, str) else self.draft
         object.__setattr__(self, "draft", tuple(dict.fromkeys(drafts)))
+        models = (self.target, *self.draft)
+        for name, revision in self.revisions.items():
+            key = f"model.revisions.{name}"
+            if name not in models:
+                raise InputError(
+                    f"model.revisions pins {name!r}, which is neither the target nor a draft. "
+                    f"{did_you_mean(name, models)} model.revisions={{}} pins none.",
+                    key,
+                )
+            if not revision.strip():
+                raise InputError(f"The revision of {name} is empty. Give a commit or tag.", key)
 
     @property
     def target_source(self) -> ModelSource:

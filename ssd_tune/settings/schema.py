@@ -11,7 +11,7 @@ Duration = NewType("Duration", float)
 
 
 class Typed(str):
-    """A value as it was typed on the command line: not yet a number, a list or null."""
+    """A value as it was typed, on the command line or in YAML: not yet a number, a list or null."""
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,35 @@ import yaml
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.files.text import MIB, read_text
+from ssd_tune.settings.schema import Typed
 
 MAX_BYTES = MIB
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 _PASTED_SPACES = re.compile(r"(?:^|(?<=:)|(?<=-))[ \xa0]+", re.MULTILINE)  # web pages give no-break ones
+_DIGITS = re.compile(r"[-+]?\d+")
 _EXPONENT_FORM = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,2}")
 
 
 class _Loader(yaml.SafeLoader):
-    """Unlike YAML 1.1, keeps dates and 1:30 as text, and reads 1e-05 as the number that it is in JSON."""
+    """Builds JSON's types only. Unlike YAML 1.1, keeps dates and 1:30 as text, and reads 1e-05 and 010 as
+    the decimal numbers that they look like.
+    """
+
+    def __init__(self, text: str, as_typed: bool) -> None:
+        super().__init__(text)
+        self._as_typed = as_typed
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag.endswith((":binary", ":set", ":timestamp", ":omap", ":pairs")):
+            problem = f"no setting takes a !!{node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        value = super().construct_object(node, deep)
+        if not isinstance(value, int | float) or (type(value) is int and str(value) == node.value):
+            return value
+        if self._as_typed:
+            return Typed(node.value)
+        return int(node.value) if type(value) is int and _DIGITS.fullmatch(node.value) else value
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         if kind is yaml.ScalarNode and implicit[0] and _EXPONENT_FORM.fullmatch(value):
@@ -37,20 +56,22 @@ class Yaml:
     lines: dict[str, int]  # by dotted key
 
 
-def read_yaml(path: Path) -> Yaml:
+def read_yaml(path: Path, *, as_typed: bool = False) -> Yaml:
     """Reads a file that holds a mapping. A file with only comments holds an empty mapping."""
     text = read_text(path, MAX_BYTES)
     if not text.strip():
         raise InputError(f"{path} is empty. Give it lines of the form `key: value`.")
-    parsed = parse_yaml(_PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text), str(path))
+    text = _PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
+    parsed = parse_yaml(text, str(path), as_typed=as_typed)
     if not isinstance(parsed.content, dict | None):
         raise InputError(f"{path}, line 1: expected lines of the form `key: value`.")
     return Yaml(parsed.content or {}, parsed.lines)
 
 
-def parse_yaml(text: str, source: str) -> Yaml:
+def parse_yaml(text: str, source: str, *, as_typed: bool = False) -> Yaml:
+    """Parses YAML. `as_typed` leaves 1.10, 010, no and the like as `Typed`, for a setting's type to read."""
     try:
-        loader = _Loader(textwrap.dedent(text))
+        loader = _Loader(textwrap.dedent(text), as_typed)
         root = loader.get_single_node()
         if root is None:
             return Yaml(None, {})

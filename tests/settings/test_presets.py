@@ -129,6 +129,35 @@ def test_numbers_pasted_from_a_config_json_stay_numbers(write):
     assert model("model=own").dimensions == {"a": {"eps": 1e-5, "theta": 1e6, "big": 1500, "text": "1e6"}}
 
 
+@pytest.mark.parametrize(
+    "text", ["0123456", "010", "2024_10", "1e5", "1.10", "0x1F", "+5", "no", "12", ".inf"]
+)
+def test_text_that_looks_like_a_number_is_taken_as_typed(write, text):
+    write("own.yaml", f"target: {text}\ndraft: [{text}]\nname: v${{.target}}\nrevisions:\n  {text}: {text}")
+    assert model("model=own") == ModelSettings(
+        target=text, draft=(text,), name=f"v{text}", revisions={text: text}
+    )
+    for word in (f"model.revisions={{a: {text}}}", f"model.revisions.a={text}"):
+        assert model("model.target=a", word).target_source.revision == text
+
+
+def test_numbers_in_a_file_are_read_as_on_the_command_line(write):
+    write("w.yaml", "max_tokens: 010\nseed: 1_000\ntemperature: 1e-1\nchat: no\nconcurrency: [01, 4.0]")
+    expected = WorkloadSettings(
+        name="w", max_tokens=10, seed=1000, temperature=0.1, chat=False, concurrency=(1, 4)
+    )
+    assert load_group(WorkloadSettings, "workload", "w.yaml") == expected
+
+
+def test_a_revision_must_name_a_model(write):
+    write("own.yaml", "target: a/b\ndraft: c/d\nrevisions:\n  c/d: v1\n  a/B: v2")
+    with pytest.raises(InputError, match=r"line 5: model.revisions pins 'a/B'.*Did you mean 'a/b'"):
+        model("model=own")
+    assert model("model=own", "model.revisions={}").revisions == {}
+    with pytest.raises(InputError, match="revision of a/b is empty"):
+        model("model=own", "model.revisions={a/b: ''}")
+
+
 ALIASES = "a0: &a0 [1,1,1,1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
 
 
@@ -138,7 +167,10 @@ ALIASES = "a0: &a0 [1,1,1,1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}
         ("chat: true\nmax_token: 3", "line 2: .*Did you mean 'max_tokens'"),
         ("\nmax_tokens: many", "line 2: .*whole number"),
         ("\n\ntemperature: -1", "line 3: .*at least 0"),
-        ("name: 3.10", "line 1: .*quotes"),
+        ("name: [3.10]", "line 1: .*must be text"),
+        ("chat: true\nname: !!binary aGk=", "line 2: no setting takes a !!binary"),
+        ("name: !!set {a}", "line 1: no setting takes a !!set"),
+        pytest.param("name: " + "${oc.decode:" * 200 + "1" + "}" * 200, "too deeply", id="interpolations"),
         ("seed: 1\nseed: 2", "line 2: 'seed' is given twice"),
         ("path:\n\t- a", "line 2: .*not tabs"),
         ("- a", "line 1: .*key: value"),

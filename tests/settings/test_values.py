@@ -67,6 +67,7 @@ def test_text_stays_text(text):
         ("budget=1H", 3600),
         ("count=3.0", 3),
         ("count=010", 10),
+        ("count=0x10", 16),
         ("count=1e3", 1000),
         ("count=1e20", 10**20),
         ("count=４", 4),
@@ -86,6 +87,8 @@ def test_text_stays_text(text):
         ("fan_out=[2,1]", (2, 1)),
         ("file=~/my files/a,b=c.json", Path.home() / "my files/a,b=c.json"),
         ("expect.gpus=8", Limits(8, 2)),
+        ("expect={gpus: 010}", Limits(10)),
+        ("extra={a: [010, 1.10, no, '010']}", {"a": [10, 1.1, False, "010"]}),
         ("extra.a.b=[1,x]", {"a": {"b": [1, "x"]}}),
     ],
 )
@@ -114,6 +117,12 @@ def test_python_numbers_of_any_kind():
 )
 def test_a_list_may_hold_lists(text, fan_outs):
     assert load_settings(SearchSettings, [f"space.fan_out={text}"]).space.fan_out == fan_outs
+
+
+@pytest.mark.parametrize("text", ["[3, 1, 4]", "3", "[[]]", str([[1] * 99])])
+def test_a_fan_out_of_the_wrong_length_is_refused_under_its_own_key(text):
+    with pytest.raises(InputError, match=r"^Each list in space\.fan_out .*\[\[3, 1, 4\]\]"):
+        load_settings(SearchSettings, [f"space.fan_out={text}"])
 
 
 def test_a_key_may_be_a_python_keyword():
@@ -151,7 +160,7 @@ def test_a_word_with_no_key_may_be_a_file_with_an_equals_sign(tmp_path, monkeypa
         (["levels=[1,x]"], r"^levels must be a whole number, not 'x'\.$"),
         (["fan_out=adptive"], r"^Unknown fan_out 'adptive'\. Did you mean 'adaptive'"),
         (["expect={gpu: 8}"], r"^Unknown setting 'expect\.gpu'\. Did you mean 'gpus'"),
-        (["expect={gpus: true}"], r"^expect\.gpus must be a whole number, not True\.$"),
+        (["expect={gpus: true}"], r"^expect\.gpus must be a whole number, not 'true'\.$"),
     ],
 )
 def test_mistakes(words, message):
