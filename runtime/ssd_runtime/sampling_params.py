@@ -20,6 +20,7 @@ class SamplingParams:
     """0 or -1 keeps every token."""
     min_p: float = 0.0
     seed: int | None = None
+    """None or -1 draws a new seed for each request."""
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
@@ -42,6 +43,8 @@ class SamplingParams:
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         if self.seed is not None:
             check_number("seed", self.seed, -(2**63), 2**64 - 1, whole=True)
+        if self.seed == -1:
+            object.__setattr__(self, "seed", None)
         if self.logprobs is not None:
             check_number("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
         if self.ignore_eos not in (True, False):

@@ -6,13 +6,14 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import tokenizers
 from huggingface_hub import constants
 
 from ssd_runtime import InputError
 from ssd_runtime.checkpoint.locate import fetch, identify, read_config
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.spec import ModelSource
-from support.checkpoints import END, START, make_checkpoint
+from support.checkpoints import END, ROLE, START, make_checkpoint
 from support.model_hub import COMMIT, ModelHub
 from support.saved_forms import edit_json, edit_tensors, shard
 
@@ -81,6 +82,59 @@ def test_a_cached_gated_model_loads_without_a_token_and_asks_once(hub):
     hub.requests.clear()
     assert fetch(TINY) == fetch(TINY) == folder
     assert hub.requests == [("HEAD", "generation_config.json")]
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json"])
+def test_a_passing_hub_failure_loses_no_end_tokens(hub, monkeypatch, name):
+    def end_tokens():
+        return read_config(TINY).end_tokens, Tokenizer.load(TINY).end_token
+
+    monkeypatch.setattr("time.sleep", lambda _: None)  # the client's pauses between attempts
+    hub.statuses[name] = 503
+    with pytest.raises(InputError, match=f"{name} .*did not provide it.*HF_HUB_OFFLINE=1"):
+        end_tokens()
+    hub.statuses.clear()
+    assert end_tokens() == ((END, 5), END)
+
+
+def test_a_mirror_that_answers_a_bare_404_has_no_such_file(hub, caplog):
+    hub.statuses["generation_config.json"] = 404
+    assert read_config(TINY).end_tokens == read_config(TINY).end_tokens == (END,)
+    assert hub.requests.count(("HEAD", "generation_config.json")) == 1
+    assert "Going on" not in caplog.text
+
+
+def test_the_template_and_special_tokens_are_the_same_from_a_folder_the_hub_and_its_cache(hub, monkeypatch):
+    folder = Path(hub.models[TINY.name])
+    (folder / "chat_template.jinja").write_text("{{ bos_token }}!")
+    edit_json(folder / "special_tokens_map.json", bos_token="<|role|>")
+    for source, offline in ((ModelSource(str(folder)), False), (TINY, False), (TINY, True)):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert Tokenizer.load(source).encode_chat([{"role": "user", "content": ""}]) == [ROLE, ord("!")]
+
+
+def test_an_older_vocabulary_loads_offline_from_a_cache_with_no_record_of_absent_files(hub, monkeypatch):
+    folder = Path(hub.models[TINY.name])
+    tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    read_config(TINY)
+    for name in ("vocab.json", "merges.txt", "tokenizer_config.json"):
+        huggingface_hub.hf_hub_download(TINY.name, name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Tokenizer.load(TINY).encode("hi") == list(b"hi")
+
+
+def test_a_tokenizer_that_is_not_cached_is_not_taken_for_absent(hub, monkeypatch):
+    read_config(TINY)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"tokenizer\.json .*not cached"):
+        Tokenizer.find(TINY)
+
+
+def test_an_adapter_on_the_hub_is_named(hub):
+    Path(hub.models[TINY.name], "config.json").rename(Path(hub.models[TINY.name], "adapter_config.json"))
+    with pytest.raises(InputError, match="adapter such as LoRA"):
+        fetch(TINY)
 
 
 def test_offline_and_not_cached_says_what_to_do(hub, monkeypatch):

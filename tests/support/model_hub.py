@@ -14,6 +14,7 @@ class ModelHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.models = {}  # id -> folder
         self.gated, self.blocked = set(), set()
+        self.statuses = {}  # file name -> a status to answer with, with no error code
         self.requests = []  # (method, file name)
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -36,6 +37,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, {"X-Error-Code": "RepoNotFound"})
         if revision not in ("main", COMMIT):
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if filename in self.server.statuses:
+            return self._answer(self.server.statuses[filename], {})
         path = Path(self.server.models[repo], filename)
         if not path.is_file():
             return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})

@@ -1,17 +1,24 @@
 """Renders a conversation with the model's own Jinja template, in a sandbox, as transformers would."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
+import jinja2
+import numpy as np
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+from pydantic_core import to_jsonable_python
 
 from ssd_runtime.errors import InputError
+
+_FIRST_SAFE_JINJA = (3, 1, 6)
 
 
 class _GenerationBlock(Extension):
@@ -28,9 +35,51 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _to_json(value: object, **options: Any) -> str:
-    """Replaces Jinja's `tojson`, whose HTML escapes no model saw in training."""
-    return json.dumps(value, **{"ensure_ascii": False, **options})
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Replaces Jinja's `tojson`, whose HTML escapes no model saw in training. No option takes a function."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+class _PublicNamespace(Namespace):
+    """Refuses private names, through which a template could give an object methods that Python calls."""
+
+    def __init__(self, /, *pairs: Any, **values: Any) -> None:
+        super().__init__()
+        for name, value in dict(*pairs, **values).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"the name {name!r} is unsafe in a namespace")
+        super().__setitem__(name, value)
+
+
+class _DictMaker:
+    """Stands for `dict`, whose unbound methods would let a template change any dictionary."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *pairs: Any, **values: Any) -> dict[Any, Any]:
+        return dict(*pairs, **values)
+
+
+def _plain(value: object) -> Any:
+    """Returns a copy made of JSON's types, so that a template can call no method of the caller's objects."""
+
+    def other(item: Any) -> object:
+        if isinstance(item, Mapping):
+            return dict(item)
+        return item.item() if isinstance(item, np.generic) else f"<{type(item).__name__}>"
+
+    return to_jsonable_python(value, fallback=other)
 
 
 class ChatTemplate:
@@ -39,10 +88,17 @@ class ChatTemplate:
 
     @cached_property
     def _template(self) -> Template:
+        if tuple(map(int, re.findall(r"\d+", jinja2.__version__))) < _FIRST_SAFE_JINJA:
+            raise InputError(
+                f"Jinja {jinja2.__version__} cannot run a model's chat template safely. "
+                "Run `pip install -U jinja2`."
+            )
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
         )
         environment.filters["tojson"] = _to_json
+        environment.globals["dict"] = _DictMaker()
+        environment.globals["namespace"] = _PublicNamespace
         environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
@@ -64,7 +120,7 @@ class ChatTemplate:
         template = self._template
         pieces, characters = [], 0
         try:
-            for piece in template.generate({**defaults, **variables, "messages": conversation}):
+            for piece in template.generate(_plain({**defaults, **variables, "messages": conversation})):
                 pieces.append(piece)
                 characters += len(piece)
                 # A template may repeat a variable for each message, so a short input can make a huge text.
@@ -90,7 +146,11 @@ def _checked(message: object, label: str) -> dict[str, object]:
         content = "\n".join(_text_of(part, label) for part in content)
     if not isinstance(content, str):
         raise InputError(f'The "content" of {label} must be text or a list of text parts.', "messages")
-    return {key: value for key, value in message.items() if value is not None} | {"content": content}
+    given = {key: value for key, value in message.items() if value is not None} | {"content": content}
+    for key in ("reasoning_content", "thinking", "reasoning"):  # templates read the first two
+        if key in given:
+            return {"thinking": given[key], **given, "reasoning_content": given[key]}
+    return given
 
 
 def _text_of(part: object, label: str) -> str:

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
+from ssd_runtime.checkpoint.errors import HubClosed
 from ssd_runtime.errors import InputError
+from ssd_runtime.models.partial_models import adapter_error
 from ssd_runtime.spec import ModelSource
 
 logger = logging.getLogger(__name__)
+ADAPTER_CONFIG = "adapter_config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _unobtainable: set[Path] = set()
-"""Optional files that the hub could not be asked about. Its client retries for long on each attempt."""
+"""Optional files that the hub did not give. Its client retries for long on each attempt."""
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,26 @@ class ModelFiles:
 
     def find_optional(self, filename: str) -> Path | None:
         """Finds a file that many models lack. A hub failure only warns, so a cached model loads offline."""
+        return self._find_despite(InputError, filename, "If the model has it, tokens may differ.")
+
+    def find_expected(self, filename: str) -> Path | None:
+        """Finds a file that most models have, which names end tokens. A passing hub failure raises."""
+        try:
+            return self._find_despite(HubClosed, filename, "If the model has it, end tokens may be missing.")
+        except InputError as error:
+            raise InputError(f"{error} To go on without this file, set HF_HUB_OFFLINE=1.") from error
+
+    def _find_despite(self, tolerated: type[InputError], filename: str, consequence: str) -> Path | None:
         path = self.folder / filename
         if path in _unobtainable and not path.is_file():
             return None
         try:
-            return self.find(filename)
-        except InputError as error:
-            logger.warning("Going on without %s, which the model may not have. %s", filename, error)
-            _unobtainable.add(path)
-            return None
+            if found := self.find(filename):
+                return found
+        except tolerated as error:
+            logger.warning("Going on without %s. %s %s", filename, consequence, error)
+        _unobtainable.add(path)
+        return None
 
 
 def model_files(source: ModelSource) -> ModelFiles:
@@ -69,6 +83,8 @@ def model_files(source: ModelSource) -> ModelFiles:
 
     config = hub_file(name, "config.json", source.revision)
     if config is None:
+        if hub_file(name, ADAPTER_CONFIG, source.revision):
+            raise adapter_error(name, f"it has {ADAPTER_CONFIG} and no config.json")
         raise InputError(
             f"The hub has no config.json for {name!r}. Check the spelling and the model's format."
         )
@@ -76,6 +92,8 @@ def model_files(source: ModelSource) -> ModelFiles:
 
 
 def _no_config(folder: Path) -> InputError:
+    if (folder / ADAPTER_CONFIG).is_file():
+        return adapter_error(str(folder), f"it has {ADAPTER_CONFIG} and no config.json")
     inner = sorted([*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")])
     hint = f"Did you mean {inner[0].parent}?" if inner else "Give a folder in Hugging Face's format."
     return InputError(f"The model folder {folder} has no config.json. {hint}")

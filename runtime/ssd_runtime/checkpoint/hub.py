@@ -7,6 +7,7 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
+from ssd_runtime.checkpoint.errors import HubClosed
 from ssd_runtime.errors import InputError
 
 
@@ -20,7 +21,18 @@ def hub_file(repo: str, filename: str, revision: str | None) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # the client's transports share no base class
-        raise InputError(_explain(error, repo, filename, revision)) from error
+        if type(error) is errors.HfHubHTTPError and error.response.status_code == 404:
+            return None  # from a mirror, which sends no error code
+        kind = HubClosed if constants.HF_HUB_OFFLINE or _is_refusal(error) else InputError
+        raise kind(_explain(error, repo, filename, revision)) from error
+
+
+def _is_refusal(error: Exception) -> bool:
+    answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
+    return any(
+        isinstance(answer, errors.RepositoryNotFoundError) or answer.response.status_code in (401, 403)
+        for answer in answers
+    )
 
 
 def _explain(error: Exception, repo: str, filename: str, revision: str | None) -> str:
@@ -35,8 +47,7 @@ def _explain(error: Exception, repo: str, filename: str, revision: str | None) -
             f"There is no folder or Hugging Face model named {repo!r}. Check the spelling; "
             f"if the model is private, {log_in}."
         )
-    answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
-    if any(answer.response.status_code in (401, 403) for answer in answers):
+    if _is_refusal(error):
         return (
             f"The hub refused access to {repo!r}. Check the spelling; if the model is private or gated, "
             f"{log_in}."

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ssd_runtime.checkpoint.files import ModelFiles, model_files
+from ssd_runtime.checkpoint.contents import checked_tensors
+from ssd_runtime.checkpoint.files import ADAPTER_CONFIG, ModelFiles, model_files
 from ssd_runtime.checkpoint.json_files import parse_object, read_object
 from ssd_runtime.checkpoint.shards import read_headers, stored_type
 from ssd_runtime.errors import InputError
@@ -15,6 +17,7 @@ from ssd_runtime.models.families.fields import Fields
 from ssd_runtime.sampling_params import SamplingParams
 from ssd_runtime.spec import ModelSource
 
+logger = logging.getLogger(__name__)
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -59,10 +62,12 @@ def read_sampling_defaults(source: ModelSource) -> dict[str, float | int]:
 
 def fetch(source: ModelSource) -> Path:
     """Downloads the model's weights if need be, checks their headers, and returns its folder."""
-    read_config(source)  # refuse an unsupported model before the download
+    config = read_config(source)  # refuses an unsupported model before the download
     files = model_files(source)
     if source.weights == "checkpoint":
-        read_headers(files)
+        checked_tensors(source.name, config, read_headers(files))
+        if (files.folder / ADAPTER_CONFIG).is_file():
+            logger.warning("The adapter beside the weights of %s is ignored. Merge it to use it.", files.name)
     return files.folder
 
 
@@ -82,5 +87,5 @@ def identify(source: ModelSource) -> ModelIdentity:
 
 
 def _generation_config(files: ModelFiles) -> Fields:
-    path = files.find_optional("generation_config.json")
+    path = files.find_expected("generation_config.json")
     return Fields(read_object(path) if path else {}, str(path))

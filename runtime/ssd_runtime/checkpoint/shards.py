@@ -4,20 +4,24 @@ The safetensors library maps a whole file, which would double a loading process'
 torch. The header alone is enough to read any part of a tensor directly.
 """
 
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ssd_kernels.numerics import BYTES, FloatType
-from ssd_runtime.checkpoint.files import ModelFiles
+from ssd_runtime.checkpoint.files import ADAPTER_CONFIG, ModelFiles
 from ssd_runtime.checkpoint.json_files import MAX_JSON_BYTES, parse_object, read_object
 from ssd_runtime.errors import InputError
+from ssd_runtime.models.partial_models import adapter_error
 
+logger = logging.getLogger(__name__)
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOAT_TYPES: dict[str, FloatType] = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
 AGAIN = "Download or copy the model again."
 _SAMPLE_BYTES = 4096
+_COMPARED_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -39,41 +43,59 @@ class StoredTensor:
                 pieces.append(file.read(count))
         return b"".join(pieces)
 
-
-def weight_files(files: ModelFiles) -> list[Path]:
-    """Returns the path of every shard, downloading it if need be."""
-    indexed_here = (files.folder / INDEX).is_file() and not (files.folder / SINGLE).is_file()
-    if not indexed_here and (single := files.find(SINGLE)):
-        return [single]
-    index = files.find(INDEX)
-    if index is None:
-        raise _no_weights(files)
-    paths = []
-    for name in _shard_names(index):
-        path = files.find(name)
-        if path is None:
-            raise InputError(f"The model {files.name} lacks {name}, which {INDEX} lists. {AGAIN}")
-        paths.append(path)
-    return paths
+    def equals(self, other: "StoredTensor") -> bool:
+        """Compares two tensors in every byte, a piece at a time."""
+        if self == other:
+            return True
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        with self.path.open("rb") as mine, other.path.open("rb") as theirs:
+            mine.seek(self.start)
+            theirs.seek(other.start)
+            counts = (min(_COMPARED_BYTES, self.size - done) for done in range(0, self.size, _COMPARED_BYTES))
+            return all(mine.read(count) == theirs.read(count) for count in counts)
 
 
 def stored_type(folder: Path) -> FloatType | None:
     """Returns the type of the largest tensor in the first shard that is already here."""
-    first = folder / SINGLE
-    if not first.is_file():
-        names = _shard_names(folder / INDEX) if (folder / INDEX).is_file() else []
-        first = next((folder / name for name in names if (folder / name).is_file()), first)
-    tensors = read_header(first).values() if first.is_file() else ()
+    is_sharded = (folder / INDEX).is_file() and not (folder / SINGLE).is_file()
+    places = _read_index(folder / INDEX) if is_sharded else {}
+    here = [shard for shard in sorted(set(places.values())) or [SINGLE] if (folder / shard).is_file()]
+    held = read_header(folder / here[0]) if here else {}
+    tensors = [tensor for name, tensor in held.items() if places.get(name, here[0]) == here[0]]
     return FLOAT_TYPES.get(max(tensors, key=lambda tensor: tensor.size).dtype) if tensors else None
 
 
 def read_headers(files: ModelFiles) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for path in weight_files(files):
+    """Returns every tensor's place, downloading the shards if need be. Of two copies, the index chooses."""
+    indexed_here = (files.folder / INDEX).is_file()
+    if (not indexed_here or (files.folder / SINGLE).is_file()) and (single := files.find(SINGLE)):
+        if indexed_here and any(files.folder.glob("model-*.safetensors")):
+            logger.warning(
+                "The model %s has both %s and shards. The shards are ignored, as transformers ignores them. "
+                "Delete whichever is stale.",
+                files.name,
+                SINGLE,
+            )
+        return read_header(single)
+    index = files.find(INDEX)
+    if index is None:
+        raise _no_weights(files)
+    places = _read_index(index)
+    copies: dict[str, dict[str, StoredTensor]] = {}
+    for shard in sorted(set(places.values())):
+        path = files.find(shard)
+        if path is None:
+            raise InputError(f"The model {files.name} lacks {shard}, which {INDEX} lists. {AGAIN}")
         for name, tensor in read_header(path).items():
-            if name in tensors:
-                raise InputError(f"Both {tensors[name].path} and {path.name} hold the tensor {name}. {AGAIN}")
-            tensors[name] = tensor
+            copies.setdefault(name, {})[shard] = tensor
+    tensors = {}
+    for name, by_shard in copies.items():
+        shard = next(iter(by_shard)) if len(by_shard) == 1 else places.get(name, "")
+        if shard not in by_shard:
+            holders = " and ".join(by_shard)
+            raise InputError(f"{holders} each hold the tensor {name}, and {index} chooses none. {AGAIN}")
+        tensors[name] = by_shard[shard]
     return tensors
 
 
@@ -115,17 +137,22 @@ def _parse_entry(path: Path, name: str, entry: Any, data_start: int) -> StoredTe
     raise InputError(f"The header of {path} is damaged at the tensor {name}. {AGAIN}")
 
 
-def _shard_names(index: Path) -> list[str]:
+def _read_index(index: Path) -> dict[str, str]:
+    """Returns the name of each tensor's file."""
     shards = read_object(index).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise InputError(f"{index} has no weight_map. {AGAIN}")
     for name in shards.values():
         if not (isinstance(name, str) and name.endswith(".safetensors") and PurePosixPath(name).name == name):
             raise InputError(f"{index} lists {name!r}, which is no safetensors file beside it. {AGAIN}")
-    return sorted(set(shards.values()))
+    return shards
 
 
 def _no_weights(files: ModelFiles) -> InputError:
+    if files.find_optional(ADAPTER_CONFIG):
+        return adapter_error(files.name, f"it has {ADAPTER_CONFIG} and no {SINGLE}")
+    if files.commit is None and (shard := next(files.folder.glob("model-*.safetensors"), None)):
+        return InputError(f"The model {files.name} has shards such as {shard.name}, but no {INDEX}. {AGAIN}")
     problem = f"The model {files.name} has no {SINGLE} or {INDEX}"
     for pattern in ("*.bin", "*.pt", "*.pth", "*.gguf"):
         for other in files.folder.glob(pattern):

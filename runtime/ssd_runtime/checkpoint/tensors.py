@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.operands import TORCH_TYPES
+from ssd_runtime.checkpoint.contents import checked_tensors
 from ssd_runtime.checkpoint.shards import AGAIN, FLOAT_TYPES, StoredTensor
 from ssd_runtime.errors import InputError
 from ssd_runtime.models.config import ModelConfig
-from ssd_runtime.models.tensor_names import EMBEDDING, HEAD, layer_prefix, tensor_shapes
+from ssd_runtime.models.tensor_names import EMBEDDING, HEAD, tensor_shapes
 
 _LARGEST_READ = 2**30
 _WINDOWS = 524_287  # a prime above any real row count, so that no two rows of a matrix are equal
@@ -23,13 +24,11 @@ class CheckpointTensors:
     """A checkpoint's tensors, all checked against the config before any is read."""
 
     def __init__(self, name: str, config: ModelConfig, stored: Mapping[str, StoredTensor]) -> None:
-        self._stored = dict(stored)
+        self._stored = checked_tensors(name, config, stored)
         if config.tied_embeddings and HEAD in stored:
-            # Savers keep either copy or both. Two that differ were trained apart, whatever the config says.
-            embedding = self._stored.setdefault(EMBEDDING, stored[HEAD])
-            config = replace(config, tied_embeddings=embedding.sample() == stored[HEAD].sample())
+            # Two copies that differ anywhere were trained apart, whatever the config says.
+            config = replace(config, tied_embeddings=self._stored[EMBEDDING].equals(stored[HEAD]))
         self.config = config
-        _check(name, config, self._stored)
 
     def read(self, name: str, out: Tensor, first_row: int = 0, first_column: int = 0) -> None:
         """Fills a contiguous vector or matrix with the tensor's block that starts at this row and column."""
@@ -84,28 +83,3 @@ def _read_fully(descriptor: int, target: memoryview, offset: int) -> None:
         if count == 0:
             raise OSError("the file is cut off")
         target, offset = target[count:], offset + count
-
-
-def _check(model: str, config: ModelConfig, stored: Mapping[str, StoredTensor]) -> None:
-    expected = tensor_shapes(config)
-    layers = tuple(layer_prefix(layer) for layer in range(config.layers))
-    for name, tensor in stored.items():
-        if name in expected and tensor.dtype not in FLOAT_TYPES:
-            raise InputError(
-                f"The model {model} stores {name} as {tensor.dtype}. Quantised checkpoints are not "
-                "supported: use one in bf16, fp16 or fp32."
-            )
-        if name not in expected and name.startswith(layers) and not name.endswith("rotary_emb.inv_freq"):
-            raise InputError(
-                f"The model {model} holds the tensor {name}, which its config.json does not account for. "
-                f"Use an unquantised {config.family} checkpoint with its own config.json."
-            )
-    if missing := [name for name in expected if name not in stored]:
-        others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise InputError(f"The model {model} lacks the tensor {missing[0]}{others}. {AGAIN}")
-    for name, shape in expected.items():
-        if stored[name].shape != shape:
-            raise InputError(
-                f"In the model {model}, {name} has the shape {list(stored[name].shape)}, but config.json "
-                f"implies {list(shape)}. Use the config.json that belongs to these weights."
-            )

@@ -3,7 +3,7 @@
 import codecs
 import filecmp
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -11,6 +11,7 @@ import tokenizers
 from ssd_runtime.checkpoint import tokenizer_files
 from ssd_runtime.checkpoint.chat_template import ChatTemplate
 from ssd_runtime.checkpoint.files import model_files
+from ssd_runtime.checkpoint.vocabulary import read_vocabulary
 from ssd_runtime.errors import InputError
 from ssd_runtime.spec import ModelSource
 
@@ -24,16 +25,16 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 
 
 class TextStream:
-    """Decodes one output token by token. The pieces add up to `Tokenizer.decode` of the whole."""
+    """Decodes one output token by token. The pieces add up to what the output adds to its prompt's text."""
 
-    def __init__(self, visible_bytes: Callable[[int, bool], bytes | None]) -> None:
-        self._visible_bytes = visible_bytes
+    def __init__(self, tokenizer: "Tokenizer", at_start: bool) -> None:
+        self.tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._at_start = True
+        self._at_start = at_start
 
     def push(self, token: int) -> str:
         """Adds a token, and returns the characters that it completes."""
-        data = self._visible_bytes(token, self._at_start)
+        data = self.tokenizer.visible_bytes(token, self._at_start)
         if data is None:
             return ""
         self._at_start = False
@@ -46,13 +47,18 @@ class TextStream:
 
 class Tokenizer:
     def __init__(
-        self, name: str, core: tokenizers.Tokenizer, template: ChatTemplate | None, start_token: str | None
+        self, name: str, core: tokenizers.Tokenizer, template: ChatTemplate | None, named: Mapping[str, str]
     ) -> None:
+        """`named` has the texts of bos_token, eos_token and the like."""
         self.name = name
         self._core, self._template = core, template
         self._added = core.get_added_tokens_decoder()
         self._byte_level = isinstance(core.decoder, tokenizers.decoders.ByteLevel)
-        self._start = None if start_token is None else core.token_to_id(start_token)
+        self._start = self.token_id(named["bos_token"]) if "bos_token" in named else None
+        self.end_token = self.token_id(named["eos_token"]) if "eos_token" in named else None
+        self.special_tokens: dict[int, str] = {
+            token: added.content for token, added in self._added.items() if added.special
+        }
 
     @classmethod
     def find(cls, source: ModelSource) -> "Tokenizer | None":
@@ -64,9 +70,8 @@ class Tokenizer:
         if path is None:
             return None
         settings = tokenizer_files.read_settings(files)
-        core = tokenizer_files.read_vocabulary(files, path, settings)
-        start_token = tokenizer_files.special_tokens(settings).get("bos_token")
-        return cls(source.name, core, tokenizer_files.read_chat_template(files, settings), start_token)
+        core, named = read_vocabulary(files, path, settings)
+        return cls(source.name, core, tokenizer_files.read_chat_template(files, settings, named), named)
 
     @classmethod
     def load(cls, source: ModelSource) -> "Tokenizer":
@@ -113,11 +118,13 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text of these ids, without special tokens."""
-        stream = self.stream()
+        stream = TextStream(self, at_start=True)
         return "".join(map(stream.push, ids)) + stream.flush()
 
-    def stream(self) -> TextStream:
-        return TextStream(self._visible_bytes)
+    def stream(self, prompt: Sequence[int] | None = None) -> TextStream:
+        """Starts decoding an output. It keeps its first space, unless the prompt is known to have no text."""
+        at_start = prompt is not None and all(self.visible_bytes(token, True) is None for token in prompt)
+        return TextStream(self, at_start)
 
     def token_bytes(self, token: int) -> bytes:
         """Returns a token's bytes inside a text: a special token's name, and none for vocabulary padding."""
@@ -142,9 +149,10 @@ class Tokenizer:
         token: int | None = self._core.token_to_id(piece)
         return token
 
-    def _visible_bytes(self, token: int, at_start: bool) -> bytes | None:
+    def visible_bytes(self, token: int, at_start: bool) -> bytes | None:
+        """Returns the bytes that a token adds to a text, or None for special tokens and padding."""
         data = self.token_bytes(token)
-        if not data or (token in self._added and self._added[token].special):
+        if not data or token in self.special_tokens:
             return None
         if at_start and not self._byte_level and data.startswith(b" "):
             return str(self._core.decode([token])).encode()  # such vocabularies drop a first space

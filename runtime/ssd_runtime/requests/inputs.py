@@ -29,10 +29,10 @@ class InputProcessor:
         self, prompt: Prompt, params: SamplingParams, deliver: Callable[[Delta | EngineError], None]
     ) -> Request:
         tokens = self._tokens(prompt)
-        ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.config.end_tokens)}
+        ends = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._end_tokens)}
         if params.stop_strings and self.tokenizer is None:
             raise InputError("This model has no tokenizer, so use stop_token_ids, not stop.", "stop")
-        text_stream = self.tokenizer.stream() if self.tokenizer else None
+        text_stream = self.tokenizer.stream(tokens) if self.tokenizer else None
         output = OutputProcessor(params, self._max_tokens(len(tokens), params), ends, text_stream)
         sampled = params.temperature >= _GREEDY_BELOW
         settings = pack_settings(
@@ -49,6 +49,12 @@ class InputProcessor:
             banned=self._banned(ends) if params.min_tokens else (),
         )
         return Request(tokens, settings, sampled, output, deliver)
+
+    @property
+    def _end_tokens(self) -> tuple[int, ...]:
+        """The configs' end tokens and the tokenizer's, which is the only one that many fine-tunes change."""
+        own = self.tokenizer.end_token if self.tokenizer else None
+        return self.config.end_tokens if own is None else (*self.config.end_tokens, own)
 
     def _tokens(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssd_runtime.outputs import Delta, FinishReason, Output, Round, Stats, TokenLogprobs
+from ssd_runtime.requests.stop_strings import StopSearch
 from ssd_runtime.sampling_params import SamplingParams
 
 if TYPE_CHECKING:  # the draft worker imports this module, and needs no tokenizer
@@ -24,7 +25,12 @@ class OutputProcessor:
         self.first_token_time: float | None = None
         self.rounds: list[Round] = []
         self._min_tokens, self._max_tokens, self._end_tokens = params.min_tokens, max_tokens, end_tokens
-        self._stops, self._stream = params.stop_strings, stream
+        self._stream = stream
+        self._special_tokens = stream.tokenizer.special_tokens if stream and params.stop_strings else {}
+        names = self._special_tokens.values()
+        # Only stops that name a special token see such tokens. To the others they are absent, as in the text.
+        self._in_text = StopSearch(params.stop_strings)
+        self._with_special = StopSearch([s for s in params.stop_strings if any(name in s for name in names)])
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
         self._pieces: list[str] = []
@@ -35,10 +41,12 @@ class OutputProcessor:
         self._tokens.append(token)
         if logprobs is not None:
             self._logprobs.append(logprobs)
+        if token in self._special_tokens:
+            self._add_special(self._special_tokens[token])
         if token in self._end_tokens:
             self.finish("stop")
             return
-        if self._stream is not None:
+        if self.finish_reason is None and self._stream is not None:
             self._add_text(self._stream.push(token))
         if len(self._tokens) == self._max_tokens:
             self.finish("length")
@@ -72,17 +80,28 @@ class OutputProcessor:
         )
 
     def _add_text(self, piece: str) -> None:
-        text = self._held + piece
-        if len(self._tokens) > self._min_tokens:
-            # Only a match that ends in the new piece counts: earlier ones came before min_tokens.
-            found = [text.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops]
-            if matches := [start for start in found if start >= 0]:
-                self._pieces.append(text[: min(matches)])
-                self.finish_reason = "stop"
-                return
-        safe = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
-        self._pieces.append(text[:safe])
-        self._held = text[safe:]
+        self._held += piece
+        may_stop = len(self._tokens) > self._min_tokens
+        matches = [search.add(piece, may_stop) for search in (self._in_text, self._with_special)]
+        if lengths := [length for length in matches if length is not None]:
+            self._release(keep=max(lengths))
+            self.finish_reason = "stop"
+        else:
+            self._release(keep=max(self._in_text.pending, self._with_special.pending))
+
+    def _add_special(self, name: str) -> None:
+        length = self._with_special.add(name, len(self._tokens) > self._min_tokens, visible=False)
+        if length == 0:  # the stop takes no text, so an unfinished character before it is still shown
+            self.finish("stop")
+        elif length is not None:
+            self._release(keep=length)
+            self.finish_reason = "stop"
+
+    def _release(self, keep: int) -> None:
+        """Moves the held text to the output, but for its last `keep` characters."""
+        safe = len(self._held) - keep
+        self._pieces.append(self._held[:safe])
+        self._held = self._held[safe:]
 
 
 def token_logprobs(logits: NDArray[np.float32], token: int, alternatives: int) -> TokenLogprobs:
@@ -93,11 +112,3 @@ def token_logprobs(logits: NDArray[np.float32], token: int, alternatives: int) -
     best = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
     top = sorted(((each, float(logprobs[each])) for each in best), key=lambda pair: (-pair[1], pair[0]))
     return TokenLogprobs(token, float(logprobs[token]), tuple(top))
-
-
-def _possible_start(text: str, stop: str) -> int:
-    """Returns where an unfinished `stop` may have begun, or the end of the text."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start

@@ -1,0 +1,111 @@
+"""Builds the tokenizer that transformers would build, without importing it where tokenizer.json is enough."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, decoders
+
+from ssd_runtime.checkpoint.files import ModelFiles
+from ssd_runtime.checkpoint.json_files import REPAIR, read_exact_text, read_object
+from ssd_runtime.errors import InputError
+
+Settings = Mapping[str, Any]
+_GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+
+
+def read_vocabulary(files: ModelFiles, path: Path, settings: Settings) -> tuple[Tokenizer, dict[str, str]]:
+    """Returns the tokenizer in the file `path`, and the texts of bos_token, eos_token and the like."""
+    is_old = "added_tokens_decoder" not in settings
+    older_additions = files.find_optional("added_tokens.json") if is_old else None
+    try:
+        core = Tokenizer.from_str(read_exact_text(path)) if path.name == "tokenizer.json" else None
+        if core is None or _is_rebuilt(core, settings):
+            core, named = _load_with_transformers(files, path)
+        else:
+            named = _named_tokens(settings)
+            _add_tokens(core, settings, read_object(older_additions) if older_additions else {})
+    except InputError:
+        raise
+    except Exception as error:  # tokenizers raises plain Exception
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise InputError(f"Cannot load the tokenizer from {path}: {reason}. {REPAIR}") from None
+    core.no_truncation()
+    core.no_padding()
+    core.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    return core, named
+
+
+def _is_rebuilt(core: Tokenizer, settings: Settings) -> bool:
+    """Tells whether the tokenizer's class, such as Llama 2's, treats spaces otherwise than its file says."""
+    has_class = settings.get("tokenizer_class") not in _GENERIC_CLASSES and "auto_map" not in settings
+    return has_class and not isinstance(core.decoder, decoders.ByteLevel)
+
+
+def _text(token: object) -> str | None:
+    """Returns the text of a token that was saved as text or under `content`."""
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) and text else None
+
+
+def _named_tokens(settings: Settings) -> dict[str, str]:
+    extra = settings.get("extra_special_tokens")
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    named |= extra if isinstance(extra, dict) else {}
+    return {key: text for key, value in named.items() if (text := _text(value))}
+
+
+def _add_tokens(core: Tokenizer, settings: Settings, older_additions: Mapping[str, int]) -> None:
+    """Adds the tokens that fine-tuning recorded outside tokenizer.json, and marks named ones as special."""
+    named = list(_named_tokens(settings).values())
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    special = named + ([text for text in map(_text, extra) if text] if isinstance(extra, list) else [])
+    by_id = {
+        int(token): AddedToken(text, special=text in special, normalized=text not in special)
+        for text, token in older_additions.items()
+    }
+    by_id |= core.get_added_tokens_decoder()
+    for token, saved in (settings.get("added_tokens_decoder") or {}).items():
+        by_id[int(token)] = AddedToken(**{key: value for key, value in saved.items() if key != "__type"})
+    added = {by_id[token].content: by_id[token] for token in sorted(by_id)}
+    for text in special:
+        added.setdefault(text, AddedToken(text, special=True, normalized=False))
+    for text in named:
+        added[text].special = True
+    core.add_tokens(list(added.values()))
+
+
+def _load_with_transformers(files: ModelFiles, path: Path) -> tuple[Tokenizer, dict[str, str]]:
+    """Loads from a copy of the files, since transformers reads only UTF-8 with no byte-order mark."""
+    from transformers import AutoTokenizer
+
+    with TemporaryDirectory() as copy:
+        names = ["config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
+        for name in names if path.suffix == ".model" else [*names, path.name]:
+            if (files.folder / name).is_file():
+                Path(copy, name).write_text(json.dumps(read_object(files.folder / name)))
+        if path.name == "vocab.json":
+            if (merges := files.find("merges.txt")) is None:
+                raise InputError(f"The model {files.name} has vocab.json but no merges.txt. Copy that too.")
+            Path(copy, merges.name).write_text(read_exact_text(merges), encoding="utf-8", newline="")
+        if path.suffix == ".model":
+            _check_sentencepiece(path)
+            shutil.copy(path, copy)
+        loaded: Any = AutoTokenizer.from_pretrained(copy, trust_remote_code=False, local_files_only=True)
+    return loaded.backend_tokenizer, _named_tokens(loaded.special_tokens_map)
+
+
+def _check_sentencepiece(path: Path) -> None:
+    """Refuses any other file, which transformers would take for tiktoken's and blame on that package."""
+    from sentencepiece import SentencePieceProcessor
+
+    try:
+        SentencePieceProcessor(model_file=str(path))
+    except (RuntimeError, OSError):
+        raise InputError(
+            f"{path} is not a SentencePiece model: it is damaged, a Git LFS pointer or in tiktoken's format. "
+            "Download it again, or add the model's tokenizer.json."
+        ) from None
