@@ -123,13 +123,15 @@ def _has_parts(kind: Any) -> bool:
 
 def _as_yaml(key: str, value: Any) -> Any:
     """Reads the structure of typed text. Its parts stay as typed, for their own types to read."""
+    if isinstance(value, Mapping):
+        return {name: _as_yaml(_below(key, name), item) for name, item in value.items()}
     return parse_yaml(str(value), key, as_typed=True).content if isinstance(value, Typed) else value
 
 
 def _untyped(key: str, value: Any) -> Any:
     """Reads typed text as YAML does, for a value that has no declared type."""
     if isinstance(value, Mapping):
-        return {name: _untyped(_below(key, name), item) for name, item in value.items()}
+        return {name: _untyped(key, item) for name, item in value.items()}
     if isinstance(value, list):
         return [_untyped(key, item) for item in value]
     return parse_yaml(str(value), key).content if isinstance(value, Typed) else value

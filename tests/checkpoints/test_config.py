@@ -83,7 +83,7 @@ def test_the_real_mixture_of_experts_is_refused_by_name(tmp_path):
         ({"quantization": {"bits": 4}}, "quantisation"),
         ({"torch_dtype": "float8_e4m3fn"}, "float8_e4m3fn"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "ntk", "factor": 2}}, "ntk"),
         ({"rope_scaling": {"factor": 2}}, "rope_type"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "different layers"),

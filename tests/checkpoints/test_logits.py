@@ -73,6 +73,7 @@ FORMS = {
     "no KV grouping": ({"num_key_value_heads": None}, None),
     "odd sizes": ({"hidden_size": 72, "intermediate_size": 100, "vocab_size": 261}, None),
     "linear": ({"rope_scaling": {"type": "linear", "factor": 3.0}}, None),
+    "dynamic": ({"rope_scaling": {"type": "dynamic", "factor": 3.0}, "max_position_embeddings": 64}, None),
     "llama3": ({"rope_scaling": LLAMA3 | {ORIGINAL: 32}}, None),
     "yarn": ({"family": "qwen2", "rope_scaling": YARN | {ORIGINAL: 512}}, None),
     "saved by transformers": ({"rope_theta": 500.0, "rope_scaling": LLAMA3 | {ORIGINAL: 32}}, resave),

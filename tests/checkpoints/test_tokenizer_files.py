@@ -110,7 +110,7 @@ def test_an_output_continues_the_text_of_its_prompt(llama2):
     spaced = [token for piece, token in theirs.get_vocab().items() if piece.startswith("▁")]
     with Engine.from_models(llama2) as engine:
         for prompt in (theirs.encode("the capital"), engine.chat_prompts(HELLO)[0], [1]):
-            tries = [exactly(1, temperature=100, seed=seed) for seed in range(60)]
+            tries = [exactly(1, temperature=100, seed=seed) for seed in range(200)]
             outputs = engine.generate([prompt] * len(tries), tries)
             cases = [case for case in zip(tries, outputs, strict=True) if case[1].token_ids[0] in spaced]
             assert cases

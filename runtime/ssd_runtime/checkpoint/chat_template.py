@@ -12,7 +12,7 @@ import numpy as np
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from pydantic_core import to_jsonable_python
 
@@ -58,7 +58,7 @@ class _PublicNamespace(Namespace):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
-            raise SecurityError(f"the name {name!r} is unsafe in a namespace")
+            _refuse(f"the name {name!r} is unsafe in a namespace")
         super().__setitem__(name, value)
 
 

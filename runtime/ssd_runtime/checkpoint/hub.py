@@ -21,17 +21,20 @@ def hub_file(repo: str, filename: str, revision: str | None) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except Exception as error:  # the client's transports share no base class
-        if type(error) is errors.HfHubHTTPError and error.response.status_code == 404:
+        if any(type(a) is errors.HfHubHTTPError and a.response.status_code == 404 for a in _answers(error)):
             return None  # from a mirror, which sends no error code
         kind = HubClosed if constants.HF_HUB_OFFLINE or _is_refusal(error) else InputError
         raise kind(_explain(error, repo, filename, revision)) from error
 
 
+def _answers(error: Exception) -> list[errors.HfHubHTTPError]:
+    return [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
+
+
 def _is_refusal(error: Exception) -> bool:
-    answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
     return any(
         isinstance(answer, errors.RepositoryNotFoundError) or answer.response.status_code in (401, 403)
-        for answer in answers
+        for answer in _answers(error)
     )
 
 

@@ -118,12 +118,12 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text of these ids, without special tokens."""
-        stream = TextStream(self, at_start=True)
+        stream = self.stream()
         return "".join(map(stream.push, ids)) + stream.flush()
 
-    def stream(self, prompt: Sequence[int] | None = None) -> TextStream:
-        """Starts decoding an output. It keeps its first space, unless the prompt is known to have no text."""
-        at_start = prompt is not None and all(self.visible_bytes(token, True) is None for token in prompt)
+    def stream(self, prompt: Sequence[int] = ()) -> TextStream:
+        """Starts decoding an output. It keeps its first space, unless the prompt has no text."""
+        at_start = all(self.visible_bytes(token, True) is None for token in prompt)
         return TextStream(self, at_start)
 
     def token_bytes(self, token: int) -> bytes:

@@ -26,7 +26,7 @@ def parse_rope(fields: Fields, context: int) -> Rope:
     kind = scaling.text(named) if named else "default"
     original = fields.count(_ORIGINAL, scaling.count(_ORIGINAL, context))
     match kind:
-        case "default":
+        case "default" | "dynamic":  # dynamic scaling starts only past max_position_embeddings
             return Rope(theta)
         case "linear":
             return Rope(theta, kind, {"factor": scaling.positive("factor")})
@@ -34,7 +34,7 @@ def parse_rope(fields: Fields, context: int) -> Rope:
             return Rope(theta, kind, _llama3(scaling, original))
         case "yarn":
             return Rope(theta, kind, _yarn(scaling, original, context))
-    raise scaling.unsupported(f"RoPE scaling of type {kind!r}", "Use linear, llama3, yarn or no scaling.")
+    raise scaling.unsupported(f"RoPE scaling of type {kind!r}", "Use linear, dynamic, llama3, yarn or none.")
 
 
 def _llama3(scaling: Fields, original: int) -> dict[str, float]:
