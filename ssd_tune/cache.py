@@ -51,18 +51,19 @@ class PassCache:
             if entry["digest"] != digest_of(entry["value"]):
                 return None
             return TypeAdapter(kind).validate_python(entry["value"])
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return None
 
     def put(self, name: str, key: object, value: object) -> None:
         plain = to_jsonable_python(value)
         try:
             write_atomically(self._path(name, key), json.dumps({"digest": digest_of(plain), "value": plain}))
-        except InputError:
+        except (InputError, OSError) as error:
             logging.getLogger(__name__).warning(
-                "Cannot write to the cache in %s, so the next search will repeat this work. Set cache_dir= "
-                "to a folder that is writable and has room.",
+                "Cannot write to the cache in %s (%s), so the next search will repeat this work. Set "
+                "cache_dir= to a folder that is writable and has room.",
                 self.folder,
+                getattr(error.__cause__, "strerror", error),
             )
 
     def _path(self, name: str, key: object) -> Path:

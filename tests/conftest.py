@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import tempfile
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,14 @@ import ssd_tune.cache
 from ssd_tune.cli.main import main
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Each test claims cores in its own folder, so that tests which run side by side do not meet."""
+    with tempfile.TemporaryDirectory(prefix="ssd-tune-locks-") as folder:
+        os.environ["SSD_TUNE_LOCK_DIR"] = folder
+        return (yield)
 
 
 @pytest.fixture(scope="session")

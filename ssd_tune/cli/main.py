@@ -13,6 +13,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
+from ssd_kernels.processor import is_full_disk
 from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.torchrun import keep_nccl_on_loopback, share_job
 from ssd_runtime.validation import did_you_mean
@@ -26,7 +27,6 @@ from ssd_tune.settings.schema import settings_of
 FAILED, BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 _HELP = ("--help", "-h")
 _URL_PASSWORD = re.compile(r"(://[^\s:/]*:)\S*(?=@)")  # a message may quote a mistyped word
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _BAD_PATH = (
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.EEXIST),
     *(errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP),
@@ -103,7 +103,7 @@ def _dispatch(words: list[str]) -> int:
 
 def _fail_on_file(error: OSError) -> int:
     place = error.filename or "the output"
-    if error.errno in _DISK_FULL:
+    if is_full_disk(error):
         _discard_stdout()
         return _fail(f"Cannot write {place}: {error.strerror}. Free some space, or write elsewhere.", FAILED)
     if error.errno in _BAD_PATH and error.filename:

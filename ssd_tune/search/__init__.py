@@ -23,8 +23,8 @@ def search(
         record = search({"workload.concurrency": [1, 4]}, model="smollm2", budget="5m", out="run")
 
     `overrides` are dotted keys or words of the command line. `progress` gets a line of text and the share
-    of the budget that is spent. Raises InputError, or EngineError if nothing could be measured. An interrupt
-    and unmet limits are not errors: see the record's `interrupted` and `limits_met`.
+    of the budget that is spent. Raises InputError, OSError for a full disk, or EngineError if nothing could
+    be measured. An interrupt and unmet limits are not errors: see `interrupted` and `limits_met`.
     """
     from ssd_tune.search.command_line import command_for
     from ssd_tune.search.pipeline import run_search

@@ -1,10 +1,12 @@
-"""Turns Ctrl-C and SIGTERM into one KeyboardInterrupt, which ends the measuring but not the writing."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into one KeyboardInterrupt, which ends measuring but not writing."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
+
+from ssd_kernels.processor import STOP_SIGNALS
 
 
 class Interrupts:
@@ -17,10 +19,10 @@ class Interrupts:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Handles both signals inside the block. Off the main thread it cannot, so the search runs on."""
+        """Handles the signals inside the block. Off the main thread it cannot, so the search runs on."""
         with ExitStack() as restore:
             if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
+                for number in STOP_SIGNALS:
                     if signal.getsignal(number) not in (signal.SIG_IGN, None):
                         restore.callback(signal.signal, number, signal.signal(number, self._handle))
             yield

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ssd_runtime.errors import InputError
+from ssd_runtime.files.atomic import write_errors
 from ssd_tune.cache import PassCache
 from ssd_tune.results.search_record import SearchRecord
 from ssd_tune.search.budget import Budget
@@ -22,7 +22,8 @@ from ssd_tune.search.passes.probe import probe
 from ssd_tune.search.progress import Progress, Update
 from ssd_tune.search.resources import Resources
 from ssd_tune.search.settings import SearchSettings
-from ssd_tune.search.study.storage import open_storage
+from ssd_tune.search.study.journal import damage_errors
+from ssd_tune.search.study.storage import JOURNAL, open_storage
 from ssd_tune.search.study.studies import Studies, quiet_optuna
 from ssd_tune.search.worker.client import SubprocessRunner
 
@@ -73,16 +74,14 @@ def measure(problem: Problem, resources: Resources, interrupts: Interrupts) -> M
 def open_resources(
     settings: SearchSettings, problem: Problem, spent: float, update: Update | None, config_dir: Path | None
 ) -> Iterator[Resources]:
-    try:
+    with write_errors(settings.out):
         settings.out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        message = f"Cannot make the folder {settings.out}: {error.strerror}. Choose another out=."
-        raise InputError(message) from None
     runner = SubprocessRunner(settings.trial_timeout, settings.cache_dir, config_dir)
     budget, cache = Budget(settings.budget, runner.now, spent), PassCache(settings.cache_dir)
     hardware = {str(each.placement): str(each.hardware) for each in problem.deployments}
     names, shared = [each.name for each in problem.deployments], settings.storage is not None
     with open_storage(settings.storage, settings.out) as storage, closing(runner):
-        concurrencies = problem.prompts.concurrency
-        studies = Studies(storage, problem.study_key, hardware, problem.space, names, concurrencies, shared)
+        key, concurrencies = problem.study_key, problem.prompts.concurrency
+        with nullcontext() if shared else damage_errors(settings.out / JOURNAL):
+            studies = Studies(storage, key, hardware, problem.space, names, concurrencies, shared)
         yield Resources(runner, studies, budget, Progress(budget, update), cache)

@@ -3,7 +3,6 @@ import os
 
 import pytest
 
-from ssd_runtime.errors import InputError
 from ssd_runtime.files.atomic import write_atomically
 
 
@@ -15,7 +14,7 @@ def test_a_full_disk_keeps_the_old_file_and_leaves_nothing(tmp_path, monkeypatch
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises(InputError, match="No space left"):
+    with pytest.raises(OSError, match=r"No space left.*tuned\.json"):
         write_atomically(path, "other")
     assert path.read_bytes() == "é".encode()
     assert list(path.parent.iterdir()) == [path]

@@ -86,6 +86,16 @@ def test_the_tightest_cgroup_v2_ancestor_binds(root):
 
 
 @pytest.mark.parametrize(
+    ("high", "most", "limit"), [(4 * GIB, "max", 4), (4 * GIB, 8 * GIB, 4), ("max", 8 * GIB, 8)]
+)
+def test_the_limit_past_which_memory_is_throttled_binds(root, high, most, limit):
+    files = {"memory.high": high, "memory.max": most, "memory.current": GIB}
+    group = {f"sys/fs/cgroup/unit/{name}": value for name, value in files.items()}
+    memory = probe_memory(root({"proc/self/cgroup": "0::/unit", **group}))
+    assert (memory.limit, memory.available) == (limit * GIB, (limit - 1) * GIB)
+
+
+@pytest.mark.parametrize(
     ("quota", "limit", "cores", "available"), [(50000, 4 * GIB, 1, 3 * GIB), (-1, 2**63 - 4096, 8, 60 * GIB)]
 )
 def test_cgroup_v1_as_a_container_sees_it(root, quota, limit, cores, available):

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -97,7 +96,7 @@ def test_retuning_starts_from_the_old_file_and_unmet_limits_exit_1_and_keep_it(
     assert (tmp_path / "tuned.json").read_bytes() == old
     assert result.json["config_path"] == str(tmp_path / "nearest" / "tuned.json")
     hinted = read_record(searched[1]).evidence.contender("sd").policy.at(1)
-    assert hinted in [trial.strategy for trial in read_record(tmp_path).trials]
+    assert hinted in [trial.strategy for trial in read_record(tmp_path / "nearest").trials]
 
 
 def test_random_weights_time_the_steps_and_cannot_be_served(words, tmp_path):
@@ -166,20 +165,6 @@ def test_kill_9_then_the_same_command_resumes_and_sigterm_freezes_the_best_so_fa
     assert status == 130 and record["interrupted"] and len(record["trials"]) > before >= 3
     with Engine.from_config(tmp_path / "tuned.json"):
         assert "unconfirmed" in caplog.text.lower() or "not confirmed" in caplog.text.lower()
-
-
-def test_an_earlier_file_is_never_lost(searched, tmp_path):
-    from ssd_tune.search.passes.freeze.config import destination, write_config
-
-    config, path = read_frozen(searched[1] / "tuned.json"), tmp_path / "tuned.json"
-    assert destination(tmp_path, confirmed=False, limits_met=None) == path
-    write_config(config, path)
-    old = path.read_bytes()
-    assert destination(tmp_path, confirmed=False, limits_met=None) == tmp_path / "unconfirmed" / "tuned.json"
-    write_config(replace(config, workload_digest="other"), destination(tmp_path, True, True))
-    assert path.read_bytes() != old and [each.read_bytes() for each in (tmp_path / "earlier").iterdir()] == [
-        old
-    ]
 
 
 @pytest.mark.parametrize(

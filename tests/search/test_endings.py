@@ -7,7 +7,7 @@ import pytest
 from ssd_tune.search.interrupts import Interrupts
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_only_the_first_signal_interrupts(number):
     seen = []
     before = signal.signal(number, lambda *_: seen.append(number))

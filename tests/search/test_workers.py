@@ -42,7 +42,8 @@ def deployments(monkeypatch, tiny_target, tiny_draft):
 
 def test_figures_from_the_reference_back_end_are_marked(deployments, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))  # no C compiler
-    with closing(SubprocessRunner(120)) as runner:
+    monkeypatch.delenv("CC", raising=False)
+    with closing(SubprocessRunner(120, tmp_path)) as runner:
         runner.load(deployments["shared"])
     (warning,) = runner.warnings
     assert "cpu back end cannot run" in warning and "reference" in warning
@@ -66,7 +67,7 @@ def test_each_fault_is_named_and_costs_one_worker(deployments, monkeypatch):
     before = descendants()
     with closing(SubprocessRunner(120)) as runner:
         for place, length, kind, cause in [
-            ("shared", 11, "crashed", "died of signal 15"),
+            ("shared", 11, "crashed", "died of signal 14"),
             ("shared", 12, "hung", "was silent for 1 s"),
             ("shared", 13, "out_of_memory", "ran out of memory"),
             ("cpu", 14, "invalid", "draft worker died"),

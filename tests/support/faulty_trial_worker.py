@@ -15,7 +15,7 @@ class FaultyJobs(Jobs):
     def run(self, load: Load):
         match self.engine.spec.policy.at(1).lookahead:
             case 11:
-                os.kill(os.getpid(), signal.SIGTERM)
+                os.kill(os.getpid(), signal.SIGALRM)
                 time.sleep(600)
             case 12:
                 time.sleep(600)

@@ -2,57 +2,83 @@
 
 import ctypes
 import hashlib
+import logging
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from ssd_kernels.cpu.library_cache import load_cached, short_digest, store
 from ssd_kernels.errors import BackendUnavailable
+from ssd_kernels.processor import is_full_disk, require_temporary_room, stop_signals_blocked
 
+logger = logging.getLogger(__name__)
 _SOURCES = Path(__file__).parent / "c"
 # Fusing a multiply with an add changes bits, so only the source may ask for it.
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
 _LINK_FLAGS = ("-fPIC", "-shared", "-fvisibility=hidden", "-pthread", "-pipe")
-_REMEDY = "Install gcc or clang (`apt install gcc`, `dnf install gcc`, or `xcode-select --install` on macOS)."
+# A new gcc may use an old assembler. This makes the first library fail then, and not only a later one.
+_ASSEMBLER_CHECK = '#ifdef __AVX512BF16__\n__asm__("vdpbf16ps %zmm0, %zmm0, %zmm0");\n#endif\n'
+_REMEDY = (
+    "Install gcc or clang (`apt install gcc`, `dnf install gcc`, or `xcode-select --install` on macOS), "
+    "or name one in CC."
+)
 
 
 def load_library(files: Sequence[str], flags: Sequence[str], cache_dir: Path | None) -> ctypes.CDLL:
-    """Loads the library of these source files, compiling it if need be. Raises BackendUnavailable."""
-    compiler = _find_compiler()
-    command = [str(compiler), *_FLAGS, *_LINK_FLAGS, *flags]
-    binary = compiler.stat()
-    identity = (command, files, binary.st_size, binary.st_mtime_ns, platform.machine(), platform.libc_ver())
-    name = hashlib.sha256(repr(identity).encode() + _source_digest()).hexdigest()[:24] + ".so"
-    cached = (cache_dir or user_cache_path("ssd-tune")) / "kernels" / name
-    with suppress(OSError, UnicodeDecodeError):  # not there yet, or damaged; dlopen's error quotes the path
-        return ctypes.CDLL(str(cached.absolute()))
+    """Loads the library of these source files, compiling it if need be.
+
+    Raises BackendUnavailable, or OSError if the temporary folder is full.
+    """
+    folder, flags = (cache_dir or user_cache_path("ssd-tune")) / "kernels", (*_FLAGS, *_LINK_FLAGS, *flags)
+    identity = (flags, tuple(files), platform.machine(), platform.libc_ver())
+    key, compilers = short_digest(repr(identity).encode() + _source_digest()), _find_compilers()
+    named = os.environ.get("CC", "").strip()
+    tag = short_digest(os.fsencode(named))
+    if library := load_cached(folder, key, tag if named and compilers else None):
+        return library
+    if not compilers:
+        missing = f"CC={named!r} names no program" if named else "there is none on PATH"
+        raise BackendUnavailable(f"The cpu kernels need a C compiler, and {missing}. {_REMEDY}")
     try:
-        with tempfile.TemporaryDirectory(prefix="ssd-kernels-") as folder:
-            built = Path(folder) / name
-            _compile(command, files, built)
-            with suppress(OSError):  # with a read-only or full cache, the next start compiles again
-                _store(built, cached)
-                return ctypes.CDLL(str(cached.absolute()))
-            return ctypes.CDLL(str(built))
+        with tempfile.TemporaryDirectory(prefix="ssd-kernels-") as scratch:
+            built = Path(scratch) / "kernels.so"
+            _compile(compilers, flags, files, built)
+            try:
+                store(built, folder, key, tag)
+            except OSError as error:
+                message = (
+                    "Cannot keep the cpu kernels in %s (%s), so each start compiles them. Set cache_dir=."
+                )
+                logger.warning(message, folder, error.strerror)
+            return load_cached(folder, key, tag) or ctypes.CDLL(str(built))
     except OSError as error:
+        if is_full_disk(error):
+            raise
         raise BackendUnavailable(
             f"The cpu kernels could not be built and loaded: {error}. Make the temporary folder (TMPDIR) "
-            f"writable, and let programs run from it or from {cached.parent}."
+            f"writable, and let programs run from it or from {folder}."
         ) from error
 
 
-def _find_compiler() -> Path:
-    for name in ("cc", "gcc", "clang"):
+def _find_compilers() -> list[list[str]]:
+    """Returns the commands to try: the one in CC, or else each different compiler on PATH."""
+    try:
+        named = shlex.split(os.environ.get("CC", ""))
+    except ValueError:  # an unclosed quote
+        return []
+    commands: dict[str, list[str]] = {}
+    for name, *arguments in [named] if named else (["cc"], ["gcc"], ["clang"]):
         if found := shutil.which(name):
-            return Path(found)
-    raise BackendUnavailable(f"The cpu kernels need a C compiler, and there is none on PATH. {_REMEDY}")
+            commands.setdefault(os.path.realpath(found), [found, *arguments])
+    return list(commands.values())
 
 
 @cache
@@ -60,25 +86,26 @@ def _source_digest() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]")))).digest()
 
 
-def _compile(command: Sequence[str], files: Sequence[str], library: Path) -> None:
-    """Compiles the files as one unit, since reading the intrinsics' header takes as long as a file."""
-    unit = "".join(f'#include "{file}"\n' for file in files)
-    arguments = [*command, "-I", str(_SOURCES), "-x", "c", "-", "-o", str(library), "-lm"]
-    result = subprocess.run(arguments, input=unit, capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
-        cause = next((line for line in lines if "error" in line), lines[-1])
-        raise BackendUnavailable(
-            f"{command[0]} could not compile the cpu kernels: {cause}. They need gcc 10, clang 12 or newer, "
-            f"the C library's headers and some free disk space. {_REMEDY}"
-        )
-
-
-def _store(built: Path, cached: Path) -> None:
-    """Copies the library into the cache atomically: another process sees no file or all of it."""
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
-        copy = Path(shutil.copy(built, folder))
-        with copy.open("rb") as file:
-            os.fsync(file.fileno())
-        copy.replace(cached)
+def _compile(
+    compilers: Sequence[list[str]], flags: Sequence[str], files: Sequence[str], library: Path
+) -> None:
+    """Compiles with the first compiler that can, as one unit: the intrinsics' header is slow to read."""
+    unit = _ASSEMBLER_CHECK + "".join(f'#include "{file}"\n' for file in files)
+    arguments = [*flags, "-I", str(_SOURCES), "-x", "c", "-", "-o", str(library), "-lm"]
+    environment = {**os.environ, "TMPDIR": str(library.parent)}
+    for compiler in compilers:
+        with stop_signals_blocked():  # a signal for the whole job must not pass for a compiler's failure
+            result = subprocess.run(
+                [*compiler, *arguments], input=unit.encode(), capture_output=True, env=environment
+            )
+        if result.returncode == 0:
+            return
+    require_temporary_room()
+    lines = result.stderr.decode(errors="replace").strip().splitlines() or [
+        f"exit status {result.returncode}"
+    ]
+    cause = next((line for line in lines if "error" in line.lower()), lines[-1])
+    raise BackendUnavailable(
+        f"{shlex.join(compiler)} could not compile the cpu kernels: {cause}. They need gcc 10, clang 12 or "
+        f"newer, and the C library's headers. {_REMEDY}"
+    )

@@ -18,6 +18,9 @@ class InstructionSet:
     def flags(self) -> tuple[str, ...]:
         return tuple(f"-m{feature.replace('_', '')}" for feature in self.features)
 
+    def has_block(self, rows: int, panels: int) -> bool:
+        return panels in self.panel_counts and rows * panels <= self.block_limit
+
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")

@@ -1,5 +1,6 @@
 """How the cpu back end runs its ops: at once, or recorded and replayed."""
 
+import ctypes
 import math
 import threading
 from collections.abc import Sequence
@@ -23,6 +24,11 @@ _SAMPLING_FILES = ("logits.c", "sampling.c", "fork.c")
 _CORE_FILES = ("pool.c", *_LAYER_FILES, *_SAMPLING_FILES, "streaming.c")
 
 
+def load_core(instructions: InstructionSet, cache_dir: Path | None) -> ctypes.CDLL:
+    """Loads the library of every op but `linear`."""
+    return load_library(_CORE_FILES, instructions.flags, cache_dir)
+
+
 class _Recording(threading.local):
     parts: list[Program | Step] | None = None
 
@@ -32,6 +38,7 @@ class CpuRunner(Backend):
         self,
         numerics: Numerics,
         instructions: InstructionSet,
+        library: ctypes.CDLL,
         cores: Sequence[int],
         pin: bool,
         cache_dir: Path | None,
@@ -40,7 +47,7 @@ class CpuRunner(Backend):
         self.device = torch.device("cpu")
         self.instructions = instructions
         self._cache_dir = cache_dir
-        self._library = load_library(_CORE_FILES, instructions.flags, cache_dir)
+        self._library = library
         check_struct_size("settings", 4 * SETTINGS_WIDTH, struct_size(self._library, "settings"))
         self._ops: dict[str | tuple[str, str], Op] = {}
         self._valid_tiles: set[object] = set()

@@ -29,13 +29,17 @@ def cpu_quota(root: Path) -> float | None:
 
 
 def memory_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """Yields the limit, and the bytes still free under it, of each group that has a memory limit."""
+    """Yields each limit on a group's memory, and the bytes still free under it.
+
+    Past `memory.high` a process is not killed, but it is throttled until it is of no use.
+    """
     for group in _groups(root, "memory"):
-        limit = _read_either(group, "memory.max", "memory.limit_in_bytes")
-        if limit.isdigit() and int(limit) < _UNLIMITED:
-            used = _read_either(group, "memory.current", "memory.usage_in_bytes")
-            held = max(0, int(used or 0) - _file_cache(group))
-            yield int(limit), max(0, int(limit) - held)
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            limit = read_system_file(group / name)
+            if limit.isdigit() and int(limit) < _UNLIMITED:
+                used = _read_either(group, "memory.current", "memory.usage_in_bytes")
+                held = max(0, int(used or 0) - _file_cache(group))
+                yield int(limit), max(0, int(limit) - held)
 
 
 def _read_either(group: Path, v2_name: str, v1_name: str) -> str:

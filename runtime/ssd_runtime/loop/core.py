@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from ssd_runtime.errors import InputError
+from ssd_runtime.hardware.claims import release_cores
 from ssd_runtime.loop.decode import DecodeLoop
 from ssd_runtime.loop.drift import DriftMonitor
 from ssd_runtime.outputs import Status
@@ -12,7 +13,7 @@ from ssd_runtime.policy import Policy
 from ssd_runtime.scheduling.scheduler import Scheduler
 from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_runtime.speculation.registry import open_proposer
-from ssd_runtime.steps.loading import memory_errors
+from ssd_runtime.steps.loading import memory_errors, with_runnable_tiles
 from ssd_runtime.steps.rank_group import RankGroup
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import Span, TimelineRecorder
@@ -20,10 +21,12 @@ from ssd_runtime.timeline import Span, TimelineRecorder
 
 class Core:
     def __init__(self, spec: EngineSpec, binding: Binding, options: Options) -> None:
-        self.spec = spec
+        self.spec, self._options = spec, options
         timeline, drift = TimelineRecorder(), DriftMonitor(options.tuned_range)
         self.group: RankGroup | None = None
         with ExitStack() as resources, memory_errors("engine"):
+            resources.callback(release_cores, binding)
+            spec = with_runnable_tiles(spec, options)
             # Workers start first, so that they load while this process does.
             self.proposer = open_proposer(spec, binding, options, timeline)
             resources.callback(self.proposer.close)
@@ -59,8 +62,9 @@ class Core:
     def reconfigure(self, spec: EngineSpec) -> None:
         sum_order = self.target.tiling.sum_order
         with memory_errors("engine"):
-            self.target.configure(spec.policy, spec.tiles)
-            self.proposer.configure(spec.policy, spec.tiles)
+            tiles = with_runnable_tiles(spec, self._options).tiles
+            self.target.configure(spec.policy, tiles)
+            self.proposer.configure(spec.policy, tiles)
         if self.target.tiling.sum_order != sum_order:
             self.scheduler.clear_prefix_cache()
         self.spec, self.loop.policy = spec, spec.policy

@@ -10,6 +10,7 @@ from ssd_runtime.checkpoint.loading import check_ranks
 from ssd_runtime.checkpoint.locate import fetch, read_config
 from ssd_runtime.checkpoint.tokenizer import check_pair
 from ssd_runtime.errors import InputError
+from ssd_runtime.hardware.claims import claim_cores
 from ssd_runtime.hardware.defaults import assign_spec, default_spec
 from ssd_runtime.hardware.job import job_for
 from ssd_runtime.placement import Binding, Placement
@@ -31,13 +32,17 @@ _MODEL_KEYWORDS: Mapping[str, type] = {
 }
 
 
+class _Assigned(Binding):
+    """A binding that was chosen for a frozen file, and not given by the caller."""
+
+
 def arguments_from_config(path: PathLike, **settings: Any) -> tuple[EngineSpec, Binding, Options, str]:
     from ssd_runtime.frozen import open_config  # only frozen files need pydantic
 
     own, options = _sort_keywords(settings, _CONFIG_KEYWORDS, _names(Options))
     opened = open_config(path, **own)
     options.setdefault("tuned_range", opened.tuned_range)
-    return opened.spec, opened.binding, Options(**options), opened.digest
+    return opened.spec, _Assigned(**vars(opened.binding)), Options(**options), opened.digest
 
 
 def arguments_from_models(
@@ -71,7 +76,11 @@ def check_types(**settings: object) -> None:
 
 
 def prepare(spec: EngineSpec, binding: Binding | None) -> tuple[EngineSpec, Binding]:
-    """Checks the spec, binds its devices and downloads its models, once and before any worker starts."""
+    """Checks the spec, downloads its models and claims its cores, once and before any worker starts.
+
+    Engines whose callers give a binding are taken to run in turns, as in a search, and may share cores.
+    """
+    shared = binding is not None and not isinstance(binding, _Assigned)
     if job_for(spec.placement.ranks):
         share_job()
     config, placement = read_config(spec.target), spec.placement
@@ -84,7 +93,7 @@ def prepare(spec: EngineSpec, binding: Binding | None) -> tuple[EngineSpec, Bind
     if len(binding.ranks) != placement.ranks or (placement.draft_is_worker and binding.draft is None):
         raise InputError(f'The binding lacks a device for a role of the placement "{placement}".', "binding")
     _download(spec)
-    return spec, binding
+    return spec, claim_cores(binding, shared=shared)
 
 
 def _download(spec: EngineSpec) -> bool:

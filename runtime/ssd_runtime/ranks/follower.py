@@ -16,6 +16,7 @@ from ssd_runtime.ranks.protocol import CollectiveFailed, RankMessage, RankSpec
 from ssd_runtime.steps.loading import memory_errors
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.workers.link import Link, LinkError, Message
+from ssd_runtime.workers.process import full_disk_arguments
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +108,9 @@ class Follower:
             except (InputError, EngineError) as error:
                 self._notify(RankMessage.RAISED, [type(error).__name__, str(error)])
             except Exception as error:
+                if arguments := full_disk_arguments(error):
+                    self._notify(RankMessage.FULL_DISK, arguments)
+                    return
                 log.exception("Target rank %d failed.", self.rank)
                 self._notify(RankMessage.RAISED, [EngineError.__name__, f"{type(error).__name__}: {error}"])
 

@@ -82,6 +82,8 @@ class RankMonitor:
                 elif message.kind == RankMessage.COLLECTIVE_FAILED:
                     cause = message.json()
                     return CollectiveFailed(f"The {follower.name} lost contact with the other ranks: {cause}")
+                elif message.kind == RankMessage.FULL_DISK:
+                    return OSError(*message.json())
                 elif message.kind == RankMessage.RAISED:
                     name, text = message.json()
                     return _RAISED.get(name, EngineError)(f"The {follower.name} failed: {text}")

@@ -25,6 +25,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import DistError
 from torch.distributed.rendezvous import rendezvous
 
+from ssd_kernels.processor import STOP_SIGNALS
 from ssd_runtime.checkpoint.locate import identify
 from ssd_runtime.errors import EngineError
 from ssd_runtime.hardware.job import Job
@@ -161,7 +162,7 @@ def _follow(job: Job) -> NoReturn:
     stopping = threading.Event()
     if threading.current_thread() is threading.main_thread():
         # torchrun signals every rank, and rank 0 needs the others while it drains its requests.
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: stopping.set())
     store, announced = _store(job), 0
     engines: list[threading.Thread] = []

@@ -29,6 +29,7 @@ class RankMessage(IntEnum):
     ARRIVED = 244
     RAISED = 245  # the error's class and message
     COLLECTIVE_FAILED = 246  # a collective failed, which is another rank's fault
+    FULL_DISK = 247  # the arguments of an OSError
 
 
 @dataclass(frozen=True)

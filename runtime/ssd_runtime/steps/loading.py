@@ -10,23 +10,24 @@ from pathlib import Path
 import torch
 
 from ssd_kernels.backend import Backend
+from ssd_kernels.cpu import runnable_tiles
 from ssd_kernels.errors import BackendUnavailable
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.registry import open_backend
 from ssd_runtime.checkpoint.loading import load_weights
-from ssd_runtime.errors import OutOfMemory
+from ssd_runtime.errors import EngineError, OutOfMemory
 from ssd_runtime.models.forward import LoadedModel, TensorParallel
 from ssd_runtime.models.rope import rope_table
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import MAX_DRAFT_LENGTH
-from ssd_runtime.spec import Capacity, ModelSource, Options
+from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
 
 log = logging.getLogger(__name__)
 _BRANCH_REACH = MAX_DRAFT_LENGTH + 1  # branches may run past the last position that a request can use
 
 
 def open_device(numerics: Numerics, device: Device, options: Options) -> Backend:
-    cache_dir = None if options.cache_dir is None else Path(options.cache_dir).expanduser()
+    cache_dir = _cache_dir(options)
     try:
         return open_backend(numerics, device.name, cores=device.cores, pin=device.pin, cache_dir=cache_dir)
     except BackendUnavailable as error:
@@ -34,6 +35,19 @@ def open_device(numerics: Numerics, device: Device, options: Options) -> Backend
             "%s Using the reference back end, which is far slower and may differ at near-ties.", error
         )
         return open_backend(replace(numerics, backend="reference"), device.name)
+
+
+def with_runnable_tiles(spec: EngineSpec, options: Options) -> EngineSpec:
+    """Returns the spec without the cpu tiles that need an instruction set which could not be built."""
+    try:
+        tables = (runnable_tiles(each, _cache_dir(options)) for each in (spec.tiles.target, spec.tiles.draft))
+        return replace(spec, tiles=Tiles(*tables))
+    except BackendUnavailable:  # the reference back end takes no tiles
+        return spec
+
+
+def _cache_dir(options: Options) -> Path | None:
+    return None if options.cache_dir is None else Path(options.cache_dir).expanduser()
 
 
 def load_model(
@@ -48,9 +62,11 @@ def load_model(
 
 @contextmanager
 def memory_errors(role: str) -> Iterator[None]:
-    """Turns each allocator's own failure into OutOfMemory."""
+    """Turns each allocator's own failure into OutOfMemory, and a failure to compile into EngineError."""
     try:
         yield
+    except BackendUnavailable as error:  # each weight format's kernels are compiled at their first use
+        raise EngineError(str(error)) from error
     except (MemoryError, torch.OutOfMemoryError, OSError) as error:
         if isinstance(error, OSError) and error.errno != errno.ENOMEM:
             raise

@@ -1,4 +1,4 @@
-"""Starts a module as a child process that is linked to its parent and never outlives it."""
+"""A worker: a child process with a link to its parent, over which it also reports its errors."""
 
 import contextlib
 import os
@@ -6,17 +6,20 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
+from ssd_kernels.processor import is_full_disk
 from ssd_runtime.errors import EngineError, InputError, OutOfMemory
+from ssd_runtime.workers.child import kill_child, start_child
 from ssd_runtime.workers.link import Link, LinkError, Message
 
 FAILED = 255
 """The kind of a worker's last message when it raises."""
+FULL_DISK = 254
+"""The kind of that message when the disk is to blame: it holds the arguments of an OSError."""
 _KNOWN_ERRORS = {error.__name__: error for error in (InputError, OutOfMemory, EngineError)}
 
 
@@ -34,15 +37,12 @@ class WorkerProcess:
         import_path = os.pathsep.join(filter(None, sys.path))
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
+            self._process = start_child(
+                module,
+                str(theirs.fileno()),
                 pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
                 stdout=2,  # the parent's stdout may be a JSON document
                 env={**os.environ, "PYTHONPATH": import_path, **(environment or {})},
-                # Signals for the parent's group are the parent's to handle. The kernel also hangs up
-                # a stopped process whose group is orphaned, which could not notice by itself.
-                process_group=0,
             )
         self.pid = self._process.pid
         self.link = Link(ours)
@@ -72,6 +72,8 @@ class WorkerProcess:
             message = self.link.receive(timeout)
         except LinkError as error:
             raise self._explain(error) from None
+        if message.kind == FULL_DISK:
+            raise OSError(*message.json())
         if message.kind == FAILED:
             name, text = message.json()
             if name in _KNOWN_ERRORS:
@@ -81,7 +83,7 @@ class WorkerProcess:
 
     def kill(self) -> None:
         """Ends the worker with SIGKILL, since it holds nothing that needs saving."""
-        self._process.kill()
+        kill_child(self._process)
         with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver
             self._process.wait(10)
         self.link.close()
@@ -110,29 +112,35 @@ def kill_with_descendants(pid: int) -> None:
 
 
 def worker_main(serve: Callable[[Link], None]) -> NoReturn:
-    """Runs `serve` until it returns, raises or loses its parent, and then exits."""
-    descriptor, parent = map(int, sys.argv[1:3])
+    """Runs `serve` until it returns, raises or loses its link, and then exits."""
+    descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    threading.Thread(target=_follow_parent, args=(parent,), daemon=True).start()
     link, status = Link(socket.socket(fileno=descriptor)), 0
-    try:
-        serve(link)
-    except LinkError:
-        pass
-    except Exception as error:
-        status = 1
-        if type(error).__name__ not in _KNOWN_ERRORS:
-            traceback.print_exc()
-        with contextlib.suppress(LinkError):
-            known = next((name for name, kind in _KNOWN_ERRORS.items() if isinstance(error, kind)), None)
-            link.send_json(FAILED, [known or type(error).__name__, str(error)], timeout=5)
-    sys.stderr.flush()
+    with contextlib.suppress(LinkError):
+        try:
+            serve(link)
+        except LinkError:
+            raise
+        except Exception as error:
+            status = 1
+            _report(link, error)
+    with contextlib.suppress(OSError):  # it may be a file on a full disk
+        sys.stderr.flush()
     os._exit(status)
 
 
-def _follow_parent(parent: int) -> None:
-    # PR_SET_PDEATHSIG would follow the starting thread, and end-of-file misses a parent that forked.
-    while os.getppid() == parent:
-        time.sleep(0.25)
-    os._exit(0)
+def full_disk_arguments(error: Exception) -> list[object] | None:
+    """Returns the content of a FULL_DISK message, or None for any other error."""
+    if isinstance(error, OSError) and is_full_disk(error):
+        return [error.errno, error.strerror, error.filename and str(error.filename)]
+    return None
+
+
+def _report(link: Link, error: Exception) -> None:
+    if arguments := full_disk_arguments(error):
+        link.send_json(FULL_DISK, arguments, timeout=5)
+        return
+    if type(error).__name__ not in _KNOWN_ERRORS:
+        traceback.print_exc()
+    known = next((name for name, kind in _KNOWN_ERRORS.items() if isinstance(error, kind)), None)
+    link.send_json(FAILED, [known or type(error).__name__, str(error)], timeout=5)

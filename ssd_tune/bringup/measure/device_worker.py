@@ -6,6 +6,7 @@ import time
 import torch
 
 from ssd_kernels.backend import Backend
+from ssd_kernels.processor import is_full_disk
 from ssd_kernels.profiling import check_ops, multiply_rate, open_bench, read_bandwidth
 from ssd_kernels.profiling.timing import uncached_bytes
 from ssd_kernels.registry import open_backend
@@ -29,6 +30,8 @@ def serve(link: Link) -> None:
     try:
         _measure(link, job)
     except Exception as error:  # a faulty device may raise anything, and that is the finding
+        if is_full_disk(error):
+            raise
         raise EngineError(f"{type(error).__name__}: {error}") from error
     link.send(DONE)
 

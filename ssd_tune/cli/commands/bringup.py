@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
+from ssd_kernels.processor import is_full_disk
 from ssd_runtime.errors import InputError
-from ssd_runtime.files.atomic import write_atomically
+from ssd_runtime.files.atomic import write_together
 from ssd_runtime.validation import check_number
 from ssd_tune.cli.terminal import Terminal
 from ssd_tune.settings import Group, ModelSettings
@@ -51,13 +52,12 @@ def run(settings: Settings, terminal: Terminal) -> int:
     )
     with terminal.progress("Taking the inventory") as update:
         record = bring_up(request, update)
-    document = record_json(record)
-    write_atomically(settings.out / FILE_NAME, document)
 
-    from ssd_tune.report.bringup import bringup_summary, write_bringup_report
+    from ssd_tune.report import bringup as report
 
-    page = write_bringup_report(record, settings.out)
-    terminal.show(*bringup_summary(record), f"Report: {page} and {settings.out / FILE_NAME}")
+    document, page = record_json(record), settings.out / report.FILE_NAME
+    write_together({settings.out / FILE_NAME: document, page: report.bringup_page(record)})
+    terminal.show(*report.bringup_summary(record), f"Report: {page} and {settings.out / FILE_NAME}")
     terminal.document(json.loads(document))
     return 1 if record.status == "fail" else 0
 
@@ -70,5 +70,7 @@ def _check_out(settings: Settings, record: Path) -> None:
         settings.out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=settings.out).close()
     except OSError as error:
+        if is_full_disk(error):
+            raise
         message = f"Cannot write to the folder {settings.out}: {error.strerror}. Choose another out=DIR."
         raise InputError(message, "out") from None

@@ -86,7 +86,9 @@ def _p99(seconds: Percentiles | None) -> str:
 
 
 def _next_steps(record: SearchRecord, settings: Settings) -> list[str]:
-    lines = [f"Report: {settings.out / 'report.html'}"]
+    from ssd_tune.search.passes.freeze.files import report_path
+
+    lines = [f"Report: {report_path(settings.out, record)}"]
     if record.interrupted:
         lines.insert(0, "The search was interrupted. The same command resumes it.")
     if record.config_path:

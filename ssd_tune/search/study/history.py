@@ -1,6 +1,9 @@
 """The results of trials. Each is stored with its Optuna trial, for other machines and later runs."""
 
+import re
 from dataclasses import dataclass, replace
+
+from pydantic import ConfigDict, with_config
 
 from ssd_runtime.policy import Strategy
 from ssd_tune.measure import Sample
@@ -9,7 +12,10 @@ from ssd_tune.search.candidates import Candidate, Deployment
 from ssd_tune.search.runner import RunFailed
 from ssd_tune.search.space import TileSet
 
+_STOPPED_BY_SIGNAL = re.compile(r"\(pid \d+\) died of signal (1|2|15)\b")  # SIGHUP, SIGINT and SIGTERM
 
+
+@with_config(ConfigDict(extra="forbid"))  # a damaged name would otherwise leave its field at the default
 @dataclass(frozen=True)
 class TrialResult:
     """What one trial found. The fields' names are a stored format."""
@@ -56,6 +62,14 @@ class TrialResult:
 
     def candidate(self, deployment: Deployment) -> Candidate:
         return Candidate(deployment, self.strategy, self.concurrency, self.tiles)
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether the first release stored an interrupt that reached a worker as this trial's failure.
+
+        Workers ignore these signals, so no true failure has this cause. Only the text was stored.
+        """
+        return self.failure == "crashed" and _STOPPED_BY_SIGNAL.search(self.cause or "") is not None
 
     @property
     def raw(self) -> float:

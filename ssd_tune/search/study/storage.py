@@ -2,18 +2,18 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import optuna
 from filelock import FileLock, Timeout
-from optuna.storages import BaseStorage, JournalStorage, RDBStorage
-from optuna.storages.journal import JournalFileBackend, JournalFileSymlinkLock
+from optuna.storages import BaseStorage, RDBStorage
 from sqlalchemy import NullPool, create_engine, text
 from sqlalchemy.exc import SQLAlchemyError
 
 from ssd_runtime.errors import EngineError, InputError
 from ssd_tune.search.command_line import hide_password
+from ssd_tune.search.study.journal import open_journal
 
 JOURNAL = "study.log"
 HEARTBEAT_SECONDS = 10
@@ -23,46 +23,22 @@ _STORAGE_ERRORS = (SQLAlchemyError, optuna.exceptions.StorageInternalError)
 @contextmanager
 def open_storage(url: str | None, folder: Path) -> Iterator[BaseStorage]:
     """Opens the database at `url`, or else the journal in `folder`. Locks out other searches."""
-    lock = FileLock(folder / ".lock", timeout=0)
+    with ExitStack() as stack:
+        stack.enter_context(_locked(folder))
+        if url is not None:
+            yield stack.enter_context(_database(url))
+            return
+        if (linked := (folder / JOURNAL).resolve().parent) != folder.resolve():
+            stack.enter_context(_locked(linked))
+        yield open_journal(folder / JOURNAL)
+
+
+def _locked(folder: Path) -> AbstractContextManager[object]:
     try:
-        lock.acquire()
+        return FileLock(folder / ".lock", timeout=0).acquire()
     except Timeout:
-        raise InputError(
-            f"Another search is writing to {folder}. Give this one its own out=.", "out"
-        ) from None
-    try:
-        if url is None:
-            yield _journal(folder / JOURNAL)
-        else:
-            with _database(url) as storage:
-                yield storage
-    finally:
-        lock.release()
-
-
-class _NoLock(JournalFileSymlinkLock):
-    """Locks nothing. The folder is locked already, and Optuna's lock breaks if a signal hits its release."""
-
-    def acquire(self) -> bool:
-        return True
-
-    def release(self) -> None:
-        pass
-
-
-def _journal(path: Path) -> BaseStorage:
-    """Opens the journal, without the half line and the running trials that a killed search leaves."""
-    with path.open("a+b") as file:
-        file.seek(0)
-        file.truncate(file.read().rfind(b"\n") + 1)
-    try:
-        storage = JournalStorage(JournalFileBackend(str(path), _NoLock(str(path))))
-    except (ValueError, KeyError, TypeError, AssertionError) as error:
-        raise InputError(f"{path} is damaged ({error}). Delete it to search afresh.", "out") from None
-    for study in storage.get_all_studies():
-        for trial in storage.get_all_trials(study._study_id, states=[optuna.trial.TrialState.RUNNING]):
-            storage.set_trial_state_values(trial._trial_id, optuna.trial.TrialState.FAIL)
-    return storage
+        message = f"Another search is writing to {folder}. Give this one its own out=."
+        raise InputError(message, "out") from None
 
 
 @contextmanager

@@ -146,7 +146,7 @@ class Studies:
 
         study.sampler = optuna.samplers.PartialFixedSampler(values, optuna.samplers.RandomSampler())
         with suppress(optuna.exceptions.UpdateFinishedTrialError):  # we stalled, and were taken for dead
-            study.optimize(objective, n_trials=1)
+            _run_one_trial(study, objective)
         self.read_history()
         return found[0] if found else measure()[0]
 
@@ -159,8 +159,8 @@ class Studies:
             if "observation" in trial.user_attrs
         ]
         trials.sort(key=lambda trial: str(trial.datetime_start))
-        stored = [trial.user_attrs["observation"] for trial in trials]
-        self.history = History(tuple(map(_RESULT.validate_python, stored)))
+        stored = [_RESULT.validate_python(trial.user_attrs["observation"]) for trial in trials]
+        self.history = History(tuple(each for each in stored if not each.was_interrupted))
 
     def is_running(self, concurrency: int) -> Callable[[Candidate], bool]:
         """Returns a test for the candidates that other live searches are timing now."""
@@ -178,6 +178,14 @@ class Studies:
         except (ValueError, ZeroDivisionError):  # too few trials
             return {}
         return {name: float(share) for name, share in found.items() if share > 0}
+
+
+def _run_one_trial(study: optuna.Study, objective: Callable[[optuna.Trial], float]) -> None:
+    try:
+        study.optimize(objective, n_trials=1)
+    except (AssertionError, UnboundLocalError) as error:
+        # Optuna's clean-up fails if an interrupt or the storage's error comes while it closes the trial.
+        raise (error.__context__ or error) from None
 
 
 def _key(candidate: Candidate) -> str:

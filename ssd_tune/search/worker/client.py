@@ -9,13 +9,15 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from ssd_kernels.processor import require_temporary_room
 from ssd_runtime.errors import EngineError, InputError, OutOfMemory
+from ssd_runtime.placement import Binding
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Options
 from ssd_runtime.speculation.trace import DraftTrace
 from ssd_runtime.timeline import Span
 from ssd_runtime.workers.link import LinkTimeout
-from ssd_runtime.workers.messages import encode_json
+from ssd_runtime.workers.messages import encode_json, from_json
 from ssd_runtime.workers.process import WorkerKilled, WorkerProcess, kill_with_descendants
 from ssd_tune.measure import Load, Sample
 from ssd_tune.measure.engine_pool import EnginePool
@@ -38,6 +40,8 @@ class _Worker:
     process: WorkerProcess
     configured: tuple[Policy, TileSet] | None = None
     """None until the engine is loaded."""
+    binding: Binding | None = None
+    """Where its engine runs: not on the deployment's cores, if another engine had claimed them."""
 
     def stop(self) -> None:
         if not self.process.death():
@@ -85,22 +89,23 @@ class SubprocessRunner:
             return
         try:
             arguments = self._models(deployment, policy=_PLAIN)
-            backend = self._ask(deployment, "load", self._options.load_timeout, **arguments)
+            backend, binding = self._ask(deployment, "load", self._options.load_timeout, **arguments)
         except RunFailed as error:
             raise RunFailed(error.kind, str(error), while_loading=True) from None
-        if backend != wanted and not self.warnings:
-            self.warnings.append(
+        if backend != wanted:
+            require_temporary_room()
+            self._warn(
                 f"The {wanted} back end cannot run here, so every figure is the far slower "
                 f"{backend} back end's. Install what it lacks, and search again with a new out=."
             )
-            logger.warning(self.warnings[0])
-        worker.configured = (_PLAIN, "default")
+        worker.configured, worker.binding = (_PLAIN, "default"), from_json(Binding, binding)
 
     def run(self, candidate: Candidate, load: Load) -> Sample:
         deployment = candidate.deployment
         self._configure(candidate)
         sharing = [other for other in self._pool.loaded if set(deployment.gpus) & set(other.gpus)]
-        monitor = InterferenceMonitor(deployment.binding, deployment.gpus, len(sharing))
+        binding = self._pool.loaded[deployment].binding or deployment.binding
+        monitor = InterferenceMonitor(binding, deployment.gpus, len(sharing))
         reply = self._ask(deployment, "run", self._timeout(candidate, load), load=load)
         if reply is None:
             self._pool.drop(deployment)
@@ -166,12 +171,21 @@ class SubprocessRunner:
         process = self._worker(deployment).process
         try:
             process.send(0, encode_json([name, arguments]), timeout=timeout)
-            return process.receive(timeout).json()
+            result, warnings = process.receive(timeout).json()
         except (EngineError, InputError) as error:
             self._pool.drop(deployment)
             if name in ("tiles", "load") and isinstance(error, InputError):  # a bad file is bad everywhere
                 raise
+            require_temporary_room()  # a full disk is no fault of the candidate's
             raise RunFailed(_failure_kind(error), str(error)) from None
+        for warning in warnings:
+            self._warn(warning)
+        return result
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+            logger.warning(warning)
 
 
 def _failure_kind(error: Exception) -> FailureKind:

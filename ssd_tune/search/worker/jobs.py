@@ -1,11 +1,14 @@
 """The process that holds one deployment's engine. A crash, a hang or a lack of memory ends only it."""
 
+import logging
 from contextlib import closing
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from pydantic import validate_call
 
 from ssd_runtime.engine import Engine
+from ssd_runtime.hardware.claims import claim_cores
 from ssd_runtime.placement import Binding
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import EngineSpec, Options, Tiles
@@ -18,6 +21,9 @@ from ssd_tune.measure import Load, Sample, run_load
 from ssd_tune.measure.equality import Difference, score_gap
 from ssd_tune.search.runner import TileJob, TunedTiles
 
+_REPORTED_LOGGERS = ("ssd_kernels.cpu", "ssd_runtime.hardware.claims", "ssd_tune.cache")
+"""Their warnings go to the search, which shows each once and keeps it in the report."""
+
 
 class Jobs:
     """Runs the jobs of a trial worker, one method each. Annotations convert the arguments from JSON."""
@@ -29,11 +35,12 @@ class Jobs:
     ) -> TunedTiles:
         from ssd_tune.search.passes.tiles.tuning import tune_models  # Optuna is slow to import
 
-        return tune_models(spec, binding, options, job, config_dir)
+        return tune_models(spec, claim_cores(binding, shared=True), options, job, config_dir)
 
-    def load(self, spec: EngineSpec, binding: Binding, options: Options) -> str:
+    def load(self, spec: EngineSpec, binding: Binding, options: Options) -> tuple[str, Binding]:
+        """Returns the back end and the devices that the engine got."""
         self.engine = Engine(spec, binding=binding, options=options)
-        return self.engine.backend_name
+        return self.engine.backend_name, self.engine.binding
 
     def configure(self, policy: Policy, tiles: Tiles) -> None:
         self.engine.reconfigure(policy, tiles)
@@ -51,6 +58,7 @@ class Jobs:
     def trace(
         self, spec: EngineSpec, binding: Binding, options: Options, load: Load, answers: list[list[int]]
     ) -> list[DraftTrace]:
+        binding = claim_cores(binding, shared=True)
         with closing(DraftTracer(spec, binding.draft or binding.ranks[0], options)) as tracer:
             pairs = enumerate(zip(load.prompts, answers, strict=True))
             traces = [tracer.trace(prompt, answer, load.params(index)) for index, (prompt, answer) in pairs]
@@ -61,10 +69,14 @@ class Jobs:
 
 
 def serve(link: Link, jobs: Jobs | None = None) -> None:
-    jobs = jobs or Jobs()
+    jobs, log = jobs or Jobs(), BufferingHandler(capacity=1000)
+    for name in _REPORTED_LOGGERS:
+        logging.getLogger(name).addHandler(log)
     while True:
         name, arguments = link.receive().json()
-        link.send_json(0, validate_call(getattr(jobs, name))(**arguments))
+        result = validate_call(getattr(jobs, name))(**arguments)
+        link.send_json(0, [result, [record.getMessage() for record in log.buffer]])
+        log.flush()
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ class RemoteDraft:
             self._start()
         try:
             self.await_ready()
-        except (EngineError, InputError):
+        except (EngineError, InputError, OSError):
             self._discard()
             raise
 

@@ -5,10 +5,12 @@ from datetime import UTC, datetime
 
 from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Binding
+from ssd_runtime.spec import EngineSpec
 from ssd_tune.results.evidence import ROLE_NAMES, Evidence, WorkloadSummary
-from ssd_tune.results.search_record import SearchRecord, write_record
+from ssd_tune.results.search_record import SearchRecord
 from ssd_tune.search.passes.freeze import summary
-from ssd_tune.search.passes.freeze.config import destination, frozen_config, write_config
+from ssd_tune.search.passes.freeze.config import frozen_config
+from ssd_tune.search.passes.freeze.files import config_path, write_results
 from ssd_tune.search.passes.freeze.measurements import Measurements
 from ssd_tune.search.passes.freeze.verdict import verdict
 from ssd_tune.search.passes.freeze.vllm import vllm_flags, vllm_obstacle
@@ -23,8 +25,6 @@ _OUTPUT_WARNINGS = {
 
 def freeze(inputs: Inputs, measured: Measurements, command: str) -> SearchRecord:
     """Writes the frozen file, record and report. A failed search writes the last two, then raises."""
-    from ssd_tune.report.search import write_report  # matplotlib is slow to import
-
     failure, trials = _failure(measured), summary.trial_records(measured)
     record = SearchRecord(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -44,10 +44,12 @@ def freeze(inputs: Inputs, measured: Measurements, command: str) -> SearchRecord
         timeline=measured.ranking.timeline,
         pass_seconds={name: seconds for name, seconds in measured.pass_seconds.items() if seconds},
     )
+    config, out = None, inputs.settings.out
     if failure is None:
-        record = _write_winner(record, inputs, measured)
-    write_record(record, inputs.settings.out)
-    report = write_report(record, inputs.settings.out)
+        config = frozen_config(measured, record.evidence, inputs.model.name)
+        record = _with_winner(record, measured, config.spec)
+        record = replace(record, config_path=str(config_path(out, record)))
+    report = write_results(out, record, config)
     if failure and not measured.interrupted:
         raise EngineError(f"{failure} Nothing was frozen; {report} has the details.")
     return record
@@ -93,21 +95,17 @@ def _evidence(inputs: Inputs, measured: Measurements, failure: str | None) -> Ev
     )
 
 
-def _write_winner(record: SearchRecord, inputs: Inputs, measured: Measurements) -> SearchRecord:
-    """Writes the frozen file, and returns the record with the winner's details."""
+def _with_winner(record: SearchRecord, measured: Measurements, spec: EngineSpec) -> SearchRecord:
+    """Returns the record with the winner's details."""
     winner, evidence = measured.ranking.roles["winner"], record.evidence
     limits_met = next(each.meets_limits for each in evidence.contenders if each.role == "winner")
-    path = destination(inputs.settings.out, evidence.confirmed, limits_met)
-    config = frozen_config(measured, evidence, inputs.model.name)
-    write_config(config, path)
     tiles, binding = measured.searched.tiles[winner.deployment], winner.deployment.binding
     return replace(
         record,
-        config_path=str(path),
         binding=binding if winner.draft else Binding(binding.ranks),
         limits_met=limits_met,
         tile_gains=tuple(each for each in tiles.gains if winner.draft or each.model == "target"),
         nondeterministic_gain=tiles.nondeterministic_gain,
-        vllm_flags=vllm_flags(config.spec),
-        vllm_obstacle=vllm_obstacle(config.spec),
+        vllm_flags=vllm_flags(spec),
+        vllm_obstacle=vllm_obstacle(spec),
     )
