@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -126,7 +127,10 @@ def results(out):
 
 
 def interrupt(words, out, number, trials):
-    """Signals a search once its journal holds this many trials, and waits for its workers to go."""
+    """Signals a search once its journal holds this many trials, and waits for its workers to go.
+
+    Its workers get SIGTERM all along, as from a scheduler that reaches them first.
+    """
     space = "space=quick", "space.draft_placement=shared", "space.tiles=default"
     command = [
         sys.executable,
@@ -143,7 +147,10 @@ def interrupt(words, out, number, trials):
         try:
             while results(out) < trials:
                 assert process.poll() is None
-                time.sleep(0.005)
+                for worker in psutil.Process(process.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        worker.terminate()
+                time.sleep(0.02)
             workers = psutil.Process(process.pid).children(recursive=True)
             process.send_signal(number)
             printed = process.communicate(timeout=120)[0]
@@ -163,6 +170,7 @@ def test_kill_9_then_the_same_command_resumes_and_sigterm_freezes_the_best_so_fa
     status, printed = interrupt(words, tmp_path, signal.SIGTERM, trials=before + 1)
     record = json.loads(printed)
     assert status == 130 and record["interrupted"] and len(record["trials"]) > before >= 3
+    assert "died of" not in (tmp_path / "study.log").read_text()
     with Engine.from_config(tmp_path / "tuned.json"):
         assert "unconfirmed" in caplog.text.lower() or "not confirmed" in caplog.text.lower()
 
