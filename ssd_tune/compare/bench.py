@@ -14,8 +14,10 @@ from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_tune.compare.outside import OutsideRunner
 from ssd_tune.compare.rounds import PromptBatch, PromptBatches, recorded_speeds, usual_rounds
 from ssd_tune.compare.runner import BenchRunner, disturbances, place, sized_for
-from ssd_tune.measure import Interval, Sample, Speed, alternate, speedup, summarize
+from ssd_tune.measure import Interval, Sample, Speed, alternate
+from ssd_tune.measure.estimate import Estimates, estimate_samples
 from ssd_tune.measure.openai_client import RemoteServer
+from ssd_tune.measure.statistics import summarize_with
 
 TUNED, OUTSIDE = "tuned", "against"
 BASELINES: tuple[Mode, ...] = ("ar", "sd", "ssd")
@@ -109,8 +111,9 @@ def bench(
     for samples in measured:
         if outside:
             notes += outside.notes(samples[OUTSIDE], samples[TUNED])
-        samples = {name: samples.get(name, samples[TUNED]) for name in (*placed, *samples)}
-        rows += [_row(name, samples, placed[name][0] if name in placed else None, server) for name in samples]
+        found = estimate_samples(samples)
+        for name in dict.fromkeys([*placed, *samples]):
+            rows.append(_row(name, found, samples, placed[name][0] if name in placed else None, server))
     notes += [
         f"{row.name} gave no decode speed: its answers came in one piece, or were one token long."
         for row in rows
@@ -141,11 +144,16 @@ def _take_turns(
 
 
 def _row(
-    name: str, samples: Mapping[str, list[Sample]], spec: EngineSpec | None, server: RemoteServer | None
+    name: str,
+    found: Estimates[str],
+    samples: Mapping[str, list[Sample]],
+    spec: EngineSpec | None,
+    server: RemoteServer | None,
 ) -> BenchRow:
-    speed = summarize(samples[name])
+    own, plain = (each if each in samples else TUNED for each in (name, "ar"))
+    speed = summarize_with(found, own, samples[own])
     value = speed.tokens_per_second.value
-    ratio = speedup(samples[name], samples["ar"]) if name != "ar" and "ar" in samples and value else None
+    ratio = found.speed(own, plain).interval if name != "ar" and {own, plain} <= found.rows.keys() else None
     if spec is None:
         return BenchRow(name, f"{server.model} at {server.url}" if server else "", None, speed, ratio, None)
     setting = spec.policy.at(speed.concurrency).label

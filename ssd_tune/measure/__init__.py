@@ -5,9 +5,10 @@ summarize(samples["tuned"]), speedup(samples["tuned"], samples["ar"])
 """
 
 from ssd_tune.measure.alternate import alternate
+from ssd_tune.measure.estimate import Interval
 from ssd_tune.measure.load import Load, run_load
 from ssd_tune.measure.sample import RequestTiming, Sample
-from ssd_tune.measure.statistics import Interval, Percentiles, Speed, speedup, summarize
+from ssd_tune.measure.statistics import Percentiles, Speed, speedup, summarize
 
 __all__ = [
     "Interval",

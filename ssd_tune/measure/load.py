@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from ssd_runtime import Delta, EngineError, Output, SamplingParams
@@ -14,7 +14,7 @@ from ssd_tune.measure.energy import read_joules
 from ssd_tune.measure.sample import Sample
 
 if TYPE_CHECKING:
-    from ssd_runtime.engine import Engine
+    from ssd_runtime.engine import Engine, Ticket
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,16 @@ class Load:
     ignore_eos: bool = False
     cold: bool = False
     """Empty the prefix cache first. Only then is the time to first token a new prompt's."""
+    seeds: Sequence[int] = ()
+    """A seed for each prompt, in place of seed + i."""
+    seconds: float | None = None
+    """After this long, no request starts and the running ones are cut short. The sample may have fewer."""
 
     def params(self, index: int) -> SamplingParams:
         return SamplingParams(
             max_tokens=self.max_tokens,
             temperature=self.temperature,
-            seed=self.seed + index,
+            seed=self.seeds[index] if self.seeds else self.seed + index,
             ignore_eos=self.ignore_eos,
         )
 
@@ -50,19 +54,28 @@ def run_load(engine: Engine, load: Load) -> Sample:
         if result is not None:
             ended.put((first + index, result))
 
-    def submit(first: int, count: int) -> None:
+    def submit(first: int, count: int) -> int:
         if indices := range(len(load.prompts))[first : first + count]:
             prompts = [list(load.prompts[index]) for index in indices]
-            engine.submit(prompts, [load.params(index) for index in indices], partial(deliver, first))
+            params = [load.params(index) for index in indices]
+            tickets.append(engine.submit(prompts, params, partial(deliver, first)))
+        return len(indices)
 
     outputs: dict[int, Output] = {}
+    tickets: list[Ticket] = []
     joules_before, start = read_joules(engine.binding), time.perf_counter()
-    submit(0, load.concurrency)
-    while len(outputs) < len(load.prompts):
-        index, result = ended.get()
+    started, deadline = submit(0, load.concurrency), None if load.seconds is None else start + load.seconds
+    while len(outputs) < started:
+        try:
+            index, result = ended.get(timeout=deadline and max(0, deadline - time.perf_counter()))
+        except Empty:
+            for ticket in tickets:
+                ticket.cancel()
+            deadline, tickets = None, []
+            continue
         if isinstance(result, EngineError):
             raise result
-        submit(load.concurrency + len(outputs), 1)
+        started += submit(started, 1) if tickets else 0
         outputs[index] = result
     seconds, joules_after = time.perf_counter() - start, read_joules(engine.binding)
     in_order = [outputs[index] for index in sorted(outputs)]

@@ -18,6 +18,9 @@ class RequestTiming:
     cached: bool = False
     """Whether an earlier run's prefix cache may have shortened the wait for the first token."""
     token_ids: tuple[int, ...] = ()
+    rounds: int = 0
+    prompt: int | None = None
+    """Equal for requests with one prompt."""
 
     @property
     def seconds_per_token(self) -> float | None:
@@ -50,6 +53,8 @@ class Sample:
     """The median round after a cache hit, and after a miss. Only where requests ran alone and met both."""
     sum_order: str | None = None
     """The engine's `sum_order`. Samples with an equal one must have equal tokens."""
+    time: float | None = None
+    """The middle of the decoding, by `time.perf_counter`."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -78,6 +83,8 @@ class Sample:
                     decode_seconds=output.stats.decode_seconds,
                     cached=not cold and output.stats.cached_tokens > 0,
                     token_ids=tuple(output.token_ids),
+                    rounds=output.stats.rounds,
+                    prompt=hash(tuple(output.prompt_token_ids)) if output.prompt_token_ids else None,
                 )
                 for output in outputs
             ),
@@ -92,6 +99,7 @@ class Sample:
             cache_lookups=sum(stat.cache_lookups for stat in stats),
             cache_hits=sum(stat.cache_hits for stat in stats),
             hit_and_miss_seconds=_hit_and_miss_seconds(stats) if concurrency == 1 else None,
+            time=(windows[0][0] + windows[-1][1]) / 2 if windows else None,
         )
 
 

@@ -2,26 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
+from ssd_tune.measure.estimate import Estimates, Interval, Key, estimate_samples
 from ssd_tune.measure.sample import Sample
-
-
-@dataclass(frozen=True)
-class Interval:
-    """An estimate with its 95% bounds. One sample gives no bounds."""
-
-    value: float
-    low: float | None = None
-    high: float | None = None
-
-    def text(self, digits: int = 1, unit: str = "") -> str:
-        bounds = "" if self.low is None else f" ({self.low:.{digits}f}–{self.high:.{digits}f})"
-        if self.high is not None and self.high > 10 * self.value:
-            bounds = " (too few rounds to bound)"
-        return f"{self.value:.{digits}f}{unit}{bounds}"
 
 
 @dataclass(frozen=True)
@@ -58,6 +45,17 @@ class Speed:
     """Of the drafted tokens that the target judged, the share that it kept."""
     hit_rate: float | None = None
     joules_per_token: float | None = None
+    seconds_per_round: Interval | None = None
+    prompts: int = 0
+    """The distinct prompts behind `tokens_per_round`, whose answers have `tokens` in all."""
+    tokens: int = 0
+    rounds: int = 0
+    """The rounds behind `seconds_per_round`, from `samples` runs."""
+    requests: int = 0
+    """The requests behind `ttft` and `tpot`."""
+    basis: Literal["clock", "replay", "predicted"] = "clock"
+    """`clock`: its own tokens over its own seconds. `replay`: its own seconds per round, with tokens per
+    round replayed from the trace that all contenders share. `predicted`: it was not timed."""
 
 
 def percentile(values: Sequence[float], share: float) -> float:
@@ -81,23 +79,26 @@ def pooled_speed(samples: Sequence[Sample]) -> float:
 
 
 def speedup(samples: Sequence[Sample], baseline: Sequence[Sample]) -> Interval:
-    """Returns the ratio of two contenders' speeds. Pairing their rounds cancels drift and prompt effects."""
-    pairs = [(a, b) for a, b in zip(samples, baseline, strict=False) if a.decode_tokens and b.decode_tokens]
-    value = _share(pooled_speed([a for a, _ in pairs]), pooled_speed([b for _, b in pairs])) or 0.0
-    return interval_around(value, [math.log(a.tokens_per_second / b.tokens_per_second) for a, b in pairs])
+    """Returns the ratio of two contenders' speeds. Runs in alternation, on equal prompts, narrow it most."""
+    found = estimate_samples({"ours": samples, "theirs": baseline})
+    return found.speed("ours", over="theirs").interval if len(found.rows) == 2 else Interval(0.0)
 
 
 def summarize(samples: Sequence[Sample]) -> Speed:
     """Returns the figures for the samples of one contender at one concurrency."""
+    return summarize_with(estimate_samples({"ours": samples}), "ours", samples)
+
+
+def summarize_with(estimates: Estimates[Key], key: Key, samples: Sequence[Sample]) -> Speed:
+    """Returns the figures for the samples of one of several contenders that were estimated together."""
     requests = [request for sample in samples for request in sample.requests]
     streamed = sum(max(0, request.tokens - 1) for request in requests)
     accepted = sum(sample.accepted for sample in samples)
     metered = [sample for sample in samples if sample.joules is not None]
-    logs = [math.log(sample.tokens_per_second) for sample in samples if sample.decode_tokens]
-    return Speed(
+    speed = Speed(
         concurrency=samples[0].concurrency,
         samples=len(samples),
-        tokens_per_second=interval_around(pooled_speed(samples), logs),
+        tokens_per_second=Interval(0.0),
         stream_tokens_per_second=_share(streamed, sum(r.decode_seconds for r in requests)) or 0.0,
         ttft=Percentiles.of([r.first_token_seconds for r in requests if not r.cached]),
         tpot=Percentiles.of([r.seconds_per_token for r in requests if r.seconds_per_token is not None]),
@@ -107,7 +108,15 @@ def summarize(samples: Sequence[Sample]) -> Speed:
         joules_per_token=_share(
             sum(s.joules or 0.0 for s in metered), sum(r.tokens for s in metered for r in s.requests)
         ),
+        prompts=len({(n,) if r.prompt is None else r.prompt for n, r in enumerate(requests)}),
+        tokens=sum(request.tokens for request in requests),
+        rounds=round(sum(sample.decode_rounds / sample.concurrency for sample in samples)),
+        requests=len(requests),
     )
+    if key not in estimates.rows:
+        return speed
+    per_round = estimates.round_seconds(key).interval if speed.rounds else None
+    return replace(speed, tokens_per_second=estimates.speed(key).interval, seconds_per_round=per_round)
 
 
 def _share(part: float, whole: float) -> float | None:

@@ -25,6 +25,35 @@ INT8_SUFFIX = " (int8)"
 
 
 @dataclass(frozen=True)
+class Latency:
+    """A limit, and what was measured against it."""
+
+    name: Literal["TTFT", "TPOT"]
+    percentile: float
+    limit: float
+    """Seconds, like `measured`."""
+    measured: float | None
+    """At that percentile of `Speed.requests` requests. None if no request was timed."""
+
+    @property
+    def met(self) -> bool | None:
+        return None if self.measured is None else self.measured <= self.limit
+
+
+@dataclass(frozen=True)
+class WallClock:
+    """Whole requests on held-out prompts, as a check of the estimate."""
+
+    requests: int
+    tokens: int
+    tokens_per_second: float
+    ratio: Interval
+    """Their speed over the estimate's for the same prompts at the same time."""
+    agrees: bool
+    """If not, the row's speed is the estimate times `ratio`."""
+
+
+@dataclass(frozen=True)
 class Result:
     """A contender at one concurrency."""
 
@@ -33,6 +62,13 @@ class Result:
     """Over AR on its own best placement."""
     tokens_per_second_per_device: float
     """Per GPU, or per core where no GPU is used."""
+    objective: float | None = None
+    """What the objective maximises, in tokens per second: with prefill, or per device, if it says so."""
+    latencies: tuple[Latency, ...] = ()
+    """One for each limit."""
+    shared_with: Role | None = None
+    """An earlier row with the same setting here, whose figures these are."""
+    wall_clock: WallClock | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +86,7 @@ class Contender:
     replicas: int = 1
     """How many such engines this machine holds. Speed per node is this times the speed: a prediction."""
     meets_limits: bool | None = None
+    """None if there are no limits, or if some were not measured and no measured one is missed."""
 
 
 @dataclass(frozen=True)
@@ -60,13 +97,14 @@ class WorkloadSummary:
     temperature: float
     concurrency: tuple[int, ...]
     measured_tokens: int = 0
-    """The output length that the confirm pass had time for. Its round r at concurrency c took held-out
-    prompts r * c onward."""
+    """The output length that the search had time for."""
+    prompt_tokens: tuple[int, int] | None = None
+    """The median and the longest prompt."""
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """A search's verdict and figures. An unconfirmed search gives its trials' figures, with no intervals."""
+    """A search's verdict and figures."""
 
     verdict: str
     objective: str
@@ -76,6 +114,9 @@ class Evidence:
     trials: int
     seconds: float
     warnings: tuple[str, ...] = ()
+    tile_gains: tuple[Interval, ...] | None = None
+    """The winner's speed over its speed on default tiles, by rising concurrency. Empty if it runs on the
+    default tiles, and None if that was not measured."""
 
     def contender(self, role: Role) -> Contender | None:
         return next((each for each in self.contenders if each.role == role), None)

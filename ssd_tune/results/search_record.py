@@ -123,7 +123,7 @@ class SearchRecord:
     binding: Binding | None = None
     """The winner's devices."""
     limits_met: bool | None = None
-    """None if the objective sets no limit."""
+    """None if the objective sets no limit, or if the winner was not timed against it."""
     interrupted: bool = False
     trials: tuple[TrialRecord, ...] = ()
     importances: dict[str, float] = field(default_factory=dict)
