@@ -2,30 +2,55 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from ssd_runtime.async_engine import AsyncEngine
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
+from ssd_runtime.sampling_params import SamplingParams
+from ssd_tune.serve.answer import Answer
 from ssd_tune.serve.bodies import Body, ChatBody, CompletionBody
 from ssd_tune.serve.errors import ApiError
+from ssd_tune.serve.intake import Intake
 from ssd_tune.serve.limits import Limits
 from ssd_tune.serve.metrics import ServerMetrics
+from ssd_tune.serve.prompts import PromptEncoder
 from ssd_tune.serve.replies import ChatReply, CompletionReply, Json, Reply, ServedModel
-from ssd_tune.serve.response import GenerationResponse
+from ssd_tune.serve.response import AnswerResponse
+from ssd_tune.serve.slow_readers import SlowReaders
+from ssd_tune.serve.writing import SliceWriter
 
-_Body = TypeVar("_Body", bound=Body)
-_SAMPLE_CHARACTERS = 16  # for each token of the context: several times what a token of prose holds
+SamplingDefaults = Callable[[], Mapping[str, float]]
+"""Returns the values of sampling fields that a request leaves out. Called only once the engine has loaded."""
+_TEMPLATE_CHARACTERS = 2**22  # what a chat template may add to a body's text
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A checked request, with a prompt and parameters for each of its completions."""
+
+    body: Body
+    reply: Reply
+    prompts: list[list[int]]
+    params: list[SamplingParams]
 
 
 class Api:
     def __init__(
-        self, engine: AsyncEngine, served_name: str | None, limits: Limits, metrics: ServerMetrics
+        self,
+        engine: AsyncEngine,
+        served_name: str | None,
+        limits: Limits,
+        metrics: ServerMetrics,
+        slow_readers: SlowReaders,
+        sampling_defaults: SamplingDefaults,
     ) -> None:
         self._engine, self._served_name, self._limits, self._metrics = engine, served_name, limits, metrics
+        self._slow_readers, self._sampling_defaults = slow_readers, sampling_defaults
+        self._intake, self._writer = Intake(limits), SliceWriter()
         self._created = int(time.time())
 
     async def models(self) -> Response:
@@ -35,50 +60,58 @@ class Api:
         return JSONResponse(self._card(name))
 
     async def completions(self, request: Request) -> Response:
-        body = await self._read(request, CompletionBody)
-        model, tokenizer = self._model(body.model), self._tokenizer
-        self._check_count(body, len(body.prompts))
-        prompts = []
-        for prompt in body.prompts:
-            if isinstance(prompt, str):
-                await self._check_start("prompt", prompt)
-                prompt = await asyncio.to_thread(tokenizer.encode, prompt)
-            self._check_length(body, "prompt", prompt)
-            prompts.append(prompt)
-        echoes = [self._prompt_text(prompt) if body.echo else "" for prompt in body.prompts]
-        return await self._answer(body, prompts, CompletionReply(model, body, sum(map(len, prompts)), echoes))
+        return await self._answer(request, self._completion_job)
 
     async def chat(self, request: Request) -> Response:
-        body = await self._read(request, ChatBody)
+        return await self._answer(request, self._chat_job)
+
+    async def _answer(self, request: Request, prepare: Callable[[bytearray], _Job]) -> Response:
+        async with self._intake.receive(request) as upload:
+            await upload.wait_if_large(len(upload.data))
+            job = await asyncio.to_thread(prepare, upload.data)
+            await upload.wait_if_large(sum(map(len, job.prompts)))  # n multiplies the tokens to check
+            queued = time.perf_counter()
+            generation = await self._engine.submit(job.prompts, job.params)
+        answer = Answer(generation, job.body, self._engine, self._metrics, queued)
+        return AnswerResponse(answer, job.body, job.reply, self._slow_readers, self._writer)
+
+    def _completion_job(self, data: bytearray) -> _Job:
+        body = CompletionBody.parse(data)
+        model = self._model(body.model)
+        self._check_count(body, len(body.prompts))
+        prompts = list(map(self._encoder.completion, body.prompts))
+        echoes = [self._prompt_text(prompt) if body.echo else "" for prompt in body.prompts]
+        body = body.without_prompt()
+        return self._job(body, prompts, CompletionReply(model, body, sum(map(len, prompts)), echoes))
+
+    def _chat_job(self, data: bytearray) -> _Job:
+        body = ChatBody.parse(data)
         model = self._model(body.model)
         self._check_count(body, 1)
-        conversation = body.conversation
-        # A template may drop what the assistant thought in earlier turns.
-        kept = [message["content"] for message in conversation if message["role"] != "assistant"]
-        await self._check_start("messages", "\n".join(kept))
-        (prompt,) = await self._engine.chat_prompts(conversation, body.chat_template_kwargs)
-        self._check_length(body, "messages", prompt)
-        return await self._answer(body, [prompt], ChatReply(model, body, len(prompt)))
+        max_characters = self._limits.max_body_bytes + _TEMPLATE_CHARACTERS
+        prompt = self._encoder.chat(body.conversation, body.template_kwargs, max_characters)
+        body = body.without_prompt()
+        return self._job(body, [prompt], ChatReply(model, body, len(prompt)))
 
-    async def _answer(self, body: Body, prompts: Sequence[list[int]], reply: Reply) -> Response:
-        each_choice = [prompt for prompt in prompts for _ in range(body.n)]
-        generation = await self._engine.submit(each_choice, body.sampling() * len(prompts))
-        return GenerationResponse(generation, body, reply, self._metrics)
+    def _job(self, body: Body, prompts: Sequence[list[int]], reply: Reply) -> _Job:
+        _, cap = body.cap
+        if cap == 0:  # the engine's least is one token, which the response leaves out
+            cap = 1
+        params: list[SamplingParams] = []
+        most_tokens = 0
+        for prompt in prompts:
+            room = self._encoder.room(prompt, body.min_tokens)
+            # Without a cap, the engine stops at the end of the context or of a smaller KV pool.
+            max_tokens = cap if cap is not None and cap < room else None
+            params += body.sampling(max_tokens, self._sampling_defaults())
+            most_tokens += body.n * (max_tokens or room)
+        if len(params) > 1:  # the context bounds a single completion
+            self._check_logprobs(body, most_tokens)
+        return _Job(body, reply, [prompt for prompt in prompts for _ in range(body.n)], params)
 
-    async def _read(self, request: Request, kind: type[_Body]) -> _Body:
-        limit = self._limits.max_body_bytes
-        too_large = ApiError(413, f"The body is over the limit of {limit} bytes.", code="body_too_large")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        data = bytearray()
-        try:
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > limit:
-                    raise too_large
-        except ClientDisconnect:
-            raise ApiError(400, "The body was cut off.") from None
-        return await asyncio.to_thread(kind.parse, bytes(data))
+    @property
+    def _encoder(self) -> PromptEncoder:
+        return PromptEncoder(self._tokenizer, self._engine.engine.max_context)
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -112,26 +145,15 @@ class Api:
         return self._tokenizer.decode([token for token in prompt if 0 <= token < 2**31])
 
     def _check_count(self, body: Body, prompts: int) -> None:
-        if (count := body.n * prompts) > self._limits.max_n:
-            message = f"n times the number of prompts is {count}; the limit is {self._limits.max_n}."
+        if body.n * prompts > self._limits.max_n:
+            message = f"n times the number of prompts is over the limit of {self._limits.max_n} (max_n=)."
             raise ApiError(400, f"{message} Send several requests.", "n" if body.n > 1 else "prompt")
 
-    async def _check_start(self, param: str, text: str) -> None:
-        """Refuses a text whose start alone is far too long, since a large body takes seconds to tokenise."""
-        context = self._engine.engine.max_context
-        size = _SAMPLE_CHARACTERS * context
-        while size < len(text):
-            if len(await asyncio.to_thread(self._tokenizer.encode, text[:size])) > 2 * context:
-                message = f"The context holds {context} tokens, and the prompt has over {2 * context}."
-                raise ApiError(400, f"{message} Shorten {param}.", param, "context_length_exceeded")
-            size *= 4
-
-    def _check_length(self, body: Body, param: str, prompt: Sequence[int]) -> None:
-        context = self._engine.engine.max_context
-        cap_name, cap = body.cap
-        room = context - len(prompt)
-        if room < (cap or 1):
-            message = f"The context holds {context} tokens, and the prompt has {len(prompt)}. Shorten {param}"
-            if room > 0:
-                message += f", or lower {cap_name} from {cap} to {room}"
-            raise ApiError(400, f"{message}.", cap_name if room > 0 else param, "context_length_exceeded")
+    def _check_logprobs(self, body: Body, most_tokens: int) -> None:
+        if body.alternatives is None:
+            return
+        count, limit = most_tokens * (1 + body.alternatives), self._limits.max_total_logprobs
+        if count > limit:
+            message = f"The answer could hold {count} logprobs; the limit is {limit} (max_total_logprobs=)."
+            remedy = f"Ask for fewer completions or alternatives, or set a lower {body.cap[0]}."
+            raise ApiError(400, f"{message} {remedy}", "logprobs")

@@ -1,8 +1,11 @@
 """The FastAPI application: the API under /v1, and the probes /health, /ready and /metrics."""
 
+from collections.abc import Sequence
+
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
@@ -11,7 +14,6 @@ from ssd_runtime.errors import EngineError, InputError
 from ssd_tune.serve.admission import AdmissionMiddleware, DrainState
 from ssd_tune.serve.api import Api
 from ssd_tune.serve.errors import ApiError
-from ssd_tune.serve.limits import Limits
 from ssd_tune.serve.metrics import ServerMetrics
 
 
@@ -39,10 +41,13 @@ def _condition(engine: AsyncEngine, drain: DrainState) -> dict[str, object]:
 
 
 def create_app(
-    engine: AsyncEngine, drain: DrainState, limits: Limits, served_name: str | None, api_key: str | None
+    engine: AsyncEngine,
+    api: Api,
+    drain: DrainState,
+    metrics: ServerMetrics,
+    api_key: str | None,
+    cors_origins: Sequence[str],
 ) -> FastAPI:
-    metrics = ServerMetrics(engine)
-    api = Api(engine, served_name, limits, metrics)
     app = FastAPI(openapi_url=None)
     app.add_middleware(AdmissionMiddleware, api_key=api_key, drain=drain, metrics=metrics)
     for kind in (ApiError, InputError, EngineError, HTTPException, Exception):
@@ -68,4 +73,13 @@ def create_app(
     async def scrape() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    if cors_origins:
+        # Around everything: a preflight carries no key, and a page cannot read a 500 that lacks the headers.
+        app.middleware_stack = CORSMiddleware(
+            app.build_middleware_stack(),
+            allow_origins=cors_origins,
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
     return app

@@ -7,15 +7,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from ssd_runtime.async_engine import AsyncEngine
-from ssd_runtime.outputs import Output
+from ssd_runtime.outputs import Stats
 
-_SECONDS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5))
+_STEPS = (1, 1.5, 2, 2.5, 3, 4, 5, 7.5)
+_SECONDS = tuple(round(step * 10.0**power, 4) for power in range(-3, 3) for step in _STEPS)
+_STATUSES = (200, 400, 401, 404, 405, 408, 413, 429, 499, 500, 503)
 _COUNTERS = {
-    "prompt_tokens": "Prompt tokens admitted.",
+    "prompt_tokens": "Tokens of the prompts that have been prefilled, cached ones included.",
     "cached_tokens": "Prompt tokens that the prefix cache held.",
     "generated_tokens": "Tokens generated.",
     "steps": "Decode passes of the target.",
-    "rounds": "The sum of those passes' batch sizes.",
+    "rounds": "The sum of the decode passes' batch sizes.",
     "drafted": "Tokens drafted.",
     "accepted": "Drafted tokens that the target kept.",
     "cache_lookups": "Times that the speculation cache was asked.",
@@ -56,9 +58,10 @@ class _EngineCollector(Collector):
         }
         if status.drafted:
             acceptance_rate = status.accepted / status.drafted
-            gauges["acceptance_rate"] = ("Accepted over drafted, since start.", acceptance_rate)
+            gauges["acceptance_rate"] = ("The ratio of accepted to drafted, since start.", acceptance_rate)
         if status.cache_lookups:
-            gauges["hit_rate"] = ("Hits over lookups, since start.", status.cache_hits / status.cache_lookups)
+            hit_rate = status.cache_hits / status.cache_lookups
+            gauges["hit_rate"] = ("The ratio of hits to lookups, since start.", hit_rate)
         for name, (meaning, value) in gauges.items():
             yield GaugeMetricFamily(f"ssd_{name}", meaning, value)
 
@@ -70,9 +73,11 @@ class ServerMetrics:
         ProcessCollector(registry=self.registry)
         meaning = "API responses; 499 if the client left first."
         self._responses = Counter("ssd_http_responses", meaning, ["status"], registry=self.registry)
-        self._first_token = self._timer("time_to_first_token", "From admission to the first token.")
+        for status in _STATUSES:  # rate() misses a series' first increase unless it has seen it at 0
+            self._responses.labels(status)
+        self._first_token = self._timer("time_to_first_token", "From joining the queue to the first token.")
         self._per_token = self._timer("time_per_output_token", "A completion's mean, after its first token.")
-        self._latency = self._timer("request_latency", "From admission to the last token.")
+        self._latency = self._timer("request_latency", "From joining the queue to the last token.")
 
     def _timer(self, name: str, meaning: str) -> Histogram:
         return Histogram(f"ssd_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)
@@ -80,10 +85,10 @@ class ServerMetrics:
     def count_response(self, status: int) -> None:
         self._responses.labels(status).inc()
 
-    def observe(self, output: Output) -> None:
-        stats = output.stats
-        if stats.time_to_first_token is not None:
-            self._first_token.observe(stats.time_to_first_token)
-            self._latency.observe(stats.time_to_first_token + stats.decode_seconds)
+    def observe_first_token(self, seconds: float) -> None:
+        self._first_token.observe(seconds)
+
+    def observe_finished(self, seconds: float, stats: Stats) -> None:
+        self._latency.observe(seconds)
         if stats.decode_tokens:
             self._per_token.observe(stats.decode_seconds / stats.decode_tokens)

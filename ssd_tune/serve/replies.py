@@ -1,10 +1,13 @@
-"""One request's answer in OpenAI's shapes, whole or as the chunks of a stream."""
+"""One request's answer in OpenAI's shapes, whole or as the chunks of a stream.
+
+Logprobs are iterators, not lists, so that a long answer is built while it is sent.
+"""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,22 +112,24 @@ class CompletionReply(Reply):
         return {"text": self._echoes[index // self._body.n] + text if first else text}
 
     def _logprobs(self, index: int, tokens: Sequence[TokenLogprobs]) -> Json:
-        text_of = self._model.token_text
-        offsets, alternatives = [], []
+        return {
+            "tokens": (self._model.token_text(token.token_id) for token in tokens),
+            "token_logprobs": (max(_LOWEST_LOGPROB, token.logprob) for token in tokens),
+            "top_logprobs": map(self._alternatives, tokens),
+            "text_offset": self._text_offsets(index, tokens),
+        }
+
+    def _alternatives(self, token: TokenLogprobs) -> Json:
+        top = (*token.top, (token.token_id, token.logprob))
+        return {self._model.token_text(other): max(_LOWEST_LOGPROB, logprob) for other, logprob in top}
+
+    def _text_offsets(self, index: int, tokens: Sequence[TokenLogprobs]) -> Iterator[int]:
         for token in tokens:
             added = len(self._texts[index].push(token.token_id))
             own = min(added, len(self._model.tokenizer.token_bytes(token.token_id).decode(errors="ignore")))
             # The rest of what it added is earlier tokens' bytes, completed or now known to be broken.
-            offsets.append(self._offsets[index] + (added - own if own else 0))
+            yield self._offsets[index] + (added - own if own else 0)
             self._offsets[index] += added
-            top = (*token.top, (token.token_id, token.logprob))
-            alternatives.append({text_of(other): max(_LOWEST_LOGPROB, logprob) for other, logprob in top})
-        return {
-            "tokens": [text_of(token.token_id) for token in tokens],
-            "token_logprobs": [max(_LOWEST_LOGPROB, token.logprob) for token in tokens],
-            "top_logprobs": alternatives,
-            "text_offset": offsets,
-        }
 
 
 class ChatReply(Reply):
@@ -139,11 +144,11 @@ class ChatReply(Reply):
         return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
 
     def _logprobs(self, index: int, tokens: Sequence[TokenLogprobs]) -> Json:
-        content = [
+        content = (
             self._entry(token.token_id, token.logprob)
             | {"top_logprobs": [self._entry(*top) for top in token.top]}
             for token in tokens
-        ]
+        )
         return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> Json:

@@ -1,26 +1,26 @@
-"""Sends a generation to its client, and cancels it the moment that the client goes away."""
+"""Sends an answer to its client, and cancels it the moment that the client goes away."""
 
 import asyncio
 import json
 from collections.abc import AsyncIterator
 
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from ssd_runtime.async_engine import Generation
-from ssd_runtime.errors import EngineError
-from ssd_runtime.outputs import Delta
+from ssd_tune.serve.answer import Answer
 from ssd_tune.serve.bodies import Body
 from ssd_tune.serve.errors import ApiError
-from ssd_tune.serve.metrics import ServerMetrics
 from ssd_tune.serve.replies import Json, Reply
+from ssd_tune.serve.slow_readers import SlowReaders
+from ssd_tune.serve.writing import SliceWriter, json_pieces
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_CHUNKED_ABOVE = 2**18  # bytes; a smaller whole answer has a Content-Length
 
 
 def _event(data: Json) -> str:
     """Returns a server-sent event. It is ASCII, since some clients end a line at U+2028 and its like."""
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"data: {json.dumps(data, separators=(',', ':'), default=list)}\n\n"
 
 
 async def _disconnect(receive: Receive) -> None:
@@ -28,22 +28,32 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
-class GenerationResponse(Response):
-    def __init__(self, generation: Generation, body: Body, reply: Reply, metrics: ServerMetrics) -> None:
+async def _prefixed(start: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    yield start
+    async for data in rest:
+        yield data
+
+
+class AnswerResponse(Response):
+    def __init__(
+        self, answer: Answer, body: Body, reply: Reply, slow_readers: SlowReaders, writer: SliceWriter
+    ) -> None:
         super().__init__()
-        self._generation, self._request, self._reply, self._metrics = generation, body, reply, metrics
+        self._answer, self._request, self._reply = answer, body, reply
+        self._slow_readers, self._writer = slow_readers, writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._generation:
-            sending = asyncio.create_task(self._send(scope, receive, send))
-            watching = asyncio.create_task(_disconnect(receive))
-            try:
+        collecting = asyncio.create_task(self._answer.collect())
+        sending = asyncio.create_task(self._send(scope, receive, send))
+        watching = asyncio.create_task(_disconnect(receive))
+        try:
+            with self._slow_readers.watching(scope["client"], self._answer):
                 await asyncio.wait((sending, watching), return_when=asyncio.FIRST_COMPLETED)
-                if sending.done():
-                    sending.result()
-            finally:
-                sending.cancel()
-                watching.cancel()
+            if sending.done():
+                sending.result()
+        finally:
+            for task in (sending, watching, collecting):
+                task.cancel()
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._request.stream:
@@ -51,27 +61,26 @@ class GenerationResponse(Response):
             await stream.stream_response(send)
             return
         try:
-            outputs = {index: delta.output async for index, delta in self._deltas() if delta.output}
-            ordered = [outputs[index] for index in sorted(outputs)]
-            response = await asyncio.to_thread(lambda: JSONResponse(self._reply.whole(ordered)))
-        except EngineError as error:
-            response = ApiError.of(error).response
-        await response(scope, receive, send)
+            slices = self._writer.slices(json_pieces(self._reply.whole(await self._answer.outputs())))
+        except ApiError as error:
+            await error.response(scope, receive, send)
+            return
+        start = b""
+        async for data in slices:
+            start += data
+            if len(start) > _CHUNKED_ABOVE:
+                chunked = StreamingResponse(_prefixed(start, slices), media_type="application/json")
+                await chunked.stream_response(send)
+                return
+        await Response(start, media_type="application/json")(scope, receive, send)
 
-    async def _events(self) -> AsyncIterator[str]:
+    async def _events(self) -> AsyncIterator[str | bytes]:
         try:
-            async for index, delta in self._deltas():
-                yield _event(self._reply.chunk(index, delta))
+            async for batch in self._answer.batches():
+                async for data in self._writer.slices(_event(self._reply.chunk(*each)) for each in batch):
+                    yield data
             if self._request.stream_options.include_usage:
                 yield _event(self._reply.usage_chunk())
-        except EngineError as error:
-            yield _event(ApiError.of(error).body)
+        except ApiError as error:
+            yield _event(error.body)
         yield "data: [DONE]\n\n"
-
-    async def _deltas(self) -> AsyncIterator[tuple[int, Delta]]:
-        async for index, delta in self._generation:
-            if delta.output:
-                if delta.output.finish_reason == "cancelled":
-                    raise EngineError("The server stopped before the answer was finished.")
-                self._metrics.observe(delta.output)
-            yield index, delta

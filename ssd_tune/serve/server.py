@@ -5,15 +5,18 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 
 import uvicorn
 
 from ssd_runtime.async_engine import AsyncEngine
 from ssd_tune.serve.admission import DrainState
+from ssd_tune.serve.api import Api, SamplingDefaults
 from ssd_tune.serve.app import create_app
 from ssd_tune.serve.limits import Limits
+from ssd_tune.serve.metrics import ServerMetrics
+from ssd_tune.serve.slow_readers import Address, SlowReaders
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -24,17 +27,26 @@ class Server(uvicorn.Server):
     """A uvicorn server that keeps its port open after a signal, so that /ready can say "draining"."""
 
     def __init__(
-        self, engine: AsyncEngine, limits: Limits, served_name: str | None = None, api_key: str | None = None
+        self,
+        engine: AsyncEngine,
+        limits: Limits,
+        served_name: str | None = None,
+        api_key: str | None = None,
+        cors_origins: Sequence[str] = (),
+        sampling_defaults: SamplingDefaults = dict,
     ) -> None:
         self._engine, self._drain, self._drain_timeout = engine, DrainState(), limits.drain_timeout
         self._deadline = 0.0
+        self._slow_readers, metrics = SlowReaders(limits), ServerMetrics(engine)
+        api = Api(engine, served_name, limits, metrics, self._slow_readers, sampling_defaults)
         config = uvicorn.Config(
-            create_app(engine, self._drain, limits, served_name, api_key),
+            create_app(engine, api, self._drain, metrics, api_key, cors_origins),
             lifespan="off",
             ws="none",
             log_config=None,
             log_level="warning",
             access_log=False,
+            proxy_headers=False,  # an answer is matched to its connection by the peer's true address
             timeout_keep_alive=75,  # longer than the idle time of common clients and load balancers
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
@@ -59,12 +71,28 @@ class Server(uvicorn.Server):
         try:
             async with self._engine:
                 on_ready()
-                while not drain.draining:
-                    await asyncio.sleep(_POLL_SECONDS)
+                await self._watch_clients_while(lambda: not drain.draining)
                 logger.info("Draining; requests in flight: %d. Signal again to stop now.", drain.in_flight)
-                while drain.in_flight and time.monotonic() < self._deadline:
-                    await asyncio.sleep(_POLL_SECONDS)
+                await self._watch_clients_while(lambda: self._busy() and time.monotonic() < self._deadline)
                 if drain.in_flight:
                     logger.warning("Stopping; requests unfinished: %d.", drain.in_flight)
+            grace_end = time.monotonic() + _GRACE_SECONDS
+            await self._watch_clients_while(lambda: self._busy() and time.monotonic() < grace_end)
+            # Their handlers then see a client that left. uvicorn would cancel each, and log a traceback.
+            for transport in self._transports().values():
+                transport.abort()
         finally:
             self.should_exit = True
+
+    async def _watch_clients_while(self, condition: Callable[[], bool]) -> None:
+        while condition():
+            await asyncio.sleep(_POLL_SECONDS)
+            self._slow_readers.sweep(self._transports(), _POLL_SECONDS)
+
+    def _transports(self) -> dict[Address, asyncio.Transport]:
+        return {connection.client: connection.transport for connection in self.server_state.connections}
+
+    def _busy(self) -> bool:
+        """Returns whether a request is in flight, or the end of an answer is still unsent."""
+        unsent = any(transport.get_write_buffer_size() for transport in self._transports().values())
+        return unsent or self._drain.in_flight > 0

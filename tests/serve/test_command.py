@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import signal
 import socket
 import subprocess
@@ -75,6 +76,31 @@ def test_serves_with_a_key_on_loopback_and_drains_on_sigterm(config, engine, tmp
     assert not any(worker.is_running() for worker in workers)
 
 
+@pytest.mark.parametrize("setting", ["ignore", "auto"])
+def test_the_models_sampling_defaults(config, engine, tiny_target, tmp_path, setting):
+    own = {"temperature": 1.7, "top_k": 3, "repetition_penalty": 1.5}
+    model = shutil.copytree(tiny_target, tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps(own | {"top_p": 1.0}))
+    words = [f"config={config}", "port=0", "mode=ar", f"target={model}", "cors_origins=[HTTP://Page:80/]"]
+    command = [sys.executable, "-m", "ssd_tune", "serve", *words, f"generation_config={setting}"]
+    defaults, asked = own if setting == "auto" else {}, {"max_tokens": 30, "seed": 1, "ignore_eos": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            site = Site(urlsplit(process.stdout.readline().split()[-1]).port)
+            for given in ({}, {"temperature": 1, "top_k": 0}):
+                (want,) = engine.generate(["x"], SamplingParams(**asked, **defaults | given))
+                _, answer = site.ask("/v1/completions", {"prompt": "x", "top_k": None, **asked, **given})
+                assert answer["choices"][0]["text"] == want.text
+            with site.client() as client:
+                reply = client.models.with_raw_response.list(extra_headers={"Origin": "http://page"})
+            assert reply.headers["access-control-allow-origin"] == "http://page"
+        finally:
+            process.terminate()
+        log = process.stderr.read()
+    assert "temperature=1.7, top_k=3, repetition_penalty=1.5" in log
+    assert ("generation_config=auto" in log) == (setting == "ignore")
+
+
 def test_a_taken_port(cli, config):
     with socket.create_server(("127.0.0.1", 0)) as other:
         result = cli("serve", config, f"port={other.getsockname()[1]}")
@@ -82,7 +108,11 @@ def test_a_taken_port(cli, config):
 
 
 @pytest.mark.parametrize(
-    "setting", ["port=70000", "max_n=0", "max_queue=0", "max_body_bytes=0", "draft_timeout=0"]
+    "setting",
+    [
+        *("port=70000", "max_n=0", "max_queue=0", "max_body_bytes=0", "draft_timeout=0", "client_timeout=0"),
+        *("max_total_logprobs=0", "max_unread_bytes=0", "cors_origins=localhost", "generation_config=on"),
+    ],
 )
 def test_a_bad_setting(cli, config, setting):
     result = cli("serve", config, setting)

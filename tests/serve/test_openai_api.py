@@ -1,6 +1,7 @@
 """The official client against a real server. The library, on the same engine, knows the right answers."""
 
 import json
+from unittest import mock
 
 import openai
 import pytest
@@ -234,3 +235,34 @@ def test_usage_reports_the_cached_prefix(client):
         return reply.usage.prompt_tokens_details.cached_tokens
 
     assert (cached(), cached()) == (0, 48)
+
+
+def test_a_seed_of_minus_one_is_no_seed_for_any_choice(client):
+    asked = {"model": "tiny", "prompt": "x", "n": 3, "seed": -1, "temperature": 2, "max_tokens": 30, **LONG}
+    texts = {choice.text for _ in range(2) for choice in client.completions.create(**asked).choices}
+    assert len(texts) == 6
+
+
+@pytest.mark.parametrize("cap", [250, 4096, 10**30])
+def test_a_cap_beyond_the_context_is_cut_to_it(client, engine, cap):
+    prompts = ["x" * 200, "y" * 240]
+    reply = client.completions.create(model="tiny", prompt=prompts, max_tokens=cap, seed=1, **LONG)
+    want = [expect(engine, prompt, max_tokens=255 - len(prompt), seed=1).text for prompt in prompts]
+    assert [(each.text, each.finish_reason) for each in reply.choices] == [(text, "length") for text in want]
+    chat = client.chat.completions.create(model="tiny", messages=HELLO, max_completion_tokens=cap, **LONG)
+    assert (chat.usage.total_tokens, chat.choices[0].finish_reason) == (256, "length")
+
+
+def test_a_cap_of_no_tokens(client):
+    asked = {"model": "tiny", "prompt": "abc", "max_tokens": 0}
+    reply = client.completions.create(**asked, echo=True)
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("abc", "length")
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (4, 0)
+    (chunk,) = client.completions.create(**asked, logprobs=1, stream=True)
+    assert (chunk.choices[0].text, chunk.choices[0].logprobs.tokens) == ("", [])
+
+
+def test_no_reasoning_effort_turns_thinking_off(client, engine):
+    with mock.patch.object(engine.tokenizer, "render_chat", wraps=engine.tokenizer.render_chat) as render:
+        client.chat.completions.create(model="tiny", messages=HELLO, max_tokens=1, reasoning_effort="none")
+    assert render.call_args.args[1] == {"enable_thinking": False}

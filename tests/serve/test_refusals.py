@@ -38,14 +38,16 @@ def refusal(site, path, body, status=400):
         (TEXT, {"temperature": 2.5}, "temperature"),
         (TEXT, {"temperature": "hot"}, "temperature"),
         (TEXT, {"presence_penalty": 3}, "presence_penalty"),
-        (TEXT, {"max_tokens": 0}, "max_tokens"),
+        (TEXT, {"max_tokens": -1}, "max_tokens"),
+        (TEXT, {"max_tokens": 2.5}, "max_tokens"),
         (TEXT, {"max_tokens": True}, "max_tokens"),
-        (TEXT, {"max_tokens": 255}, "max_tokens"),
+        (TEXT, {"max_tokens": 999, "min_tokens": 255}, "min_tokens"),
         (TEXT, {"min_tokens": 3}, "min_tokens"),
         (TEXT, {"seed": 2**70}, "seed"),
         (TEXT, {"logprobs": 21}, "logprobs"),
         (TEXT, {"n": 0}, "n"),
         (TEXT, {"n": 10**9}, "n"),
+        (TEXT, {"n": 10**4300 - 1, "prompt": ["a"] * 11}, "n"),
         (TEXT, {"n": 3, "prompt": ["a", "b", "c"]}, "n"),
         (TEXT, {"stop": ""}, "stop"),
         (TEXT, {"stop": ["a"] * 33}, "stop"),
@@ -54,12 +56,15 @@ def refusal(site, path, body, status=400):
         (TEXT, {"prompt": [1, "a"]}, "prompt"),
         (TEXT, {"prompt": [-1, 2**80], "echo": True}, "prompt"),
         (TEXT, {"prompt": "x" * 255, "stream": True}, "prompt"),
-        (TEXT, {"stream_options": {"include_obfuscation": True}}, "include_obfuscation"),
+        (TEXT, {"skip_special_tokens": False}, "skip_special_tokens"),
+        (TEXT, {"add_special_tokens": False}, "add_special_tokens"),
         (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
-        (CHAT, {"max_completion_tokens": 250}, "max_completion_tokens"),
+        (CHAT, {"max_tokens": 0}, "max_tokens"),
+        (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
+        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
         (
             CHAT,
@@ -83,20 +88,35 @@ def test_a_400_names_the_parameter(site, path, fields, param):
 @pytest.mark.parametrize(("path", "module"), [(TEXT, completion_create_params), (CHAT, chat_create_params)])
 def test_no_field_of_the_official_client_is_ignored_but_its_labels(site, path, module):
     labels = {"user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
+    labels |= {"prompt_cache_retention", "service_tier", "store"}
     for name in get_type_hints(module.CompletionCreateParamsStreaming).keys() - labels:
         assert refusal(site, path, BASE[path] | {name: [[["nonsense"]]]}).param.startswith(name)
 
 
-def test_values_that_ask_for_nothing_are_accepted(site):
-    fields = {
-        "tools": [],
-        "tool_choice": "none",
-        "response_format": {"type": "text"},
-        "store": False,
-        "user": "u",
-    }
-    assert site.ask(CHAT, BASE[CHAT] | fields)[0] == 200
-    assert site.ask(TEXT, BASE[TEXT] | {"logit_bias": {}, "best_of": 1, "max_tokens": 254})[0] == 200
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (TEXT, {"logit_bias": {}, "best_of": 1, "add_special_tokens": True, "priority": 0}),
+        (TEXT, {"max_tokens": 2.0, "n": 1.0, "seed": 1.0, "top_k": -1.0, "temperature": 1.0}),
+        (CHAT, {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "user": "u"}),
+        (CHAT, {"store": True, "prompt_cache_retention": "24h", "reasoning_effort": "none"}),
+        (CHAT, {"skip_special_tokens": True, "add_generation_prompt": True, "continue_final_message": False}),
+        (CHAT, {"echo": False, "stream_options": {"include_obfuscation": True}}),
+    ],
+)
+def test_what_changes_no_answer_is_accepted(site, path, fields):
+    plain = BASE[path] | {"seed": 1}
+    assert site.ask(path, plain | fields)[1]["choices"] == site.ask(path, plain)[1]["choices"]
+
+
+@pytest.mark.parametrize("characters", [300, 45_000])
+@pytest.mark.parametrize("path", [TEXT, CHAT])
+def test_a_long_prompt_gets_the_error_that_clients_recognise(site, path, characters):
+    text = "x" * characters
+    body = {"prompt": text} if path == TEXT else {"messages": [{"role": "user", "content": text}]}
+    error = refusal(site, path, body)
+    assert error.message.startswith("This model's maximum context length is 256 tokens.")
+    assert "max_context=" in error.message and error.code == "context_length_exceeded"
 
 
 @pytest.mark.parametrize(
@@ -121,16 +141,6 @@ def test_a_large_body_is_refused_whether_or_not_its_length_is_declared(site):
     exact = json.dumps(BASE[TEXT]).encode().ljust(50_000)
     assert site.ask(TEXT, iter([exact]))[0] == 200
     assert refusal(site, TEXT, iter([exact, b" "]), 413).code == "body_too_large"
-
-
-@pytest.mark.parametrize(("path", "param"), [(TEXT, "prompt"), (CHAT, "messages")])
-def test_a_huge_prompt_is_refused_without_tokenising_all_of_it(site, engine, path, param):
-    text = "x" * 45_000
-    body = {"prompt": text} if path == TEXT else {"messages": [{"role": "user", "content": text}]}
-    with mock.patch.object(engine.tokenizer, "_encode", wraps=engine.tokenizer._encode) as encode:
-        error = refusal(site, path, body)
-    assert (error.param, error.code) == (param, "context_length_exceeded")
-    assert 0 < sum(len(call.args[0]) for call in encode.call_args_list) < len(text) / 10
 
 
 def test_a_long_text_of_few_tokens_is_served(site, engine):

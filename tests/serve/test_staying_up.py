@@ -4,14 +4,15 @@ import json
 import os
 import signal
 import threading
+from unittest import mock
 
 import openai
 import pytest
 
-from ssd_runtime import Engine, SamplingParams
+from ssd_runtime import Engine, EngineError, SamplingParams
 from ssd_runtime.loop.drift import WINDOW
 from ssd_runtime.placement import Placement
-from support.serving import PATIENCE, assert_cancelled, held, serving, wait_until
+from support.serving import PATIENCE, also_serving, assert_cancelled, held, serving, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 LONG = {"model": "tiny", "prompt": "Go", "max_tokens": 200, "seed": 4, "extra_body": {"ignore_eos": True}}
@@ -64,6 +65,42 @@ def test_a_lost_rank_ends_the_stream_with_an_error_and_fails_health(tiny_target)
         assert [site.ask(probe)[0] for probe in ("/health", "/ready")] == [503, 503]
         assert site.metrics()["ssd_up"] == 0
         assert site.ask("/v1/completions", {"prompt": "x"})[0] == 503
+
+
+def test_a_request_that_fails_alone_gets_its_cause_and_the_server_stays_healthy(site, client, engine):
+    submit, cause = engine.submit, "The model's logits are not finite."
+
+    def fail_the_second(prompts, params, deliver):
+        ticket = submit(prompts[:1], params[:1], deliver)
+        deliver(1, EngineError(cause))
+        return ticket
+
+    with mock.patch.object(engine, "submit", fail_the_second):
+        status, answer = site.ask("/v1/completions", {"prompt": "x", "n": 2})
+        with pytest.raises(openai.APIError, match=cause):
+            list(client.completions.create(**LONG, n=2, stream=True))
+    assert (status, answer["error"]["code"], answer["error"]["message"]) == (500, "request_failed", cause)
+    assert site.ask("/ready")[0] == site.ask("/v1/completions", {"prompt": "x"})[0] == 200
+
+
+def test_the_first_token_of_a_client_that_leaves_is_timed(engine):
+    with also_serving(engine) as site, site.client() as client, held(engine) as hold:
+        with client.completions.create(**LONG, stream=True) as stream:
+            next(stream)
+        assert_cancelled(engine, hold)
+        metrics = site.metrics()
+    assert metrics["ssd_time_to_first_token_seconds_count"] == 1
+    assert metrics["ssd_request_latency_seconds_count"] == 0
+
+
+def test_series_exist_before_any_request(engine):
+    with also_serving(engine) as site:
+        metrics = site.metrics()
+    assert [metrics[f"ssd_http_responses_total {status}"] for status in (200, 400, 429, 500, 503)] == [0] * 5
+    released_edges = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+    for name in ("time_to_first_token", "time_per_output_token", "request_latency"):
+        for edge in (*released_edges, 0.015, 0.3, 3.0):
+            assert metrics[f"ssd_{name}_seconds_bucket {edge}"] == 0
 
 
 def test_metrics_count_what_the_library_counts(site, client, engine):

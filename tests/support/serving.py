@@ -68,10 +68,10 @@ class Site:
 
 
 @contextmanager
-def serving(load, name="tiny", api_key=None, **limits):
+def serving(load, name="tiny", api_key=None, cors_origins=(), **limits):
     """Does not wait for `load` to finish. Leaving closes the engine."""
     engine = AsyncEngine(load)
-    server = Server(engine, Limits(**limits), name, api_key)
+    server = Server(engine, Limits(**limits), name, api_key, cors_origins)
     with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as thread:
         running = thread.submit(asyncio.run, server.serve_until_drained(listener, lambda: None))
         try:
@@ -81,6 +81,14 @@ def serving(load, name="tiny", api_key=None, **limits):
             if engine.loaded:
                 server.handle_exit(signal.SIGTERM, None)
             running.result(PATIENCE)
+
+
+@contextmanager
+def also_serving(engine, **settings):
+    """A ready server with settings of its own, on an engine that stays open afterwards."""
+    with mock.patch.object(engine, "close"), serving(lambda: engine, **settings) as site:
+        wait_until(lambda: site.ask("/ready")[0] == 200)
+        yield site
 
 
 @dataclass

@@ -1,19 +1,23 @@
 """`ssd-tune serve`: an OpenAI-compatible server."""
 
+import gc
 import logging
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
-from ssd_runtime import InputError
-from ssd_runtime.spec import Options
+from ssd_runtime import InputError, SamplingParams
+from ssd_runtime.spec import ModelSource, Options
 from ssd_runtime.validation import check_number
 from ssd_tune.api_key import read_api_key
 from ssd_tune.cli.config_settings import EngineSettings
 from ssd_tune.cli.terminal import OUR_LOGGERS, Terminal
 from ssd_tune.serve.limits import Limits
 from ssd_tune.serve.listener import is_loopback, listen, url_of
+from ssd_tune.serve.origins import parse_origin
 from ssd_tune.settings import Duration
 
 logger = logging.getLogger(__name__)
@@ -30,12 +34,22 @@ class Settings(EngineSettings):
     """The model's name in the API. By default, the target's."""
     api_key_file: Path | None = None
     """A file with the key that clients must send. By default, $SSD_TUNE_API_KEY if it is set."""
+    cors_origins: tuple[str, ...] = ()
+    """The origins of web pages that may call the server, such as [http://localhost:3000]. * allows any."""
+    generation_config: Literal["ignore", "auto"] = "ignore"
+    """auto applies the model's own sampling defaults to the fields that a request leaves out."""
     max_queue: int = 256
     """Completions that may wait for a place in the batch. Past it the answer is 429."""
     max_n: int = Limits.max_n
     """Completions in one request: n times the number of prompts. Past it the answer is 400."""
     max_body_bytes: int = Limits.max_body_bytes
     """The largest request. Past it the answer is 413."""
+    max_total_logprobs: int = Limits.max_total_logprobs
+    """Logprobs that a request for several completions may ask for. Past it the answer is 400."""
+    max_unread_bytes: int = Limits.max_unread_bytes
+    """Memory for the answers of clients that read slowly. Past it those with the largest are disconnected."""
+    client_timeout: Duration = Duration(Limits.client_timeout)  # noqa: RUF009
+    """How long a client may take to send a body, and may keep an answer waiting."""
     prefix_cache: bool = Options.prefix_cache
     """Reuse the work on a prompt's start for later prompts that share it."""
     drain_timeout: Duration = Duration(Limits.drain_timeout)  # noqa: RUF009
@@ -59,7 +73,9 @@ def run(settings: Settings, terminal: Terminal) -> int:
     from ssd_tune.serve.server import Server
 
     # A request that could not fit even an empty queue gets a 400, since a 429 would invite it back.
-    limits = Limits(settings.max_body_bytes, min(settings.max_n, settings.max_queue), settings.drain_timeout)
+    limits = Limits(**{each.name: getattr(settings, each.name) for each in fields(Limits)})
+    limits = replace(limits, max_n=min(settings.max_n, settings.max_queue))
+    origins = [parse_origin(text) for item in settings.cors_origins for text in item.split(",")]
     api_key = read_api_key(settings.api_key_file, _KEY_VARIABLE)
     names = ("max_queue", "prefix_cache", "draft_timeout", "rank_timeout")
     options = {name: getattr(settings, name) for name in names}
@@ -71,17 +87,46 @@ def run(settings: Settings, terminal: Terminal) -> int:
         logger.info("Listening on %s; loading the models.", url)
         engine = AsyncEngine(partial(settings.open_engine, **options))
 
+        @cache
+        def sampling_defaults() -> Mapping[str, float]:
+            return _sampling_defaults(engine.engine.spec.target, settings.generation_config == "auto")
+
         def announce() -> None:
             loaded = engine.engine
             if loaded.tokenizer is None:
                 raise InputError(f"{loaded.spec.target.name} has no tokenizer. Serve a model that has one.")
+            sampling_defaults()
+            # A full collection stops every thread, and most of its time would go on torch's objects.
+            gc.freeze()
             name = settings.served_name or loaded.spec.target.name
             terminal.stream(f"Serving {name} at {url}/v1\n")
             terminal.document({"url": f"{url}/v1", "model": name, "digest": loaded.digest})
 
-        server = Server(engine, limits, settings.served_name, api_key)
+        server = Server(engine, limits, settings.served_name, api_key, origins, sampling_defaults)
         asyncio.run(server.serve_until_drained(listener, announce))
     return 0
+
+
+def _sampling_defaults(model: ModelSource, apply: bool) -> Mapping[str, float]:
+    """Returns the model's sampling defaults if they are to be applied, and logs which way it went."""
+    from ssd_runtime.checkpoint.locate import read_sampling_defaults
+
+    try:
+        found = read_sampling_defaults(model)
+    except InputError as error:
+        if apply:
+            raise
+        logger.warning("The model's sampling defaults are ignored, and are damaged. %s", error)
+        return {}
+    changed = {name: value for name, value in found.items() if value != getattr(SamplingParams(), name)}
+    listed = ", ".join(f"{name}={value}" for name, value in changed.items())
+    if changed and apply:
+        logger.info("Requests take the model's sampling defaults: %s.", listed)
+    elif changed:
+        logger.warning(
+            "Ignoring the model's sampling defaults (%s). generation_config=auto applies them.", listed
+        )
+    return changed if apply else {}
 
 
 def _require_extra() -> None:

@@ -1,0 +1,79 @@
+"""From bytes to a checked object. A field is honoured, is known to change no answer, or is refused."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import from_json
+
+from ssd_tune.serve.errors import ApiError
+
+MAX_JSON_ITEMS = 100_000
+NoOpValues = Mapping[str, tuple[object, ...]]
+
+
+def unsupported(param: str, remedy: str = "Leave it out.") -> ApiError:
+    return ApiError(400, f"This server cannot honour {param}. {remedy}", param, "unsupported_parameter")
+
+
+class RequestObject(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    """OpenAI's and vLLM's fields that change no answer."""
+    no_op_values: ClassVar[NoOpValues] = {}
+    """Their fields that we do not implement, each with the values that ask for nothing."""
+    forms: ClassVar[Mapping[str, str]] = {}
+    """What each field that has several forms may be, for its error."""
+
+    @classmethod
+    def parse(cls, data: bytes | bytearray) -> Self:
+        if _has_too_many_items(data):
+            message = f"The JSON body has over {MAX_JSON_ITEMS} strings, lists and objects."
+            raise ApiError(413, f"{message} Send fewer messages or prompts.", code="body_too_large")
+        try:
+            document = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+        if not isinstance(document, dict):
+            raise ApiError(400, "The body must be a JSON object.")
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+            name, *path = first["loc"]
+            if name in cls.forms:
+                raise ApiError(400, f"{name} must be {cls.forms[str(name)]}.", str(name)) from None
+            param = str(name) + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+            raise ApiError(400, f"{param}: {first['msg']}.", param) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_or_refuse_unknown(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept = {}
+        for name, value in given.items():
+            if value is None or name in cls.ignored or value in cls.no_op_values.get(name, ()):
+                continue
+            if name in cls.no_op_values:
+                raise unsupported(name)
+            if name not in cls.model_fields:
+                close = get_close_matches(name[:64], cls.model_fields, 1, 0.8)
+                raise unsupported(name, f"Did you mean {close[0]}?" if close else "Leave it out.")
+            is_whole_float = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+            kept[name] = int(value) if is_whole_float else value  # some clients write 256 as 256.0
+        return kept
+
+
+def _has_too_many_items(data: bytes | bytearray) -> bool:
+    """Counts a JSON text's strings, lists and objects without building them.
+
+    The parser holds the GIL from start to end, and needs over a second for a million lists.
+    """
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    strings = unescaped.count(b'"') // 2
+    if strings > MAX_JSON_ITEMS:
+        return True
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    return strings + outside_strings.count(b"[") + outside_strings.count(b"{") > MAX_JSON_ITEMS
