@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
-from ssd_runtime.async_engine import AsyncEngine, Generation
+from ssd_runtime.async_engine import Generation
 from ssd_runtime.errors import EngineError
 from ssd_runtime.outputs import Delta, Output
 from ssd_tune.serve.bodies import Body
@@ -18,14 +18,11 @@ _PER_PROMPT_TOKEN, _PER_TOKEN, _PER_LOGPROB = 40, 640, 128
 
 
 class Answer:
-    def __init__(
-        self, generation: Generation, body: Body, engine: AsyncEngine, metrics: ServerMetrics, queued: float
-    ) -> None:
+    def __init__(self, generation: Generation, body: Body, metrics: ServerMetrics, queued: float) -> None:
         """`queued` is `time.perf_counter()` when the request was given to the engine."""
         self.size = 0
         """An estimate of the memory that the request holds, in bytes."""
-        self._generation, self._body, self._engine = generation, body, engine
-        self._metrics, self._queued = metrics, queued
+        self._generation, self._body, self._metrics, self._queued = generation, body, metrics, queued
         self._started: set[int] = set()
         self._unread: deque[tuple[int, Delta]] = deque()
         self._changed = asyncio.Event()
@@ -39,8 +36,7 @@ class Answer:
                 async for index, delta in self._generation:
                     self._add(index, delta)
         except EngineError as error:
-            stopped = self._engine.status().failure is not None
-            self._error = ApiError.of(error) if stopped else ApiError(500, str(error), code="request_failed")
+            self._error = ApiError.of(error)
         except Exception as error:  # the reader raises it, so that no cut answer passes for whole
             self._error = error
         finally:

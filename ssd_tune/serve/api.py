@@ -72,7 +72,7 @@ class Api:
             await upload.wait_if_large(sum(map(len, job.prompts)))  # n multiplies the tokens to check
             queued = time.perf_counter()
             generation = await self._engine.submit(job.prompts, job.params)
-        answer = Answer(generation, job.body, self._engine, self._metrics, queued)
+        answer = Answer(generation, job.body, self._metrics, queued)
         return AnswerResponse(answer, job.body, job.reply, self._slow_readers, self._writer)
 
     def _completion_job(self, data: bytearray) -> _Job:

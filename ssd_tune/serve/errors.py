@@ -5,7 +5,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from ssd_runtime.errors import EngineError, InputError, Overloaded
+from ssd_runtime.errors import EngineError, InputError, NonfiniteLogits, Overloaded
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
@@ -27,6 +27,8 @@ class ApiError(Exception):
                 return cls(400, str(error) if named else f"{error.field}: {error}", error.field)
             case Overloaded():
                 return cls(429, str(error), code="queue_full")
+            case NonfiniteLogits():
+                return cls(500, str(error), code="nonfinite_logits")
             case EngineError():
                 return cls(503, str(error), code="engine_stopped")
             case HTTPException():

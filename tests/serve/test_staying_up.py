@@ -1,15 +1,17 @@
 """Clients that leave, workers that die, and what health and metrics say about them."""
 
 import json
+import math
 import os
+import shutil
 import signal
 import threading
-from unittest import mock
 
 import openai
 import pytest
+from safetensors.torch import load_file, save_file
 
-from ssd_runtime import Engine, EngineError, SamplingParams
+from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.loop.drift import WINDOW
 from ssd_runtime.placement import Placement
 from support.serving import PATIENCE, also_serving, assert_cancelled, held, serving, wait_until
@@ -67,20 +69,27 @@ def test_a_lost_rank_ends_the_stream_with_an_error_and_fails_health(tiny_target)
         assert site.ask("/v1/completions", {"prompt": "x"})[0] == 503
 
 
-def test_a_request_that_fails_alone_gets_its_cause_and_the_server_stays_healthy(site, client, engine):
-    submit, cause = engine.submit, "The model's logits are not finite."
-
-    def fail_the_second(prompts, params, deliver):
-        ticket = submit(prompts[:1], params[:1], deliver)
-        deliver(1, EngineError(cause))
-        return ticket
-
-    with mock.patch.object(engine, "submit", fail_the_second):
-        status, answer = site.ask("/v1/completions", {"prompt": "x", "n": 2})
-        with pytest.raises(openai.APIError, match=cause):
-            list(client.completions.create(**LONG, n=2, stream=True))
-    assert (status, answer["error"]["code"], answer["error"]["message"]) == (500, "request_failed", cause)
-    assert site.ask("/ready")[0] == site.ask("/v1/completions", {"prompt": "x"})[0] == 200
+def test_nan_logits_fail_their_request_and_no_other(engine, tiny_target, tmp_path):
+    asked = {"prompt": "Go", "max_tokens": 20, "temperature": 0, "ignore_eos": True}
+    (want,) = engine.generate(["Go"], SamplingParams(max_tokens=20, temperature=0, ignore_eos=True))
+    poison = min(set(range(256)) - {*want.prompt_token_ids, *want.token_ids})
+    weights = shutil.copytree(tiny_target, tmp_path / "model") / "model.safetensors"
+    tensors = load_file(weights)
+    tensors["model.embed_tokens.weight"][poison] = math.nan
+    save_file(tensors, weights)
+    with (
+        Engine.from_models(weights.parent, max_batch=4, max_context=256) as damaged,
+        also_serving(damaged) as site,
+        site.client() as client,
+    ):
+        with client.completions.create(model="tiny", prompt="Go", stream=True, extra_body=asked) as neighbour:
+            status, answer = site.ask("/v1/completions", {"prompt": [want.prompt_token_ids, [poison]]})
+            with pytest.raises(openai.APIError, match="NaN"):
+                list(client.completions.create(model="tiny", prompt=[poison], stream=True))
+            assert "".join(chunk.choices[0].text for chunk in neighbour) == want.text
+        assert (status, answer["error"]["code"]) == (500, "nonfinite_logits")
+        assert site.ask("/health")[1]["status"] == "ok"
+        assert site.ask("/v1/completions", asked)[1]["choices"][0]["text"] == want.text
 
 
 def test_the_first_token_of_a_client_that_leaves_is_timed(engine):
