@@ -41,9 +41,9 @@ class RunningServer:
 
 
 @contextmanager
-def running_server(config: Path) -> Iterator[RunningServer]:
+def running_server(config: Path, *settings: str) -> Iterator[RunningServer]:
     command = [sys.executable, "-m", "ssd_tune", "serve", f"config={config}", "port=0", f"served_name={NAME}"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([*command, *settings], stdout=subprocess.PIPE, text=True) as process:
         try:
             if not (line := next(process.stdout or iter(()), "")):
                 raise EngineError("The server did not start.")

@@ -90,7 +90,9 @@ class Server(uvicorn.Server):
             self._slow_readers.sweep(self._transports(), _POLL_SECONDS)
 
     def _transports(self) -> dict[Address, asyncio.Transport]:
-        return {connection.client: connection.transport for connection in self.server_state.connections}
+        transports = (connection.transport for connection in self.server_state.connections)
+        # A peer that left as it connected has no name, and an IPv6 name has four parts.
+        return {tuple(each.get_extra_info("peername") or ())[:2]: each for each in transports}
 
     def _busy(self) -> bool:
         """Returns whether a request is in flight, or the end of an answer is still unsent."""

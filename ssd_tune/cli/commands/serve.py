@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cache, partial
@@ -72,8 +73,8 @@ def run(settings: Settings, terminal: Terminal) -> int:
     from ssd_runtime.async_engine import AsyncEngine
     from ssd_tune.serve.server import Server
 
-    # A request that could not fit even an empty queue gets a 400, since a 429 would invite it back.
     limits = Limits(**{each.name: getattr(settings, each.name) for each in fields(Limits)})
+    # A request that could not fit even an empty queue gets a 400, since a 429 would invite it back.
     limits = replace(limits, max_n=min(settings.max_n, settings.max_queue))
     origins = [parse_origin(text) for item in settings.cors_origins for text in item.split(",")]
     api_key = read_api_key(settings.api_key_file, _KEY_VARIABLE)
@@ -96,8 +97,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
             if loaded.tokenizer is None:
                 raise InputError(f"{loaded.spec.target.name} has no tokenizer. Serve a model that has one.")
             sampling_defaults()
-            # A full collection stops every thread, and most of its time would go on torch's objects.
-            gc.freeze()
+            _shorten_pauses()
             name = settings.served_name or loaded.spec.target.name
             terminal.stream(f"Serving {name} at {url}/v1\n")
             terminal.document({"url": f"{url}/v1", "model": name, "digest": loaded.digest})
@@ -127,6 +127,12 @@ def _sampling_defaults(model: ModelSource, apply: bool) -> Mapping[str, float]:
             "Ignoring the model's sampling defaults (%s). generation_config=auto applies them.", listed
         )
     return changed if apply else {}
+
+
+def _shorten_pauses() -> None:
+    """Keeps the event loop and the engine responsive while another thread prepares a large request."""
+    gc.freeze()  # a full collection stops every thread, and would spend most of its time on torch's objects
+    sys.setswitchinterval(0.0005)  # after each system call, a thread may wait this long for the GIL
 
 
 def _require_extra() -> None:
