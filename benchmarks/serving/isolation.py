@@ -58,6 +58,7 @@ def _cases() -> dict[str, Case]:
         "unread": Case("A stream of 32 × 200 × 21 logprobs, read late", 3, streamed, reads_late=True),
         "dropped": Case("The same, with `max_unread_bytes` at 32 MiB", 7, streamed, True, (_FEW_UNREAD,)),
         "whole": Case("A whole answer of 32 × 200 × 21 logprobs", 1, _LOGPROBS | {"max_tokens": 200}),
+        "largest": Case("The same, of 128 × 740 × 21", 1, _LOGPROBS | {"n": 128, "max_tokens": 740}),
         "digits": Case("An `n` of 4,300 digits", 1, {"prompt": ["a"] * 11, "n": 10**4300 - 1}),
     }
 

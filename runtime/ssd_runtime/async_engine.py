@@ -44,6 +44,7 @@ class Generation:
     def __exit__(self, *exception: object) -> None:
         if self._unfinished:
             self.cancel()
+        self._ticket = Future()  # its requests refer back here: the cycle would keep their outputs alive
 
     def __aiter__(self) -> Self:
         return self

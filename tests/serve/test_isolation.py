@@ -1,10 +1,12 @@
 """The limits that keep one client from hurting another. benchmarks/serving/isolation.py times them."""
 
 import asyncio
+import gc
 import json
 import logging
 import socket
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPException
@@ -222,3 +224,19 @@ def test_a_shutdown_with_stalled_clients_logs_no_error(engine, caplog, monkeypat
         clients.enter_context(not_reading(site, LOGPROBS | {"stream": True}))
     assert "requests unfinished: 2" in caplog.text
     assert [record for record in caplog.records if record.levelno >= logging.ERROR] == []
+
+
+def test_a_finished_request_is_freed_without_the_garbage_collector(roomy, engine):
+    submit, generations = engine.submit, []
+
+    def note_generation(prompts, params, deliver):
+        generations.append(weakref.ref(deliver.__self__))
+        return submit(prompts, params, deliver)
+
+    gc.disable()
+    try:
+        with mock.patch.object(engine, "submit", note_generation):
+            assert code_of(roomy, TEXT, SMALL) == (200, None)
+        wait_until(lambda: code_of(roomy, TEXT, SMALL) and generations[0]() is None)
+    finally:
+        gc.enable()
