@@ -18,6 +18,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ssd_runtime.errors import InputError
+from ssd_tune.settings.conversion import convert
 from ssd_tune.settings.presets import find_preset
 from ssd_tune.settings.schema import Typed
 from ssd_tune.settings.yaml_files import read_yaml
@@ -35,9 +36,10 @@ def compose_presets(
     `overrides` serve only the files' interpolations; the caller applies them.
     """
     origins: dict[str, str] = {}
+    nodes: list[dict[str, Any]] = []
     with _own_hydra():
         defaults = [
-            {f"/{_NAMESPACE}/{group}@{group}": _store(group, name, config_dir, (), origins)}
+            {f"/{_NAMESPACE}/{group}@{group}": _store(group, name, config_dir, (), origins, nodes)}
             for group, name in choices.items()
         ]
         ConfigStore.instance().store("root", {"defaults": defaults}, group=_NAMESPACE, package="_global_")
@@ -53,11 +55,33 @@ def compose_presets(
             key = getattr(error, "full_key", "")
             where = origins.get(key, " ".join(f"{group}={name}" for group, name in choices.items()))
             raise InputError(f"{where}: {_first_line(error)}. Correct the file or override it.") from None
+    _drop_replaced_revisions(values.get("model", {}), nodes, overrides)
     return {group: values.get(group, {}) for group in choices}, origins
 
 
+def _drop_replaced_revisions(
+    model: dict[str, Any], nodes: list[dict[str, Any]], overrides: Mapping[str, Any]
+) -> None:
+    """Drops the pin of a preset's own model that a later preset or an override replaces. It is no mistake."""
+    if isinstance(pins := model.get("revisions"), dict) and pins:
+        final = model | {key.removeprefix("model."): value for key, value in overrides.items()}
+        for name in set().union(*map(_model_names, nodes)) - _model_names(final):
+            pins.pop(name, None)
+
+
+def _model_names(node: Mapping[str, Any]) -> set[str]:
+    with suppress(InputError):  # the caller's conversion reports it, with the file and line
+        return {name for key in ("target", "draft") for name in convert(node.get(key), tuple[str, ...])}
+    return set()
+
+
 def _store(
-    group: str, name: str, config_dir: Path | None, children: tuple[Path, ...], origins: dict[str, str]
+    group: str,
+    name: str,
+    config_dir: Path | None,
+    children: tuple[Path, ...],
+    origins: dict[str, str],
+    nodes: list[dict[str, Any]],
 ) -> str:
     """Puts a preset, and those that it extends, in Hydra's config store, and returns its name there."""
     path = find_preset(group, name, config_dir, children)
@@ -69,9 +93,12 @@ def _store(
             line = file.lines["defaults"]
             raise InputError(f"{path}, line {line}: defaults must list the names of other {group} presets.")
         node["defaults"] = [
-            parent if parent == "_self_" else _store(group, parent, config_dir, (*children, path), origins)
+            parent
+            if parent == "_self_"
+            else _store(group, parent, config_dir, (*children, path), origins, nodes)
             for parent in dict.fromkeys([*parents, "_self_"])
         ]
+    nodes.append(node)
     origins.update({f"{group}.{key}": f"{path}, line {line}" for key, line in file.lines.items()})
     store = ConfigStore.instance()
     stored_name = f"file{len(store.repo.get(_NAMESPACE, {}).get(group, ()))}"

@@ -41,7 +41,7 @@ class ModelSettings:
             if name not in models:
                 raise InputError(
                     f"model.revisions pins {name!r}, which is neither the target nor a draft. "
-                    f"{did_you_mean(name, models)} model.revisions={{}} pins none.",
+                    f"{did_you_mean(name, models)}",
                     key,
                 )
             if not revision.strip():

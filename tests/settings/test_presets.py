@@ -158,6 +158,16 @@ def test_a_revision_must_name_a_model(write):
         model("model=own", "model.revisions={a/b: ''}")
 
 
+def test_a_presets_revision_goes_with_the_model_that_is_replaced(write):
+    write("own.yaml", "target: a/b\ndraft: c/d\nrevisions: {a/b: v1, c/d: v2}")
+    write("child.yaml", "defaults: [own]\ntarget: e/f")
+    assert model("model=own", "model.draft=null").revisions == {"a/b": "v1"}
+    assert model("model=own", "model.target=c/d", "model.draft=[x,y]").revisions == {"c/d": "v2"}
+    assert model("model=child").revisions == {"c/d": "v2"}
+    with pytest.raises(InputError, match="pins 'c/d'"):
+        model("model=own", "model.draft=null", "model.revisions={c/d: v3}")
+
+
 ALIASES = "a0: &a0 [1,1,1,1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
 
 
