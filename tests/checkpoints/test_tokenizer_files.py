@@ -155,6 +155,20 @@ def test_vocab_json_needs_its_merges(tmp_path):
         load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("added_tokens.json", '{"<x>": "n/a"}', "added_tokens.json, <x> must be a whole number"),
+        ("tokenizer_config.json", '{"added_tokens_decoder": {"x": 1}}', "tokenizer_config.json"),
+        ("chat_template.jinja", "", "chat template of .* is empty"),
+    ],
+)
+def test_the_file_at_fault_is_named(tmp_path, name, text, cause):
+    Path(make_checkpoint(tmp_path), name).write_text(text)
+    with pytest.raises(InputError, match=cause):
+        load(tmp_path).encode_chat(HELLO)
+
+
 def with_template(folder, template):
     Path(make_checkpoint(folder), "chat_template.jinja").write_text(template)
     return load(folder), AutoTokenizer.from_pretrained(folder)

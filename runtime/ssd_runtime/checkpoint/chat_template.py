@@ -16,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from pydantic_core import to_jsonable_python
 
+from ssd_runtime.checkpoint.json_files import REPAIR
 from ssd_runtime.errors import InputError
 
 _FIRST_SAFE_JINJA = (3, 1, 6)
@@ -93,6 +94,8 @@ class ChatTemplate:
                 f"Jinja {jinja2.__version__} cannot run a model's chat template safely. "
                 "Run `pip install -U jinja2`."
             )
+        if not self._text.strip():
+            raise InputError(f"The chat template of {self._model} is empty. {REPAIR}", "messages")
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
         )

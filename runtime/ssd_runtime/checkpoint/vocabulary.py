@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Tokenizer, decoders
 from ssd_runtime.checkpoint.files import ModelFiles
 from ssd_runtime.checkpoint.json_files import REPAIR, read_exact_text, read_object
 from ssd_runtime.errors import InputError
+from ssd_runtime.models.families.fields import Fields
 
 Settings = Mapping[str, Any]
 _GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
@@ -20,23 +21,32 @@ _GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 def read_vocabulary(files: ModelFiles, path: Path, settings: Settings) -> tuple[Tokenizer, dict[str, str]]:
     """Returns the tokenizer in the file `path`, and the texts of bos_token, eos_token and the like."""
     is_old = "added_tokens_decoder" not in settings
-    older_additions = files.find_optional("added_tokens.json") if is_old else None
+    older_additions = _read_additions(files) if is_old else {}
+    core = None
     try:
-        core = Tokenizer.from_str(read_exact_text(path)) if path.name == "tokenizer.json" else None
+        if path.name == "tokenizer.json":
+            core = Tokenizer.from_str(read_exact_text(path))
         if core is None or _is_rebuilt(core, settings):
             core, named = _load_with_transformers(files, path)
         else:
             named = _named_tokens(settings)
-            _add_tokens(core, settings, read_object(older_additions) if older_additions else {})
+            _add_tokens(core, settings, older_additions)
     except InputError:
         raise
     except Exception as error:  # tokenizers raises plain Exception
         reason = " ".join(str(error).split()).rstrip(".")
-        raise InputError(f"Cannot load the tokenizer from {path}: {reason}. {REPAIR}") from None
+        origin = f"{path} and its tokenizer_config.json" if core else path
+        raise InputError(f"Cannot load the tokenizer from {origin}: {reason}. {REPAIR}") from None
     core.no_truncation()
     core.no_padding()
     core.encode_special_tokens = bool(settings.get("split_special_tokens"))
     return core, named
+
+
+def _read_additions(files: ModelFiles) -> dict[str, int]:
+    path = files.find_optional("added_tokens.json")
+    fields = Fields(read_object(path) if path else {}, str(path))
+    return {text: fields.count(text, low=0) for text in fields.values}
 
 
 def _is_rebuilt(core: Tokenizer, settings: Settings) -> bool:
@@ -64,7 +74,7 @@ def _add_tokens(core: Tokenizer, settings: Settings, older_additions: Mapping[st
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     special = named + ([text for text in map(_text, extra) if text] if isinstance(extra, list) else [])
     by_id = {
-        int(token): AddedToken(text, special=text in special, normalized=text not in special)
+        token: AddedToken(text, special=text in special, normalized=text not in special)
         for text, token in older_additions.items()
     }
     by_id |= core.get_added_tokens_decoder()

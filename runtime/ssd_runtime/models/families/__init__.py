@@ -29,7 +29,7 @@ def parse_config(values: Mapping[str, Any], name: str) -> ModelConfig:
     if model_type is None and not named:
         raise InputError(f"{fields.origin} has no model_type. Give a model in Hugging Face's format.")
     experts = ", a mixture of experts" if any("experts" in key for key in values) else ""
-    supported = ", ".join(family.ARCHITECTURE for family in FAMILIES.values())
+    supported = ", ".join(f"{family.ARCHITECTURE} ({key!r})" for key, family in FAMILIES.items())
     raise InputError(
         f"The model {name} is a {', '.join(named) or model_type} (model_type {model_type!r}{experts}), which "
         f"is not supported. Choose a model of one of these architectures: {supported}."
