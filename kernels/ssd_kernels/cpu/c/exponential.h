@@ -19,7 +19,7 @@ INLINE floats exponential(floats x) {
 // For positive normal numbers: x = m * 2^n with m near 1, and log m = 2 atanh((m - 1) / (m + 1)).
 INLINE floats logarithm(floats x) {
     ints power = ((ints)x - (ints)splat(0.70710678f)) >> 23;
-    floats m = (floats)((words)x - ((words)power << 23)), n = __builtin_convertvector(power, floats);
+    floats m = (floats)((words)x - ((words)power << 23)), n = CONVERT(power, floats);
     floats s = (m - 1.f) / (m + 1.f), square = s * s;
     static const float series[] = {2.f / 7, 2.f / 5, 2.f / 3, 2};
     floats sum = splat(2.f / 9);

@@ -10,11 +10,11 @@ INLINE words widen(halves h) {
 #ifdef X86
     return (words)X86(cvtepu16_epi32)((native_halves)h);
 #else
-    return __builtin_convertvector(h, words);
+    return CONVERT(h, words);
 #endif
 }
 
-INLINE halves narrow(words w) { return __builtin_convertvector(w, halves); }
+INLINE halves narrow(words w) { return CONVERT(w, halves); }
 
 INLINE floats from_fp16(halves h) {
 #ifdef X86

@@ -111,7 +111,7 @@ INLINE void multiply_block(const int rows, const int panels, const Block *b) {
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < vectors; v++) {
             float *to = kept + r * MAX_PANELS * PANEL + v * LANES;
-            floats sum = __builtin_convertvector(sums[r][v], floats);
+            floats sum = CONVERT(sums[r][v], floats);
             store(to, INTEGER ? multiply_add(sum, splat(b->scales[r]), b->fresh ? splat(0) : load(to)) : sum);
         }
 }

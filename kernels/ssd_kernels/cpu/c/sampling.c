@@ -29,7 +29,7 @@ static Noise noise_of(const ScoreRows *c, i64 row, uint32_t stream) {
 
 INLINE floats uniforms(Noise noise, uint32_t first_token) {
     words word = mix(mix((lane_numbers() + first_token) * GOLDEN + noise.inner) ^ noise.outer);
-    return smaller((__builtin_convertvector(word, floats) + 0.5f) * 0x1p-32f, splat(1 - 0x1p-24f));
+    return smaller((CONVERT(word, floats) + 0.5f) * 0x1p-32f, splat(1 - 0x1p-24f));
 }
 
 // -log(-log1p(-u)). The quotient restores what rounding 1 - u has lost.

@@ -41,6 +41,19 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 
+// Converts each lane's value. gcc 8, which is `cc` on RHEL 8, lacks the builtin.
+#if defined(__clang__) || __GNUC__ >= 9
+#define CONVERT __builtin_convertvector
+#else
+#define CONVERT(vector, type)                                                  \
+    ({                                                                         \
+        __auto_type from_ = (vector);                                          \
+        type to_;                                                              \
+        for (int lane_ = 0; lane_ < LANES; lane_++) to_[lane_] = from_[lane_]; \
+        to_;                                                                   \
+    })
+#endif
+
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 ceil_div(i64 count, i64 size) { return (count + size - 1) / size; }
