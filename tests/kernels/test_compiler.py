@@ -13,6 +13,7 @@ from ssd_kernels.cpu import compiler, create, runnable_tiles
 from ssd_kernels.cpu.instructions import supported_sets
 from ssd_kernels.errors import BackendUnavailable
 from ssd_kernels.numerics import Numerics
+from ssd_kernels.profiling import check_ops
 from ssd_kernels.registry import open_backend
 
 
@@ -116,6 +117,14 @@ def test_an_old_compiler_steps_down_one_instruction_set(tmp_path, monkeypatch, c
     fits = {1: {"rows": 1, "panels": 2}}
     table = {"small": fits, "large": {1: {"rows": second.block_limit, "panels": 2}}}
     assert runnable_tiles(table, tmp_path) == {"small": fits}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="gcc is clang on macOS")
+def test_the_kernels_are_right_without_the_builtin_that_gcc_8_lacks(tmp_path, monkeypatch, system_program):
+    older = "-U__GNUC__ -D__GNUC__=8 -D__builtin_convertvector=absent"
+    monkeypatch.setenv("CC", f"{system_program('gcc')} {older}")
+    backend = create(Numerics("cpu", "bf16", "bf16"), cache_dir=tmp_path, instructions="portable")
+    assert [check for check in check_ops(backend, ["int8"]) if not check.ok] == []
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):

@@ -66,6 +66,7 @@ def test_a_torn_or_resaved_journal_keeps_its_trials_and_takes_more(journal, chan
         (b'"site"', b'"sote"', "a trial's site"),
         (b'"rounds"', b'"rounbs"', "a trial's rounbs"),
         (b'"op_code"', b'"op_cobe"', "op_code"),
+        (b'"param_value_internal":', b'"param_value_internal":Infinity,"was":', "OverflowError"),
         (b'"setup"', bytes(7), r"line \d+ is no JSON object"),
     ],
 )

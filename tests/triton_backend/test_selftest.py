@@ -20,7 +20,7 @@ def test_every_stage_runs_without_the_tuners_libraries(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({hidden}))\n")
     run = subprocess.run(
         [sys.executable, "-m", "ssd_tune.selftest", "device=cpu", "json=true"],
-        env=os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "HF_HUB_OFFLINE": "1"},
         capture_output=True,
         text=True,
     )

@@ -101,11 +101,10 @@ def _compile(
         if result.returncode == 0:
             return
     require_temporary_room()
-    lines = result.stderr.decode(errors="replace").strip().splitlines() or [
-        f"exit status {result.returncode}"
-    ]
+    printed = result.stderr.decode(errors="replace").strip()
+    lines = printed.splitlines() or [f"exit status {result.returncode}"]
     cause = next((line for line in lines if "error" in line.lower()), lines[-1])
     raise BackendUnavailable(
-        f"{shlex.join(compiler)} could not compile the cpu kernels: {cause}. They need gcc 10, clang 12 or "
-        f"newer, and the C library's headers. {_REMEDY}"
+        f"{shlex.join(compiler)} could not compile the cpu kernels: {cause}. They need the C library's "
+        f"headers, and for full speed gcc 10, clang 12 or newer. {_REMEDY}"
     )

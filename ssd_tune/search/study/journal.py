@@ -18,6 +18,7 @@ from ssd_runtime.errors import InputError
 from ssd_runtime.files.atomic import write_atomically, write_errors
 
 logger = logging.getLogger(__name__)
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, AssertionError, RuntimeError)
 
 
 class _NoLock(JournalFileSymlinkLock):
@@ -66,7 +67,7 @@ def damage_errors(path: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, AssertionError, RuntimeError) as error:
+    except _DAMAGE as error:
         cause = f"{type(error).__name__}: {error}"
         if isinstance(error, ValidationError):
             first = error.errors()[0]
