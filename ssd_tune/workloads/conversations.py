@@ -1,130 +1,157 @@
-"""Finds the turns that the model is to answer in a row of any common layout."""
+"""Builds each row's prompt from its field, its context and its system message, and notes what is left."""
 
-import json
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from ssd_runtime.validation import did_you_mean
-from ssd_tune.workloads.rows import (
-    CONVERSATION_KEYS,
-    JSON_DECODER,
-    LOOSE_KEYS,
-    PROMPT_KEYS,
-    RowError,
-    listed,
-    plain_name,
-)
+from ssd_tune.workloads import layouts
+from ssd_tune.workloads.fields import Step, follow_names, follow_path, path_of, unpacked
+from ssd_tune.workloads.messages import read_turns, role_of, system_text
+from ssd_tune.workloads.other_text import holds_text, text_paths
+from ssd_tune.workloads.rows import FileRow, RowError, Turns, is_empty, keys_named, listed, plain_name
 
-Turns = tuple[tuple[str, str], ...]
-_ROLES = {"user": "user", "human": "user", "system": "system", "developer": "system"}
-_ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant")
-_ROLES |= dict.fromkeys(("tool", "function", "observation"), "tool")
+_CONTEXT_KEYS = tuple(path.partition(".")[0] for path in layouts.CONTEXT_PATHS)
 
 
-def is_message(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return False
-    names = set(map(plain_name, value))
-    return {"role", "content"} <= names or {"from", "value"} <= names
+class Conversation(NamedTuple):
+    turns: Turns
+    paths: list[str]
+    """The fields that were read. A row that is only a text or a list has none."""
+    left_out: list[str]
+    """Describes the row's text that may belong to the prompt, but is not in it."""
 
 
 class ConversationReader:
-    """Reads the rows of one file, in order. It remembers the first row's key, to check the others."""
+    """Reads the rows of one file. Its first rows decide what a single row cannot show."""
 
-    def __init__(self, field: str | None) -> None:
+    def __init__(self, field: str | None, first_rows: Iterable[FileRow], may_take_only_text: bool) -> None:
         self._field = field
-        self._first_key: str | None = None
+        self._gives_way_to: dict[str, str] = {}  # by the path of a `text` that stands beside a `prompt`
+        self._only_text: str | None = None
+        texts: Counter[str] = Counter()
+        unknown, is_known = 0, False
+        for row in first_rows:
+            with suppress(RowError):
+                steps = self._steps(row.value)
+                if isinstance(value := steps[-1].value if steps else row.value, dict):
+                    unknown += 1
+                    texts.update(_candidates(steps, value))
+                elif steps:
+                    is_known = True
+                    self._note_rivals(steps)
+        if may_take_only_text and not is_known and len(texts) == 1:
+            ((path, count),) = texts.items()
+            if 2 * count >= unknown:
+                self._only_text = path
+        self.finds_prompts = is_known or self._only_text is not None or not unknown
 
-    def read(self, row: Any) -> Turns:
-        if not isinstance(row, dict):
-            return _turns(row, "")
-        key, value = self._named(row, self._field) if self._field else self._recognised(row)
-        if isinstance(value, dict):  # as in OpenAI's batch files, whose `body` is the request
-            return self.read(value) if not self._field else ConversationReader(None).read(value)
-        turns = _turns(value, key)
-        strings = {name: item for name, item in row.items() if isinstance(item, str)}
-        texts = {plain_name(name): text for name, text in strings.items() if text.strip()}
-        if plain_name(key) == "instruction" and "input" in texts and isinstance(value, str):  # Alpaca
-            turns = (("user", f"{value}\n\n{texts['input']}"),)
-        if "system" in texts and plain_name(key) != "system" and turns[0][0] != "system":
-            turns = (("system", texts["system"]), *turns)
-        return turns
+    def read(self, row: FileRow) -> Conversation:
+        steps = self._steps(row.value)
+        value = steps[-1].value if steps else unpacked(row.value, "")
+        if isinstance(value, dict):
+            steps = follow_names(value, steps)
+            value = steps[-1].value if steps else value
+        if isinstance(value, dict) and not (steps and is_empty(value)):
+            raise _no_prompt(steps, value)
+        path = path_of(steps)
+        left_out: list[str] = []
+        turns = read_turns(value, path, left_out)
+        read = [path or row.list_key] if path or row.list_key else []
+        if steps:
+            self._check(steps, path)
+            if isinstance(value, str):
+                turns = (("user", "\n\n".join((value, *self._contexts(steps, read)))),)
+        holders = [(row.shared, ""), *((step.holder, path_of(steps[:n], "")) for n, step in enumerate(steps))]
+        if turns[0][0] != "system":
+            turns = (*_system_turn(holders, steps[-1].key if steps else "", read), *turns)
+        return Conversation(turns, read, left_out + _unread(holders, read, turns))
 
-    def _named(self, row: dict[str, Any], field: str) -> tuple[str, Any]:
-        keys = [field] if field in row else [key for key in row if plain_name(key) == plain_name(field)]
-        if len(keys) > 1:
-            raise RowError(f"workload.field={field} could mean any of {listed(keys)}. Spell it exactly")
-        if keys:
-            return keys[0], row[keys[0]]
-        outer, _, rest = field.partition(".")
-        if rest and isinstance(inner := self._named(row, outer)[1], dict):
-            return self._named(inner, rest)
-        raise RowError(f"the row has no {field!r}. {did_you_mean(field, list(row)[:20])[:-1]}")
+    def _steps(self, row: Any) -> list[Step]:
+        field = self._only_text or self._field
+        steps = follow_path(row, field) if field and isinstance(row, dict) else []
+        return follow_names(steps[-1].value if steps else row, steps)
 
-    def _recognised(self, row: dict[str, Any]) -> tuple[str, Any]:
-        known = [key for key in row if plain_name(key) in PROMPT_KEYS]
-        known = [key for key in known if row[key] not in (None, "")] or known[:1]
-        if {"prompt", "instruction"}.intersection(map(plain_name, known)):
-            known = [key for key in known if plain_name(key) not in LOOSE_KEYS]
-        if not known and isinstance(row.get("body"), dict):
-            return "body", row["body"]
-        keys = known or [key for key, value in row.items() if isinstance(value, str | list)]
-        if len(keys) > 1:
-            raise RowError(f"any of {listed(keys)} could be the prompt. Add workload.field=NAME")
-        if not keys:
-            raise RowError(f"the row holds no prompt; its keys are {listed(row)}. Correct or remove it")
-        # A key that we do not know is taken for the prompt's only if every row uses it.
-        self._first_key = self._first_key or keys[0]
-        names = {plain_name(self._first_key), plain_name(keys[0])}
-        if len(names) > 1 and not names.issubset(PROMPT_KEYS):
+    def _note_rivals(self, steps: list[Step]) -> None:
+        holder, key, _ = steps[-1]
+        if plain_name(key) in layouts.TASK_KEYS:
+            for rival in keys_named(holder, layouts.LOOSE_KEYS):
+                if plain_name(rival) not in _CONTEXT_KEYS:
+                    self._gives_way_to[path_of(steps[:-1], rival)] = key
+
+    def _check(self, steps: list[Step], path: str) -> None:
+        """Refuses a row whose field has a prompt's name, but holds an answer or a system message."""
+        holder, key, value = steps[-1]
+        if path in self._gives_way_to:
+            raise RowError(f"the row has no {self._gives_way_to[path]!r}. Give it a prompt, or remove it")
+        is_content = isinstance(value, str) and plain_name(key) in layouts.CONTENT_KEYS
+        if is_content and (role := role_of(holder)) not in (None, "user"):
             raise RowError(
-                f"the row has {keys[0]!r} where the first row has {self._first_key!r}. Correct or remove "
-                "the wrong one"
+                f"the row is one message, with the role {role!r}, and not a prompt. Put each conversation "
+                'in one row, as {"messages": [...]}'
             )
-        return keys[0], row[keys[0]]
+
+    def _contexts(self, steps: list[Step], read: list[str]) -> list[str]:
+        """Returns the texts that the task is about, and adds their paths to `read`."""
+        holder, key, task = steps[-1]
+        contexts = []
+        for path in layouts.CONTEXT_PATHS if len(holder) > 1 and keys_named(holder, _CONTEXT_KEYS) else ():
+            is_alpaca = (plain_name(key), path) == ("instruction", "input")
+            if (self._field and not is_alpaca) or not keys_named(holder, (path.partition(".")[0],)):
+                continue
+            with suppress(RowError):
+                found = follow_path(holder, path)
+                text = found[-1].holder[found[-1].key]
+                if isinstance(text, str) and text.strip() and (is_alpaca or text not in task):
+                    contexts.append(text)
+                    read.append(path_of(steps[:-1] + found))
+        return contexts
 
 
-def _turns(value: Any, key: str) -> Turns:
-    if isinstance(value, str) and plain_name(key) in CONVERSATION_KEYS and value.lstrip().startswith("["):
-        try:
-            value = JSON_DECODER.decode(value)  # a table's cell
-        except ValueError:
-            raise RowError(f"{key!r} is not a valid JSON list. Correct or remove the row") from None
-    if isinstance(value, list) and value:
-        if isinstance(value[0], dict):
-            return _dialogue(value)
-        if plain_name(key) in CONVERSATION_KEYS or len(value) == 1:
-            value = value[0]  # MT-Bench: the later questions follow answers that we do not have
-    what = repr(key) if key else "the row"
-    if value in (None, []) or (isinstance(value, str) and not value.strip()):
-        raise RowError(f"{what} is empty. Give it a prompt, or remove it")
-    if not isinstance(value, str):
-        raise RowError(f"{what} is neither text nor a list of messages. Correct or remove it")
-    return (("user", value),)
+_Holders = list[tuple[Mapping[str, Any], str]]  # the objects around a prompt, with their keys' prefixes
 
 
-def _dialogue(messages: list[Any]) -> Turns:
-    """Returns the turns up to the user's last message. The model is to write what follows."""
-    turns = [_turn(message, number) for number, message in enumerate(messages, 1)]
-    while turns and turns[-1][0] != "user":
-        turns.pop()
-    if not turns or not turns[-1][1].strip():
-        raise RowError("the conversation has no message from the user to answer. Add one, or remove the row")
-    return tuple(turns)
+def _system_turn(holders: _Holders, key: str, read: list[str]) -> Turns:
+    """Returns the system message that is nearest to the prompt, if any, and adds its path to `read`."""
+    names = (*layouts.SYSTEM_KEYS, *layouts.SYSTEM_KEYS_BESIDE.get(plain_name(key), ()))
+    for holder, prefix in reversed(holders):
+        for name in keys_named(holder, names):
+            if prefix + name not in read and (text := system_text(holder[name])):
+                read.append(prefix + name)
+                return (("system", text),)
+    return ()
 
 
-def _turn(message: Any, number: int) -> tuple[str, str]:
-    fields = {plain_name(key): value for key, value in message.items()} if isinstance(message, dict) else {}
-    role = fields.get("role", fields.get("from"))
-    if not isinstance(role, str):
-        raise RowError(f"message {number} has no 'role' or 'from'. Correct or remove the row")
-    if plain_name(role) not in _ROLES:
-        raise RowError(f"message {number} has the role {listed([role])}. Use system, user, assistant or tool")
-    content = fields.get("content", fields.get("value"))
-    if content is None and "tool_calls" in fields:
-        content = json.dumps(fields["tool_calls"], sort_keys=True)
-    if isinstance(content, list):
-        parts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in content]
-        content = "\n".join(parts) if all(isinstance(part, str) for part in parts) else None
-    if not isinstance(content, str):
-        raise RowError(f"message {number} has no content, or content that is not text. Remove it")
-    return _ROLES[plain_name(role)], content
+def _unread(holders: _Holders, read: list[str], turns: Turns) -> list[str]:
+    """Returns the quoted paths of the text that stands beside the prompt, and is not in it."""
+    return [
+        listed([prefix + key])
+        for holder, prefix in holders
+        for key, value in holder.items()
+        if prefix + key not in read and _is_lacking(key, value, prefix + key, read, turns)
+    ]
+
+
+def _is_lacking(key: str, value: Any, path: str, read: list[str], turns: Turns) -> bool:
+    if any(each.startswith(path + ".") for each in read):
+        return isinstance(value, list) and len(value) > 1  # one item of the list was read
+    if isinstance(value, str):
+        may_belong = plain_name(key) in _CONTEXT_KEYS or holds_text(key, value)
+        return may_belong and not any(value.strip() in content for _, content in turns)
+    return holds_text(key, value) or (plain_name(key) in _CONTEXT_KEYS and isinstance(value, float))
+
+
+def _candidates(steps: list[Step], holder: dict[str, Any]) -> list[str]:
+    """Returns the paths of an object's text, other than a system message."""
+    keys = (key for key in holder if plain_name(key) not in layouts.SYSTEM_KEYS)
+    return [path_of(steps, path) for key in keys for path in text_paths(key, holder[key])]
+
+
+def _no_prompt(steps: list[Step], holder: dict[str, Any]) -> RowError:
+    if candidates := _candidates(steps, holder):
+        return RowError(
+            f"no field has a prompt's usual name. The row has text in {listed(candidates)}. "
+            "Add workload.field=PATH, or correct the row"
+        )
+    keys = listed(path_of(steps, key) for key in holder)
+    return RowError(f"the row holds no prompt; its keys are {keys}. Correct it, or add workload.field=PATH")

@@ -24,35 +24,55 @@ def load_workload(workload: WorkloadSettings | str = "mixed", **overrides: objec
     else:
         settings = load_group(WorkloadSettings, "workload", None, vars(workload) | overrides)
     paths = settings.path or tuple(_BUILT_IN / f"{name}.json" for name in settings.built_in)
-    files = [[Prompt(turns, settings.chat) for turns in read_conversations(path, settings)] for path in paths]
-    search, held_out = _split(_sample(files, settings), settings.held_out)
+    files = [_FileSample(path, settings) for path in paths]
+    search, held_out = _split(_interleaved(files, settings.max_prompts), settings.held_out)
     own_name = ", ".join(path.name for path in settings.path)
     digests = " / ".join(" ".join(prompt.digest for prompt in part) for part in (search, held_out))
     return Workload(
         name=own_name or settings.name or ", ".join(settings.built_in),
         search=search,
         held_out=held_out,
-        longest=max((prompt for file in files for prompt in file), key=lambda prompt: len(prompt.text)),
-        rows=sum(map(len, files)),
+        longest=max((file.longest for file in files), key=lambda prompt: len(prompt.text)),
+        rows=sum(file.rows for file in files),
         digest=hashlib.sha256(digests.encode()).hexdigest(),
         max_tokens=settings.max_tokens,
         temperature=settings.temperature,
         concurrency=settings.concurrency,
+        fields=tuple(sorted({name for file in files for name in file.paths})) if settings.path else (),
     )
 
 
-def _sample(files: list[list[Prompt]], settings: WorkloadSettings) -> list[Prompt]:
-    """Samples the prompts by a hash of their content, so that a file's format and row order do not matter.
+class _FileSample:
+    """Keeps the prompts with the lowest hashes of their content, so that format and row order do not matter.
 
     A repeated prompt counts once: it would leak from one part to the other, and hit the prefix cache.
     """
 
-    def rank(prompt: Prompt) -> bytes:
-        return hashlib.sha256(f"{settings.seed} {prompt.digest}".encode()).digest()
+    def __init__(self, path: Path, settings: WorkloadSettings) -> None:
+        self.rows, self.longest = 0, Prompt(())
+        self.paths: set[str] = set()
+        kept: dict[int, Prompt] = {}  # by negated hash, so that the heap's top is the first to drop
+        heap: list[int] = []
+        most_characters = 0
+        for conversation in read_conversations(path, settings):
+            prompt = Prompt(conversation.turns, settings.chat)
+            self.rows += 1
+            self.paths.update(conversation.paths)
+            if (characters := len(prompt.text)) > most_characters:
+                self.longest, most_characters = prompt, characters
+            rank = -int.from_bytes(hashlib.sha256(f"{settings.seed} {prompt.digest}".encode()).digest())
+            if rank not in kept:
+                kept[rank] = prompt
+                if len(heap) < settings.max_prompts:
+                    heapq.heappush(heap, rank)
+                else:
+                    del kept[heapq.heappushpop(heap, rank)]
+        self.prompts = [kept[rank] for rank in sorted(kept, reverse=True)]
 
-    shuffled = [heapq.nsmallest(settings.max_prompts, set(file), key=rank) for file in files]
-    interleaved = (prompt for row in zip_longest(*shuffled) for prompt in row if prompt)
-    return list(dict.fromkeys(interleaved))[: settings.max_prompts]
+
+def _interleaved(files: list[_FileSample], count: int) -> list[Prompt]:
+    in_turn = (prompt for row in zip_longest(*(file.prompts for file in files)) for prompt in row if prompt)
+    return list(dict.fromkeys(in_turn))[:count]
 
 
 def _split(prompts: list[Prompt], share: float) -> tuple[tuple[Prompt, ...], tuple[Prompt, ...]]:

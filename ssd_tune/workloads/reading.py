@@ -2,57 +2,79 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.files.text import MIB, read_text
-from ssd_tune.workloads.conversations import ConversationReader, Turns
-from ssd_tune.workloads.csv_rows import csv_rows, starts_as_table
-from ssd_tune.workloads.json_rows import json_rows
-from ssd_tune.workloads.rows import FileRow, RowError, text_rows
+from ssd_runtime.files.text import MIB, text_chunks
+from ssd_runtime.hardware.machine import counted
+from ssd_tune.workloads.conversations import Conversation, ConversationReader
+from ssd_tune.workloads.csv_rows import CsvRows, starts_as_table
+from ssd_tune.workloads.json_rows import JsonRows
+from ssd_tune.workloads.rows import AmbiguousError, FileRow, RowError, Text, TextRows
 from ssd_tune.workloads.settings import Format, WorkloadSettings
 
 MAX_BYTES = 1024 * MIB
 MAX_ROWS = 1_000_000
 MAX_PROMPT_CHARACTERS = 4_000_000
+SURVEYED_ROWS = 1000
+_MOST_NAMED = 8
 _FORMATS: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json"}
 _FORMATS |= {".csv": "csv", ".tsv": "csv"}
 _EXPORT_FIRST = (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".zip", ".zst", ".bz2", ".xz", ".pkl")
 _STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
 
 
-def read_conversations(path: Path, settings: WorkloadSettings) -> list[Turns]:
-    reader = ConversationReader(settings.field)
-    conversations: list[Turns] = []
-    skipped: list[str] = []
+def read_conversations(path: Path, settings: WorkloadSettings) -> Iterator[Conversation]:
+    """Yields each row's prompt, and at the end warns of the rows and the text that were left out."""
     try:
-        for count, row in enumerate(_rows(path, settings), 1):
-            if count > MAX_ROWS:
-                raise RowError(f"more than the limit of {MAX_ROWS:,} rows. Give a sample of them", row.line)
-            try:
-                conversations.append(_checked(reader.read(row.value)))
-            except RowError as error:
-                if not settings.skip_bad_rows:
-                    hint = ". workload.skip_bad_rows=true leaves such rows out" if conversations else ""
-                    raise RowError(f"{error}{hint}", row.line) from None
-                skipped.append(f"line {row.line}: {error}")
+        yield from _conversations(path, settings)
     except RowError as error:
         raise InputError(f"{path}, line {error.line}: {error}.", "workload.path") from None
-    if not conversations:
-        cause = f"The first row is on {skipped[0]}" if skipped else "Give a file that has some"
+
+
+def _conversations(path: Path, settings: WorkloadSettings) -> Iterator[Conversation]:
+    rows = _rows(path, settings)
+    reader = ConversationReader(settings.field, islice(rows, SURVEYED_ROWS), isinstance(rows, JsonRows))
+    left_out: Counter[str] = Counter()
+    count, skipped, first_skipped = 0, 0, ""
+    for count, row in enumerate(rows, 1):
+        if count > MAX_ROWS:
+            raise RowError(f"more than the limit of {MAX_ROWS:,} rows. Give a sample of them", row.line)
+        try:
+            conversation = _checked(reader.read(row))
+        except AmbiguousError as error:
+            raise RowError(str(error), row.line) from None
+        except RowError as error:
+            if not settings.skip_bad_rows:
+                hint = ". workload.skip_bad_rows=true leaves such rows out" if reader.finds_prompts else ""
+                raise RowError(f"{error}{hint}", row.line) from None
+            skipped, first_skipped = skipped + 1, first_skipped or f"line {row.line}: {error}"
+            continue
+        for name in dict.fromkeys(conversation.left_out):
+            if name in left_out or len(left_out) <= _MOST_NAMED:
+                left_out[name] += 1
+        yield conversation
+    if skipped == count:
+        cause = f"The first row is on {first_skipped}" if skipped else "Give a file that has some"
         raise InputError(f"{path} holds no prompts. {cause}.", "workload.path")
     if skipped:
-        total = len(skipped) + len(conversations)
-        _warn(path, f"left out {len(skipped):,} of {total:,} rows. The first is on {skipped[0]}")
-    return conversations
+        _warn(path, f"left out {skipped:,} of {count:,} rows. The first is on {first_skipped}")
+    if left_out:
+        named = [f"{name} ({counted(rows, 'row')})" for name, rows in left_out.items()]
+        if len(named) > _MOST_NAMED:
+            named[_MOST_NAMED:] = ["and more"]
+        _warn(path, f"this text is left out of the prompts: {', '.join(named)}")
 
 
 def _warn(path: Path, text: str) -> None:
     warnings.warn(f"{path}: {text}.", stacklevel=2)
 
 
-def _rows(path: Path, settings: WorkloadSettings) -> Iterator[FileRow]:
+def _rows(path: Path, settings: WorkloadSettings) -> Iterable[FileRow]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name its files: workload.path=[A,B].", "workload.path")
@@ -61,16 +83,23 @@ def _rows(path: Path, settings: WorkloadSettings) -> Iterator[FileRow]:
         raise InputError(f"{path} does not exist. {remedy}", "workload.path")
     if suffix in _EXPORT_FIRST:
         raise InputError(f"{path}: {suffix} files are not read. Export it as JSONL or CSV.", "workload.path")
-    text = read_text(path, MAX_BYTES)
+    text = _text_of(path)
     form = settings.format or _FORMATS.get(suffix) or _format_by_content(path, suffix, text, settings.field)
     if form == "csv":
-        return csv_rows(text, settings.field, lambda message: _warn(path, message))
-    return text_rows(text) if form == "text" else json_rows(text, settings.field)
+        return CsvRows(text, settings.field, partial(_warn, path))
+    return TextRows(text) if form == "text" else JsonRows(text, settings.field)
 
 
-def _format_by_content(path: Path, suffix: str, text: str, field: str | None) -> Format:
+def _text_of(path: Path) -> Text:
+    if path.is_file():
+        return partial(text_chunks, path, MAX_BYTES)
+    kept = [chunk.encode() for chunk in text_chunks(path, MAX_BYTES)]  # a pipe can be read only once
+    return lambda: map(bytes.decode, kept)
+
+
+def _format_by_content(path: Path, suffix: str, text: Text, field: str | None) -> Format:
     """Tells the format from the text, since tables and JSON saved as .txt must not be read line by line."""
-    if _STARTS_AS_JSON.match(text):
+    if _STARTS_AS_JSON.match(next(text(), "")):
         return "json"
     if field or starts_as_table(text):
         return "csv"
@@ -80,7 +109,8 @@ def _format_by_content(path: Path, suffix: str, text: str, field: str | None) ->
     return "text"
 
 
-def _checked(turns: Turns) -> Turns:
+def _checked(conversation: Conversation) -> Conversation:
+    turns = conversation.turns
     if sum(len(content) for _, content in turns) > MAX_PROMPT_CHARACTERS:
         raise RowError(f"the prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters. Shorten it")
     try:
@@ -88,4 +118,4 @@ def _checked(turns: Turns) -> Turns:
             content.encode()
     except UnicodeEncodeError:
         raise RowError("the prompt holds half of a surrogate pair. Correct its \\u escape") from None
-    return turns
+    return conversation

@@ -16,7 +16,7 @@ class WorkloadSettings:
     path: tuple[Path, ...] = ()
     """Your own prompts, in place of the built-in ones: JSONL, JSON, CSV or text, gzipped or not."""
     field: str | None = None
-    """The column or key that holds the prompt, where that is ambiguous."""
+    """The column, key or path that holds the prompt, such as request.messages."""
     format: Format | None = None
     """The files' format, if their names do not show it."""
     skip_bad_rows: bool = False

@@ -40,8 +40,18 @@ def test_undecodable_bytes_get_one_message_with_the_file_and_line(tmp_path, read
     path.write_bytes(content)
     with pytest.raises(InputError) as refusal:
         READERS[reader](path)
-    message = f"{path}, line 2: this is not UTF-8 or UTF-16 text. Save the file as UTF-8."
-    assert str(refusal.value).endswith(message)
+    assert f"{path}, line 2: this cannot be read as text" in str(refusal.value)
+    assert str(refusal.value).endswith("Save it as UTF-8.")
+
+
+@pytest.mark.parametrize("text", ["天气怎么样?\n你好\n", "Почему небо голубое?\nПривет\n"])
+def test_utf_16_that_starts_outside_latin_needs_its_bom(tmp_path, text):
+    path = tmp_path / "a.txt"
+    path.write_bytes(text.encode("utf-16"))
+    assert {prompt.text for prompt in load_workload(path=path).prompts} == set(text.splitlines())
+    path.write_bytes(text.encode("utf-16-le"))
+    with pytest.raises(InputError, match="UTF-16 with a BOM"):
+        load_workload(path=path)
 
 
 def test_the_depth_limit_allows_its_own_value():

@@ -143,7 +143,7 @@ def test_a_file_from_before_an_optional_field_keeps_its_digest(save):
         (b"", "is empty"),
         (b'{\n"kind": 1,\n}', "not valid JSON"),
         (FIXTURE.read_bytes()[:900], ", column "),
-        (b"\x89PNG\xff\xfe", "not UTF-8 or UTF-16"),
+        (b"\x89PNG\xff\xfe", "cannot be read as text"),
         (b"[]", "not a tuned config"),
         (b'{"format": 1, "trials": []}', "not a tuned config"),
         (b'{"a": 1, "a": 2}', "'a' appears twice"),

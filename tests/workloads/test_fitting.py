@@ -46,5 +46,5 @@ def test_commands_take_prompts_longer_than_the_context(cli, tmp_path, tiny_targe
     words = f"workload.path={long_prompts}", "workload.max_tokens=4", "rounds=2"
     result = cli(command, tmp_path / "tuned.json", *words)
     assert result.status == 0, result.err
-    assert "Workload long.json: 4 rows" in result.err
+    assert "Workload long.json: 4 rows, read from 'prompt'. Prompts of " in result.err
     assert "keep their last 2044 tokens" in result.err

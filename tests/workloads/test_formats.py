@@ -8,6 +8,7 @@ import pytest
 
 from ssd_tune.workloads import WorkloadSettings, load_workload
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*left out of the prompts")
 PROMPTS = ['Say "café", twice; please', "Two\nlines ${HOME}", "天气怎么样?"]
 JSONL = "".join(json.dumps({"id": 1, "prompt": text}, ensure_ascii=False) + "\n" for text in PROMPTS)
 CELLS = ['"' + text.replace('"', '""') + '"' for text in PROMPTS]

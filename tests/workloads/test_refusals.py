@@ -26,8 +26,20 @@ def load(path, content=None, **settings):
         ("jsonl", GOOD + '{"prompt": 7}', 3, "neither text"),
         ("jsonl", GOOD + '{"prompt": [1, 2]}', 3, "neither text"),
         ("jsonl", GOOD + '{"id": 7}', 3, "holds no prompt"),
-        ("jsonl", GOOD + '{"answer": "c"}', 3, "where the first row has 'prompt'"),
-        ("jsonl", '{"title": "Ours"}\n' + GOOD, 2, "where the first row has 'title'"),
+        ("jsonl", GOOD + '{"answer": "c"}', 3, "its keys are 'answer'"),
+        ("jsonl", '{"title": "Ours"}\n' + GOOD, 1, "has text in 'title'"),
+        ("jsonl", '{"category": "maths"}\n' + GOOD, 1, "holds no prompt"),
+        ("jsonl", '{"ts": "2026-01-01T10:00:07Z", "n": 1}\n' * 2, 1, "holds no prompt"),
+        ("jsonl", '{"id": "req-1", "a": {"q": "Why?", "r": "So."}}\n' * 2, 1, "'a.q', 'a.r'"),
+        ("jsonl", '{"message": "Done", "extra": {"prompt": "a"}}\n' * 2, 1, "'message', 'extra.prompt'"),
+        ("jsonl", '{"query": "v=2", "request": {"prompt": "a"}}\n' * 2, 1, "'query', 'request.prompt'"),
+        ("jsonl", GOOD + '{"prompt": null, "text": "An answer."}', 3, "'prompt' is empty"),
+        ("jsonl", '{"prompt": "a", "text": "b"}\n{"text": "An answer."}', 2, "has no 'prompt'"),
+        ("jsonl", '{"role": "user", "content": "a"}\n{"role": "gpt", "content": "b"}', 2, "one message"),
+        ("csv", "chat,role,content\n1,system,Be brief\n1,user,Why?\n", 2, "one message"),
+        ("csv", "prompt,text\na,b\n,An answer.\n", 3, "'prompt' is empty"),
+        ("csv", "id,prompt\n1,\"[{'role': 'user', 'content': 'Wh\"\n", 2, "may be cut off"),
+        ("txt", "Why?\ninput, output\nOne, two\n", 2, "workload.format=text"),
         ("jsonl", GOOD + '{"prompt": "c", "prompt": "d"}', 3, "given twice"),
         ("jsonl", GOOD + '{"prompt": "\\ud83d"}', 3, "surrogate"),
         ("jsonl", '{"prompt": "a", "question": "b"}\n' * 2, 1, "workload.field"),
@@ -70,6 +82,8 @@ def test_the_line_and_the_cause_are_named(tmp_path, suffix, content, line, cause
         ("a.jsonl", "", "no prompts"),
         ("a.csv", "id,prompt\n", "no prompts"),
         ("a.txt", "same\nsame\n", "only one distinct prompt"),
+        ("a.json", '{"prompt": "Why?", "tags": ["science", "easy"]}', "only one distinct prompt"),
+        ("a.json", '{"frage": "Why?", "stop": ["###", "END"]}', "only one distinct prompt"),
         ("a.parquet", "PAR1", "Export it"),
         ("a.dat", "a\nb\n", "workload.format"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "damaged gzip"),
@@ -89,6 +103,12 @@ def test_a_misspelt_field(tmp_path, name, content):
 def test_bad_rows_are_left_out_only_on_request_and_counted(tmp_path):
     with pytest.warns(UserWarning, match="left out 2 of 4 rows. The first is on line 3"):
         workload = load(tmp_path / "a.jsonl", GOOD + '{"conversations": []}\n7', skip_bad_rows=True)
+    assert sorted(prompt.text for prompt in workload.prompts) == ["a", "b"]
+
+
+def test_a_bad_first_row_is_the_one_left_out(tmp_path):
+    with pytest.warns(UserWarning, match="left out 1 of 3 rows. The first is on line 1"):
+        workload = load(tmp_path / "a.jsonl", '{"category": "maths"}\n' + GOOD, skip_bad_rows=True)
     assert sorted(prompt.text for prompt in workload.prompts) == ["a", "b"]
 
 

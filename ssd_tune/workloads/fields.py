@@ -1,0 +1,141 @@
+"""Finds the field of a row that holds its prompt: by the names of known layouts, or by a given path."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ssd_runtime.validation import did_you_mean
+from ssd_tune.workloads import layouts
+from ssd_tune.workloads.messages import holds_messages
+from ssd_tune.workloads.other_text import holds_text
+from ssd_tune.workloads.rows import (
+    JSON_DECODER,
+    AmbiguousError,
+    RowError,
+    is_empty,
+    keys_named,
+    plain_name,
+    same_name,
+)
+
+_MAX_LITERAL_CHARACTERS = 4_000_000
+_STARTS_AS_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+_STATES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(layouts.ROLES)})["']""", re.I)
+
+
+class Step(NamedTuple):
+    """One key on the path from a row to its prompt."""
+
+    holder: Mapping[str, Any]
+    key: str
+    value: Any  # with JSON text parsed
+
+
+def path_of(steps: list[Step], *keys: str) -> str:
+    return ".".join((*(step.key for step in steps), *keys))
+
+
+def follow_path(row: Any, field: str) -> list[Step]:
+    """Returns the steps of a path such as `request.messages`. A number picks an item of a list."""
+    steps: list[Step] = []
+    value, rest = row, field
+    while rest:
+        if isinstance(value, list):
+            value = {str(index): item for index, item in enumerate(value)}
+        holder = value if isinstance(value, dict) else {}
+        first, _, after = rest.partition(".")
+        if key := _key_called(holder, rest):  # a key may hold dots itself
+            rest = ""
+        elif key := _key_called(holder, first):
+            rest = after
+        else:
+            owner = repr(path_of(steps)) if steps else "the row"
+            choices = did_you_mean(first, list(holder)[:20])[:-1] if holder else "Correct workload.field"
+            raise RowError(f"{owner} has no {first!r}. {choices}")
+        value = unpacked(holder[key], key, is_structure=bool(rest))
+        steps.append(Step(holder, key, value))
+    return steps
+
+
+def _key_called(holder: Mapping[str, Any], name: str) -> str | None:
+    keys = [name] if name in holder else [key for key in holder if same_name(key, name)]
+    if len(keys) > 1:
+        raise AmbiguousError(keys)
+    return keys[0] if keys else None
+
+
+def follow_names(value: Any, steps: list[Step]) -> list[Step]:
+    """Returns the steps, continued from `value` for as long as an object has a key of a known layout."""
+    while isinstance(value, dict) and (key := _known_key(value, steps)) is not None:
+        steps = [*steps, Step(value, key, unpacked(value[key], key))]
+        value = steps[-1].value
+    return steps
+
+
+def _known_key(holder: dict[str, Any], steps: list[Step]) -> str | None:
+    """Returns the key that holds an object's prompt, or an empty one that should. Refuses to choose."""
+
+    def filled(names: tuple[str, ...]) -> list[str]:
+        return [key for key in keys_named(holder, names) if not is_empty(holder[key])]
+
+    keys = filled(layouts.MAIN_KEYS)  # a table of mixed layouts has empty columns
+    if not keys and (empty := keys_named(holder, layouts.MAIN_KEYS)):
+        return (*filled(("input",)), *empty)[0]  # an `input` is part of a task; a `text` may be its answer
+    if not filled(layouts.TASK_KEYS):
+        keys += filled(layouts.LOOSE_KEYS if keys else (*layouts.LOOSE_KEYS, *layouts.RARE_KEYS))
+    if not filled((*layouts.CONVERSATION_KEYS, *layouts.TASK_KEYS)):  # a log has a `message` and a `query`
+        others = holder if keys and isinstance(holder[keys[0]], str) else filled(layouts.REQUEST_KEYS)
+        keys += [key for key in others if key not in keys and _holds_request(holder, key, steps)]
+    if len(keys) > 1:
+        raise AmbiguousError(_deepest_path(holder, key, steps) for key in keys)
+    return next(iter(keys or keys_named(holder, layouts.PROMPT_KEYS)), None)
+
+
+def _holds_request(holder: dict[str, Any], key: str, steps: list[Step]) -> bool:
+    value = holder[key]
+    if plain_name(key) in layouts.REQUEST_KEYS:
+        return _deepest_path(holder, key, steps) != path_of(steps, key)
+    has_task = isinstance(value, dict) and bool(keys_named(value, layouts.TASK_KEYS))
+    return (has_task or holds_messages(value)) and holds_text(key, value)
+
+
+def _deepest_path(holder: dict[str, Any], key: str, steps: list[Step]) -> str:
+    step = Step(holder, key, unpacked(holder[key], key))
+    return path_of(follow_names(step.value, [*steps, step]))
+
+
+def _is_conversation(key: str) -> bool:
+    return plain_name(key) in layouts.CONVERSATION_KEYS
+
+
+def unpacked(value: Any, key: str, is_structure: bool = False) -> Any:
+    """Returns the request or the messages that a cell or a log holds as text. Other text stays text."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    if _STARTS_AS_OBJECTS.match(value):
+        is_structure = is_structure or plain_name(key) in layouts.REQUEST_KEYS or _is_conversation(key)
+        if not is_structure and not _STATES_A_ROLE.search(value):
+            return value
+    elif _is_conversation(key) and value.lstrip().startswith("["):
+        is_structure = True
+    else:
+        return value
+    parsed = _parsed(value.strip(), key)
+    return parsed if parsed is not None and (is_structure or holds_messages(parsed)) else value
+
+
+def _parsed(text: str, key: str) -> Any:
+    """Returns the value of JSON, or of the Python literal that pandas writes. None if more text follows."""
+    try:
+        value, end = JSON_DECODER.raw_decode(text)
+        if end == len(text) or not _is_conversation(key):
+            return value if end == len(text) else None
+    except ValueError:
+        pass
+    try:
+        return JSON_DECODER.decode(json.dumps(ast.literal_eval(text[:_MAX_LITERAL_CHARACTERS])))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        what = repr(key) if key else "the row"
+        raise RowError(f"{what} is not valid JSON, and may be cut off. Correct or remove the row") from None

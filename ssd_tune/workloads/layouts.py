@@ -1,0 +1,69 @@
+"""The names that known layouts give to the parts of a row. To read another layout, add its names here.
+
+Names are written as `plain_name` returns them, so `model_input` also stands for `modelInput`.
+"""
+
+# Keys that hold the prompt.
+CONVERSATION_KEYS = ("messages", "conversations", "conversation", "turns")  # OpenAI, ShareGPT, MT-Bench
+TASK_KEYS = ("prompt", "instruction")  # HumanEval; Alpaca and Dolly
+MAIN_KEYS = (*CONVERSATION_KEYS, *TASK_KEYS, "question", "query", "problem")  # GSM8K and OpenOrca; MATH
+LOOSE_KEYS = ("input", "inputs", "text", "content", "message")  # these give way to `TASK_KEYS`
+# These give way to `MAIN_KEYS`. `contents` is Gemini's, and `input_text` is Bedrock's.
+RARE_KEYS = ("contents", "input_text", "prompt_text", "user_prompt", "user_message", "user_input")
+PROMPT_KEYS = (*MAIN_KEYS, *LOOSE_KEYS, *RARE_KEYS)
+
+# Keys that hold a whole request, as an object or as JSON text. They give way to a conversation or a task.
+REQUEST_KEYS = (
+    "body",  # OpenAI's batch files
+    "params",  # Anthropic's
+    "request",  # Gemini's and Vertex's, and gateway logs
+    "model_input",  # Bedrock's
+    "input_body_json",  # Bedrock's invocation logs
+    "request_body",
+    "payload",
+    "kwargs",
+)
+
+# Keys of the list of rows, in a file that is one object.
+LIST_KEYS = ("prompts", "questions", "requests", "data", "rows", "records", "items", "examples", "instances")
+
+# Keys of the system message: Anthropic and Bedrock; OpenOrca; Gemini.
+SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction")
+SYSTEM_KEYS_BESIDE = {"input": ("instructions",)}  # Responses
+
+# Paths of the text that a task is about, which follows it: Alpaca; Dolly; Alpaca's seed tasks.
+CONTEXT_PATHS = ("input", "context", "instances.0.input")
+
+# Messages.
+ROLE_KEYS = ("role", "from", "speaker", "author")
+CONTENT_KEYS = ("content", "value", "parts", "text", "message")
+CALL_KEYS = ("tool_calls", "function_call")
+ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "tool_response", "function_response"), "tool"),
+}
+
+# Parts of a message, and items of Responses, by their `type` or else by one of their keys.
+CALL_PARTS = ("tool_use", "tool_call", "function_call")
+RESULT_PARTS = ("tool_result", "function_response", "function_call_output")
+UNSEEN_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_content", "cache_point")
+
+# What is expected beside a prompt, so that it is neither taken for one nor named in a warning.
+# A key whose last word is one of these holds an answer or a setting.
+ANSWER_WORDS = frozenset(
+    """answer answers response responses output outputs completion completions reply assistant solution
+    solutions reference references target truth chosen rejected explanation rationale reasoning result test
+    tests error usage headers agent format stop sequences choice signature""".split()  # noqa: SIM905
+)
+ANSWER_PREFIXES = ("response_", "output_", "answer_")
+# A key whose last word is one of these holds an id, a time or a label, unless its value is a sentence.
+LABEL_WORDS = frozenset(
+    """id ids uuid uid guid key hash ref index ts time timestamp date datetime created updated at
+    category categories type kind label labels tag tags topic subject domain source split dataset level
+    difficulty lang language license name point version model provider user author role status reason stream
+    method url uri path route endpoint operation host ip region env environment service tier object effort
+    meta metadata config settings parameters params control identity""".split()  # noqa: SIM905
+)
