@@ -1,0 +1,154 @@
+"""One loaded engine: the runtime's decode loop, prefix cache and captured steps, as times alone."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+from ssd_runtime.outputs import Output, Round, Stats
+
+from .text import Answer
+
+
+@dataclass(eq=False)
+class _Request:
+    prompt: list
+    answer: Answer
+    length: int
+    arrival: float
+    cached: int | None = None
+    computed: int = 0
+    tokens: int = 0
+    first_token_time: float | None = None
+    hit: bool | None = None
+    rounds: list = field(default_factory=list)
+
+
+class _PrefixCache:
+    """Holds whole pages, and drops the least recently used."""
+
+    def __init__(self, capacity):
+        self._capacity, self.pages = capacity, {}
+
+    def _keys(self, tokens):
+        key, size = 0, self._capacity.page_size
+        return [key := hash((key, *tokens[end - size : end])) for end in range(size, len(tokens) + 1, size)]
+
+    def held(self, prompt):
+        """The last token is always computed."""
+        keys = self._keys(prompt[:-1])
+        pages = next((at for at, key in enumerate(keys) if key not in self.pages), len(keys))
+        return pages * self._capacity.page_size
+
+    def add(self, tokens):
+        for key in reversed(self._keys(tokens)):
+            self.pages[key] = self.pages.pop(key, None)
+        while len(self.pages) > self._capacity.kv_pages:
+            del self.pages[next(iter(self.pages))]
+
+
+class SimulatedEngine:
+    """`clock` has `now()`, `conditions()` and `spend(seconds)`."""
+
+    def __init__(self, capacity, clock):
+        self._capacity, self._clock = capacity, clock
+        self._target_pages, self._draft_pages = _PrefixCache(capacity), _PrefixCache(capacity)
+        self._captured = {("prefill", "{}", "{}")}
+
+    def capture_seconds(self, strategy, tiles, overheads):
+        """Returns the time to capture the steps that this engine has not seen."""
+        tables = str(tiles.target), str(tiles.draft)
+        steps = {("prefill", *tables): overheads.capture_prefill}
+        steps["target", strategy.lookahead, tables[0]] = overheads.capture_target
+        if strategy.lookahead:
+            sharpness = strategy.sharpness if strategy.branches and strategy.fan_out == "adaptive" else None
+            steps["draft", strategy.lookahead, strategy.branches, sharpness, tables[1]] = (
+                overheads.capture_draft
+            )
+        new = steps.keys() - self._captured
+        self._captured |= new
+        return math.fsum(steps[each] for each in new)
+
+    def run(self, strategy, timer, outcomes, load):
+        """Returns the outputs of the requests that started. One that was cut short may have no token."""
+        clock, requests, waiting, running, overrun = self._clock, [], deque(), [], 0.0
+        deadline = math.inf if load.seconds is None else clock.now() + load.seconds
+        if load.cold:
+            self._target_pages.pages.clear()
+            self._draft_pages.pages.clear()
+        while clock.now() < deadline:
+            while len(waiting) + len(running) < load.concurrency and len(requests) < len(load.prompts):
+                prompt, answer = list(load.prompts[len(requests)]), Answer.to(load, len(requests))
+                requests.append(_Request(prompt, answer, answer.length(load), clock.now()))
+                waiting.append(requests[-1])
+            if not waiting and not running:
+                break
+            allowance = chunk = self._capacity.prefill_chunk
+            while waiting and len(running) < self._capacity.max_batch and clock.now() < deadline:
+                request = waiting[0]
+                if request.cached is None:
+                    request.cached = request.computed = self._target_pages.held(request.prompt)
+                rows = min(chunk, len(request.prompt) - request.computed)
+                if (allowance := allowance - max(rows, math.ceil(chunk / 8))) < 0:
+                    break
+                self._prefill(request, rows, strategy, timer, overrun)
+                overrun = 0.0
+                if request.tokens:
+                    running += [waiting.popleft()] * (request.length > 1)
+            if running and clock.now() < deadline:
+                overrun = self._decode(running, strategy, timer, outcomes, overrun)
+                running = [each for each in running if each.tokens < each.length]
+        return [self._finish(each, strategy, load) for each in requests]
+
+    def _prefill(self, request, rows, strategy, timer, overrun):
+        conditions, end = self._clock.conditions(), request.computed + rows
+        target, draft = timer.target(rows, end, conditions) + timer.timing.host_seconds, 0.0
+        if strategy.lookahead:  # it also catches up on pages that plain decoding left in the cache
+            is_first = request.computed == request.cached
+            start = (
+                min(request.cached, self._draft_pages.held(request.prompt)) if is_first else request.computed
+            )
+            draft = overrun + timer.draft(end - start, end, conditions)
+        self._clock.spend(max(target, draft) if timer.draft_is_worker else target + draft)
+        request.computed = end
+        if end == len(request.prompt):
+            request.tokens, request.first_token_time = 1, self._clock.now()
+            self._publish(request.prompt, strategy)
+
+    def _decode(self, batch, strategy, timer, outcomes, overrun):
+        """Runs one round, and returns how long the draft's branches go on after it."""
+        conditions, length, has_ngram = (
+            self._clock.conditions(),
+            strategy.lookahead,
+            strategy.fallback == "ngram",
+        )
+        context = sum(len(each.prompt) + each.tokens for each in batch) / len(batch)
+        drafted = sum(each.hit is None or not (each.hit or has_ngram) for each in batch)
+        seconds, next_overrun = timer.verifying(strategy, len(batch), context, conditions)
+        self._clock.spend(overrun + timer.drafting(strategy, drafted, context, conditions) + seconds)
+        now = self._clock.now()
+        for each in batch:
+            accepted, hit = 0, False
+            if length:
+                position, by_ngram = each.answer.start + each.tokens, has_ngram and each.hit is False
+                accepted, hit = outcomes.of(each.answer.text, position, by_ngram)
+                accepted = int(accepted)
+            kept = min(accepted + 1, each.length - each.tokens)
+            each.rounds.append(
+                Round(now, kept, length if kept > accepted else kept, min(accepted, kept), each.hit)
+            )
+            each.tokens, each.hit = each.tokens + kept, bool(hit) if strategy.branches else None
+        return next_overrun
+
+    def _publish(self, tokens, strategy):
+        self._target_pages.add(tokens)
+        if strategy.lookahead:
+            self._draft_pages.add(tokens)
+
+    def _finish(self, request, strategy, load):
+        token_ids = request.answer.token_ids(request.tokens)
+        self._publish(request.prompt[: request.computed] + token_ids[:-1], strategy)
+        ending = "length" if request.length == load.max_tokens else "stop"
+        stats = Stats(request.arrival, request.first_token_time, tuple(request.rounds), request.cached)
+        return Output(
+            "", token_ids, ending if request.tokens == request.length else "cancelled", request.prompt, stats
+        )
