@@ -66,6 +66,11 @@ def whole(value: float | None, unit: str = "") -> str:
     return UNKNOWN if value is None else f"{value:,.0f} {unit}".rstrip()
 
 
+def count(value: int, noun: str) -> str:
+    """Formats a count with its noun: "6,144 tokens"."""
+    return f"{value:,} {noun}{'' if value == 1 else 's'}"
+
+
 def known(value: object) -> str:
     return UNKNOWN if value is None else str(value)
 

@@ -1,8 +1,7 @@
 """The figures that compare a search's contenders."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Literal
 
 from markupsafe import Markup
 from matplotlib.axes import Axes
@@ -10,100 +9,123 @@ from matplotlib.axes import Axes
 from ssd_runtime.hardware.machine import counted
 from ssd_tune.measure import Interval
 from ssd_tune.report import figures
-from ssd_tune.results.evidence import ROLE_NAMES, Contender, Evidence, Result, Role
-from ssd_tune.wording import number, times
+from ssd_tune.report.outcomes import Outcome
+from ssd_tune.report.rows import Row
+from ssd_tune.results.evidence import ROLE_NAMES, Evidence, Role
+from ssd_tune.wording import duration, number, times
 
-NAMES: dict[Role, str] = {**ROLE_NAMES, "winner": "Tuned", "winner_default_tiles": "Tuned, default tiles"}
 _COLOURS: dict[Role, str] = {
     **{"ar": figures.GREY, "sd": figures.ORANGE, "ssd": figures.BLUE, "winner": figures.GREEN},
-    **{"hand_set_ssd": "#8db4e6", "winner_default_tiles": "#8fcdb3"},
+    **{"hand_set_ssd": "#8db4e6"},
 }
-_BAR_ROLES: tuple[Role, ...] = ("ar", "sd", "hand_set_ssd", "ssd", "winner")
-_WIDEST_INTERVAL = 1.75
+_WIDEST_INTERVAL = 3.0
 """Intervals are cut at this multiple of the longest bar, so that one noisy contender shrinks no bar."""
 
 
-@dataclass(frozen=True)
-class Bar:
-    contender: Contender
-    result: Result
+def _drawn(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.contender.role in _COLOURS]
 
 
-def headline_concurrency(evidence: Evidence) -> int:
-    """Returns the concurrency that matters most: the lowest for a latency objective, else the highest."""
-    choose = min if evidence.objective.startswith("latency") else max
-    return choose(evidence.workload.concurrency, default=1)
-
-
-def headline_bars(evidence: Evidence) -> list[Bar]:
-    concurrency = headline_concurrency(evidence)
-    return [
-        Bar(contender, result)
-        for role in _BAR_ROLES
-        if (contender := evidence.contender(role))
-        for result in contender.results
-        if result.speed.concurrency == concurrency
-    ]
-
-
-def engine_speed(bars: Sequence[Bar]) -> Markup | None:
-    rows = []
-    for bar in bars:
-        speed, gain = bar.result.speed, bar.result.speedup
-        text = number(speed.tokens_per_second.value)
-        if speed.concurrency > 1:
-            text += f", {number(speed.stream_tokens_per_second)} a stream"
-        if gain and bar.contender.role != "ar":
+def engine_speed(rows: Sequence[Row]) -> Markup | None:
+    bars = []
+    for row in _drawn(rows):
+        speed, gain = row.result.speed.tokens_per_second, row.result.speedup
+        text = number(speed.value)
+        if gain and "ar" not in (row.contender.role, row.shared_with):
             text += f"  ({times(gain.value)})"
-        detail = f"{bar.contender.label} on {bar.contender.placement}"
-        if bar.contender.role != "winner":  # the others' names already give their mode
-            detail = re.sub(r"^(AR on|S?SD) ", "", detail)
-        rows.append((bar.contender.role, detail, speed.tokens_per_second, text))
-    return _bar_chart("Measured speed of each contender", rows, solid=True)
+        marks = ["predicted"] if row.result.speed.basis == "predicted" else []
+        marks += [f"shared with {ROLE_NAMES[row.shared_with]}"] if row.shared_with else []
+        marks += ["over a limit"] if row.limits == "missed" else []
+        detail = str(row.contender.placement) if row.contender.role == "ar" else row.setting
+        bars.append((row, figures.label(detail, 34) + "".join(f" · {each}" for each in marks), speed, text))
+    return _bar_chart("Measured speed of each contender", bars, predicted=False)
 
 
-def node_speed(bars: Sequence[Bar]) -> Markup | None:
-    rows = []
-    for bar in bars:
-        replicas = bar.contender.replicas
-        total = replicas * bar.result.speed.tokens_per_second.value
-        rows.append((bar.contender.role, counted(replicas, "replica"), Interval(total), number(total)))
-    return _bar_chart("Predicted speed of the whole node for each contender", rows, solid=False)
+def node_speed(rows: Sequence[Row]) -> Markup | None:
+    """Draws nothing if the machine holds one replica of each, since the engine's chart then says it all."""
+    bars = []
+    for row in _drawn(rows):
+        total = row.contender.replicas * row.result.speed.tokens_per_second.value
+        bars.append((row, counted(row.contender.replicas, "replica"), Interval(total), number(total)))
+    if all(row.contender.replicas == 1 for row, *_ in bars):
+        return None
+    return _bar_chart("Predicted speed of the whole node for each contender", bars, predicted=True)
 
 
-def _bar_chart(description: str, rows: list[tuple[Role, str, Interval, str]], solid: bool) -> Markup | None:
-    """Draws a bar for each row: a role, the detail that stands above the bar, its speed and its label."""
+def _bar_chart(
+    description: str, bars: list[tuple[Row, str, Interval, str]], predicted: bool
+) -> Markup | None:
+    """Draws bars, each from a row, the detail that stands above the bar, its speed and its label."""
 
     def paint(axes: Axes) -> None:
-        edge = _WIDEST_INTERVAL * max(speed.value for _, _, speed, _ in rows)
-        ends = [min(speed.high or speed.value, edge) for _, _, speed, _ in rows]
-        for place, (role, detail, speed, text) in enumerate(rows):
-            weight = "bold" if role == "winner" else "normal"
-            fill = _COLOURS[role], 1.0 if solid else 0.3
-            axes.barh(place, speed.value, 0.4, facecolor=fill, edgecolor=_COLOURS[role])
-            title = f"{NAMES[role]}: {detail}"
-            axes.text(0, place - 0.31, figures.label(title, 62), fontweight=weight, fontsize=9)
+        edge = _WIDEST_INTERVAL * max(speed.value for _, _, speed, _ in bars)
+        ends = [min(speed.high or speed.value, edge) for _, _, speed, _ in bars]
+        letters = 0
+        for place, (row, detail, speed, text) in enumerate(bars):
+            colour, weight = (
+                _COLOURS[row.contender.role],
+                "bold" if row.contender.role == "winner" else "normal",
+            )
+            pale = predicted or row.result.speed.basis == "predicted"
+            axes.barh(place, speed.value, 0.4, facecolor=(colour, 0.3 if pale else 1.0), edgecolor=colour)
+            axes.text(0, place - 0.31, f"{row.name}: {detail}", fontweight=weight, fontsize=9)
             if speed.low is not None and speed.high is not None:
                 axes.plot([speed.low, ends[place]], [place] * 2, "|-", c=figures.INK, lw=1, markevery=[0])
                 axes.plot(ends[place], place, ">" if speed.high > edge else "|", c=figures.INK)
-            end = ends[place], place
+                text += f", up to {number(speed.high)}" if speed.high > edge else ""
+            end, letters = (ends[place], place), max(letters, len(text))
             axes.annotate(text, end, (5, 0), textcoords="offset points", va="center", fontweight=weight)
-        longest = max(ends) or 1.0
-        room = 0.02 * max(len(text) for *_, text in rows) + 0.02
-        axes.set(xlim=(0, longest / (1 - room)), ylim=(len(rows) - 0.6, -0.7), yticks=[])
-        note = "  (▶: the interval goes further)" if edge in ends else ""
-        axes.set_xlabel(f"tokens per second{note}")
+        room = min(0.6, 0.017 * letters + 0.02)
+        axes.set(xlim=(0, (max(ends) or 1.0) / (1 - room)), ylim=(len(bars) - 0.6, -0.7), yticks=[])
+        axes.set_xlabel("tokens per second")
         axes.spines["left"].set_visible(False)
         axes.grid(False)
 
-    return figures.draw(description, paint, height=0.55 + 0.46 * len(rows)) if rows else None
+    return figures.draw(description, paint, height=0.55 + 0.46 * len(bars)) if bars else None
+
+
+def latency(outcomes: Sequence[Outcome], name: Literal["TTFT", "TPOT"]) -> Markup | None:
+    """Draws a latency at the percentile of its limit, and the limit. With no limit, draws the median TTFT."""
+    limit = next(
+        (each for one in outcomes for each in one.winner.result.latencies if each.name == name), None
+    )
+    bars: dict[Role, dict[int, float]] = {}
+    for place, outcome in enumerate(outcomes):
+        for row in _drawn(outcome.rows):
+            timed = (each for each in row.result.latencies if row.status(each) != "not timed")
+            median = row.result.speed.ttft.p50 if row.result.speed.ttft and name == "TTFT" else None
+            if (
+                seconds := next((each.measured for each in timed if each.name == name), None)
+                if limit
+                else median
+            ):
+                bars.setdefault(row.contender.role, {})[place] = 1e3 * seconds
+
+    def paint(axes: Axes) -> None:
+        width = 0.8 / len(bars)
+        for index, (role, values) in enumerate(bars.items()):
+            places = [place - 0.4 + (index + 0.5) * width for place in values]
+            axes.bar(places, list(values.values()), 0.9 * width, color=_COLOURS[role], label=ROLE_NAMES[role])
+        if limit:
+            axes.axhline(1e3 * limit.limit, color=figures.RED, ls="--", lw=1.2)
+            where, text = (-0.5, 1e3 * limit.limit), f"limit {duration(limit.limit)}"
+            axes.annotate(text, where, (4, 4), textcoords="offset points", color=figures.RED)
+            axes.update_datalim([where])
+        axes.set_xticks(range(len(outcomes)), [str(each.concurrency) for each in outcomes])
+        axes.margins(y=0.12)
+        label = limit.label if limit else f"median {name}"
+        axes.set(xlabel="concurrency", ylabel=f"{label}, ms", xlim=(-0.5, len(outcomes) - 0.5))
+        axes.grid(False, axis="x")
+        figures.legend_above(axes, 5)
+
+    return figures.draw(f"{name} of each contender", paint) if bars else None
 
 
 def latency_against_throughput(evidence: Evidence) -> Markup | None:
     curves = {
         contender.role: [each.speed for each in contender.results if each.speed.tpot]
         for contender in evidence.contenders
-        if contender.role in _BAR_ROLES
+        if contender.role in _COLOURS
     }
 
     def paint(axes: Axes) -> None:
@@ -113,7 +135,9 @@ def latency_against_throughput(evidence: Evidence) -> Markup | None:
             ring = role == "winner"
             style, size, fill = ("o--", 10, "none") if ring else ("o-", 5, _COLOURS[role])
             xs, ys = [x for x, _ in points], [y for _, y in points]
-            axes.plot(xs, ys, style, color=_COLOURS[role], label=NAMES[role], ms=size, markerfacecolor=fill)
+            axes.plot(
+                xs, ys, style, color=_COLOURS[role], label=ROLE_NAMES[role], ms=size, markerfacecolor=fill
+            )
             if ring and len(points) > 1:
                 for speed, point in zip(speeds, points, strict=True):
                     axes.annotate(str(speed.concurrency), point, (7, -12), textcoords="offset points")

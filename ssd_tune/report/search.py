@@ -8,11 +8,12 @@ from pathlib import Path
 from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.hardware.machine import counted
 from ssd_tune.report import contender_plots, figures, search_plots
+from ssd_tune.report.outcomes import cautions, lengths, limits_untimed, outcomes
 from ssd_tune.report.page import render
+from ssd_tune.report.rows import rows_at
 from ssd_tune.report.topology import machine_in_brief, placed_on
-from ssd_tune.results.evidence import Agreement
+from ssd_tune.results.evidence import ROLE_NAMES, Agreement
 from ssd_tune.results.search_record import SearchRecord, TileGain, TrialRecord
-from ssd_tune.wording import duration, number, printable, times
 
 FILE_NAME = "report.html"
 _AGREEMENT: dict[Agreement, str] = {
@@ -32,18 +33,26 @@ def write_report(record: SearchRecord, folder: Path) -> Path:
 def search_page(record: SearchRecord) -> str:
     evidence = record.evidence
     winner = evidence.contender("winner")
-    concurrency = contender_plots.headline_concurrency(evidence)
-    bars = contender_plots.headline_bars(evidence)
+    found = outcomes(evidence)
+    # The concurrency that matters most is the lowest for a latency objective, and else the highest.
+    concurrency = (min if evidence.objective.startswith("latency") else max)(
+        evidence.workload.concurrency, default=1
+    )
     trials = [trial for trial in record.trials if trial.concurrency == concurrency]
+    modes = {trial.strategy.mode for trial in record.trials}.union(
+        *(c.policy.modes for c in evidence.contenders)
+    )
     plots = {
-        "engine_speed": contender_plots.engine_speed(bars),
-        "node_speed": contender_plots.node_speed(bars),
+        "engine_speeds": [contender_plots.engine_speed(each.rows) for each in found],
+        "node_speed": contender_plots.node_speed(rows_at(evidence, concurrency)),
+        "ttft": contender_plots.latency(found, "TTFT"),
+        "tpot": contender_plots.latency(found, "TPOT"),
         "latency": contender_plots.latency_against_throughput(evidence),
         "progress": search_plots.progress(trials),
         "importances": search_plots.importances(record.importances),
         "surface": search_plots.surface(record.surface),
         "acceptance": search_plots.acceptance(record.trace),
-        "hit_rates": search_plots.hit_rates(record.trace),
+        "hit_rates": search_plots.hit_rates(record.trace) if "ssd" in modes else None,
         "tiles": search_plots.tile_gains(record.tile_gains),
         "predictions": search_plots.predicted_against_measured(record.trials),
         "timeline_wide": search_plots.timeline(record.timeline, figures.FULL_WIDTH),
@@ -55,46 +64,20 @@ def search_page(record: SearchRecord) -> str:
         evidence=evidence,
         concurrency=concurrency,
         plots=plots,
-        cautions=_cautions(record),
+        outcomes=found,
+        lengths=lengths(evidence),
+        untimed=limits_untimed(evidence),
+        cautions=[*cautions(record), *evidence.warnings],
+        candidates=len(search_plots.by_candidate(record.trials)),
         load_lines=_load_lines(record),
         topology=placed_on(record.machine, record.binding, winner.placement if winner else None),
         machine=machine_in_brief(record.machine),
         winner=winner,
         kept_tiles=_kept_tiles(record.tile_gains),
         failures=_failures_by_cause(record.trials),
-        role_names=contender_plots.NAMES,
+        role_names=ROLE_NAMES,
         agreement=_AGREEMENT,
     )
-
-
-def search_summary(record: SearchRecord) -> list[str]:
-    """Returns the report as a few lines of plain text, for the terminal or a ticket."""
-    evidence = record.evidence
-    lines = [evidence.verdict, *(f"Caution: {caution}" for caution in _cautions(record))]
-    for bar in contender_plots.headline_bars(evidence):
-        contender, result = bar.contender, bar.result
-        speed = number(result.speed.tokens_per_second.value)
-        lines.append(
-            f"  {contender_plots.NAMES[contender.role]:<13}{speed:>7} tok/s"
-            f"{times(result.speedup.value) if result.speedup else '':>8}"
-            f"  {contender.label} on {contender.placement}"
-        )
-    lines.append(f"{counted(evidence.trials, 'trial')} in {duration(evidence.seconds)}.")
-    return [printable(line, 1000) for line in lines]
-
-
-def _cautions(record: SearchRecord) -> list[str]:
-    conditions = {
-        "The search was interrupted.": record.interrupted,
-        "Unconfirmed: these are the trials' own figures, not measured again side by side.": (
-            not record.evidence.confirmed
-        ),
-        "Random weights: step times are real, acceptance is not, and this config cannot be served.": (
-            record.random_weights
-        ),
-        "No setting met the objective's limits. The nearest is shown.": record.limits_met is False,
-    }
-    return [*(text for text, holds in conditions.items() if holds), *record.evidence.warnings]
 
 
 def _load_lines(record: SearchRecord) -> dict[str, str]:

@@ -1,9 +1,8 @@
 """The figures that show how a search went. Each is None where the record has nothing to draw."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from statistics import geometric_mean
+from collections.abc import Hashable, Mapping, Sequence
+from statistics import fmean, geometric_mean
 from typing import TypeVar
 
 import numpy as np
@@ -34,32 +33,66 @@ def _thinned(items: Sequence[T], limit: int) -> list[T]:
 
 def _dots_by_mode(axes: Axes, dots: Sequence[tuple[str, float, float]]) -> None:
     shown = _thinned(dots, MOST_POINTS)
+    size, alpha = (4.5, 0.75) if len(shown) < 80 else (3, 0.55)
     for mode, colour in figures.MODE_COLOURS.items():
         if points := [(x, y) for each, x, y in shown if each == mode]:
-            axes.plot(*np.transpose(points), "o", color=colour, alpha=0.75, mew=0, label=mode.upper())
+            axes.plot(
+                *np.transpose(points), "o", color=colour, ms=size, alpha=alpha, mew=0, label=mode.upper()
+            )
+
+
+def _candidate(trial: TrialRecord) -> Hashable:
+    return trial.placement, trial.draft, trial.strategy, trial.concurrency, trial.tiles
+
+
+def by_candidate(trials: Sequence[TrialRecord]) -> list[list[TrialRecord]]:
+    """Returns the trials that gave a speed, with each candidate's repeats together."""
+    groups = defaultdict(list)
+    for trial in trials:
+        if trial.measured:
+            groups[_candidate(trial)].append(trial)
+    return list(groups.values())
+
+
+def best_mean_so_far(trials: Sequence[TrialRecord]) -> list[float]:
+    """Returns the best candidate's mean speed after each trial. The best single trial would be luck."""
+    speeds: dict[Hashable, list[float]] = defaultdict(list)
+    means, best = {}, []
+    for trial in trials:
+        key = _candidate(trial)
+        speeds[key].append(trial.measured or 0.0)
+        means[key] = fmean(speeds[key])
+        best.append(max(means.values()))
+    return best
 
 
 def progress(trials: Sequence[TrialRecord]) -> Markup | None:
-    """Draws each trial's speed against time, and the best so far. `trials` share one concurrency."""
+    """Draws each trial's speed against time, and the best mean. `trials` share one concurrency."""
     ordered = sorted(trials, key=lambda trial: trial.seconds)
     dots = [(trial.strategy.mode, trial.seconds, trial.measured) for trial in ordered if trial.measured]
     failed = _thinned([trial.seconds for trial in ordered if trial.state != "complete"], MOST_SPANS)
 
     def paint(axes: Axes) -> None:
         _dots_by_mode(axes, dots)
-        best = list(accumulate((speed for _, _, speed in dots), max))
-        axes.step([when for _, when, _ in dots], best, where="post", c=figures.INK, lw=1, label="best so far")
+        best = best_mean_so_far([trial for trial in ordered if trial.measured])
+        steps = _thinned([(when, mean) for (_, when, _), mean in zip(dots, best, strict=True)], MOST_POINTS)
+        axes.step(*np.transpose(steps), where="post", c=figures.INK, lw=1, label="best mean")
         if failed:
             axes.plot(failed, [0] * len(failed), "x", color=figures.RED, label="failed", clip_on=False)
         axes.set(xlabel="seconds since the search began", ylabel="tokens per second")
-        axes.set_ylim(0, best[-1] * 1.1)
+        axes.set_ylim(0, max(speed for *_, speed in dots) * 1.08)
         figures.legend_above(axes, 5)
 
     return figures.draw("Speed of each trial over time", paint) if dots else None
 
 
 def predicted_against_measured(trials: Sequence[TrialRecord]) -> Markup | None:
-    dots = [(t.strategy.mode, t.predicted, t.measured) for t in trials if t.predicted and t.measured]
+    """Draws a dot for each candidate: the prediction before its first trial, and the mean of all."""
+    dots = [
+        (first.strategy.mode, first.predicted, fmean(each.measured or 0.0 for each in (first, *others)))
+        for first, *others in by_candidate(trials)
+        if first.predicted
+    ]
 
     def paint(axes: Axes) -> None:
         speeds = [speed for _, *pair in dots for speed in pair]

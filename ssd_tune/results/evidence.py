@@ -36,6 +36,10 @@ class Latency:
     """At that percentile of `Speed.requests` requests. None if no request was timed."""
 
     @property
+    def label(self) -> str:
+        return f"p{self.percentile:g} {self.name}"
+
+    @property
     def met(self) -> bool | None:
         return None if self.measured is None else self.measured <= self.limit
 

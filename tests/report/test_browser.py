@@ -44,7 +44,7 @@ def reports(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(("name", "plots"), [("bringup", 3), ("search", 11)])
+@pytest.mark.parametrize(("name", "plots"), [("bringup", 3), ("search", 14)])
 def test_it_opens_offline_with_no_error_and_text_stays_text(browser, reports, name, plots):
     page, events = browser.new_page(), []
     for kind in ("console", "pageerror", "dialog", "request"):
@@ -70,10 +70,15 @@ def test_a_dollar_sign_in_a_plot_is_no_formula(browser, reports):
     page.close()
 
 
-def test_the_first_screen_of_a_search_holds_the_verdict_the_bars_and_the_load_lines(browser, tmp_path):
+def test_the_first_screen_of_a_search_answers_for_every_concurrency(browser, tmp_path):
     page = browser.new_page(viewport={"width": 1280, "height": 720})
-    page.goto(write_report(search_record(), tmp_path).as_uri())
-    for text in ("SSD won on", "Hand-set SSD: K=7", "250  (4.55×)", "Speed per node", "Engine.from_config"):
-        box = page.get_by_text(text).first.bounding_box()
-        assert box["y"] + box["height"] < 720, text
+    page.goto(write_report(search_record(limits=(1.3, 0.03)), tmp_path).as_uri())
+    rows = page.locator(".outcomes tbody").all()
+    expected = [("4.55×", "MET", "90.0 ms"), ("3.09×", "MET", "360 ms"), ("2.10×", "MISSED", "1.44 s")]
+    for row, (gain, status, wait) in zip(rows, expected, strict=True):
+        texts = "SSD K=5", gain, "clearly faster", status, f"p90 TTFT {wait}, limit 1.30 s", "48 prompts"
+        assert all(text in row.inner_text() for text in texts)
+    for part in (rows[-1], page.get_by_text("SSD won on"), page.get_by_text("The median prompt has 210")):
+        box = part.bounding_box()
+        assert box["y"] + box["height"] < 720
     page.close()

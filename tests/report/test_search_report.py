@@ -7,9 +7,11 @@ import pytest
 
 from ssd_tune.measure import Interval
 from ssd_tune.report import contender_plots, search_plots
-from ssd_tune.report.search import search_page, search_summary
+from ssd_tune.report.outcomes import outcomes
+from ssd_tune.report.rows import rows_at
+from ssd_tune.report.search import search_page
 from ssd_tune.results.search_record import SearchRecord, TileGain, record_json, write_record
-from support.search_records import search_record
+from support.search_records import search_record, untimed, with_evidence, with_results
 
 
 def labels(svg):
@@ -25,28 +27,28 @@ def bare_record(**changes):
 
 
 def test_the_bars_give_each_contenders_speed_per_stream_and_per_node():
-    bars = contender_plots.headline_bars(search_record().evidence)
+    bars = rows_at(search_record().evidence, 1)
     speeds = labels(contender_plots.engine_speed(bars))
     assert {"55.0", "160  (2.91×)", "221  (4.02×)", "250  (4.55×)"} <= set(speeds)
-    assert "Tuned: SSD K=5 adaptive 24 on 4 GPUs + 1 GPU" in speeds
+    assert "Winner: SSD K=5 adaptive 24" in speeds
     per_node = labels(contender_plots.node_speed(bars))
-    assert {"AR: 2 replicas", "110", "320", "Tuned: 1 replica", "221"} <= set(per_node)
+    assert {"AR: 2 replicas", "110", "320", "Winner: 1 replica", "221"} <= set(per_node)
 
 
 def test_one_huge_interval_does_not_set_the_scale_of_the_bars():
-    first, *others = contender_plots.headline_bars(search_record().evidence)
+    first, *others = rows_at(search_record().evidence, 1)
     speed = replace(first.result.speed, tokens_per_second=Interval(55, 1, 600_000))
     noisy = replace(first, result=replace(first.result, speed=speed))
     shown = labels(contender_plots.engine_speed([noisy, *others]))
-    assert 250 <= max(int(label) for label in shown if label.isdigit()) <= 600
-    assert any("the interval goes further" in label for label in shown)
+    assert 250 <= max(int(label) for label in shown if label.isdigit()) <= 1200
+    assert "55.0, up to 600,000" in shown
 
 
 def test_an_interval_as_wide_as_a_short_search_gives_is_drawn_whole():
-    *others, last = contender_plots.headline_bars(search_record().evidence)
-    speed = replace(last.result.speed, tokens_per_second=Interval(250, 160, 400))
+    *others, last = rows_at(search_record().evidence, 1)
+    speed = replace(last.result.speed, tokens_per_second=Interval(250, 90, 700))
     wide = replace(last, result=replace(last.result, speed=speed))
-    assert "goes further" not in contender_plots.engine_speed([*others, wide])
+    assert "up to" not in contender_plots.engine_speed([*others, wide])
 
 
 def test_kernels_that_kept_their_default_tiles_are_counted_and_not_drawn():
@@ -62,16 +64,34 @@ def test_kernels_that_kept_their_default_tiles_are_counted_and_not_drawn():
 
 
 def test_a_latency_with_no_sample_says_so():
-    contender = search_record().evidence.contenders[0]
-    result = contender.results[0]
-    untimed = replace(result, speed=replace(result.speed, ttft=None))
-    evidence = replace(bare_record().evidence, contenders=(replace(contender, results=(result, untimed)),))
-    assert search_page(bare_record(evidence=evidence)).count("not timed") == 1
+    record = with_results(search_record(concurrency=(1,), trials=0), "sd", untimed)
+    assert search_page(record).count("not timed") == 2
 
 
-def test_a_throughput_search_is_shown_at_its_highest_concurrency():
-    evidence = replace(search_record().evidence, objective="throughput")
-    assert {bar.result.speed.concurrency for bar in contender_plots.headline_bars(evidence)} == {16}
+def test_latencies_are_drawn_at_the_percentile_asked_for_with_the_limit():
+    found = outcomes(search_record(limits=(3.0, 0.03)).evidence)
+    assert {"p90 TTFT, ms", "limit 3.00 s", "3000"} <= set(labels(contender_plots.latency(found, "TTFT")))
+    assert "limit 30.0 ms" in labels(contender_plots.latency(found, "TPOT"))
+    found = outcomes(search_record().evidence)
+    assert "median TTFT, ms" in labels(contender_plots.latency(found, "TTFT"))
+    assert contender_plots.latency(found, "TPOT") is None
+
+
+def test_charts_that_say_nothing_are_left_out():
+    record = search_record(concurrency=(1,), trials=0)
+    titles = "Speed per node", "Hit rate against"
+    assert all(title in search_page(record) for title in titles)
+    plain, drafted = (replace(each, replicas=1) for each in record.evidence.contenders[:2])
+    page = search_page(with_evidence(record, contenders=(plain, drafted, replace(drafted, role="winner"))))
+    assert not any(title in page for title in titles)
+
+
+def test_repeats_of_a_candidate_are_averaged_so_one_lucky_trial_sets_no_record():
+    first = search_record().trials[0]
+    other = replace(first, tiles="default", measured=105)
+    trials = [replace(first, measured=100), replace(first, measured=140), other, replace(first, measured=60)]
+    assert search_plots.best_mean_so_far(trials) == [100, 120, 120, 105]
+    assert list(map(len, search_plots.by_candidate(trials))) == [3, 1]
 
 
 def test_a_wide_grid_is_thinned_but_keeps_its_best_point():
@@ -103,8 +123,9 @@ def test_a_config_of_random_weights_is_not_offered_for_serving():
     assert ("Random weights" in page, "ssd-tune serve" in page) == (True, False)
 
 
-def test_the_summary_passes_no_control_code_to_the_terminal():
-    assert "\x1b" not in "".join(search_summary(search_record("\x1b[2J")))
+def test_the_command_passes_no_control_code_to_the_terminal(cli, tmp_path):
+    write_record(search_record("\x1b[2J", concurrency=(1,), trials=0), tmp_path)
+    assert "\x1b" not in cli("report", tmp_path).out
 
 
 def test_the_command_rebuilds_the_same_page(cli, tmp_path):
@@ -112,7 +133,7 @@ def test_the_command_rebuilds_the_same_page(cli, tmp_path):
     write_record(record, tmp_path)
     result = cli("report", tmp_path)
     assert result.status == 0
-    assert result.out.startswith(record.evidence.verdict)
+    assert record.evidence.verdict in result.out
     assert (tmp_path / "report.html").read_text() == search_page(record)
 
 

@@ -22,10 +22,13 @@ def run(settings: Settings, terminal: Terminal) -> int:
 
     record = read_record(settings.dir)
 
-    from ssd_tune.report.search import search_summary, write_report
+    from ssd_tune.cli.search_results import results
+    from ssd_tune.report.search import write_report
+    from ssd_tune.wording import printable
 
     folder = settings.dir if settings.dir.is_dir() else settings.dir.parent
     path = write_report(record, settings.out or folder)
-    terminal.show(*search_summary(record), f"Report: {path}")
+    warnings = (f"Caution: {printable(each, 1000)}" for each in record.evidence.warnings)
+    terminal.show(*results(record), *warnings, f"Report: {path}")
     terminal.document(json.loads(record_json(record)))
     return 0

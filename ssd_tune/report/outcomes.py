@@ -1,0 +1,166 @@
+"""For each concurrency: what won, by how much, how sure that is, and whether the limits hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import get_args
+
+from ssd_runtime.policy import Mode
+from ssd_tune.measure import Interval
+from ssd_tune.report.rows import Row, rows_at
+from ssd_tune.results.evidence import Contender, Evidence, Result
+from ssd_tune.results.search_record import SearchRecord
+from ssd_tune.wording import count, number, printable, times
+
+
+@dataclass(frozen=True)
+class Outcome:
+    evidence: Evidence
+    concurrency: int
+    rows: Sequence[Row]
+    winner: Row
+
+    @property
+    def gain(self) -> Interval | None:
+        """Over AR. None if the winner is AR's own row, or if AR was not measured."""
+        speedup = self.winner.result.speedup
+        return None if self._is_plain and speedup and speedup.value == 1 else speedup
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.winner.contender.policy.at(self.concurrency).mode == "ar"
+
+    @property
+    def certainty(self) -> str:
+        gain = self.gain
+        if gain is None:
+            text = "no gain over AR" if self._is_plain else "AR was not measured"
+        elif gain.low is None or gain.high is None:
+            text = "too few samples to tell"
+        elif gain.low <= 1 <= gain.high:
+            text = "not clearly faster than AR"
+        else:
+            text = f"{'clearly ' * self.evidence.confirmed}{'faster' if gain.low > 1 else 'slower'} than AR"
+        return text if self.evidence.confirmed else f"{text}, unconfirmed"
+
+    @property
+    def objective(self) -> str:
+        """The objective's name, if its value is not the decoding speed."""
+        differs = any(
+            row.result.objective and number(row.result.objective) != number(_speed(row.result))
+            for row in self.rows
+        )
+        return printable(self.evidence.objective.partition(",")[0], 40) if differs else ""
+
+    @property
+    def wall_clock(self) -> str:
+        check = self.winner.result.wall_clock
+        if check is None:
+            return "not checked"
+        figures = f"{check.ratio.text(2, '×')} the estimate"
+        counts = f"{count(check.requests, 'request')}, {count(check.tokens, 'token')}"
+        if check.agrees:
+            return f"agrees, at {figures} ({counts})"
+        return f"disagrees, at {figures} ({counts}), so the speed shown follows the clock"
+
+    @property
+    def tile_gain(self) -> str:
+        gains = self.evidence.tile_gains
+        if gains is None:
+            default = next((row for row in self.rows if row.contender.role == "winner_default_tiles"), None)
+            if default is None or not _speed(default.result):
+                return "not measured"
+            gain = Interval(_speed(self.winner.result) / _speed(default.result))
+        elif not gains:
+            return "none, as it runs on the default tiles"
+        else:
+            gain = gains[min(self.winner.contender.results.index(self.winner.result), len(gains) - 1)]
+        if gain.low is None or gain.high is None:
+            return "none" if gain.value <= 1 else f"{times(gain.value)}, with no interval"
+        return gain.text(2, "×") if gain.low > 1 else f"none, at {gain.text(2, '×')}"
+
+    def reason(self, row: Row) -> str | None:
+        """Returns why a row that is faster than the winner did not win."""
+        ours, theirs = self.winner, row
+        if round(_speed(theirs.result), 1) <= round(_speed(ours.result), 1):
+            return None
+        if row.contender.meets_limits is False and any(each.speed.samples for each in row.contender.results):
+            if ours.contender.meets_limits is False:
+                return "it is further over a limit"
+            missed = [
+                f"{latency.label} at concurrency {result.speed.concurrency}"
+                for result in row.contender.results
+                for latency in result.latencies
+                if latency.met is False
+            ]
+            return f"it misses {f'the limit on {missed[0]}' if missed else 'a limit'}"
+        if (theirs.limits, ours.limits) == ("not timed", "met"):
+            return "it was not timed against the limits"
+        if row.result.speed.basis == "predicted":
+            return "its speed is only predicted"
+        if self._score(theirs.result) < self._score(ours.result):
+            return f"it is behind in {printable(self.evidence.objective.partition(',')[0], 40)}"
+        same_engine = all(
+            getattr(ours.contender, n) == getattr(row.contender, n) for n in ("placement", "draft")
+        )
+        if not same_engine and self._overall(row.contender) < self._overall(ours.contender):
+            return "one engine serves every concurrency, and over all of them it is behind"
+        first, second = ours.result.speed.tokens_per_second, theirs.result.speed.tokens_per_second
+        if (second.low or second.value / 1.02) > (first.high or first.value):
+            return "it was behind when the winner was chosen"
+        simpler = self._complexity(ours.contender) < self._complexity(row.contender)
+        return "a tie goes to the simpler config" if simpler else "the two are tied within their errors"
+
+    def _score(self, result: Result) -> float:
+        per_device = "per device" in self.evidence.objective
+        return result.objective or (result.tokens_per_second_per_device if per_device else _speed(result))
+
+    def _overall(self, contender: Contender) -> float:
+        return geometric_mean(max(self._score(each), 1e-12) for each in contender.results)
+
+    def _complexity(self, contender: Contender) -> tuple[int, int, int]:
+        strategy = contender.policy.at(self.concurrency)
+        return get_args(Mode).index(strategy.mode), contender.placement.devices, strategy.lookahead
+
+
+def _speed(result: Result) -> float:
+    return result.speed.tokens_per_second.value
+
+
+def outcomes(evidence: Evidence) -> list[Outcome]:
+    tables = {each: rows_at(evidence, each) for each in evidence.workload.concurrency}
+    return [
+        Outcome(evidence, concurrency, rows, row)
+        for concurrency, rows in tables.items()
+        for row in rows
+        if row.contender.role == "winner"
+    ]
+
+
+def limits_untimed(evidence: Evidence) -> bool:
+    return any(each.winner.limits == "not timed" for each in outcomes(evidence))
+
+
+def lengths(evidence: Evidence) -> str:
+    """Returns the lengths of the prompts and the answers, in a sentence or two."""
+    workload, text = evidence.workload, ""
+    if workload.prompt_tokens:
+        text = "The median prompt has {:,} tokens, and the longest {:,}. ".format(*workload.prompt_tokens)
+    if 0 < workload.measured_tokens < workload.output_tokens:
+        cut = f"{workload.measured_tokens:,} of {workload.output_tokens:,}"
+        return f"{text}Answers were cut to {cut} tokens, to fit the budget."
+    return f"{text}Answers have up to {count(workload.output_tokens, 'token')}."
+
+
+def cautions(record: SearchRecord) -> list[str]:
+    untimed = limits_untimed(record.evidence)
+    conditions = {
+        "The search was interrupted.": record.interrupted,
+        "Unconfirmed: the winner was not measured again on held-out prompts.": not record.evidence.confirmed,
+        "Random weights: step times are real, acceptance is not, and this config cannot be served.": (
+            record.random_weights
+        ),
+        "No setting met the objective's limits. The nearest is shown.": record.limits_met is False,
+        "The winner was not timed against every limit, so it may miss one.": untimed,
+    }
+    return [text for text, holds in conditions.items() if holds]

@@ -1,0 +1,92 @@
+"""A contender at one concurrency, in the words that the page and the terminal share."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ssd_tune.results.evidence import INT8_SUFFIX, ROLE_NAMES, Contender, Evidence, Latency, Result, Role
+from ssd_tune.wording import count, duration
+
+LimitStatus = Literal["met", "missed", "not timed"]
+
+
+@dataclass(frozen=True)
+class Row:
+    contender: Contender
+    result: Result
+    setting: str
+    """The strategy at this concurrency, and its draft where that tells rows apart."""
+    shared_with: Role | None
+    ttft_shared_with: Role | None
+
+    @property
+    def name(self) -> str:
+        return ROLE_NAMES[self.contender.role]
+
+    @property
+    def basis(self) -> str:
+        """Where the speed comes from."""
+        speed = self.result.speed
+        timed = "by the clock" if speed.samples else "from the trials"
+        text = {"clock": timed, "replay": "replayed", "predicted": "predicted"}[speed.basis]
+        return f"{text}, shared with {ROLE_NAMES[self.shared_with]}" if self.shared_with else text
+
+    @property
+    def counts(self) -> str:
+        """What the speed rests on. A record of the first release counts only runs."""
+        speed = self.result.speed
+        if not speed.prompts:
+            return count(speed.samples, "run") if speed.samples else "no counts"
+        counts = (speed.prompts, "prompt"), (speed.tokens, "token"), (speed.rounds, "round")
+        return ", ".join(count(*each) for each in counts)
+
+    def status(self, latency: Latency) -> LimitStatus:
+        if latency.met is None or not self.result.speed.requests:
+            return "not timed"
+        return "met" if latency.met else "missed"
+
+    @property
+    def limits(self) -> LimitStatus | None:
+        """None if there are none. A record of the first release has one answer for all concurrencies."""
+        if statuses := {self.status(each) for each in self.result.latencies}:
+            return "missed" if "missed" in statuses else "not timed" if "not timed" in statuses else "met"
+        if self.contender.meets_limits is None:
+            return None
+        if not self.result.speed.samples:
+            return "not timed"
+        return "met" if self.contender.meets_limits else "missed"
+
+    def against_limit(self, latency: Latency) -> str:
+        """Returns a line such as "p95 TTFT 2.10 s, limit 3.00 s"."""
+        measured = "not timed" if self.status(latency) == "not timed" else duration(latency.measured)
+        return f"{latency.label} {measured}, limit {duration(latency.limit)}"
+
+    @property
+    def requests(self) -> str:
+        """The count behind the latencies, and whether a percentile lies beyond so few."""
+        timed = self.result.speed.requests
+        beyond = [each.percentile for each in self.result.latencies if timed * (100 - each.percentile) < 100]
+        caveat = f", so p{beyond[0]:g} is about the slowest" if beyond else ""
+        return count(timed, "request") + caveat if timed else ""
+
+
+def rows_at(evidence: Evidence, concurrency: int) -> list[Row]:
+    drafts_differ = len({each.draft for each in evidence.contenders} - {None}) > 1
+    rows: list[Row] = []
+    for contender in evidence.contenders:
+        strategy = contender.policy.at(concurrency)
+        setting, draft = strategy.label, contender.draft if strategy.lookahead else None
+        if draft and drafts_differ:
+            setting += f", {draft.rpartition('/')[2]}"
+        elif draft and draft.endswith(INT8_SUFFIX):
+            setting += ", int8"
+        for result in contender.results:
+            if result.speed.concurrency == concurrency:
+                # The first release copied figures and did not say so.
+                earlier = {row.contender.role: row.result.speed for row in rows}
+                copied = next((role for role, speed in earlier.items() if speed == result.speed), None)
+                waits = (
+                    role for role, speed in earlier.items() if speed.ttft and speed.ttft == result.speed.ttft
+                )
+                shared = result.shared_with or copied
+                rows.append(Row(contender, result, setting, shared, None if shared else next(waits, None)))
+    return rows

@@ -1,0 +1,159 @@
+"""What the page and the terminal both say of each concurrency."""
+
+import html
+import io
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from ssd_runtime.policy import Policy, Strategy
+from ssd_tune.cli.search_results import next_steps, results
+from ssd_tune.cli.terminal import Terminal
+from ssd_tune.measure import Interval
+from ssd_tune.report.outcomes import outcomes
+from ssd_tune.report.search import search_page
+from ssd_tune.results.evidence import WallClock
+from ssd_tune.results.search_record import read_record
+from support.search_records import search_record, untimed, with_evidence, with_results
+
+RELEASED = Path(__file__).parents[1] / "fixtures" / "released-1"
+
+
+def small(**given):
+    record = search_record(**{"concurrency": (1,), "trials": 0, **given})
+    return replace(record, trace=None, surface=(), tile_gains=(), timeline=None, importances={})
+
+
+def printed(record):
+    screen = io.StringIO()
+    Terminal(screen, screen).show(*results(record), *next_steps(record, Path("report.html")))
+    return screen.getvalue()
+
+
+def both(record):
+    return printed(record), html.unescape(search_page(record))
+
+
+def first(record):
+    return outcomes(record.evidence)[0]
+
+
+def at_speed(value, **changes):
+    def change(result):
+        speed = replace(result.speed, tokens_per_second=Interval(value, 0.97 * value, 1.03 * value))
+        return replace(result, speed=speed, **{"objective": value, **changes})
+
+    return change
+
+
+def test_figures_come_with_their_counts_the_objective_and_the_percentile_asked_for():
+    record = small(limits=(2.0, 0.03))
+    record = with_evidence(record, workload=replace(record.evidence.workload, measured_tokens=24))
+    for text in both(record):
+        assert "p90 TTFT 90.0 ms, limit 2.00 s" in text and "4 requests, so p90 is about the slowest" in text
+        assert "6,144" in text and "320" in text and "replayed" in text and "200" in text
+        assert "the longest 1,440. Answers were cut to 24 of 128 tokens" in text
+        assert "Wall clock: agrees, at 0.99× (0.95–1.03) the estimate (4 requests, 512 tokens)" in text
+        assert "limits met" in text.lower() and "p99" not in text
+
+
+def test_with_no_request_no_limit_is_met():
+    record = with_results(small(limits=(2.0, 0.03)), "winner", untimed, meets_limits=None)
+    assert first(record).winner.limits == "not timed"
+    assert "Config: run/tuned.json (limits not timed)" in printed(record)
+    for text in both(record):
+        assert "p90 TTFT not timed, limit 2.00 s" in text and "was not timed against every limit" in text
+
+
+@pytest.mark.parametrize(
+    ("samples", "claim", "shown"),
+    [(0, True, "not timed"), (0, False, "not timed"), (2, True, "met"), (2, False, "missed")],
+)
+def test_a_first_release_claim_about_limits_needs_samples(samples, claim, shown):
+    def change(result):
+        return replace(result, speed=replace(result.speed, samples=samples))
+
+    assert (
+        first(with_results(read_record(RELEASED), "winner", change, meets_limits=claim)).winner.limits
+        == shown
+    )
+
+
+def test_figures_that_the_first_release_copied_are_marked():
+    record = read_record(RELEASED)
+    marks = {row.contender.role: (row.shared_with, row.ttft_shared_with) for row in first(record).rows}
+    assert (marks["sd"], marks["winner"], marks["hand_set_ssd"]) == (
+        (None, None),
+        ("sd", None),
+        (None, "ssd"),
+    )
+    assert "by the clock, shared with Best SD" in printed(record)
+
+
+def test_a_winner_that_is_ar_here_says_so_and_claims_no_gain():
+    plain = replace(small().evidence.contenders[0].results[0], shared_with="ar", speedup=Interval(1, 1, 1))
+    record = with_results(small(), "winner", lambda _: plain, policy=Policy.always(Strategy("ar")))
+    for text in both(record):
+        assert "no gain over AR" in text and "shared with AR" in text and "1.00×" not in text
+
+
+@pytest.mark.parametrize(
+    ("gain", "confirmed", "words"),
+    [
+        (Interval(1.5, 1.1, 2), True, "clearly faster than AR"),
+        (Interval(1.5, 1.1, 2), False, "faster than AR, unconfirmed"),
+        (Interval(1.5, 0.9, 2.4), True, "not clearly faster than AR"),
+        (Interval(0.8, 0.7, 0.9), True, "clearly slower than AR"),
+        (Interval(1.5), True, "too few samples to tell"),
+        (None, True, "AR was not measured"),
+    ],
+)
+def test_how_sure(gain, confirmed, words):
+    record = with_results(small(), "winner", lambda result: replace(result, speedup=gain))
+    assert first(with_evidence(record, confirmed=confirmed)).certainty == words
+
+
+@pytest.mark.parametrize(
+    ("gains", "words"),
+    [
+        ((Interval(1.1, 1.05, 1.15),), "1.10× (1.05–1.15)"),
+        ((Interval(1.02, 0.99, 1.05),), "none, at 1.02× (0.99–1.05)"),
+        ((), "none, as it runs on the default tiles"),
+        (None, "1.10×, with no interval"),
+    ],
+)
+def test_the_gain_from_tiles(gains, words):
+    assert first(with_evidence(small(), tile_gains=gains)).tile_gain == words
+
+
+def test_a_clock_that_disagrees_is_named():
+    check = WallClock(3, 300, 200, Interval(0.8, 0.75, 0.85), False)
+    record = with_results(small(), "winner", lambda result: replace(result, wall_clock=check))
+    assert "disagrees, at 0.80× (0.75–0.85) the estimate" in first(record).wall_clock
+
+
+def test_a_baseline_above_the_winner_gets_its_reason():
+    def reason(record, role):
+        return first(record).reason(next(row for row in first(record).rows if row.contender.role == role))
+
+    assert reason(small(), "sd") is None
+    tied = with_results(small(), "hand_set_ssd", at_speed(252))
+    assert reason(tied, "hand_set_ssd") == "a tie goes to the simpler config"
+    assert all("but a tie goes to the simpler config" in text for text in both(tied))
+    assert reason(with_results(small(), "sd", at_speed(252)), "sd") == "the two are tied within their errors"
+    limited = small(limits=(2.0, 0.03))
+    assert (
+        reason(with_results(limited, "sd", at_speed(300, objective=150)), "sd") == "it is behind in goodput"
+    )
+    late = (replace(first(limited).winner.result.latencies[0], measured=9.0),)
+    over = with_results(limited, "sd", at_speed(300, latencies=late), meets_limits=False)
+    assert reason(over, "sd") == "it misses the limit on p90 TTFT at concurrency 1"
+    unknown = with_results(limited, "sd", lambda each: untimed(at_speed(300)(each)), meets_limits=None)
+    assert reason(unknown, "sd") == "it was not timed against the limits"
+    faster_once = with_results(
+        small(concurrency=(1, 4)),
+        "sd",
+        lambda each: at_speed(280)(each) if each.speed.concurrency == 1 else each,
+    )
+    assert "one engine serves every concurrency" in reason(faster_once, "sd")
