@@ -67,7 +67,10 @@ def _speeds(outcome: Outcome, row: Row) -> dict[str, str | None]:
 def _counts(row: Row) -> dict[str, str | None]:
     speed, limits = row.result.speed, row.limits
     counts = {"Prompts": speed.prompts, "Tokens": speed.tokens, "Rounds": speed.rounds}
-    counts |= {"Runs": 0 if speed.prompts else speed.samples, "Requests": speed.requests if limits else 0}
+    counts |= {
+        "Runs": 0 if speed.prompts or speed.rounds else speed.samples,
+        "Requests": speed.requests if limits else 0,
+    }
     return {
         "": row.name,
         "Basis": row.basis,

@@ -90,6 +90,7 @@ def latency(outcomes: Sequence[Outcome], name: Literal["TTFT", "TPOT"]) -> Marku
         (each for one in outcomes for each in one.winner.result.latencies if each.name == name), None
     )
     bars: dict[Role, dict[int, float]] = {}
+    shared: set[tuple[Role, int]] = set()
     for place, outcome in enumerate(outcomes):
         for row in _drawn(outcome.rows):
             timed = (each for each in row.result.latencies if row.status(each) != "not timed")
@@ -100,19 +101,24 @@ def latency(outcomes: Sequence[Outcome], name: Literal["TTFT", "TPOT"]) -> Marku
                 else median
             ):
                 bars.setdefault(row.contender.role, {})[place] = 1e3 * seconds
+            if row.shared_with or (name == "TTFT" and row.ttft_shared_with):
+                shared.add((row.contender.role, place))
 
     def paint(axes: Axes) -> None:
         width = 0.8 / len(bars)
         for index, (role, values) in enumerate(bars.items()):
             places = [place - 0.4 + (index + 0.5) * width for place in values]
-            axes.bar(places, list(values.values()), 0.9 * width, color=_COLOURS[role], label=ROLE_NAMES[role])
+            heights = list(values.values())
+            drawn = axes.bar(places, heights, 0.9 * width, color=_COLOURS[role], label=ROLE_NAMES[role])
+            marks = ["shared" if (role, place) in shared else "" for place in values]
+            axes.bar_label(drawn, marks, rotation=90, padding=3, fontsize=8)
         if limit:
             axes.axhline(1e3 * limit.limit, color=figures.RED, ls="--", lw=1.2)
             where, text = (-0.5, 1e3 * limit.limit), f"limit {duration(limit.limit)}"
             axes.annotate(text, where, (4, 4), textcoords="offset points", color=figures.RED)
             axes.update_datalim([where])
         axes.set_xticks(range(len(outcomes)), [str(each.concurrency) for each in outcomes])
-        axes.margins(y=0.12)
+        axes.margins(y=0.25 if shared else 0.12)
         label = limit.label if limit else f"median {name}"
         axes.set(xlabel="concurrency", ylabel=f"{label}, ms", xlim=(-0.5, len(outcomes) - 0.5))
         axes.grid(False, axis="x")

@@ -35,6 +35,8 @@ class Outcome:
         gain = self.gain
         if gain is None:
             text = "no gain over AR" if self._is_plain else "AR was not measured"
+        elif self.winner.result.speed.basis == "predicted":
+            text = "predicted, not measured"
         elif gain.low is None or gain.high is None:
             text = "too few samples to tell"
         elif gain.low <= 1 <= gain.high:
@@ -75,7 +77,7 @@ class Outcome:
             return "none, as it runs on the default tiles"
         else:
             gain = gains[min(self.winner.contender.results.index(self.winner.result), len(gains) - 1)]
-        if gain.low is None or gain.high is None:
+        if gain.low is None or gain.high is None or gain.low == gain.high:
             return "none" if gain.value <= 1 else f"{times(gain.value)}, with no interval"
         return gain.text(2, "×") if gain.low > 1 else f"none, at {gain.text(2, '×')}"
 

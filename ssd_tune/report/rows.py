@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ssd_tune.measure import Speed
 from ssd_tune.results.evidence import INT8_SUFFIX, ROLE_NAMES, Contender, Evidence, Latency, Result, Role
 from ssd_tune.wording import count, duration
 
@@ -32,12 +33,7 @@ class Row:
 
     @property
     def counts(self) -> str:
-        """What the speed rests on. A record of the first release counts only runs."""
-        speed = self.result.speed
-        if not speed.prompts:
-            return count(speed.samples, "run") if speed.samples else "no counts"
-        counts = (speed.prompts, "prompt"), (speed.tokens, "token"), (speed.rounds, "round")
-        return ", ".join(count(*each) for each in counts)
+        return counts_of(self.result.speed)
 
     def status(self, latency: Latency) -> LimitStatus:
         if latency.met is None or not self.result.speed.requests:
@@ -67,6 +63,13 @@ class Row:
         beyond = [each.percentile for each in self.result.latencies if timed * (100 - each.percentile) < 100]
         caveat = f", so p{beyond[0]:g} is about the slowest" if beyond else ""
         return count(timed, "request") + caveat if timed else ""
+
+
+def counts_of(speed: Speed) -> str:
+    """Returns what a speed rests on. A record of the first release counts only runs."""
+    counts = (speed.prompts, "prompt"), (speed.tokens, "token"), (speed.rounds, "round")
+    known = [each for each in counts if each[0]] or [(speed.samples, "run")]
+    return ", ".join(count(*each) for each in known)
 
 
 def rows_at(evidence: Evidence, concurrency: int) -> list[Row]:

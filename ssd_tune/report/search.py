@@ -36,7 +36,9 @@ def search_page(record: SearchRecord) -> str:
     found = outcomes(evidence)
     # The concurrency that matters most is the lowest for a latency objective, and else the highest.
     concurrency = (min if evidence.objective.startswith("latency") else max)(
-        evidence.workload.concurrency, default=1
+        {trial.concurrency for trial in record.trials} & set(evidence.workload.concurrency)
+        or evidence.workload.concurrency,
+        default=1,
     )
     trials = [trial for trial in record.trials if trial.concurrency == concurrency]
     modes = {trial.strategy.mode for trial in record.trials}.union(

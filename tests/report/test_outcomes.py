@@ -11,6 +11,7 @@ from ssd_runtime.policy import Policy, Strategy
 from ssd_tune.cli.search_results import next_steps, results
 from ssd_tune.cli.terminal import Terminal
 from ssd_tune.measure import Interval
+from ssd_tune.report.contender_plots import latency
 from ssd_tune.report.outcomes import outcomes
 from ssd_tune.report.search import search_page
 from ssd_tune.results.evidence import WallClock
@@ -91,6 +92,19 @@ def test_figures_that_the_first_release_copied_are_marked():
     assert "by the clock, shared with Best SD" in printed(record)
 
 
+def test_a_shared_latency_is_marked_in_its_chart():
+    assert latency(outcomes(read_record(RELEASED).evidence), "TTFT").count(">shared<") == 4
+    assert ">shared<" not in latency(outcomes(small().evidence), "TTFT")
+
+
+def test_assumed_acceptance_claims_no_measured_gain_and_keeps_its_rounds():
+    def assumed(result):
+        return replace(result, speed=replace(result.speed, basis="predicted", prompts=0, tokens=0))
+
+    outcome = first(with_results(small(), "winner", assumed))
+    assert (outcome.certainty, outcome.winner.counts) == ("predicted, not measured", "320 rounds")
+
+
 def test_a_winner_that_is_ar_here_says_so_and_claims_no_gain():
     plain = replace(small().evidence.contenders[0].results[0], shared_with="ar", speedup=Interval(1, 1, 1))
     record = with_results(small(), "winner", lambda _: plain, policy=Policy.always(Strategy("ar")))
@@ -119,6 +133,7 @@ def test_how_sure(gain, confirmed, words):
     [
         ((Interval(1.1, 1.05, 1.15),), "1.10× (1.05–1.15)"),
         ((Interval(1.02, 0.99, 1.05),), "none, at 1.02× (0.99–1.05)"),
+        ((Interval(1.0, 1.0, 1.0),), "none"),
         ((), "none, as it runs on the default tiles"),
         (None, "1.10×, with no interval"),
     ],
