@@ -71,7 +71,7 @@ class Outcome:
         if gains is None:
             default = next((row for row in self.rows if row.contender.role == "winner_default_tiles"), None)
             if default is None or not _speed(default.result):
-                return "not measured"
+                return "not timed"
             gain = Interval(_speed(self.winner.result) / _speed(default.result))
         elif not gains:
             return "none, as it runs on the default tiles"
