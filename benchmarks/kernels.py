@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
+
 from benchmarks.prompts import smollm2
 from ssd_kernels.backend import Step
 from ssd_kernels.cpu import CpuBackend, create
@@ -26,11 +28,13 @@ from ssd_runtime.models.kv_cache import KVCache
 from ssd_runtime.placement import Device, Placement
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import Capacity, ModelSource
+from ssd_runtime.speculation.draft_model.resources import DraftResources
 from ssd_runtime.speculation.draft_model.sd import SdDrafter
 from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model
 from ssd_runtime.steps.segment import Segment
+from ssd_runtime.steps.step_cache import StepCache
 from ssd_runtime.timeline import TimelineRecorder
 from ssd_tune.measure import alternate
 
@@ -155,7 +159,9 @@ def print_passes(
 
 def print_draft_step(profiler: OpProfiler, model: Model, length: int = 4) -> None:
     """Prints the time to draft: filling the inputs, K passes with their sampling, and reading the tokens."""
-    drafter = SdDrafter(model, Strategy("sd", draft_length=length), _CAPACITY, 1, TimelineRecorder())
+    no_q, steps = torch.empty(0), StepCache(model.backend, layers=0)
+    shared = DraftResources(model, _CAPACITY, steps, TimelineRecorder(), no_q, no_q)
+    drafter = SdDrafter(shared, Strategy("sd", draft_length=length), 1)
     queries = [Query(0, segment) for segment in PassSize(width=2).segments()]
 
     def draft() -> None:

@@ -26,6 +26,8 @@ class Backend(ABC):
     device: torch.device
     buffer_type: torch.dtype = torch.float32
     """The type of the buffers between ops, wherever an op does not ask for fp32."""
+    captured_op_bytes = 512
+    """An allowance for the memory that a captured step holds for each op."""
 
     # Running
 

@@ -1,6 +1,6 @@
 """The shapes of tunable ops, and the table that holds a tile for each shape and row count."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -52,8 +52,14 @@ class AttentionShape:
 Shape = LinearShape | AttentionShape
 
 
-def find_tile(table: TileTable, shape: Shape, rows: int) -> Tile | None:
-    """Returns the tile of the smallest listed row count that holds `rows`, or None for the default."""
+def find_tile(
+    table: TileTable, shape: Shape, rows: int, default: Callable[[Shape, int], Tile]
+) -> Tile | None:
+    """Returns the table's tile for `rows`, or None for the default.
+
+    An unlisted count takes the tile of the next listed one, if that is under twice as large and has the same
+    default. A tile for many more rows would mostly compute padding.
+    """
     by_rows = table.get(shape.key, {})
-    fitting = [count for count in by_rows if count >= rows]
-    return by_rows[min(fitting)] if fitting else None
+    near = min((count for count in by_rows if rows <= count < 2 * rows), default=None)
+    return by_rows[near] if near and default(shape, near) == default(shape, rows) else None

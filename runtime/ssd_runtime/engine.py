@@ -153,6 +153,7 @@ class Engine:
     def reconfigure(self, policy: Policy | None = None, tiles: Tiles | None = None) -> None:
         """Changes how an idle engine decodes, without loading its models again.
 
+        Buffers only grow and captured steps are kept, so load with the widest policy that will be used.
         If the new steps cannot be captured, for lack of memory or a bad tile, the engine stops.
         """
         startup.check_types(policy=policy, tiles=tiles)

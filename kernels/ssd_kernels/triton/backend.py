@@ -17,6 +17,8 @@ from ssd_kernels.triton.sampling import TritonSampling
 
 
 class TritonBackend(TritonLayers, TritonSampling):
+    captured_op_bytes = 2048  # a launch's arguments, and its node in the graph
+
     def __init__(self, numerics: Numerics, launcher: Launcher) -> None:
         self.numerics = numerics
         self.launcher = launcher

@@ -63,8 +63,9 @@ class Core:
         sum_order = self.target.tiling.sum_order
         with memory_errors("engine"):
             tiles = with_runnable_tiles(spec, self._options).tiles
+            self.proposer.configure(spec.policy, tiles)  # first, so that a worker captures meanwhile
             self.target.configure(spec.policy, tiles)
-            self.proposer.configure(spec.policy, tiles)
+            self.proposer.await_configured()
         if self.target.tiling.sum_order != sum_order:
             self.scheduler.clear_prefix_cache()
         self.spec, self.loop.policy = spec, spec.policy

@@ -1,5 +1,6 @@
 """The forward pass. Prefill, decode, verify and branch decode differ only in their `BatchLayout`."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -63,6 +64,12 @@ class Model:
             widest = max(self._part.numel(), self._logits.numel())
             self._gathered = zeros((self._group.size * widest,), torch.float32)
             self._all_logits = zeros((logit_rows, self._group.size * shapes.head.outputs), torch.float32)
+
+    def with_tiles(self, tiles: TileTable) -> "Model":
+        """Returns a model with these tiles that shares this one's buffers."""
+        other = copy(self)
+        other.tiling = self.tiling.with_table(tiles)
+        return other
 
     def forward(self, tokens: Tensor, layout: BatchLayout) -> Tensor:
         """Writes the rows' KV and returns their final states, [rows, hidden]."""

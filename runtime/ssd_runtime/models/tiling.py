@@ -1,5 +1,8 @@
 """Picks each op's tile from the table that the runtime was handed."""
 
+from collections.abc import Hashable
+from copy import copy
+
 from ssd_kernels.backend import Backend
 from ssd_kernels.tiles import Shape, Tile, TileTable, find_tile
 from ssd_runtime.errors import InputError
@@ -8,21 +11,36 @@ from ssd_runtime.models.config import ModelShapes
 
 class Tiling:
     def __init__(self, backend: Backend, shapes: ModelShapes, table: TileTable) -> None:
-        self._backend, self._table = backend, table
-        self._chosen: dict[tuple[Shape, int], Tile] = {}
-        used: list[Shape] = [shapes.attention, *shapes.linear_calls]
-        self.sum_order = {shape: self._one_order(shape) for shape in used}
-        """The tile values that set the bits of each op's result, where the table gives any."""
+        self._backend, self._shapes = backend, shapes
+        self._problems: dict[Hashable, str | None] = {}  # on a GPU, finding one compiles the tile
+        self._adopt(table)
+
+    def with_table(self, table: TileTable) -> "Tiling":
+        if table == self._table:
+            return self
+        other = copy(self)
+        other._adopt(table)
+        return other
 
     def tile(self, shape: Shape, rows: int) -> Tile:
         if (shape, rows) not in self._chosen:
-            tile = find_tile(self._table, shape, rows)
+            tile = find_tile(self._table, shape, rows, self._backend.default_tile)
             if tile is None:
-                tile = {**self._backend.default_tile(shape, rows), **self.sum_order[shape]}
-            elif problem := self._backend.tile_problem(shape, rows, tile):
+                tile = self._unlisted(shape, rows)
+            elif problem := self._problem(shape, rows, tile):
                 raise InputError(f"The tile for {shape.key} at {rows} rows cannot run: {problem}. Retune.")
             self._chosen[shape, rows] = tile
         return self._chosen[shape, rows]
+
+    def pass_key(self, rows: int, logit_rows: int = 0) -> Hashable:
+        """Returns a key that is equal for tables which give the same tiles to a pass of this size."""
+        if (rows, logit_rows) not in self._keys:
+            shapes = self._shapes
+            layer: list[Shape] = [shapes.qkv, shapes.attention, shapes.output, shapes.gate_up, shapes.down]
+            tiles = [self.tile(shape, rows) for shape in layer]
+            tiles += [self.tile(shapes.head, logit_rows)] if logit_rows else []
+            self._keys[rows, logit_rows] = tuple(frozenset(tile.items()) for tile in tiles)
+        return self._keys[rows, logit_rows]
 
     def order_values(self) -> dict[str, list[int | None]]:
         """Returns, by op, the values of the tile parameters that set the order of its sums."""
@@ -30,6 +48,29 @@ class Tiling:
             shape.key: [self.tile(shape, 1).get(name) for name in self._backend.order_parameters(shape)]
             for shape in self.sum_order
         }
+
+    def _adopt(self, table: TileTable) -> None:
+        self._table = {key: {rows: dict(tile) for rows, tile in each.items()} for key, each in table.items()}
+        self._chosen: dict[tuple[Shape, int], Tile] = {}
+        self._keys: dict[tuple[int, int], Hashable] = {}
+        used: list[Shape] = [self._shapes.attention, *self._shapes.linear_calls]
+        self.sum_order = {shape: self._one_order(shape) for shape in used}
+        """The tile values that set the bits of each op's result, where the table gives any."""
+
+    def _unlisted(self, shape: Shape, rows: int) -> Tile:
+        """Returns the default tile in the table's order of sums, or a listed tile if that one cannot run."""
+        default = self._backend.default_tile(shape, rows)
+        tile = {**default, **self.sum_order[shape]}
+        if tile == default or not self._problem(shape, rows, tile):
+            return tile
+        listed = self._table[shape.key]
+        return listed[min((count for count in listed if count >= rows), default=max(listed))]
+
+    def _problem(self, shape: Shape, rows: int, tile: Tile) -> str | None:
+        key = shape, rows, frozenset(tile.items())
+        if key not in self._problems:
+            self._problems[key] = self._backend.tile_problem(shape, rows, tile)
+        return self._problems[key]
 
     def _one_order(self, shape: Shape) -> Tile:
         names = self._backend.order_parameters(shape) if self._backend.numerics.deterministic else ()

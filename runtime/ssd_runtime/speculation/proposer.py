@@ -65,7 +65,10 @@ class Proposer:
         """Finishes loading, after the target has loaded onto `backend`."""
 
     def configure(self, policy: Policy, tiles: Tiles) -> None:
-        """Prepares for another policy or other tiles. The engine is idle."""
+        """Prepares for another policy or other tiles, or sets a worker to it. The engine is idle."""
+
+    def await_configured(self) -> None:
+        """Waits for what `configure` started, after the target has been configured."""
 
     def poll(self) -> None:
         """Checks on worker processes, without waiting. Called before each step of the loop."""

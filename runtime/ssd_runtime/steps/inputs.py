@@ -25,6 +25,7 @@ class StepInputs:
         columns = [width, width, width, 1, SETTINGS_WIDTH, pages]
         sizes = [math.ceil(requests * count / _ALIGNMENT) * _ALIGNMENT for count in columns]
         self._device = backend.zeros((sum(sizes),), torch.int32)
+        self.nbytes = self._device.nbytes
         # Pageable memory is staged before the copy returns, so it can be refilled while the step runs.
         self._host = self._device if self._device.is_cpu else torch.zeros(sum(sizes), dtype=torch.int32)
 

@@ -1,10 +1,31 @@
 """The sizes for which a policy's steps are captured, and the buffers that they need."""
 
 import math
+from dataclasses import astuple, dataclass
 
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity
+
+SPARE_STEP_BYTES = 256 << 20
+"""The most that a model keeps in captured steps which its policy and tiles no longer use."""
+
+
+@dataclass(frozen=True)
+class BufferSizes:
+    """What a model's buffers hold."""
+
+    rows: int = 0
+    """Of logits, in one pass."""
+    chain_q: int = 0
+    """Rows of the probabilities that proposals were drawn from, under `rejection`."""
+    branch_q: int = 0
+    """The same for SSD's branches."""
+    scratch: int = 0
+    """KV slots for branches."""
+
+    def covering(self, other: "BufferSizes") -> "BufferSizes":
+        return BufferSizes(*map(max, astuple(self), astuple(other)))
 
 
 def bucket(size: int, limit: int) -> int:
@@ -38,25 +59,29 @@ def _largest_batches(policy: Policy, capacity: Capacity) -> list[tuple[Strategy,
     return [(strategy, bucket(high, capacity.max_batch)) for strategy, (_, high) in ranges.items()]
 
 
-def target_rows(policy: Policy, capacity: Capacity) -> int:
-    """Returns the most rows in a decode or verify step."""
-    return max(batch * (each.lookahead + 1) for each, batch in _largest_batches(policy, capacity))
+def target_sizes(policy: Policy, capacity: Capacity) -> BufferSizes:
+    rows = {each: batch * (each.lookahead + 1) for each, batch in _largest_batches(policy, capacity)}
+    q = [count for each, count in rows.items() if each.lookahead and each.acceptance == "rejection"]
+    return BufferSizes(max(rows.values()), max(q, default=0))
 
 
-def draft_rows(policy: Policy, capacity: Capacity) -> int:
-    """Returns the most rows in a pass of the draft's round."""
-    batches = _largest_batches(policy, capacity)
-    return max(batch * max(each.lookahead + 1, each.branches) for each, batch in batches)
+def draft_sizes(policy: Policy, capacity: Capacity) -> BufferSizes:
+    sizes = BufferSizes()
+    for each, batch in _largest_batches(policy, capacity):
+        rows, drafted = batch * max(each.lookahead + 1, each.branches), batch * each.lookahead
+        q = drafted if each.acceptance == "rejection" else 0
+        sizes = sizes.covering(BufferSizes(rows, q, q * each.branches, drafted * each.branches))
+    return sizes
 
 
 def scratch_slots(policy: Policy, capacity: Capacity) -> int:
     """Returns the number of KV slots that the draft needs for branches, beyond its pages."""
-    return max(batch * each.branches * each.lookahead for each, batch in _largest_batches(policy, capacity))
+    return draft_sizes(policy, capacity).scratch
 
 
 def step_bytes(config: ModelConfig, ranks: int, capacity: Capacity, policy: Policy) -> int:
-    """Returns an upper bound on one rank's buffers beside its weights and KV pool, as target or as draft."""
-    logit_rows = draft_rows(policy, capacity)
+    """Returns an upper bound on one rank's buffers and spare steps, as target or as draft."""
+    logit_rows = draft_sizes(policy, capacity).rows
     rows, shapes = max(logit_rows, draft_chunk(capacity)), config.shapes(ranks)
     activations = (3 + ranks) * config.hidden + shapes.qkv.outputs + shapes.output.inputs + shapes.down.inputs
     probabilities = sum(
@@ -66,4 +91,4 @@ def step_bytes(config: ModelConfig, ranks: int, capacity: Capacity, policy: Poli
     )
     logits = (2 if ranks == 1 else 4) * logit_rows + probabilities
     rope = min(capacity.max_context, config.context) * config.head_dim
-    return 4 * (rows * activations + logits * config.vocabulary + rope)
+    return 4 * (rows * activations + logits * config.vocabulary + rope) + SPARE_STEP_BYTES

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,8 @@ from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model, open_device
 from ssd_runtime.steps.rank_group import RankGroup
 from ssd_runtime.steps.segment import Segment
-from ssd_runtime.steps.sizes import batch_ranges, bucket, buckets, target_rows
+from ssd_runtime.steps.sizes import BufferSizes, batch_ranges, bucket, buckets, target_sizes
+from ssd_runtime.steps.step_cache import StepCache
 from ssd_runtime.workers.messages import encode_json, from_json
 
 
@@ -38,6 +40,11 @@ class StepShape(NamedTuple):
     requests: int
     width: int
 
+    @property
+    def sampled(self) -> int:
+        """The rows that get logits."""
+        return self.requests * (1 if self.kind is Pass.PREFILL else self.width)
+
 
 class TargetStep:
     """Gives the target's token after each row, or NO_TOKEN. A drafted token that equals it is accepted."""
@@ -47,9 +54,8 @@ class TargetStep:
     def __init__(self, model: Model, capacity: Capacity, shape: StepShape, q: Tensor) -> None:
         self._model, self._kind = model, shape.kind
         self.inputs = StepInputs(model.backend, capacity, shape.requests, shape.width)
-        sampled = shape.requests * (1 if shape.kind is Pass.PREFILL else shape.width)
-        self.tokens = model.backend.zeros((sampled,), torch.int32)
-        self.q = q[:sampled]
+        self.tokens = model.backend.zeros((shape.sampled,), torch.int32)
+        self.q = q[: shape.sampled]
         self.replay = model.backend.capture(self._run)
 
     def _run(self) -> None:
@@ -84,6 +90,8 @@ class TargetRunner:
             self.backend.claim_thread()
             slots = spec.capacity.kv_pages * spec.capacity.page_size
             self._cache = KVCache(self.backend, self._loaded.weights.shapes, slots)
+            self._kept = StepCache(self.backend, self._loaded.weights.shapes.layers)
+            self._sizes = BufferSizes()
             self._capture(spec.policy, spec.tiles.target)
         except BaseException:
             self.backend.close()
@@ -113,8 +121,8 @@ class TargetRunner:
 
     def logits(self, segment: int, count: int) -> NDArray[np.float32]:
         """Returns the latest step's unprocessed logits after a segment's last `count` tokens."""
-        end = (segment + 1) * len(self._latest.tokens) // self._latest.inputs.requests
-        return self._latest.logits[end - count : end].cpu().numpy()
+        end = (segment + 1) * self._latest.sampled // self._latest.requests
+        return self.steps[self._latest].logits[end - count : end].cpu().numpy()
 
     def sum_order(self) -> str | None:
         """Returns a key that is equal for targets that round alike. None if rounding varies with the step."""
@@ -140,16 +148,32 @@ class TargetRunner:
         for strategy, (low, high) in batch_ranges(policy, capacity).items():
             for requests in buckets(high, capacity.max_batch, low):
                 shapes |= {_verify_shape(strategy, requests), StepShape(Pass.VERIFY, requests, 1)}
-        rows = target_rows(policy, capacity)
-        model = Model(self._loaded, self._cache, tiles, max(rows, chunk), rows)
-        self.tiling = model.tiling
-        rejection_rows = [shape.requests * shape.width for shape in shapes if shape.kind is Pass.REJECTION]
-        q = self.backend.zeros((max(rejection_rows, default=1), model.vocabulary), torch.float32)
+        self._reserve(target_sizes(policy, capacity), tiles)
+        self._model = self._model.with_tiles(tiles)
+        self.tiling = self._model.tiling
         self._barrier()
         # Every rank captures in the same order, largest first so that workspaces are sized once.
         ordered = sorted(shapes, key=lambda shape: (-shape.requests * shape.width, shape))
-        self.steps = {shape: TargetStep(model, capacity, shape, q) for shape in ordered}
+        with self._kept.selecting():
+            self.steps = {shape: self._step(shape) for shape in ordered}
         self._barrier()
+
+    def _reserve(self, needed: BufferSizes, tiles: TileTable) -> None:
+        """Replaces the buffers, and so every step, if they are too small."""
+        sizes = self._sizes.covering(needed)
+        if sizes == self._sizes:
+            return
+        if self._sizes.rows:
+            del self.steps, self._model, self._q
+            self._kept.clear()
+        rows = max(sizes.rows, self._capacity.prefill_chunk)
+        self._model = Model(self._loaded, self._cache, tiles, rows, sizes.rows)
+        self._q = self.backend.zeros((sizes.chain_q, self._model.vocabulary), torch.float32)
+        self._sizes = sizes
+
+    def _step(self, shape: StepShape) -> TargetStep:
+        key = shape, self.tiling.pass_key(shape.requests * shape.width, shape.sampled)
+        return self._kept.get(key, 1, partial(TargetStep, self._model, self._capacity, shape, self._q))
 
     def _barrier(self) -> None:
         if self._group:
@@ -158,7 +182,7 @@ class TargetRunner:
     def _run(self, shape: StepShape, segments: Sequence[Segment], q: Mapping[int, Tensor]) -> list[int]:
         if self._group:
             self._group.send(shape.kind, json.dumps(shape[1:]).encode(), *map(Segment.to_bytes, segments))
-        self._latest = step = self.steps[shape]
+        self._latest, step = shape, self.steps[shape]
         step.inputs.fill(segments, list(q))
         for index, probabilities in q.items():
             # Segments are padded on the left, and no drafted token follows a segment's last row.

@@ -14,6 +14,7 @@ from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_runtime.speculation.draft_model.wire import DraftMessage, Query, decode_proposal, encode_query
 from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.segment import Segment
+from ssd_runtime.steps.sizes import draft_sizes
 from ssd_runtime.timeline import Span
 from ssd_runtime.workers.link import LinkError, Message
 from ssd_runtime.workers.messages import encode_json, from_json
@@ -27,6 +28,7 @@ class RemoteDraft:
     def __init__(self, spec: EngineSpec, device: Device, options: Options) -> None:
         """Starts the worker, which loads while the caller does. Call `await_ready` next."""
         self._spec, self._device, self._options = spec, device, options
+        self._sizes = draft_sizes(spec.policy, spec.capacity)  # the largest so far, for the next worker
         self.ready, self.restarts = False, 0
         self._pause = 0.0
         self._worker: WorkerProcess | None = None
@@ -57,13 +59,17 @@ class RemoteDraft:
                 raise EngineError("The draft worker did not finish loading.")
 
     def configure(self, policy: Policy, tiles: Tiles) -> None:
+        """Starts the change, which the worker makes while the caller goes on. Call `await_configured` next."""
         self._spec = replace(self._spec, policy=policy, tiles=tiles)
+        self._sizes = self._sizes.covering(draft_sizes(policy, self._spec.capacity))
         self.poll()
         if self.ready:
             self._send(DraftMessage.CONFIGURE, encode_json([policy, tiles]))
         else:
             self.close()
             self._start()
+
+    def await_configured(self) -> None:
         try:
             self.await_ready()
         except (EngineError, InputError, OSError):
@@ -102,7 +108,7 @@ class RemoteDraft:
         self._since = time.monotonic()
         cores = self._device.cores if self._device.pin else ()
         self._worker = WorkerProcess("ssd_runtime.speculation.draft_model.worker", "draft worker", cores)
-        start = encode_json([self._spec, self._device, self._options])
+        start = encode_json([self._spec, self._device, self._options, self._sizes])
         self._worker.send(DraftMessage.LOAD, start, timeout=self._options.load_timeout)
 
     def _live_worker(self) -> WorkerProcess:

@@ -94,6 +94,9 @@ class DraftModelProposer(Proposer):
     def configure(self, policy: Policy, tiles: Tiles) -> None:
         self._draft.configure(policy, tiles)
 
+    def await_configured(self) -> None:
+        self._draft.await_configured()
+
     def poll(self) -> None:
         if self._worker is None:
             return

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+
+import torch
 
 from ssd_kernels.backend import Backend
 from ssd_runtime.checkpoint.locate import read_config
@@ -12,6 +15,7 @@ from ssd_runtime.models.kv_cache import KVCache
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
+from ssd_runtime.speculation.draft_model.resources import DraftResources
 from ssd_runtime.speculation.draft_model.sd import SdDrafter
 from ssd_runtime.speculation.draft_model.ssd import SsdDrafter
 from ssd_runtime.speculation.draft_model.wire import Query
@@ -19,7 +23,8 @@ from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model, open_device
 from ssd_runtime.steps.segment import Segment
-from ssd_runtime.steps.sizes import batch_ranges, bucket, buckets, draft_chunk, draft_rows, scratch_slots
+from ssd_runtime.steps.sizes import BufferSizes, batch_ranges, bucket, buckets, draft_chunk, draft_sizes
+from ssd_runtime.steps.step_cache import StepCache
 from ssd_runtime.timeline import TimelineRecorder
 
 Drafter = SdDrafter | SsdDrafter
@@ -59,22 +64,43 @@ class LocalDraft:
     """The draft model in this process. Its KV has the target's pages, then the branches' scratch slots."""
 
     ready = True
+    _shared: DraftResources
+    _drafters: dict[Strategy, Drafter]
+    _prefills: dict[int, PrefillStep]
 
-    def __init__(self, loaded: LoadedModel, spec: EngineSpec, timeline: TimelineRecorder) -> None:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        spec: EngineSpec,
+        timeline: TimelineRecorder,
+        sizes: BufferSizes | None = None,
+    ) -> None:
+        """Allocates for the spec's policy, or for `sizes` if they are given."""
         self._loaded, self._capacity, self._timeline = loaded, spec.capacity, timeline
         self._cache: KVCache | None = None
+        self._kept = StepCache(loaded.backend, loaded.weights.shapes.layers)
+        self._allocate(sizes or draft_sizes(spec.policy, spec.capacity), spec.tiles)
         self.configure(spec.policy, spec.tiles)
 
     def configure(self, policy: Policy, tiles: Tiles) -> None:
         capacity, chunk = self._capacity, draft_chunk(self._capacity)
-        cache, rows = self._cache_with(scratch_slots(policy, capacity)), draft_rows(policy, capacity)
-        model = Model(self._loaded, cache, tiles.draft, max(rows, chunk), rows)
-        self._drafters = {
-            strategy: _DRAFTERS[strategy.mode](model, strategy, capacity, largest, self._timeline)
-            for strategy, (_, largest) in batch_ranges(policy, capacity).items()
-            if strategy.lookahead
-        }
-        self._prefills = {width: PrefillStep(model, capacity, width) for width in buckets(chunk, chunk)}
+        sizes = self._sizes.covering(draft_sizes(policy, capacity))
+        if sizes != self._sizes:
+            self._drafters, self._prefills = {}, {}
+            del self._shared
+            self._kept.clear()
+            self._allocate(sizes, tiles)
+        self._shared = replace(self._shared, model=self._shared.model.with_tiles(tiles.draft))
+        with self._kept.selecting():
+            self._drafters = {
+                strategy: _DRAFTERS[strategy.mode](self._shared, strategy, largest)
+                for strategy, (_, largest) in batch_ranges(policy, capacity).items()
+                if strategy.lookahead
+            }
+            self._prefills = {width: self._prefill_step(width) for width in buckets(chunk, chunk)}
+
+    def await_configured(self) -> None:
+        """Does nothing: `configure` has finished when it returns."""
 
     def prefill(self, segment: Segment) -> None:
         with self._timeline.span("draft", "prefill", tokens=len(segment.tokens)):
@@ -87,6 +113,19 @@ class LocalDraft:
 
     def look_ahead(self, queries: Sequence[Query], proposals: Sequence[Proposal], strategy: Strategy) -> None:
         self._drafters[strategy].look_ahead(queries, proposals)
+
+    def _allocate(self, sizes: BufferSizes, tiles: Tiles) -> None:
+        loaded, rows = self._loaded, max(sizes.rows, draft_chunk(self._capacity))
+        model = Model(loaded, self._cache_with(sizes.scratch), tiles.draft, rows, sizes.rows)
+        chain_q = loaded.backend.zeros((sizes.chain_q, loaded.vocabulary), torch.float32)
+        branch_q = loaded.backend.zeros((sizes.branch_q, loaded.vocabulary), torch.float32)
+        self._shared = DraftResources(model, self._capacity, self._kept, self._timeline, chain_q, branch_q)
+        self._sizes = sizes
+
+    def _prefill_step(self, width: int) -> PrefillStep:
+        model = self._shared.model
+        key = PrefillStep, width, model.tiling.pass_key(width)
+        return self._kept.get(key, 1, partial(PrefillStep, model, self._capacity, width))
 
     def _cache_with(self, scratch: int) -> KVCache:
         """Returns a cache with this many scratch slots. If it must grow, the pages keep their KV."""

@@ -2,29 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from ssd_runtime.models.forward import Model
 from ssd_runtime.policy import Strategy
-from ssd_runtime.spec import Capacity
-from ssd_runtime.speculation.draft_model.sampler import DraftSampler
+from ssd_runtime.speculation.draft_model.resources import DraftResources
+from ssd_runtime.speculation.draft_model.sampler import DraftSampler, sampling_key
 from ssd_runtime.speculation.draft_model.wire import QUERY_TOKENS, Query
 from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.sizes import bucket, buckets
-from ssd_runtime.timeline import TimelineRecorder
 
 
 class ChainStep:
     """Drafts K tokens in K passes. The first pass runs the query's tokens, and each later one the newest."""
 
-    def __init__(
-        self, model: Model, sampler: DraftSampler, capacity: Capacity, length: int, requests: int
-    ) -> None:
-        self._model, self._sampler = model, sampler
-        self.inputs = StepInputs(model.backend, capacity, requests, QUERY_TOKENS)
-        self.drafted = model.backend.zeros((length, requests), torch.int32)
+    def __init__(self, shared: DraftResources, strategy: Strategy, requests: int) -> None:
+        self._model = model = shared.model
+        self.sampler = DraftSampler(model, strategy, requests, shared.chain_q)
+        self.inputs = StepInputs(model.backend, shared.capacity, requests, QUERY_TOKENS)
+        self.drafted = model.backend.zeros((strategy.draft_length, requests), torch.int32)
         self.replay = model.backend.capture(self._run)
 
     def _run(self) -> None:
@@ -34,18 +32,20 @@ class ChainStep:
             layout = replace(inputs.last_layout, offset=depth)
             if depth:
                 states = model.forward(self.drafted[depth - 1], layout)
-            self._sampler.sample(states, layout, inputs.settings, tokens)
+            self.sampler.sample(states, layout, inputs.settings, tokens)
+
+
+def _chain_step(shared: DraftResources, strategy: Strategy, requests: int) -> ChainStep:
+    length, tiles = strategy.draft_length, shared.model.tiling.pass_key
+    first, later = tiles(requests * QUERY_TOKENS, requests), length > 1 and tiles(requests, requests)
+    key = ChainStep, requests, sampling_key(strategy), first, later
+    return shared.steps.get(key, length, partial(ChainStep, shared, strategy, requests))
 
 
 class SdDrafter:
-    def __init__(
-        self, model: Model, strategy: Strategy, capacity: Capacity, batch: int, timeline: TimelineRecorder
-    ):
-        self._max_batch, self._timeline = capacity.max_batch, timeline
-        sizes = buckets(batch, capacity.max_batch)
-        self._sampler = DraftSampler(model, strategy, sizes[0])
-        length = strategy.draft_length
-        self._chains = {size: ChainStep(model, self._sampler, capacity, length, size) for size in sizes}
+    def __init__(self, shared: DraftResources, strategy: Strategy, batch: int) -> None:
+        self._max_batch, self._timeline = shared.capacity.max_batch, shared.timeline
+        self._chains = {size: _chain_step(shared, strategy, size) for size in buckets(batch, self._max_batch)}
 
     def draft(self, queries: Sequence[Query]) -> list[Proposal]:
         """Drafts a chain for each query. A query that has an outcome is one that missed SSD's cache."""
@@ -58,7 +58,7 @@ class SdDrafter:
         proposals = []
         for row, query in enumerate(queries):
             hit = None if query.accepted is None else False
-            proposals.append(Proposal(drafts[row], hit, self._sampler.q(row) if query.wants_q else None))
+            proposals.append(Proposal(drafts[row], hit, step.sampler.q(row) if query.wants_q else None))
         return proposals
 
     def look_ahead(self, queries: Sequence[Query], proposals: Sequence[Proposal]) -> None:

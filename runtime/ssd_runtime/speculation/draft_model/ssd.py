@@ -2,22 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import torch
 
 from ssd_kernels.operands import Scratch
-from ssd_runtime.models.forward import Model
 from ssd_runtime.policy import Strategy
-from ssd_runtime.spec import Capacity
-from ssd_runtime.speculation.draft_model.sampler import DraftSampler
+from ssd_runtime.speculation.draft_model.resources import DraftResources
+from ssd_runtime.speculation.draft_model.sampler import DraftSampler, sampling_key
 from ssd_runtime.speculation.draft_model.sd import SdDrafter
 from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.sizes import bucket, buckets
-from ssd_runtime.timeline import TimelineRecorder
 
 SpeculationCache = dict[tuple[int, int, int], tuple[int, Sequence[int]]]
 
@@ -25,10 +24,10 @@ SpeculationCache = dict[tuple[int, int, int], tuple[int, Sequence[int]]]
 class BranchStep:
     """The draft's whole round, as one captured step."""
 
-    def __init__(
-        self, model: Model, sampler: DraftSampler, capacity: Capacity, strategy: Strategy, requests: int
-    ):
-        self._model, self._sampler, self._strategy = model, sampler, strategy
+    def __init__(self, shared: DraftResources, strategy: Strategy, requests: int) -> None:
+        model, capacity = shared.model, shared.capacity
+        self._model, self._strategy = model, strategy
+        self.sampler = DraftSampler(model, strategy, requests * strategy.branches, shared.branch_q)
         self._scratch = Scratch(capacity.kv_pages * capacity.page_size, strategy.draft_length)
         counts, ops = strategy.fan_out_counts, model.backend
         self._counts = None if counts is None else torch.tensor(counts, dtype=torch.int32, device=ops.device)
@@ -53,7 +52,7 @@ class BranchStep:
         branches = replace(inputs.layout, width=strategy.branches, positions=forks, scratch=self._scratch)
         for depth, (token, following) in enumerate(pairwise([bonus, *drafted])):
             layout = replace(branches, offset=depth)
-            self._sampler.sample(model.forward(token, layout), layout, inputs.settings, following)
+            self.sampler.sample(model.forward(token, layout), layout, inputs.settings, following)
 
     def outcomes(self, queries: Sequence[Query]) -> SpeculationCache:
         # 4. The speculation cache: (request, tokens accepted, bonus) -> the branch's row and its K tokens.
@@ -65,17 +64,24 @@ class BranchStep:
         return cache
 
 
+def _branch_step(shared: DraftResources, strategy: Strategy, requests: int) -> BranchStep:
+    length, tiles = strategy.draft_length, shared.model.tiling.pass_key
+    fork = strategy.branches, strategy.fan_out_counts, strategy.sharpness
+    passes = (tiles(rows, rows) for rows in (requests * (length + 1), requests * strategy.branches))
+    key = BranchStep, requests, sampling_key(strategy), fork, *passes
+    return shared.steps.get(key, length + 1, partial(BranchStep, shared, strategy, requests))
+
+
 class SsdDrafter:
     """Answers from the speculation cache, and hands the queries that miss it to SD."""
 
-    def __init__(
-        self, model: Model, strategy: Strategy, capacity: Capacity, batch: int, timeline: TimelineRecorder
-    ):
-        self._length, self._max_batch, self._timeline = strategy.draft_length, capacity.max_batch, timeline
-        sizes = buckets(batch, capacity.max_batch)
-        self._sampler = DraftSampler(model, strategy, sizes[0] * strategy.branches)
-        self._steps = {size: BranchStep(model, self._sampler, capacity, strategy, size) for size in sizes}
-        self._fallback = SdDrafter(model, strategy, capacity, batch, timeline)
+    _latest: BranchStep
+
+    def __init__(self, shared: DraftResources, strategy: Strategy, batch: int) -> None:
+        self._length, self._timeline = strategy.draft_length, shared.timeline
+        self._max_batch = shared.capacity.max_batch
+        self._steps = {size: _branch_step(shared, strategy, size) for size in buckets(batch, self._max_batch)}
+        self._fallback = SdDrafter(shared, strategy, batch)
         self._cache: SpeculationCache = {}
 
     def draft(self, queries: Sequence[Query]) -> list[Proposal]:
@@ -90,7 +96,7 @@ class SsdDrafter:
             step = self._steps[bucket(len(queries), self._max_batch)]
             step.inputs.fill(list(map(self._verified_segment, queries, proposals)))
             step.replay()
-            self._cache = step.outcomes(queries)
+            self._latest, self._cache = step, step.outcomes(queries)
 
     def _verified_segment(self, query: Query, proposal: Proposal) -> Segment:
         """Returns the bonus and the proposal, filled up to K because `fork` allows no partial padding."""
@@ -104,7 +110,7 @@ class SsdDrafter:
             return None
         if found := self._cache.get((query.request, query.accepted, query.segment.tokens[-1])):
             row, tokens = found
-            return Proposal(tokens, hit=True, q=self._sampler.q(row) if query.wants_q else None)
+            return Proposal(tokens, hit=True, q=self._latest.sampler.q(row) if query.wants_q else None)
         if query.ngram:
             with self._timeline.span("draft", "miss", requests=1):
                 return Proposal(query.ngram, hit=False)

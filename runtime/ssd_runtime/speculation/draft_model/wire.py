@@ -29,7 +29,7 @@ class Query:
 
 
 class DraftMessage(IntEnum):
-    LOAD = 0  # JSON [spec, device, options] -> READY
+    LOAD = 0  # JSON [spec, device, options, buffer sizes] -> READY
     CONFIGURE = 1  # JSON [policy, tiles] -> READY
     PREFILL = 2  # a segment -> PROGRESS, which the engine does not wait for
     DRAFT = 3  # the index of a policy entry, then two parts per query -> PROPOSALS

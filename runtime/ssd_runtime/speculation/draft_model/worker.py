@@ -11,6 +11,7 @@ from ssd_runtime.speculation.draft_model.runner import LocalDraft, load_draft, o
 from ssd_runtime.speculation.draft_model.wire import DraftMessage, decode_query, encode_proposal
 from ssd_runtime.steps.loading import memory_errors
 from ssd_runtime.steps.segment import Segment
+from ssd_runtime.steps.sizes import BufferSizes
 from ssd_runtime.timeline import TimelineRecorder
 from ssd_runtime.workers.link import Link
 from ssd_runtime.workers.messages import from_json
@@ -26,7 +27,7 @@ def serve(link: Link) -> None:
     backend = open_draft_device(spec, device, from_json(Options, start[2]))
     loaded, timeline, policy = load_draft(spec, backend), TimelineRecorder(), spec.policy
     backend.claim_thread()
-    draft = LocalDraft(loaded, spec, timeline)
+    draft = LocalDraft(loaded, spec, timeline, from_json(BufferSizes, start[3]))
     link.send(DraftMessage.READY)
 
     while True:
