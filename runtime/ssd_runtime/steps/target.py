@@ -82,6 +82,9 @@ class TargetRunner:
     It claims the thread that builds it, and must be used from that thread.
     """
 
+    _model: Model
+    _q: Tensor
+
     def __init__(self, spec: EngineSpec, device: Device, options: Options, group: RankGroup | None = None):
         self._capacity, self._group = spec.capacity, group
         self.backend = open_device(spec.numerics, device, options)

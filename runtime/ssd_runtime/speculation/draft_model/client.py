@@ -59,7 +59,7 @@ class RemoteDraft:
                 raise EngineError("The draft worker did not finish loading.")
 
     def configure(self, policy: Policy, tiles: Tiles) -> None:
-        """Starts the change, which the worker makes while the caller goes on. Call `await_configured` next."""
+        """Starts the change, which the worker makes meanwhile. Call `await_configured` next."""
         self._spec = replace(self._spec, policy=policy, tiles=tiles)
         self._sizes = self._sizes.covering(draft_sizes(policy, self._spec.capacity))
         self.poll()
