@@ -51,6 +51,9 @@ class OutsideRunner:
     def __init__(self, server: RemoteServer, tokenizer: Tokenizer | None, chat: bool) -> None:
         """Asks for a token at once, to check the URL, key and model and to learn which fields it takes."""
         self.server, self._tokenizer, self._repeats = server, tokenizer, 0
+        self._takes_ids = self._resent_unseen = False
+        self._sent: set[tuple[int, ...]] = set()
+        self._read_tokens = self._prompt_tokens = 0  # the server's count and ours, of the same prompts
         self._probe = self._as_sent(Prompt((("user", "Hello"),), chat))
         wanted = _PLAIN_SAMPLING | {"ignore_eos": True}
         try:
@@ -61,6 +64,8 @@ class OutsideRunner:
 
     def runnable(self, batch: PromptBatch) -> PromptBatch:
         """Returns the batch as both sides can run it: if the server must stop at an end token, so do we."""
+        if not self._takes_ids and any(map(self._is_shortened, batch.prompts, batch.load.prompts)):
+            self._require_ids(batch.load.prompts[0][-1:])
         if "ignore_eos" in self._refused:
             return replace(batch, load=replace(batch.load, ignore_eos=False))
         return batch
@@ -76,6 +81,12 @@ class OutsideRunner:
             concurrency=load.concurrency,
             fields=fields | {"ignore_eos": True} if load.ignore_eos else fields,
         )
+        for reply, ids in zip(measurement.replies, load.prompts, strict=True):
+            if reply.prompt_tokens:
+                self._read_tokens += reply.prompt_tokens
+                self._prompt_tokens += len(ids)
+            self._resent_unseen |= reply.cached_tokens is None and tuple(ids) in self._sent
+            self._sent.add(tuple(ids))
         return as_sample(measurement, load.concurrency)
 
     def notes(self, theirs: Sequence[Sample], ours: Sequence[Sample]) -> list[str]:
@@ -91,17 +102,40 @@ class OutsideRunner:
                 f"At batch {ours[0].concurrency} the server wrote {written:,} tokens and the tuned config "
                 f"{expected:,}, so their work differed."
             )
+        if abs(self._read_tokens - self._prompt_tokens) > _UNLIKE_LENGTHS * self._prompt_tokens:
+            notes.append(
+                f"The server read {self._read_tokens:,} prompt tokens where we read {self._prompt_tokens:,}: "
+                "it cuts prompts, or has another template or tokenizer."
+            )
+        if self._resent_unseen:
+            notes.append(
+                "Some prompts were sent twice, and the server does not report cached tokens. If it has a "
+                "prefix cache, its TTFT is too low: ours is taken with none."
+            )
         if self._repeats:
             notes.append(f"Attempts that were repeated because the server was busy: {self._repeats}.")
         return notes
 
-    def _as_sent(self, prompt: Prompt, ids: Sequence[int] | None = None) -> RemotePrompt:
+    def _as_sent(self, prompt: Prompt, ids: Sequence[int] = ()) -> RemotePrompt:
         """Returns messages where our engine applies the template, ids if it shortened them, or else text."""
-        tokenizer = self._tokenizer
-        if tokenizer and ids and list(ids) != prompt.token_ids(tokenizer):
+        if self._is_shortened(prompt, ids):
             return list(ids)
-        templated = tokenizer is None or tokenizer.has_chat_template
+        templated = self._tokenizer is None or self._tokenizer.has_chat_template
         return prompt.messages if prompt.chat and templated else prompt.text
+
+    def _is_shortened(self, prompt: Prompt, ids: Sequence[int]) -> bool:
+        return bool(self._tokenizer and ids and list(ids) != prompt.token_ids(self._tokenizer))
+
+    def _require_ids(self, probe: Sequence[int]) -> None:
+        try:
+            self._measure([list(probe)], max_tokens=1)
+        except HttpFailure as error:
+            raise InputError(
+                "Shortened prompts are sent as token ids, and the server takes none. Leave out the prompts "
+                f"that do not fit the model's context. {error}",
+                "against",
+            ) from None
+        self._takes_ids = True
 
     def _accepts(self, fields: Mapping[str, Any]) -> bool:
         try:
@@ -138,7 +172,9 @@ def as_sample(measurement: RemoteMeasurement, concurrency: int) -> Sample:
     whole = round(tokens)
     seconds = sum(end - start for start, end in windows) * whole / tokens if whole else 0.0
     requests = tuple(
-        RequestTiming(reply.tokens, reply.time_to_first_token, reply.decode_seconds, reply.cached_tokens > 0)
+        RequestTiming(
+            reply.tokens, reply.time_to_first_token, reply.decode_seconds, bool(reply.cached_tokens)
+        )
         for reply in measurement.replies
     )
     return Sample(concurrency, requests, measurement.seconds, whole, seconds)

@@ -41,8 +41,9 @@ class RemoteReply:
     decode_tokens: int
     """Those that came after the first piece of text."""
     text: str
-    cached_tokens: int = 0
-    """Prompt tokens that the server says its prefix cache held."""
+    cached_tokens: int | None = None
+    """Prompt tokens that the server says its prefix cache held, if it says."""
+    prompt_tokens: int | None = None
 
     @property
     def time_to_first_token(self) -> float:
@@ -191,14 +192,15 @@ class RemoteServer:
             if self._count_tokens is None:
                 raise self._failure("reports no usage in a stream, so its tokens cannot be counted.")
             tokens = self._count_tokens(text)
-        cached = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+        counts = (usage.get("prompt_tokens_details") or {}).get("cached_tokens"), usage.get("prompt_tokens")
+        cached, read = (None if count is None else int(count) for count in counts)
         if len(pieces) < 2:
             arrived = pieces[0][0] if pieces else finished
-            return RemoteReply(sent, arrived, arrived, int(tokens), 0, text, cached)
+            return RemoteReply(sent, arrived, arrived, int(tokens), 0, text, cached, read)
         first_time, first_text = pieces[0]
         first_tokens = max(1, self._count_tokens(first_text)) if self._count_tokens else 1
         later_tokens = max(0, tokens - first_tokens)
-        return RemoteReply(sent, first_time, finished, int(tokens), later_tokens, text, cached)
+        return RemoteReply(sent, first_time, finished, int(tokens), later_tokens, text, cached, read)
 
     @contextmanager
     def _open(self, path: str, body: Mapping[str, Any] | None = None) -> Iterator[HTTPResponse]:

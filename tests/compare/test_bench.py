@@ -18,7 +18,7 @@ from ssd_tune.measure.openai_client import RemoteMeasurement, RemoteReply
 def server(monkeypatch):
     """Streams five tokens to any request, and keeps those that are timed. `refuse` may give a status."""
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    peer = SimpleNamespace(asked=[], refuse=lambda body: None)
+    peer = SimpleNamespace(asked=[], refuse=lambda body: None, usage=lambda body: {})
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -31,7 +31,8 @@ def server(monkeypatch):
             if body["max_tokens"] > 1:
                 peer.asked.append(body)
             events = [{"choices": [{"delta": {"content": "x"}}]}] * 5
-            events.append({"choices": [{"finish_reason": "stop"}], "usage": {"completion_tokens": 5}})
+            usage = {"completion_tokens": 5} | peer.usage(body)
+            events.append({"choices": [{"finish_reason": "stop"}], "usage": usage})
             self.answer("".join(f"data: {json.dumps(event)}\n\n" for event in events))
 
         def answer(self, text, status=200):
@@ -116,6 +117,48 @@ def test_what_a_strict_server_refuses_is_named_and_we_stop_where_it_does(
     assert "refuses top_k, so" in notes and "refuses ignore_eos" in notes
     assert [each["min_p"] for each in server.asked] == [0] * 4
     assert {load.ignore_eos for load in loads} == {False}
+
+
+@pytest.fixture
+def long_prompts(tmp_path):
+    path = tmp_path / "long.jsonl"
+    path.write_text("".join(json.dumps({"prompt": f"{'x' * 2100} {n}?"}) + "\n" for n in range(12)))
+    return path
+
+
+@pytest.mark.parametrize("most_read", [2048, 1024])
+def test_shortened_prompts_go_as_our_ids_and_a_server_that_cuts_them_is_named(
+    cli, tuned, long_prompts, server, turns, most_read
+):
+    server.usage = lambda body: {"prompt_tokens": min(most_read, len(body.get("prompt", "")))}
+    result = cli("bench", tuned(), *own(long_prompts), f"against={server.url}", "rounds=2", "json=true")
+    ours = [list(prompts[0]) for name, prompts, _ in turns if name == "tuned"]
+    assert [each["prompt"] for each in server.asked] == ours
+    assert [len(ids) for ids in ours] == [2048 - 12] * 2
+    notes = [note.partition(":")[0] for note in result.json["notes"] if "prompt tokens" in note]
+    assert notes == ["The server read 2,048 prompt tokens where we read 4,072"] * (most_read == 1024)
+
+
+def test_a_server_that_takes_no_ids_is_refused_before_any_load_if_it_needs_them(
+    cli, tuned, long_prompts, prompts_file, server, turns
+):
+    server.refuse = lambda body: 400 if isinstance(body.get("prompt"), list) else None
+    result = cli("bench", tuned(), *own(long_prompts), f"against={server.url}")
+    assert (result.status, turns) == (2, [])
+    assert "sent as token ids" in result.err and "HTTP 400" in result.err
+    assert cli("bench", tuned(), *own(prompts_file), f"against={server.url}", "rounds=2").status == 0
+
+
+@pytest.mark.parametrize(
+    ("concurrency", "details", "noted"),
+    [("[1,2]", None, True), ("[1,2]", {"cached_tokens": 0}, False), ("1", None, False)],
+)
+def test_a_prefix_cache_that_cannot_be_seen_is_named(
+    cli, tuned, prompts_file, server, concurrency, details, noted
+):
+    server.usage = lambda body: {"prompt_tokens_details": details}
+    words = *own(prompts_file), f"workload.concurrency={concurrency}", f"against={server.url}", "rounds=2"
+    assert ("sent twice" in str(cli("bench", tuned(), *words, "json=true").json["notes"])) == noted
 
 
 def test_a_round_that_finds_the_server_busy_is_run_again(cli, tuned, prompts_file, server):
