@@ -10,6 +10,7 @@ from pydantic_core import from_json
 from ssd_tune.serve.errors import ApiError
 
 MAX_JSON_ITEMS = 100_000
+MAX_JSON_VALUES = 750_000  # more token ids of five digits than a body of 4 MiB holds
 NoOpValues = Mapping[str, tuple[object, ...]]
 
 
@@ -28,9 +29,9 @@ class RequestObject(BaseModel):
 
     @classmethod
     def parse(cls, data: bytes | bytearray) -> Self:
-        if _has_too_many_items(data):
-            message = f"The JSON body has over {MAX_JSON_ITEMS} strings, lists and objects."
-            raise ApiError(413, f"{message} Send fewer messages or prompts.", code="body_too_large")
+        if excess := _excess(data):
+            message = f"The JSON body has over {excess}. Send fewer messages or prompts."
+            raise ApiError(413, message, code="body_too_large")
         try:
             document = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
         except ValueError as error:
@@ -66,14 +67,17 @@ class RequestObject(BaseModel):
         return kept
 
 
-def _has_too_many_items(data: bytes | bytearray) -> bool:
-    """Counts a JSON text's strings, lists and objects without building them.
+def _excess(data: bytes | bytearray) -> str | None:
+    """Returns the limit that a JSON text is over, if any. It counts the values without building them.
 
     The parser holds the GIL from start to end, and needs over a second for a million lists.
     """
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    too_many_items = f"{MAX_JSON_ITEMS} strings, lists and objects"
     strings = unescaped.count(b'"') // 2
     if strings > MAX_JSON_ITEMS:
-        return True
+        return too_many_items
     outside_strings = b"".join(unescaped.split(b'"')[::2])
-    return strings + outside_strings.count(b"[") + outside_strings.count(b"{") > MAX_JSON_ITEMS
+    if strings + outside_strings.count(b"[") + outside_strings.count(b"{") > MAX_JSON_ITEMS:
+        return too_many_items
+    return f"{MAX_JSON_VALUES} values" if outside_strings.count(b",") >= MAX_JSON_VALUES else None

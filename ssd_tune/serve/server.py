@@ -14,6 +14,7 @@ from ssd_runtime.async_engine import AsyncEngine
 from ssd_tune.serve.admission import DrainState
 from ssd_tune.serve.api import Api, SamplingDefaults
 from ssd_tune.serve.app import create_app
+from ssd_tune.serve.idle_connections import IDLE_SECONDS, IdleConnections
 from ssd_tune.serve.limits import Limits
 from ssd_tune.serve.metrics import ServerMetrics
 from ssd_tune.serve.slow_readers import Address, SlowReaders
@@ -36,7 +37,7 @@ class Server(uvicorn.Server):
         sampling_defaults: SamplingDefaults = dict,
     ) -> None:
         self._engine, self._drain, self._drain_timeout = engine, DrainState(), limits.drain_timeout
-        self._deadline = 0.0
+        self._deadline, self._idle = 0.0, IdleConnections()
         self._slow_readers, metrics = SlowReaders(limits), ServerMetrics(engine)
         api = Api(engine, served_name, limits, metrics, self._slow_readers, sampling_defaults)
         config = uvicorn.Config(
@@ -47,7 +48,7 @@ class Server(uvicorn.Server):
             log_level="warning",
             access_log=False,
             proxy_headers=False,  # an answer is matched to its connection by the peer's true address
-            timeout_keep_alive=75,  # longer than the idle time of common clients and load balancers
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         super().__init__(config)
@@ -88,6 +89,7 @@ class Server(uvicorn.Server):
         while condition():
             await asyncio.sleep(_POLL_SECONDS)
             self._slow_readers.sweep(self._transports(), _POLL_SECONDS)
+            self._idle.sweep(self.server_state.connections, _POLL_SECONDS)
 
     def _transports(self) -> dict[Address, asyncio.Transport]:
         transports = (connection.transport for connection in self.server_state.connections)

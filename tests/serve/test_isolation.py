@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 
 from ssd_runtime import SamplingParams
-from ssd_tune.serve import intake, parsing, writing
+from ssd_tune.serve import idle_connections, intake, parsing, writing
 from support.serving import PATIENCE, also_serving, wait_until
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -82,8 +82,17 @@ def test_very_many_items_are_refused_before_they_are_parsed(roomy, item):
         assert code_of(roomy, TEXT, body(parsing.MAX_JSON_ITEMS + 1)) == (413, "body_too_large")
 
 
+def test_very_many_numbers_are_refused_before_they_are_parsed(roomy):
+    def body(count):  # with the two other fields
+        return SMALL | {"user": [1] * (count - 2)}
+
+    assert code_of(roomy, TEXT, body(parsing.MAX_JSON_VALUES)) == (200, None)
+    with mock.patch.object(parsing, "from_json", side_effect=AssertionError):
+        assert code_of(roomy, TEXT, body(parsing.MAX_JSON_VALUES + 1)) == (413, "body_too_large")
+
+
 def test_brackets_and_quotes_inside_a_text_are_no_items(roomy):
-    code = '{["\\' * parsing.MAX_JSON_ITEMS
+    code = '{["\\,,,,' * parsing.MAX_JSON_ITEMS
     assert code_of(roomy, TEXT, {"request_id": code, "user": code, **SMALL}) == (200, None)
 
 
@@ -137,6 +146,22 @@ def test_a_body_that_never_ends(engine):
     with also_serving(engine, client_timeout=0.2) as site, closing(site.connect()) as slow:
         slow.request("POST", TEXT, b"{", {"Content-Length": "2"})
         assert slow.getresponse().status == 408
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/comp", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\nGET /"])
+def test_a_connection_with_no_request_is_closed_and_a_busy_one_is_not(roomy, monkeypatch, sent):
+    with closing(roomy.connect()) as busy:
+        body = json.dumps(SMALL).encode()
+        busy.request("POST", TEXT, body[:1], {"Content-Length": str(len(body))})
+        wait_until(lambda: roomy.server._drain.in_flight == 1)
+        monkeypatch.setattr(idle_connections, "IDLE_SECONDS", 0.3)
+        # Less patience than uvicorn's own timer has, which would close the last of the three.
+        with socket.create_connection(("127.0.0.1", roomy.port), 60) as idle:
+            idle.sendall(sent)
+            while idle.recv(4096):
+                pass
+        busy.send(body[1:])
+        assert busy.getresponse().status == 200
 
 
 def test_logprobs_are_limited_for_several_completions(engine):
