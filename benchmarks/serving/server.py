@@ -33,10 +33,13 @@ class RunningServer:
         connection.close()
         return {each.name: each.value for family in families for each in family.samples if not each.labels}
 
+    def processes(self) -> list[psutil.Process]:
+        root = psutil.Process(self.pid)
+        return [root, *root.children(recursive=True)]
+
     def memory(self) -> int:
         """Returns the anonymous memory of the server and its workers. Mapped libraries come and go."""
-        root = psutil.Process(self.pid)
-        usage = [member.memory_info() for member in (root, *root.children(recursive=True))]
+        usage = [member.memory_info() for member in self.processes()]
         return sum(each.rss - getattr(each, "shared", 0) for each in usage)
 
 
