@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from ssd_tune.workloads import layouts
 from ssd_tune.workloads.fields import Step, follow_names, follow_path, path_of, unpacked
 from ssd_tune.workloads.messages import read_turns, role_of, system_text
-from ssd_tune.workloads.other_text import holds_text, text_paths
+from ssd_tune.workloads.other_text import holds_text, is_prose, text_paths
 from ssd_tune.workloads.rows import FileRow, RowError, Turns, is_empty, keys_named, listed, plain_name
 
 _CONTEXT_KEYS = tuple(path.partition(".")[0] for path in layouts.CONTEXT_PATHS)
+_DECODING_KEYS = tuple(layouts.DECODING_KEYS)
 
 
 class Conversation(NamedTuple):
@@ -20,6 +21,8 @@ class Conversation(NamedTuple):
     """The fields that were read. A row that is only a text or a list has none."""
     left_out: list[str]
     """Describes the row's text that may belong to the prompt, but is not in it."""
+    decoding: dict[str, Any]
+    """The row's own temperature and output length, by their keys."""
 
 
 class ConversationReader:
@@ -30,19 +33,20 @@ class ConversationReader:
         self._gives_way_to: dict[str, str] = {}  # by the path of a `text` that stands beside a `prompt`
         self._only_text: str | None = None
         texts: Counter[str] = Counter()
-        unknown, is_known = 0, False
+        unknown, prose, is_known = 0, 0, False
         for row in first_rows:
             with suppress(RowError):
                 steps = self._steps(row.value)
                 if isinstance(value := steps[-1].value if steps else row.value, dict):
                     unknown += 1
-                    texts.update(_candidates(steps, value))
+                    texts.update(paths := _candidates(steps, value))
+                    prose += len(paths) == 1 and _reads_as_a_prompt(row.value, paths[0])
                 elif steps:
                     is_known = True
                     self._note_rivals(steps)
         if may_take_only_text and not is_known and len(texts) == 1:
             ((path, count),) = texts.items()
-            if 2 * count >= unknown:
+            if 2 * count >= unknown and 2 * prose >= count:
                 self._only_text = path
         self.finds_prompts = is_known or self._only_text is not None or not unknown
 
@@ -65,7 +69,8 @@ class ConversationReader:
         holders = [(row.shared, ""), *((step.holder, path_of(steps[:n], "")) for n, step in enumerate(steps))]
         if turns[0][0] != "system":
             turns = (*_system_turn(holders, steps[-1].key if steps else "", read), *turns)
-        return Conversation(turns, read, left_out + _unread(holders, read, turns))
+        decoding = {key: holder[key] for holder, _ in holders for key in keys_named(holder, _DECODING_KEYS)}
+        return Conversation(turns, read, left_out + _unread(holders, read, turns), decoding)
 
     def _steps(self, row: Any) -> list[Step]:
         field = self._only_text or self._field
@@ -85,7 +90,8 @@ class ConversationReader:
         if path in self._gives_way_to:
             raise RowError(f"the row has no {self._gives_way_to[path]!r}. Give it a prompt, or remove it")
         is_content = isinstance(value, str) and plain_name(key) in layouts.CONTENT_KEYS
-        if is_content and (role := role_of(holder)) not in (None, "user"):
+        role = "assistant" if holder.get("type") in layouts.ANSWER_TYPES else role_of(holder)
+        if is_content and role not in (None, "user"):
             raise RowError(
                 f"the row is one message, with the role {role!r}, and not a prompt. Put each conversation "
                 'in one row, as {"messages": [...]}'
@@ -145,6 +151,13 @@ def _candidates(steps: list[Step], holder: dict[str, Any]) -> list[str]:
     """Returns the paths of an object's text, other than a system message."""
     keys = (key for key in holder if plain_name(key) not in layouts.SYSTEM_KEYS)
     return [path_of(steps, path) for key in keys for path in text_paths(key, holder[key])]
+
+
+def _reads_as_a_prompt(row: Any, path: str) -> bool:
+    """Tells whether a row's only text is more than a name in a log that holds no prompts."""
+    steps = follow_path(unpacked(row, ""), path)
+    text = steps[-1].value
+    return not isinstance(text, str) or is_prose(text) or all(len(step.holder) == 1 for step in steps)
 
 
 def _no_prompt(steps: list[Step], holder: dict[str, Any]) -> RowError:

@@ -3,13 +3,14 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ssd_runtime.validation import did_you_mean
 from ssd_tune.workloads import layouts
 from ssd_tune.workloads.messages import holds_messages
-from ssd_tune.workloads.other_text import holds_text
+from ssd_tune.workloads.other_text import holds_text, is_answer
 from ssd_tune.workloads.rows import (
     JSON_DECODER,
     AmbiguousError,
@@ -21,8 +22,10 @@ from ssd_tune.workloads.rows import (
 )
 
 _MAX_LITERAL_CHARACTERS = 4_000_000
+_SURE_KEYS = (*layouts.CONVERSATION_KEYS, *layouts.TASK_KEYS)
 _STARTS_AS_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _STATES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(layouts.ROLES)})["']""", re.I)
+_STATES_A_PROMPT = '"prompt":'
 
 
 class Step(NamedTuple):
@@ -85,20 +88,36 @@ def _known_key(holder: dict[str, Any], steps: list[Step]) -> str | None:
         return (*filled(("input",)), *empty)[0]  # an `input` is part of a task; a `text` may be its answer
     if not filled(layouts.TASK_KEYS):
         keys += filled(layouts.LOOSE_KEYS if keys else (*layouts.LOOSE_KEYS, *layouts.RARE_KEYS))
-    if not filled((*layouts.CONVERSATION_KEYS, *layouts.TASK_KEYS)):  # a log has a `message` and a `query`
+    inner: dict[str, str] = {}  # by key, the path of a prompt further down
+    if not any(holds_text(key, holder[key]) for key in filled(_SURE_KEYS)):
         others = holder if keys and isinstance(holder[keys[0]], str) else filled(layouts.REQUEST_KEYS)
-        keys += [key for key in others if key not in keys and _holds_request(holder, key, steps)]
+        names = layouts.PROMPT_KEYS if keys and plain_name(keys[0]) in layouts.LOG_KEYS else _SURE_KEYS
+        inner = {k: path for k in others if k not in keys and (path := _inner_path(holder, k, steps, names))}
+        keys += inner
     if len(keys) > 1:
-        raise AmbiguousError(_deepest_path(holder, key, steps) for key in keys)
+        raise AmbiguousError(inner.get(key) or _deepest_path(holder, key, steps) for key in keys)
     return next(iter(keys or keys_named(holder, layouts.PROMPT_KEYS)), None)
 
 
-def _holds_request(holder: dict[str, Any], key: str, steps: list[Step]) -> bool:
-    value = holder[key]
-    if plain_name(key) in layouts.REQUEST_KEYS:
-        return _deepest_path(holder, key, steps) != path_of(steps, key)
-    has_task = isinstance(value, dict) and bool(keys_named(value, layouts.TASK_KEYS))
-    return (has_task or holds_messages(value)) and holds_text(key, value)
+def _inner_path(holder: dict[str, Any], key: str, steps: list[Step], names: tuple[str, ...]) -> str | None:
+    """Returns the path of a prompt that this key holds: a request's, or else one at any depth."""
+    is_request = plain_name(key) in layouts.REQUEST_KEYS
+    if is_request and (path := _deepest_path(holder, key, steps)) != path_of(steps, key):
+        return path
+    return next((path_of(steps, path) for path in _prompt_paths(key, holder[key], names)), None)
+
+
+def _prompt_paths(key: str, value: Any, names: tuple[str, ...]) -> Iterator[str]:
+    """Yields the paths, at or under this key, of messages and of text that has one of these names."""
+    if is_answer(key) or plain_name(key) in layouts.SYSTEM_KEYS:
+        return
+    with suppress(RowError):
+        value = unpacked(value, key, is_structure=True)
+    if isinstance(value, dict):
+        for inner, item in value.items():
+            yield from (f"{key}.{path}" for path in _prompt_paths(inner, item, names))
+    elif (plain_name(key.rpartition(".")[2]) in names or holds_messages(value)) and holds_text("item", value):
+        yield key
 
 
 def _deepest_path(holder: dict[str, Any], key: str, steps: list[Step]) -> str:
@@ -116,6 +135,7 @@ def unpacked(value: Any, key: str, is_structure: bool = False) -> Any:
         return value
     if _STARTS_AS_OBJECTS.match(value):
         is_structure = is_structure or plain_name(key) in layouts.REQUEST_KEYS or _is_conversation(key)
+        is_structure = is_structure or (plain_name(key) in layouts.LOG_KEYS and _STATES_A_PROMPT in value)
         if not is_structure and not _STATES_A_ROLE.search(value):
             return value
     elif _is_conversation(key) and value.lstrip().startswith("["):

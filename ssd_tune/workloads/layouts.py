@@ -11,6 +11,8 @@ LOOSE_KEYS = ("input", "inputs", "text", "content", "message")  # these give way
 # These give way to `MAIN_KEYS`. `contents` is Gemini's, and `input_text` is Bedrock's.
 RARE_KEYS = ("contents", "input_text", "prompt_text", "user_prompt", "user_message", "user_input")
 PROMPT_KEYS = (*MAIN_KEYS, *LOOSE_KEYS, *RARE_KEYS)
+# A log's own fields have these names too, so they are no prompt if a field at any depth may be one.
+LOG_KEYS = ("message", "query")
 
 # Keys that hold a whole request, as an object or as JSON text. They give way to a conversation or a task.
 REQUEST_KEYS = (
@@ -34,15 +36,22 @@ SYSTEM_KEYS_BESIDE = {"input": ("instructions",)}  # Responses
 # Paths of the text that a task is about, which follows it: Alpaca; Dolly; Alpaca's seed tasks.
 CONTEXT_PATHS = ("input", "context", "instances.0.input")
 
+# Keys of a request's own decoding, with the workload's setting that stands in for each.
+DECODING_KEYS = {
+    "temperature": "temperature",
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_tokens"),
+}
+
 # Messages.
-ROLE_KEYS = ("role", "from", "speaker", "author")
+ROLE_KEYS = ("role", "from", "speaker", "sender", "author")
+ANSWER_TYPES = ("ai", "assistant")  # LangChain gives a message's role as its `type`
 CONTENT_KEYS = ("content", "value", "parts", "text", "message")
 CALL_KEYS = ("tool_calls", "function_call")
 ROLES = {
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("user", "human", "prompter", "customer"), "user"),
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model", "ai"), "assistant"),
-    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("agent", "chatbot", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "tool_response", "function_response"), "tool"),
 }
 

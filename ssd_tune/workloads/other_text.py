@@ -10,6 +10,8 @@ from ssd_tune.workloads.rows import plain_name
 
 _SENTENCE_WORDS = 4
 _SENTENCE_LETTERS = 12  # for scripts that are written without spaces
+_PHRASE_WORDS = 3
+_SIGN_OF_PROSE = re.compile(r"[.?!]\s*$|[^\x00-\u058f]")  # a sentence's end, or a script that may lack spaces
 _ID_OR_NUMBER = re.compile(r"(?=\D*\d)[\w.,:/#%$@-]{1,200}", re.ASCII)
 _CALENDAR_WORD = r"(mon|tue|wed|thu|fri|sat|sun|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*+"
 _TIME = re.compile(
@@ -41,6 +43,15 @@ def text_paths(key: str, value: Any, among_labels: bool = False) -> Iterator[str
 def is_expected(key: str) -> bool:
     """Tells whether the key is that of an answer, a setting, an id, a time or a label."""
     return _kind_of(key) is not None
+
+
+def is_answer(key: str) -> bool:
+    return _kind_of(key) == "answer"
+
+
+def is_prose(text: str) -> bool:
+    """Tells a phrase from a name, such as a client's, a session's or an e-mail address."""
+    return len(text.split(maxsplit=_PHRASE_WORDS)) >= _PHRASE_WORDS or bool(_SIGN_OF_PROSE.search(text))
 
 
 @lru_cache(maxsize=1024)

@@ -14,7 +14,17 @@ from ssd_runtime.hardware.machine import counted
 from ssd_tune.workloads.conversations import Conversation, ConversationReader
 from ssd_tune.workloads.csv_rows import CsvRows, starts_as_table
 from ssd_tune.workloads.json_rows import JsonRows
-from ssd_tune.workloads.rows import AmbiguousError, FileRow, RowError, Text, TextRows
+from ssd_tune.workloads.layouts import DECODING_KEYS
+from ssd_tune.workloads.rows import (
+    AmbiguousError,
+    FileRow,
+    RowError,
+    Text,
+    TextRows,
+    is_empty,
+    listed,
+    plain_name,
+)
 from ssd_tune.workloads.settings import Format, WorkloadSettings
 
 MAX_BYTES = 1024 * MIB
@@ -40,6 +50,7 @@ def _conversations(path: Path, settings: WorkloadSettings) -> Iterator[Conversat
     rows = _rows(path, settings)
     reader = ConversationReader(settings.field, islice(rows, SURVEYED_ROWS), isinstance(rows, JsonRows))
     left_out: Counter[str] = Counter()
+    overridden: dict[str, str] = {}  # by a row's key, the setting that is used in its place
     count, skipped, first_skipped = 0, 0, ""
     for count, row in enumerate(rows, 1):
         if count > MAX_ROWS:
@@ -57,12 +68,19 @@ def _conversations(path: Path, settings: WorkloadSettings) -> Iterator[Conversat
         for name in dict.fromkeys(conversation.left_out):
             if name in left_out or len(left_out) <= _MOST_NAMED:
                 left_out[name] += 1
+        for key, value in conversation.decoding.items():
+            setting = DECODING_KEYS[plain_name(key)]
+            if not is_empty(value) and value != getattr(settings, setting):
+                overridden[key] = f"workload.{setting}={getattr(settings, setting)}"
         yield conversation
     if skipped == count:
         cause = f"The first row is on {first_skipped}" if skipped else "Give a file that has some"
         raise InputError(f"{path} holds no prompts. {cause}.", "workload.path")
     if skipped:
         _warn(path, f"left out {skipped:,} of {count:,} rows. The first is on {first_skipped}")
+    if overridden:
+        used = " and ".join(dict.fromkeys(overridden.values()))
+        _warn(path, f"every prompt runs with {used}, in place of its row's {listed(overridden)}")
     if left_out:
         named = [f"{name} ({counted(rows, 'row')})" for name, rows in left_out.items()]
         if len(named) > _MOST_NAMED:

@@ -12,9 +12,21 @@ if TYPE_CHECKING:
 _CHARACTERS_PER_TOKEN = 4
 
 
+class _Utf8Turns:
+    """A field of turns that is kept in UTF-8, since one emoji makes a `str` four times as large."""
+
+    def __get__(self, prompt: "Prompt | None", owner: type) -> tuple[tuple[str, str], ...]:
+        if prompt is None:
+            raise AttributeError("turns")  # tells `dataclass` that the field has no default
+        return tuple((role, text.decode(errors="surrogatepass")) for role, text in vars(prompt)["turns"])
+
+    def __set__(self, prompt: "Prompt", turns: tuple[tuple[str, str], ...]) -> None:
+        vars(prompt)["turns"] = tuple((role, text.encode(errors="surrogatepass")) for role, text in turns)
+
+
 @dataclass(frozen=True, repr=False)  # no repr, so that no log or traceback shows a user's text
 class Prompt:
-    turns: tuple[tuple[str, str], ...]
+    turns: _Utf8Turns = _Utf8Turns()
     """(role, content) pairs. A plain prompt is one turn of the user."""
     chat: bool = True
     """Whether the chat template applies."""

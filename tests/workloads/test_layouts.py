@@ -64,6 +64,10 @@ LAYOUTS = {
         PLAIN,
         "payload.messages",
     ),
+    "logged-request": ({"message": json.dumps({"prompt": "Why is it $?"})}, PLAIN, "message.prompt"),
+    "json-as-prompt": ({"prompt": '{"prompt": "$"}'}, (("user", '{"prompt": "$"}'),), "prompt"),
+    "only-field": ({"wort": "Haus $"}, (("user", "Haus $"),), "wort"),
+    "only-text-no-spaces": ({"n": 1, "q": "天空为什么是蓝的$"}, (("user", "天空为什么是蓝的$"),), "q"),
     "only-text": ({"id": "r-$", "call": {"frage": "Why is it $?"}}, PLAIN, "call.frage"),
     "responses": (
         {"instructions": "Be brief.", "input": [{"role": "user", "content": PARTS}]},
@@ -123,6 +127,13 @@ def test_field_is_a_path(tmp_path, suffix, field):
     workload = load(tmp_path, {"id": "r-$", "log": [{"sent": {"messages": [USER]}}]}, suffix, field=field)
     assert_turns(workload, PLAIN)
     assert workload.fields == ("log.0.sent.messages",)
+
+
+def test_a_rows_own_decoding_is_named_unless_it_is_the_workloads(tmp_path):
+    row = {"body": {"messages": [USER], "temperature": 0.7, "max_completion_tokens": 64}}
+    with pytest.warns(UserWarning, match=r"workload.max_tokens=128, in place of its row's 'max_completion_"):
+        load(tmp_path, row, temperature=0.7)
+    assert_turns(load(tmp_path, row, temperature=0.7, max_tokens=64), PLAIN)
 
 
 def test_a_system_message_beside_the_list_of_prompts(tmp_path):

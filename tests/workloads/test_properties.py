@@ -132,6 +132,8 @@ requests = st.sampled_from(
         {"conversations": [{"from": "human", "value": USER_TEXT}, {"from": "gpt", "value": "Air."}]},
         {"contents": [{"parts": [{"text": USER_TEXT}]}]},
         {"turns": [USER_TEXT]},
+        {"question": USER_TEXT},
+        {"inputs": USER_TEXT},
     ]
 )
 extras = st.dictionaries(
@@ -147,7 +149,7 @@ wrappers = st.lists(
 
 @settings(seeded, max_examples=400)
 @given(requests, extras, wrappers, st.sampled_from(["jsonl", "json", "csv"]))
-def test_a_prompt_never_lacks_the_users_text_in_silence(read, request_, beside, around, suffix):
+def test_a_prompt_never_lacks_the_users_text(read, request_, beside, around, suffix):
     row = beside | request_
     for key, as_text, others in around:
         row = others | {key: json.dumps(row) if as_text else row}
@@ -160,4 +162,5 @@ def test_a_prompt_never_lacks_the_users_text_in_silence(read, request_, beside, 
     with suppress(InputError), warnings.catch_warnings(record=True, action="always") as said:
         texts = read(f"a.{suffix}", content.getvalue())
         if not all(USER_TEXT in text for text in texts):
+            assert "frage" in request_  # an unknown name gives way to a known one, with a warning
             assert any(USER_TEXT in json.dumps(row[key]) and f"'{key}" in str(said[0].message) for key in row)

@@ -1,6 +1,8 @@
 """The sample, the split and the digest."""
 
 import json
+import tracemalloc
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -81,3 +83,20 @@ def test_token_ids(tiny_target):
     made_up = Prompt(turns).token_ids(None, vocab_size=7)
     assert made_up == Prompt(turns).token_ids(None, vocab_size=7)
     assert len(made_up) == 3 and max(made_up) < 7
+
+
+def test_a_prompt_is_a_dataclass_of_its_turns():
+    turns = (("user", "Hi \N{GRINNING FACE}"),)
+    assert asdict(replace(Prompt(turns), chat=False)) == {"turns": turns, "chat": False}
+
+
+def test_a_sample_takes_no_more_than_twice_the_files_size(tmp_path):
+    path = tmp_path / "a.txt"
+    path.write_text("".join(f"{row} \N{GRINNING FACE} {'word ' * 16_000}\n" for row in range(200)), "utf-8")
+    tracemalloc.start()
+    try:
+        assert len(load_workload(path=path).prompts) == 200
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2 * path.stat().st_size
