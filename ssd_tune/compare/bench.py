@@ -12,7 +12,7 @@ from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Mode
 from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_tune.compare.outside import OutsideRunner
-from ssd_tune.compare.rounds import PromptBatch, PromptBatches, recorded_speeds, usual_rounds
+from ssd_tune.compare.rounds import DEFAULT_ROUNDS, PromptBatch, PromptBatches
 from ssd_tune.compare.runner import BenchRunner, disturbances, place, sized_for
 from ssd_tune.measure import Interval, Sample, Speed, alternate
 from ssd_tune.measure.estimate import Estimates, estimate_samples
@@ -36,6 +36,8 @@ class BenchRow:
     """Over AR."""
     tokens_per_second_per_device: float | None
     """Per GPU, or per core where no GPU is used."""
+    shared_with: str | None = None
+    """The row with the same config, whose figures these are."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,7 @@ def bench(
     allow: Collection[str] = (),
 ) -> BenchResult:
     machine, workload, notes = probe_machine(), batches.workload, []
-    recorded = recorded_speeds(opened.config)
-    planned = [batches.take(each, rounds or usual_rounds(recorded, each)) for each in workload.concurrency]
+    planned = [batches.take(each, rounds or DEFAULT_ROUNDS) for each in workload.concurrency]
     outside = OutsideRunner(server, batches.tokenizer, workload.longest.chat) if server else None
     if outside:
         planned = [list(map(outside.runnable, each)) for each in planned]
@@ -102,7 +103,7 @@ def bench(
             runners[OUTSIDE] = outside.run
         if not runner.fit_together:
             notes.append(
-                "The engines do not fit in memory together, so each took two turns of half the rounds."
+                "The engines do not fit in memory together, so each took two turns of half the runs."
             )
         turns = max(map(len, planned)) if runner.fit_together else 2
         measured = _take_turns(runners, planned, turns, progress)
@@ -113,7 +114,8 @@ def bench(
             notes += outside.notes(samples[OUTSIDE], samples[TUNED])
         found = estimate_samples(samples)
         for name in dict.fromkeys([*placed, *samples]):
-            rows.append(_row(name, found, samples, placed[name][0] if name in placed else None, server))
+            own = placed[name][0] if name in placed else None
+            rows.append(_row(name, found, samples, own, server, has_ar="ar" in placed))
     notes += [
         f"{row.name} gave no decode speed: its answers came in one piece, or were one token long."
         for row in rows
@@ -149,12 +151,15 @@ def _row(
     samples: Mapping[str, list[Sample]],
     spec: EngineSpec | None,
     server: RemoteServer | None,
+    has_ar: bool,
 ) -> BenchRow:
     own, plain = (each if each in samples else TUNED for each in (name, "ar"))
     speed = summarize_with(found, own, samples[own])
     value = speed.tokens_per_second.value
-    ratio = found.speed(own, plain).interval if name != "ar" and {own, plain} <= found.rows.keys() else None
+    compares = has_ar and own != plain and {own, plain} <= found.rows.keys()
+    ratio = found.speed(own, plain).interval if compares else None
     if spec is None:
         return BenchRow(name, f"{server.model} at {server.url}" if server else "", None, speed, ratio, None)
     setting = spec.policy.at(speed.concurrency).label
-    return BenchRow(name, setting, str(spec.placement), speed, ratio, value / spec.placement.devices)
+    per_device, shared = value / spec.placement.devices, None if own == name else own
+    return BenchRow(name, setting, str(spec.placement), speed, ratio, per_device, shared)

@@ -5,7 +5,11 @@ from typing import Any
 
 from ssd_runtime.frozen import FrozenConfig
 from ssd_runtime.frozen.schema import Setup
+from ssd_runtime.policy import Strategy
+from ssd_tune.report.rows import Row, rows_at
 from ssd_tune.results.evidence import Evidence
+
+_OF_SSD = ("fan_out", "fan_out_budget", "fallback", "geometric_a", "geometric_r", "sharpness")
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,8 @@ class Change:
     key: str
     first: Any
     second: Any
+    notes: tuple[str, str] = ("", "")
+    """For a speed: each file's interval, where the figure comes from, and its counts."""
 
 
 def differences(first: FrozenConfig, second: FrozenConfig) -> list[Change]:
@@ -22,7 +28,28 @@ def differences(first: FrozenConfig, second: FrozenConfig) -> list[Change]:
     one, other = _facts(first), _facts(second)
     sections = list(dict.fromkeys(key.partition(".")[0] for key in one | other))
     keys = sorted(one | other, key=lambda key: sections.index(key.partition(".")[0]))
-    return [Change(key, one.get(key), other.get(key)) for key in keys if one.get(key) != other.get(key)]
+    ours, theirs = ({key: _note(row) for key, row in _rows(each).items()} for each in (first, second))
+    return [
+        Change(key, one.get(key), other.get(key), (ours.get(key, ""), theirs.get(key, "")))
+        for key in keys
+        if one.get(key) != other.get(key)
+    ]
+
+
+def _rows(config: FrozenConfig) -> dict[str, Row]:
+    if not (evidence := Evidence.from_json(config.evidence)):
+        return {}
+    return {
+        f"tokens_per_second.{row.contender.role}.at_{concurrency}": row
+        for concurrency in evidence.workload.concurrency
+        for row in rows_at(evidence, concurrency)
+    }
+
+
+def _note(row: Row) -> str:
+    speed = row.result.speed.tokens_per_second
+    bounds = f"{speed.low:.1f}–{speed.high:.1f}" if speed.low and speed.high else ""
+    return "; ".join(filter(None, [bounds, row.basis, row.counts, row.limits and f"limits {row.limits}"]))
 
 
 def _facts(config: FrozenConfig) -> dict[str, Any]:
@@ -40,10 +67,8 @@ def _facts(config: FrozenConfig) -> dict[str, Any]:
     if evidence := Evidence.from_json(config.evidence):
         facts["workload"] = asdict(evidence.workload)
         facts["objective"] = evidence.objective
-        facts["tokens_per_second"] = {
-            f"{contender.role}.at_{result.speed.concurrency}": round(result.speed.tokens_per_second.value, 1)
-            for contender in evidence.contenders
-            for result in contender.results
+        facts |= {
+            key: round(row.result.speed.tokens_per_second.value, 1) for key, row in _rows(config).items()
         }
     return _flatten(facts)
 
@@ -59,8 +84,17 @@ def _setup_facts(setup: Setup) -> dict[str, Any]:
         "placement": asdict(setup.placement),
         "numerics": asdict(setup.numerics),
         "capacity": asdict(setup.capacity),
-        "policy": {f"from_{entry.min_batch}": asdict(entry.strategy) for entry in setup.policy},
+        "policy": {f"from_{entry.min_batch}": _strategy_facts(entry.strategy) for entry in setup.policy},
         "tiles": tiles,
+    }
+
+
+def _strategy_facts(strategy: Strategy) -> dict[str, Any]:
+    """Returns the settings that the strategy's mode reads."""
+    if strategy.mode == "ar":
+        return {"mode": "ar"}
+    return {
+        name: value for name, value in asdict(strategy).items() if strategy.branches or name not in _OF_SSD
     }
 
 

@@ -22,6 +22,7 @@ class Snapshot:
     tokens: int
     hits: int
     misses: int
+    rounds: int = 0
 
     @property
     def tokens_per_second(self) -> float:
@@ -75,5 +76,7 @@ def _snapshots(deltas: Sequence[Delta], output: Output) -> list[Snapshot]:
         last = snapshots[-1]
         lookups[each.hit] += 1
         text, tokens = last.text + delta.text, last.tokens + each.tokens
-        snapshots.append(Snapshot(each.time - start, text, tokens, lookups[True], lookups[False]))
+        snapshots.append(
+            Snapshot(each.time - start, text, tokens, lookups[True], lookups[False], last.rounds + 1)
+        )
     return snapshots

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.frozen import FrozenConfig
 from ssd_runtime.spec import ModelSource
-from ssd_tune.measure import Load, Speed
+from ssd_tune.measure import Load
 from ssd_tune.results.evidence import Evidence, WorkloadSummary
 from ssd_tune.settings.presets import preset_names
 from ssd_tune.workloads import Prompt, Workload, WorkloadSettings, load_workload
@@ -39,26 +39,13 @@ def choose_workload(given: WorkloadSettings | None, config: FrozenConfig) -> Wor
 
 
 def as_tuned(workload: Workload, tuned: WorkloadSummary) -> Workload:
-    """Returns the same prompts, to be decoded as in the search's confirm pass."""
+    """Returns the same prompts, to be decoded as in the search."""
     length = tuned.measured_tokens or tuned.output_tokens
     return replace(workload, max_tokens=length, temperature=tuned.temperature, concurrency=tuned.concurrency)
 
 
-def recorded_speeds(config: FrozenConfig) -> list[Speed]:
-    """Returns the tuned config's speeds, by rising concurrency."""
-    evidence = Evidence.from_json(config.evidence)
-    winner = evidence.contender("winner") if evidence else None
-    return [result.speed for result in winner.results] if winner else []
-
-
-def usual_rounds(recorded: Sequence[Speed], concurrency: int) -> int:
-    """Returns the search's number of rounds, or the default. Another would time other prompts."""
-    counts = (speed.samples for speed in recorded if speed.concurrency == concurrency and speed.samples > 1)
-    return next(counts, DEFAULT_ROUNDS)
-
-
 class PromptBatches:
-    """Splits a workload's held-out prompts into rounds, as the confirm pass does."""
+    """Splits a workload's held-out prompts into batches, one for each run."""
 
     def __init__(self, workload: Workload, target: ModelSource) -> None:
         self.workload, self.tokenizer = workload, Tokenizer.find(target)

@@ -1,9 +1,12 @@
-"""Checks a frozen config on this machine: its hardware, its tokens and its speed."""
+"""Checks a frozen config on this machine: its hardware, its tokens, its speed and its limits."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any, Literal
 
 from ssd_runtime.errors import EngineError, InputError
@@ -11,23 +14,44 @@ from ssd_runtime.frozen import Opened, open_config, waivers
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Options
-from ssd_tune.compare.rounds import PromptBatches, as_tuned, recorded_speeds, usual_rounds
+from ssd_tune.compare.claims import Answer, VerifyStatus, judge_limit, judge_speed, limits_of, worst_status
+from ssd_tune.compare.rounds import PromptBatches, as_tuned
 from ssd_tune.compare.runner import BenchRunner, disturbances, place, sized_for
-from ssd_tune.measure import Load, Speed, summarize
+from ssd_tune.measure import Load, Sample
 from ssd_tune.measure.equality import Agreement, Difference, compare_outputs, score_gap, worst
-from ssd_tune.results.evidence import Evidence
+from ssd_tune.results.evidence import Evidence, Latency, Result
 from ssd_tune.workloads import Workload
 
-VerifyStatus = Literal["pass", "warn", "fail", "skipped"]
-Answer = tuple[VerifyStatus, str]
 _TOKEN_ROUNDS, _TOKEN_LIMIT = 3, 64
+_MOST_RUNS = 256  # the estimator's cost grows with their cube
+_ADVICE: dict[VerifyStatus, str] = {
+    "fail": "Stop other work on the devices, or retune with `ssd-tune search from=FILE`.",
+    "cannot tell": "The runs vary too much to judge. Stop other work on the devices, or raise budget=.",
+}
 
 
 @dataclass(frozen=True)
 class VerifyCheck:
-    name: Literal["machine", "tokens", "speed"]
+    name: Literal["machine", "tokens", "speed", "limits"]
     status: VerifyStatus
     detail: str
+
+
+@dataclass(frozen=True)
+class Effort:
+    runs: int
+    """At each concurrency, before the first judgement."""
+    seconds: float
+    """For further runs, where those cannot tell."""
+
+
+@dataclass(frozen=True)
+class _Claim:
+    """What the file records at one concurrency, and the loads that test it."""
+
+    result: Result
+    limits: Sequence[Latency]
+    loads: Sequence[Load]
 
 
 def check_machine(path: Any, **selection: Any) -> tuple[VerifyCheck, Opened | None]:
@@ -55,40 +79,92 @@ def check_machine(path: Any, **selection: Any) -> tuple[VerifyCheck, Opened | No
 def check_running(
     opened: Opened,
     workload: Workload,
-    rounds: int | None,
+    effort: Effort,
     tolerance: float,
     options: Options,
     note: Callable[[str], None],
+    *,
+    chosen: bool,
 ) -> list[VerifyCheck]:
+    """Checks the tokens, the speed, and any limits. `chosen` says that the user gave the workload."""
     spec, evidence = opened.spec, Evidence.from_json(opened.config.evidence)
-    workload = as_tuned(workload, evidence.workload) if evidence else workload
-    batches, recorded = PromptBatches(workload, spec.target), recorded_speeds(opened.config)
-    counts = {each.concurrency: rounds or usual_rounds(recorded, each.concurrency) for each in recorded}
-    timed = [[each.load for each in batches.take(size, count)] for size, count in counts.items()]
+    same_prompts = evidence is not None and evidence.workload.digest == workload.digest
+    winner = evidence.contender("winner") if evidence else None
+    results = [each for each in winner.results if each.speed.tokens_per_second.value] if winner else []
+    limits = [limits_of(each, evidence.objective if evidence else "") for each in results]
+    limits_apply = any(limits) and (same_prompts or chosen)  # a latency depends on the prompts' lengths
+    if evidence:
+        workload = as_tuned(workload, evidence.workload)
+        workload = replace(workload, max_tokens=evidence.workload.output_tokens) if limits_apply else workload
+    batches, most = PromptBatches(workload, spec.target), max(effort.runs, _MOST_RUNS)
+    claims = [
+        _Claim(
+            each, own if limits_apply else (), [b.load for b in batches.take(each.speed.concurrency, most)]
+        )
+        for each, own in zip(results, limits, strict=True)
+    ]
     compared = _token_loads(batches, spec.policy, spec.capacity.max_batch)
-    spec = sized_for(spec, [*compared, *(load for loads in timed for load in loads)])
+    spec = sized_for(spec, [*compared, *(load for claim in claims for load in claim.loads)])
     assignment = place(spec, probe_machine(), opened.config.hardware)
     placed = {"tuned": (spec, assignment), "ar": (spec.without_draft(), assignment)}
+    same_text = same_prompts and spec.target.weights != "random"
     with closing(BenchRunner(placed, options)) as runner:
-
-        def speed() -> Answer:
-            samples = [[runner.run("tuned", load) for load in loads] for loads in timed]
-            same_prompts = evidence is not None and evidence.workload.digest == workload.digest
-            status, detail = check_speed(list(map(summarize, samples)), recorded, tolerance, same_prompts)
-            return status, " ".join([detail, *disturbances([each for some in samples for each in some])])
-
         note("Comparing tokens with AR's")
-        tokens = _answer(runner, lambda: _compare_tokens(runner, compared))
-        note("Measuring speed")
-        return [VerifyCheck("tokens", *tokens), VerifyCheck("speed", *_answer(runner, speed))]
+        try:
+            tokens = _compare_tokens(runner, compared)
+        except EngineError as error:
+            tokens = "fail", f"The engine failed: {error}"
+            runner.close()  # the timing starts afresh
+        try:
+            speed, latency = _check_claims(runner, claims, effort, tolerance, same_text, note)
+        except EngineError as error:
+            speed = latency = "fail", f"The engine failed: {error}"
+    if not limits_apply:
+        latency = "skipped", "The limits are for the prompts that were tuned on. Add workload.path=FILE."
+    checks = [VerifyCheck("tokens", *tokens), VerifyCheck("speed", *speed), VerifyCheck("limits", *latency)]
+    return checks if any(limits) else checks[:2]
 
 
-def _answer(runner: BenchRunner, question: Callable[[], Answer]) -> Answer:
-    try:
-        return question()
-    except EngineError as error:
-        runner.close()  # the next question starts afresh
-        return "fail", f"The engine failed: {error}"
+def _check_claims(
+    runner: BenchRunner,
+    claims: Sequence[_Claim],
+    effort: Effort,
+    tolerance: float,
+    same_text: bool,
+    note: Callable[[str], None],
+) -> tuple[Answer, Answer]:
+    """Returns the answers on speed and on the limits. It doubles the runs wherever it cannot tell yet."""
+    samples: list[list[Sample]] = [[] for _ in claims]
+    answers: dict[int, list[Answer]] = {}
+    undecided, wanted, deadline = list(range(len(claims))), effort.runs, math.inf
+    while undecided and time.monotonic() < deadline:
+        for number, index in product(range(len(samples[undecided[0]]), wanted), undecided):
+            if time.monotonic() < deadline:
+                note(f"Timing run {number + 1} at concurrency {claims[index].result.speed.concurrency}")
+                samples[index].append(runner.run("tuned", claims[index].loads[number]))
+        for index in undecided:
+            claim, runs = claims[index], samples[index]
+            answers[index] = [judge_speed(runs, claim.result.speed, tolerance, same_text)]
+            answers[index] += [judge_limit(runs, limit) for limit in claim.limits]
+        undecided = [at for at in undecided if any(status == "cannot tell" for status, _ in answers[at])]
+        if wanted >= _MOST_RUNS:
+            break
+        wanted, deadline = min(2 * wanted, _MOST_RUNS), min(deadline, time.monotonic() + effort.seconds)
+    sizes = [claim.result.speed.concurrency for claim in claims]
+    speeds = [(sizes[at], found[0]) for at, found in answers.items()]
+    limits = [(sizes[at], each) for at, found in answers.items() for each in found[1:]]
+    disturbed = disturbances([each for runs in samples for each in runs])
+    return _joined(speeds, [f"The tolerance is {tolerance:.0%}.", *disturbed]), _joined(limits, [])
+
+
+def _joined(answers: Sequence[tuple[int, Answer]], notes: Sequence[str]) -> Answer:
+    """Returns the worst of the answers at several concurrencies, with a line for each."""
+    if not answers:
+        return "skipped", "The file records no speed to compare with."
+    status = worst_status(each for _, (each, _) in answers)
+    marked = len({each for _, (each, _) in answers}) > 1
+    lines = [f"At concurrency {size}{f' ({each})' * marked}: {detail}" for size, (each, detail) in answers]
+    return status, "\n".join(filter(None, [*lines, " ".join([*notes, _ADVICE.get(status, "")]).strip()]))
 
 
 def _token_loads(batches: PromptBatches, policy: Policy, max_batch: int) -> list[Load]:
@@ -124,26 +200,3 @@ def _compare_tokens(runner: BenchRunner, loads: Sequence[Load]) -> Answer:
     if agreement == "diverged":
         return "fail", f'{detail} Load with mode="ar" until this is explained.'
     return "warn", f"{detail} That is no near-tie, but under deterministic=false sums have no fixed order."
-
-
-def check_speed(
-    measured: Sequence[Speed], recorded: Sequence[Speed], tolerance: float, same_prompts: bool
-) -> Answer:
-    """Checks measured speeds against the recorded ones. On other prompts, only a round's time counts."""
-    if not recorded:
-        return "skipped", "The file records no speed to compare with."
-    parts, holds = [], True
-    for now, then in zip(measured, recorded, strict=True):
-        speed, expected = now.tokens_per_second.value, then.tokens_per_second.value
-        if not same_prompts:
-            expected *= (now.tokens_per_round or 1) / (then.tokens_per_round or 1)
-        holds &= speed >= (1 - tolerance) * expected
-        change = f" ({speed / expected - 1:+.0%})" if expected else ""
-        found = now.tokens_per_second.text()
-        parts.append(f"At concurrency {now.concurrency}: {found} tok/s against {expected:.1f}{change}.")
-    if not same_prompts:
-        parts.append("The recorded speed is scaled to these prompts' tokens per round.")
-    parts.append(f"The tolerance is {tolerance:.0%}.")
-    if not holds:
-        parts.append("Stop other work on the devices, or retune with `ssd-tune search from=FILE`.")
-    return "pass" if holds else "fail", " ".join(parts)

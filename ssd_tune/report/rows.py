@@ -1,5 +1,6 @@
 """A contender at one concurrency, in the words that the page and the terminal share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -58,11 +59,14 @@ class Row:
 
     @property
     def requests(self) -> str:
-        """The count behind the latencies, and whether a percentile lies beyond so few."""
-        timed = self.result.speed.requests
-        beyond = [each.percentile for each in self.result.latencies if timed * (100 - each.percentile) < 100]
-        caveat = f", so p{beyond[0]:g} is about the slowest" if beyond else ""
-        return count(timed, "request") + caveat if timed else ""
+        return requests_of(self.result.speed.requests, self.result.latencies)
+
+
+def requests_of(timed: int, latencies: Sequence[Latency]) -> str:
+    """Returns the count behind some latencies, and whether a percentile lies beyond so few."""
+    beyond = [each.percentile for each in latencies if timed * (100 - each.percentile) < 100]
+    caveat = f", so p{beyond[0]:g} is about the slowest" if beyond else ""
+    return count(timed, "request") + caveat if timed else ""
 
 
 def counts_of(speed: Speed) -> str:

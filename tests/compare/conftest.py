@@ -32,11 +32,11 @@ def sd_spec(tiny_target, tiny_draft):
 def tuned(tmp_path, sd_spec, prompts_file):
     """Writes an SD config whose evidence claims `speed`. Absurd claims keep the clock out of it."""
 
-    def write(name="tuned.json", speed=0.001, spec=sd_spec, baselines=None, **changes):
+    def write(name="tuned.json", speed=0.001, spec=sd_spec, baselines=None, objective="latency", **changes):
         result = Result(Speed(1, 2, Interval(speed), speed, tokens_per_round=2.0), None, speed)
         winner = Contender("winner", spec.placement, None, spec.policy, "SD", (result,))
         workload = WorkloadSummary("own.jsonl", load_workload(path=prompts_file).digest, 64, 0.0, (1,), 12)
-        evidence = Evidence("", "latency", workload, True, (winner,), 0, 0.0).to_json()
+        evidence = Evidence("", objective, workload, True, (winner,), 0, 0.0).to_json()
         write_frozen(
             replace(freeze(spec, evidence=evidence, baselines=baselines), **changes), tmp_path / name
         )

@@ -93,6 +93,9 @@ def test_every_contender_runs_the_same_prompts_in_alternation(
     assert speed["low"] < speed["value"] < speed["high"]
     assert rows["ssd", 1]["speedup"]["value"] == pytest.approx(speed["value"] / plain["value"])
     assert rows["ssd", 1]["tokens_per_second_per_device"] == speed["value"] / 2
+    assert {row["shared_with"] for row in rows.values()} == {None}
+    counted = rows["ar", 2]["speed"]
+    assert (counted["requests"], counted["tokens"], counted["rounds"]) == (4, 4 * 12, 2 * 11)
     assert rows["against", 1]["setting"] == f"peer at {url}/v1"
     assert [(each["max_tokens"], each["messages"][0]["content"][:8]) for each in asked] == [
         (12, "Question")
@@ -188,13 +191,30 @@ def test_engines_that_do_not_fit_together_take_two_turns(
     result = cli("bench", tuned(baselines={"ar": plain, "ssd": too_wide}), *own(prompts_file), "rounds=4")
     assert [name for name, _, _ in turns] == ["tuned"] * 2 + ["ar"] * 4 + ["tuned"] * 2
     assert {engines for _, _, engines in turns} == {1}
-    for text in ("4 rounds", "2 cores", "Over AR", "two turns", "SSD was not measured", "needs 65 GPUs"):
+    for text in (
+        "4 runs",
+        "sd (shared with tuned)",
+        "Prompts",
+        "Rounds",
+        "2 cores",
+        "Over AR",
+        "two turns",
+        "SSD was not measured",
+        "needs 65 GPUs",
+    ):
         assert text in result.out
 
 
-def test_by_default_it_repeats_the_confirm_pass(cli, tuned):
+def test_with_no_ar_no_row_has_a_gain_over_it(cli, tuned, sd_spec, prompts_file):
+    too_wide = replace(sd_spec.without_draft(), placement=Placement("gpu", 64))
+    result = cli("bench", tuned(baselines={"ar": too_wide}), *own(prompts_file), "rounds=2", "json=true")
+    found = [(row["name"], row["speedup"], row["shared_with"]) for row in result.json["rows"]]
+    assert found == [("tuned", None, None), ("sd", None, "tuned")]
+
+
+def test_by_default_it_decodes_as_the_search_did(cli, tuned):
     result = cli("bench", tuned(), "json=true")
-    assert (result.json["max_tokens"], result.json["rows"][0]["speed"]["samples"]) == (12, 2)
+    assert (result.json["max_tokens"], result.json["rows"][0]["speed"]["samples"]) == (12, 6)
     assert "not the prompts that were tuned on (own.jsonl)" in result.err
 
 

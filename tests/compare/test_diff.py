@@ -6,6 +6,7 @@ from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Tiles
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1.json"
+RELEASED = FIXTURE.parent / "released-1" / "tuned.json"
 
 
 def test_it_lists_just_what_differs(cli, tuned, sd_spec):
@@ -17,6 +18,16 @@ def test_it_lists_just_what_differs(cli, tuned, sd_spec):
         "tiles.draft.linear/bf16/8x8.rows_4": (None, "depth=64 rows=2"),
         "tokens_per_second.winner.at_1": (10, 12.5),
     }
+
+
+def test_it_shows_what_a_mode_reads_short_digests_and_what_a_speed_rests_on(cli, tuned, sd_spec):
+    plain = replace(sd_spec, policy=Policy.always(Strategy("ar", 7, fan_out_budget=5)))
+    result = cli("diff", tuned(spec=plain), RELEASED)
+    rows = {key: rest for key, *rest in map(str.split, filter(str.strip, result.out.splitlines()))}
+    assert rows["policy.from_1.draft_length"] == ["-", "8"] and "fan_out" not in result.out
+    assert rows["workload.digest"][1] == "e56fd0b081b0…"
+    speed = " ".join(rows["tokens_per_second.winner.at_1"])
+    assert "188.0 (67.2–526.2; by the clock, shared with Best SD; 2 runs)" in speed
 
 
 def test_a_file_saved_another_way_is_the_same(cli, tuned, tmp_path):

@@ -31,6 +31,7 @@ def test_three_modes_give_one_answer_and_a_timeline(cli, tmp_path, tiny_target, 
     assert result.json["same_tokens"]
     assert ar["text"] == sd["text"] == ssd["text"] != ""
     assert ssd["hits"] > 0 == sd["hits"]
+    assert ar["rounds"] == ar["tokens"] - 1 > ssd["rounds"] == ssd["hits"] + ssd["misses"] + 1
     names = [event["name"] for event in json.loads(timeline.read_text())["traceEvents"]]
     assert names.count("miss") == ssd["misses"]
     assert names.count("verify") == ssd["hits"] + ssd["misses"] + 1

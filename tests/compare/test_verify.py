@@ -1,12 +1,11 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from ssd_runtime.hardware.key import DeviceKey, HardwareKey
 from ssd_runtime.placement import Placement
 from ssd_tune.compare.runner import BenchRunner
-from ssd_tune.compare.verify import check_speed
-from ssd_tune.measure import Interval, Speed
 from ssd_tune.measure.interference import InterferenceMonitor
 
 
@@ -25,14 +24,14 @@ def test_a_config_that_holds(verify, tuned):
     status, answers, details = verify(tuned())
     assert (status, answers) == (0, ["pass"] * 3)
     assert "3 of 3 answers" in details
-    assert "scaled" not in details
+    assert "prompts, 72 tokens" in details
 
 
 def test_lost_speed_fails_alone_and_other_work_is_named(verify, tuned, monkeypatch):
     monkeypatch.setattr(InterferenceMonitor, "disturbance", lambda _: "a neighbour ran")
     status, answers, details = verify(tuned(speed=1e12))
     assert (status, answers) == (1, ["pass", "pass", "fail"])
-    assert "In 2 of 2 runs a neighbour ran" in details
+    assert "In 6 of 6 runs a neighbour ran" in details
 
 
 def test_other_hardware_fails_alone(verify, tuned, caplog):
@@ -78,17 +77,45 @@ def test_a_damaged_file_is_bad_input(cli, tuned):
     assert "not valid JSON" in result.err
 
 
-@pytest.mark.parametrize(
-    ("speed", "per_round", "same_prompts", "expected"),
-    [
-        (91, 3, True, "pass"),
-        (89, 3, True, "fail"),
-        (70, 2, True, "fail"),
-        (70, 2, False, "pass"),
-        (110, 4, False, "fail"),
-    ],
-)
-def test_the_tolerance(speed, per_round, same_prompts, expected):
-    recorded = Speed(1, 6, Interval(100), 100, tokens_per_round=3)
-    measured = Speed(1, 6, Interval(speed), speed, tokens_per_round=per_round)
-    assert check_speed([measured], [recorded], 0.1, same_prompts)[0] == expected
+@pytest.fixture
+def clock(monkeypatch):
+    """Replaces each timed run's clock by `clock.seconds(number)` a round, and counts the runs."""
+    run, fake = BenchRunner.run, SimpleNamespace(runs=-3)  # the check of tokens comes first
+
+    def timed(self, name, load):
+        sample = run(self, name, load)
+        fake.runs += name == "tuned"
+        return replace(sample, decode_seconds=fake.seconds(fake.runs) * sample.decode_rounds, time=fake.runs)
+
+    monkeypatch.setattr(BenchRunner, "run", timed)
+    return fake
+
+
+def test_it_measures_longer_until_it_can_tell(verify, tuned, clock):
+    clock.seconds = lambda run: 0.02 * (1.2 if run % 2 else 0.8)
+    assert verify(tuned(speed=100), "rounds=2", "budget=1h")[:2] == (0, ["pass"] * 3)
+    assert 4 < clock.runs <= 64
+
+
+def test_it_stops_as_soon_as_it_can_tell(verify, tuned, clock):
+    clock.seconds = lambda run: 0.02
+    assert "a round takes 20.0 ms against 20.0 ms" in verify(tuned(speed=100))[2]
+    assert clock.runs == 6
+
+
+def test_out_of_time_it_cannot_tell(cli, tuned, prompts_file, clock):
+    clock.seconds = lambda run: 0.02 * (1.2 if run % 2 else 0.8)
+    words = f"workload.path={prompts_file}", "rounds=2", "budget=0", "json=true"
+    result = cli("verify", tuned(speed=100), *words)
+    assert (result.status, result.json["holds"], clock.runs) == (1, None, 2)
+    assert result.json["checks"][-1]["status"] == "cannot tell"
+
+
+@pytest.mark.parametrize(("ms", "status", "answer"), [("1e+09", 0, "pass"), ("1e-06", 1, "fail")])
+def test_the_limits_are_checked_on_the_prompts_they_are_for(cli, tuned, prompts_file, ms, status, answer):
+    path = tuned(objective=f"goodput, p95 TTFT at most {ms} ms, at most 2 devices")
+    result = cli("verify", path, f"workload.path={prompts_file}", "json=true")
+    assert (result.status, result.json["checks"][-1]["status"]) == (status, answer)
+    assert f"with {6 * status} over it in 6 requests" in result.json["checks"][-1]["detail"]
+    result = cli("verify", path, "rounds=3")
+    assert result.status == 0 and "limits  skipped" in result.out

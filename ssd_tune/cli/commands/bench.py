@@ -27,7 +27,7 @@ class Settings(ConfigSettings):
     workload: Annotated[WorkloadSettings | None, Group()] = None
     """The prompts and how they are decoded. By default, what was tuned for."""
     rounds: int | None = None
-    """How often each contender runs at each concurrency. By default, as in the search, or else 6."""
+    """How often each contender runs at each concurrency, 6 by default."""
     against: str | None = None
     """The URL of an OpenAI-compatible server to measure too. It is sent the workload's prompts."""
     against_model: str | None = None
@@ -60,8 +60,9 @@ def run(settings: Settings, terminal: Terminal) -> int:
     terminal.show(
         f"{opened.spec.target.name}. This machine has {result.machine}.",
         f"Workload {result.workload}: up to {result.max_tokens} tokens, temperature {result.temperature:g}.",
-        f"{result.rows[0].speed.samples} rounds in alternation. Decode only, with 95% intervals.",
-        _table(result.rows),
+        f"{result.rows[0].speed.samples} runs in alternation. Decode only, with 95% intervals.",
+        _table([_speeds(row) for row in result.rows]),
+        _table([_counts(row) for row in result.rows]),
         *result.notes,
     )
     terminal.document(result)
@@ -85,24 +86,43 @@ def _connect(settings: Settings, tokenizer: Tokenizer | None) -> RemoteServer | 
         raise InputError(f"{error} Add against_model=NAME.", "against_model") from None
 
 
-def _table(rows: tuple[BenchRow, ...]) -> Table:
-    def figure(value: float | None, form: str) -> str | None:
-        return format(value, form) if value else None
-
-    cells = [
-        {
-            "": row.name,
-            "Setting": row.setting,
-            "Devices": row.placement or None,
-            "Batch": str(row.speed.concurrency),
-            "tok/s": row.speed.tokens_per_second.text() if row.speed.tokens_per_second.value else None,
-            "Over AR": row.speedup.text(2, "×") if row.speedup else None,
-            "Per device": figure(row.tokens_per_second_per_device, ".1f"),
-            "TTFT ms": figure(1000 * row.speed.ttft.p50 if row.speed.ttft else None, ".0f"),
-            "TPOT ms": figure(1000 * row.speed.tpot.p50 if row.speed.tpot else None, ".1f"),
-            "Hits": figure(row.speed.hit_rate, ".0%"),
-            "J/token": figure(row.speed.joules_per_token, ".2f"),
-        }
-        for row in rows
-    ]
+def _table(cells: list[dict[str, str | None]]) -> Table:
     return table_of(cells, left=cells[0], box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+
+
+def _figure(value: float | None, form: str) -> str | None:
+    return format(value, form) if value else None
+
+
+def _name(row: BenchRow) -> str:
+    return f"{row.name} (shared with {row.shared_with})" if row.shared_with else row.name
+
+
+def _speeds(row: BenchRow) -> dict[str, str | None]:
+    speed = row.speed
+    return {
+        "": _name(row),
+        "Setting": row.setting,
+        "Devices": row.placement or None,
+        "Batch": str(speed.concurrency),
+        "tok/s": speed.tokens_per_second.text() if speed.tokens_per_second.value else None,
+        "Over AR": row.speedup.text(2, "×") if row.speedup else None,
+        "Per device": _figure(row.tokens_per_second_per_device, ".1f"),
+        "TTFT ms": _figure(1000 * speed.ttft.p50 if speed.ttft else None, ".0f"),
+        "TPOT ms": _figure(1000 * speed.tpot.p50 if speed.tpot else None, ".1f"),
+        "Hits": _figure(speed.hit_rate, ".0%"),
+        "J/token": _figure(speed.joules_per_token, ".2f"),
+    }
+
+
+def _counts(row: BenchRow) -> dict[str, str | None]:
+    speed = row.speed
+    counts = {"Prompts": speed.prompts, "Requests": speed.requests, "Tokens": speed.tokens}
+    seconds = speed.seconds_per_round.value if speed.seconds_per_round else 0.0
+    return {
+        "": _name(row),
+        "Batch": str(speed.concurrency),
+        **{title: _figure(value, ",") for title, value in (counts | {"Rounds": speed.rounds}).items()},
+        "Tokens a round": _figure(speed.tokens_per_second.value * seconds, ".2f"),
+        "ms a round": _figure(1000 * seconds, ".2f"),
+    }

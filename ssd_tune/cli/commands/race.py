@@ -58,6 +58,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
     terminal.show(columns(runs, math.inf, terminal.out))
     if len(runs) > 1:
         terminal.show("The answers are the same." if same else differ)
+    terminal.show("These speeds are of one prompt. `ssd-tune bench` gives them with intervals.")
     terminal.document({"same_tokens": same, "laps": [_document(run) for run in runs]})
     return 0
 

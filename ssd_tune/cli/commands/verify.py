@@ -8,10 +8,18 @@ from rich.text import Text
 from ssd_runtime.validation import check_number
 from ssd_tune.cli.config_settings import ConfigSettings
 from ssd_tune.cli.terminal import Terminal
-from ssd_tune.settings import Group
+from ssd_tune.settings import Duration, Group
 from ssd_tune.workloads import WorkloadSettings
 
-_STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red", "skipped": "yellow"}
+_STYLES = {
+    "pass": "green",
+    "warn": "bold yellow",
+    "cannot tell": "bold yellow",
+    "fail": "bold red",
+    "skipped": "yellow",
+}
+_TWO_MINUTES = Duration(120)
+_NAME_WIDTH, _STATUS_WIDTH = 8, 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +30,9 @@ class Settings(ConfigSettings):
     tolerance: float = 0.15
     """The share of the recorded speed that may be lost."""
     rounds: int | None = None
-    """Timed runs at each concurrency. By default, as in the search, or else 6."""
+    """Timed runs at each concurrency, 6 by default. More follow while they cannot tell."""
+    budget: Duration = _TWO_MINUTES
+    """The time for those further runs."""
 
     def __post_init__(self) -> None:
         check_number("tolerance", self.tolerance, 0, 0.99)
@@ -33,8 +43,9 @@ class Settings(ConfigSettings):
 def run(settings: Settings, terminal: Terminal) -> int:
     from ssd_runtime.frozen import read_frozen
     from ssd_runtime.frozen.waivers import parse_waivers
-    from ssd_tune.compare.rounds import choose_workload
-    from ssd_tune.compare.verify import VerifyCheck, check_machine, check_running
+    from ssd_tune.compare.claims import worst_status
+    from ssd_tune.compare.rounds import DEFAULT_ROUNDS, choose_workload
+    from ssd_tune.compare.verify import Effort, VerifyCheck, check_machine, check_running
 
     selection = settings.selection()
     selection["allow"] = sorted(parse_waivers(selection["allow"]) | {"random_weights"})
@@ -46,13 +57,17 @@ def run(settings: Settings, terminal: Terminal) -> int:
         measured = [VerifyCheck("tokens", "skipped", reason), VerifyCheck("speed", "skipped", reason)]
     else:
         workload = choose_workload(settings.workload, opened.config)
-        options = settings.options()
+        effort = Effort(settings.rounds or DEFAULT_ROUNDS, settings.budget)
+        chosen = settings.workload is not None
         with terminal.progress("Loading") as update:
-            measured = check_running(opened, workload, settings.rounds, settings.tolerance, options, update)
+            measured = check_running(
+                opened, workload, effort, settings.tolerance, settings.options(), update, chosen=chosen
+            )
     checks = [machine, *measured]
-    holds = all(check.status != "fail" for check in checks)
+    holds = {"fail": False, "cannot tell": None}.get(worst_status(check.status for check in checks), True)
     for check in checks:
-        status = Text(f"{check.status:8}", _STYLES[check.status])
-        terminal.show(Text.assemble(f"{check.name:8}", status, check.detail))
+        status = Text(check.status.ljust(_STATUS_WIDTH), _STYLES[check.status])
+        detail = check.detail.replace("\n", "\n" + " " * (_NAME_WIDTH + _STATUS_WIDTH))
+        terminal.show(Text.assemble(check.name.ljust(_NAME_WIDTH), status, detail))
     terminal.document({"holds": holds, "checks": checks})
     return 0 if holds else 1
