@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from ssd_tune.cli.terminal import table_of
-from ssd_tune.report.outcomes import Outcome, cautions, lengths, limits_untimed, outcomes
+from ssd_tune.report.outcomes import Outcome, cautions, derivations, lengths, limits_untimed, outcomes
 from ssd_tune.report.rows import Row
 from ssd_tune.results.search_record import SearchRecord
 from ssd_tune.wording import count, duration, printable
@@ -19,7 +19,6 @@ _OUTPUTS = {
     "diverged": "DIFFER",
     "not_compared": None,
 }
-_REPLAYED = "Replayed: the row's own time per round, with tokens per round from the trace that all share."
 
 
 def results(record: SearchRecord) -> list[RenderableType]:
@@ -32,8 +31,7 @@ def results(record: SearchRecord) -> list[RenderableType]:
         parts += [_table(outcome, [_counts(row) for row in outcome.rows])]
         reasons = {row.name: outcome.reason(row) for row in outcome.rows}
         parts += [*(f"{name} is above the winner, but {why}." for name, why in reasons.items() if why), ""]
-    if any(row.result.speed.basis == "replay" for outcome in found for row in outcome.rows):
-        parts.append(_REPLAYED)
+    parts += derivations(evidence)
     parts += [f"{lengths(evidence)} {count(evidence.trials, 'trial')} in {duration(evidence.seconds)}.", ""]
     parts += [line for outcome in found for line in _conclusion(outcome)]
     parts += ["", evidence.verdict, *(f"Caution: {each}" for each in cautions(record))]

@@ -117,6 +117,11 @@ def bench(
             own = placed[name][0] if name in placed else None
             rows.append(_row(name, found, samples, own, server, has_ar="ar" in placed))
     notes += [
+        f"{row.name} is the {row.shared_with} config itself, so its figures are shared with that row."
+        for row in rows
+        if row.shared_with
+    ]
+    notes += [
         f"{row.name} gave no decode speed: its answers came in one piece, or were one token long."
         for row in rows
         if not row.speed.tokens_per_second.value

@@ -33,12 +33,12 @@ def engine_speed(rows: Sequence[Row]) -> Markup | None:
         text = number(speed.value)
         if gain and "ar" not in (row.contender.role, row.shared_with):
             text += f"  ({times(gain.value)})"
-        marks = ["predicted"] if row.result.speed.basis == "predicted" else []
-        marks += [f"shared with {ROLE_NAMES[row.shared_with]}"] if row.shared_with else []
+        marks = [row.basis] if row.result.speed.basis != "clock" or row.shared_with else []
         marks += ["over a limit"] if row.limits == "missed" else []
         detail = str(row.contender.placement) if row.contender.role == "ar" else row.setting
-        bars.append((row, figures.label(detail, 34) + "".join(f" · {each}" for each in marks), speed, text))
-    return _bar_chart("Measured speed of each contender", bars, predicted=False)
+        marked = "".join(f" · {each}" for each in marks)
+        bars.append((row, figures.label(detail, max(24, 60 - len(marked))) + marked, speed, text))
+    return _bar_chart("Speed of each contender", bars, predicted=False)
 
 
 def node_speed(rows: Sequence[Row]) -> Markup | None:
@@ -129,9 +129,9 @@ def latency(outcomes: Sequence[Outcome], name: Literal["TTFT", "TPOT"]) -> Marku
 
 def latency_against_throughput(evidence: Evidence) -> Markup | None:
     curves = {
-        contender.role: [each.speed for each in contender.results if each.speed.tpot]
+        contender.role: timed
         for contender in evidence.contenders
-        if contender.role in _COLOURS
+        if contender.role in _COLOURS and (timed := [r.speed for r in contender.results if r.speed.tpot])
     }
 
     def paint(axes: Axes) -> None:
@@ -153,4 +153,4 @@ def latency_against_throughput(evidence: Evidence) -> Markup | None:
         axes.set(xlim=(0, None), ylim=(0, None))
         figures.legend_above(axes, 5)
 
-    return figures.draw("Time per token against throughput", paint) if any(curves.values()) else None
+    return figures.draw("Time per token against throughput", paint) if curves else None

@@ -87,15 +87,14 @@ class Outcome:
         if round(_speed(theirs.result), 1) <= round(_speed(ours.result), 1):
             return None
         if row.contender.meets_limits is False and any(each.speed.samples for each in row.contender.results):
-            if ours.contender.meets_limits is False:
-                return "it is further over a limit"
-            missed = [
-                f"{latency.label} at concurrency {result.speed.concurrency}"
+            missed = {
+                f"the limit on {each.label} at concurrency {result.speed.concurrency}": seconds / each.limit
                 for result in row.contender.results
-                for latency in result.latencies
-                if latency.met is False
-            ]
-            return f"it misses {f'the limit on {missed[0]}' if missed else 'a limit'}"
+                for each in result.latencies
+                if (seconds := each.measured or 0) > each.limit
+            }
+            worst = max(missed, key=missed.__getitem__, default="a limit")
+            return f"it {'is further over' if ours.contender.meets_limits is False else 'misses'} {worst}"
         if (theirs.limits, ours.limits) == ("not timed", "met"):
             return "it was not timed against the limits"
         if row.result.speed.basis == "predicted":
@@ -154,8 +153,27 @@ def lengths(evidence: Evidence) -> str:
     return f"{text}Answers have up to {count(workload.output_tokens, 'token')}."
 
 
+def derivations(evidence: Evidence) -> list[str]:
+    """Returns a sentence for each kind of figure that is not a row's own reading of the clock."""
+    found, sentences = outcomes(evidence), []
+    if any(row.result.speed.basis == "replay" for each in found for row in each.rows):
+        sentences.append(
+            "Replayed: the row's own time per round, with tokens per round and hits from a trace that all "
+            "rows share."
+        )
+    name = next((each.objective for each in found if each.objective), "")
+    if name and not name.startswith("latency"):
+        sentences.append(
+            f"{name.capitalize()} adds a prefill time, shared by the rows of one engine or predicted."
+        )
+    return sentences
+
+
 def cautions(record: SearchRecord) -> list[str]:
     untimed = limits_untimed(record.evidence)
+    rows = [row for outcome in outcomes(record.evidence) for row in outcome.rows]
+    missing = {row.name for row in rows if row.limits == "missed"}
+    unknown = ", ".join(sorted({row.name for row in rows if row.limits == "not timed"} - missing))
     conditions = {
         "The search was interrupted.": record.interrupted,
         "Unconfirmed: the winner was not measured again on held-out prompts.": not record.evidence.confirmed,
@@ -163,6 +181,9 @@ def cautions(record: SearchRecord) -> list[str]:
             record.random_weights
         ),
         "No setting met the objective's limits. The nearest is shown.": record.limits_met is False,
+        f"Not timed against the limits, so not ruled out: {unknown}.": (
+            record.limits_met is False and unknown
+        ),
         "The winner was not timed against every limit, so it may miss one.": untimed,
     }
     return [text for text, holds in conditions.items() if holds]

@@ -8,7 +8,7 @@ from pathlib import Path
 from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.hardware.machine import counted
 from ssd_tune.report import contender_plots, figures, search_plots
-from ssd_tune.report.outcomes import cautions, lengths, limits_untimed, outcomes
+from ssd_tune.report.outcomes import cautions, derivations, lengths, limits_untimed, outcomes
 from ssd_tune.report.page import render
 from ssd_tune.report.rows import rows_at
 from ssd_tune.report.topology import machine_in_brief, placed_on
@@ -68,6 +68,7 @@ def search_page(record: SearchRecord) -> str:
         plots=plots,
         outcomes=found,
         lengths=lengths(evidence),
+        derivations=derivations(evidence),
         untimed=limits_untimed(evidence),
         cautions=[*cautions(record), *evidence.warnings],
         candidates=len(search_plots.by_candidate(record.trials)),

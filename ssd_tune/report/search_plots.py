@@ -19,7 +19,7 @@ from ssd_tune.wording import number, percent, times
 T = TypeVar("T")
 
 # These keep a page under 2 MB, and its figures readable, whatever the size of the search.
-MOST_POINTS, MOST_BARS, MOST_COLUMNS, MOST_SPANS = 1200, 14, 9, 200
+MOST_POINTS, MOST_BARS, MOST_COLUMNS, MOST_SPANS = 1200, 14, 10, 200
 _SPAN_COLOURS = {
     **{"verify": figures.BLUE, "decode": figures.BLUE, "prefill": figures.PURPLE, WAIT: "#c9d0d9"},
     **{"branches": figures.ORANGE, "draft": "#8a5a22", "miss": figures.RED},
@@ -133,7 +133,7 @@ def surface(points: Sequence[SurfacePoint]) -> Markup | None:
         if point.fan_out_budget in budgets:
             cell = lengths.index(point.draft_length), budgets.index(point.fan_out_budget)
             grid[cell] = np.fmax(grid[cell], point.predicted)
-    dark = 0.4 * np.nanmin(grid) + 0.6 * best.predicted
+    dark = 0.3 * np.nanmin(grid) + 0.7 * best.predicted
 
     def paint(axes: Axes) -> None:
         axes.pcolormesh(np.ma.masked_invalid(grid), cmap="Blues", edgecolors="white", linewidth=1)

@@ -92,7 +92,8 @@ def _core_boxes(machine: Machine, roles: Mapping[str | int, tuple[str, str]]) ->
         if len(cpu.cores) <= _FEW_CORES:
             return tuple(Badge(f"Core {core}", *role(core)) for core in sorted(cores))
         groups = groupby(sorted(cores, key=lambda core: (role(core)[0] == "free", role(core))), role)
-        return tuple(Badge(f"Cores {runs(group)}", *each) for each, group in groups)
+        members = {each: list(group) for each, group in groups}
+        return tuple(Badge(f"Core{'s' * (len(own) > 1)} {runs(own)}", *each) for each, own in members.items())
 
     if len(cpu.numa_nodes) < 2:
         return [Box(cpu.name, devices=badges(cpu.cores))]

@@ -193,7 +193,8 @@ def test_engines_that_do_not_fit_together_take_two_turns(
     assert {engines for _, _, engines in turns} == {1}
     for text in (
         "4 runs",
-        "sd (shared with tuned)",
+        "sd = tuned",
+        "sd is the tuned config itself, so its figures are shared",
         "Prompts",
         "Rounds",
         "2 cores",

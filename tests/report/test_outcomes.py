@@ -11,7 +11,7 @@ from ssd_runtime.policy import Policy, Strategy
 from ssd_tune.cli.search_results import next_steps, results
 from ssd_tune.cli.terminal import Terminal
 from ssd_tune.measure import Interval
-from ssd_tune.report.contender_plots import latency
+from ssd_tune.report.contender_plots import engine_speed, latency, latency_against_throughput
 from ssd_tune.report.outcomes import outcomes
 from ssd_tune.report.search import search_page
 from ssd_tune.results.evidence import WallClock
@@ -67,6 +67,13 @@ def test_with_no_request_no_limit_is_met():
         assert "p90 TTFT not timed, limit 2.00 s" in text and "was not timed against every limit" in text
 
 
+def test_where_nothing_met_the_limits_an_untimed_row_is_not_ruled_out():
+    record = replace(small(limits=(0.001, 0.03)), limits_met=False)
+    assert "not ruled out" not in printed(record)
+    for text in both(with_results(record, "ar", untimed, meets_limits=None)):
+        assert "Not timed against the limits, so not ruled out: AR." in text
+
+
 @pytest.mark.parametrize(
     ("samples", "claim", "shown"),
     [(0, True, "not timed"), (0, False, "not timed"), (2, True, "met"), (2, False, "missed")],
@@ -95,6 +102,18 @@ def test_figures_that_the_first_release_copied_are_marked():
 def test_a_shared_latency_is_marked_in_its_chart():
     assert latency(outcomes(read_record(RELEASED).evidence), "TTFT").count(">shared<") == 4
     assert ">shared<" not in latency(outcomes(small().evidence), "TTFT")
+
+
+def test_what_is_not_read_from_the_clock_is_marked_and_explained():
+    assert engine_speed(first(small()).rows).count("· replayed") == 3
+    for text in both(small(limits=(2.0, 0.03))):
+        assert "Replayed: the row's own time per round" in text and "Goodput adds a prefill time" in text
+    assert not any("Replayed:" in text or "prefill time" in text for text in both(read_record(RELEASED)))
+
+
+def test_a_row_with_no_point_is_in_no_legend():
+    chart = latency_against_throughput(with_results(small(), "sd", untimed).evidence)
+    assert ">Hand-set SSD<" in chart and ">Best SD<" not in chart
 
 
 def test_assumed_acceptance_claims_no_measured_gain_and_keeps_its_rounds():
@@ -164,6 +183,10 @@ def test_a_baseline_above_the_winner_gets_its_reason():
     late = (replace(first(limited).winner.result.latencies[0], measured=9.0),)
     over = with_results(limited, "sd", at_speed(300, latencies=late), meets_limits=False)
     assert reason(over, "sd") == "it misses the limit on p90 TTFT at concurrency 1"
+    late += (replace(first(limited).winner.result.latencies[1], measured=9.0),)
+    over = with_results(limited, "sd", at_speed(300, latencies=late), meets_limits=False)
+    over = with_results(over, "winner", lambda each: each, meets_limits=False)
+    assert reason(over, "sd") == "it is further over the limit on p90 TPOT at concurrency 1"
     unknown = with_results(limited, "sd", lambda each: untimed(at_speed(300)(each)), meets_limits=None)
     assert reason(unknown, "sd") == "it was not timed against the limits"
     faster_once = with_results(

@@ -30,7 +30,7 @@ def test_the_bars_give_each_contenders_speed_per_stream_and_per_node():
     bars = rows_at(search_record().evidence, 1)
     speeds = labels(contender_plots.engine_speed(bars))
     assert {"55.0", "160  (2.91×)", "221  (4.02×)", "250  (4.55×)"} <= set(speeds)
-    assert "Winner: SSD K=5 adaptive 24" in speeds
+    assert "Winner: SSD K=5 adaptive 24 · replayed" in speeds
     per_node = labels(contender_plots.node_speed(bars))
     assert {"AR: 2 replicas", "110", "320", "Winner: 1 replica", "221"} <= set(per_node)
 

@@ -39,6 +39,9 @@ def test_a_draft_on_the_cpu_brings_the_cores_in():
     binding = Binding((Device("cuda:0"),), Device("cpu", (1, 2, 3, 4)))
     _, cores = placed_on(eight_gpus(), binding, Placement("gpu", draft="cpu", draft_cores=4))
     assert outline(cores) == ("Stand-in Xeon", ["Cores 1–4: draft", "Cores 0, 5–63: free"])
+    binding = Binding((Device("cuda:0"),), Device("cpu", (0,)))
+    _, cores = placed_on(eight_gpus(), binding, Placement("gpu", draft="cpu", draft_cores=1))
+    assert outline(cores)[1] == ["Core 0: draft", "Cores 1–63: free"]
 
 
 def test_a_shared_draft_is_shown_with_the_target():

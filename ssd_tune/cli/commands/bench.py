@@ -95,7 +95,7 @@ def _figure(value: float | None, form: str) -> str | None:
 
 
 def _name(row: BenchRow) -> str:
-    return f"{row.name} (shared with {row.shared_with})" if row.shared_with else row.name
+    return f"{row.name} = {row.shared_with}" if row.shared_with else row.name
 
 
 def _speeds(row: BenchRow) -> dict[str, str | None]:
@@ -108,9 +108,6 @@ def _speeds(row: BenchRow) -> dict[str, str | None]:
         "tok/s": speed.tokens_per_second.text() if speed.tokens_per_second.value else None,
         "Over AR": row.speedup.text(2, "×") if row.speedup else None,
         "Per device": _figure(row.tokens_per_second_per_device, ".1f"),
-        "TTFT ms": _figure(1000 * speed.ttft.p50 if speed.ttft else None, ".0f"),
-        "TPOT ms": _figure(1000 * speed.tpot.p50 if speed.tpot else None, ".1f"),
-        "Hits": _figure(speed.hit_rate, ".0%"),
         "J/token": _figure(speed.joules_per_token, ".2f"),
     }
 
@@ -123,6 +120,9 @@ def _counts(row: BenchRow) -> dict[str, str | None]:
         "": _name(row),
         "Batch": str(speed.concurrency),
         **{title: _figure(value, ",") for title, value in (counts | {"Rounds": speed.rounds}).items()},
-        "Tokens a round": _figure(speed.tokens_per_second.value * seconds, ".2f"),
-        "ms a round": _figure(1000 * seconds, ".2f"),
+        "Tokens/round": _figure(speed.tokens_per_second.value * seconds / speed.concurrency, ".2f"),
+        "ms/round": _figure(1000 * seconds, ".2f"),
+        "TTFT ms": _figure(1000 * speed.ttft.p50 if speed.ttft else None, ".0f"),
+        "TPOT ms": _figure(1000 * speed.tpot.p50 if speed.tpot else None, ".1f"),
+        "Hits": _figure(speed.hit_rate, ".0%"),
     }
