@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.numerics import BYTES
-from ssd_kernels.operands import BatchLayout, LayerCache
+from ssd_kernels.numerics import BYTES, WeightFormat
+from ssd_kernels.operands import BatchLayout, LayerCache, Weight
 from ssd_kernels.profiling.checks import Check, relative_error, tolerance_for
 from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.profiling.layer_cases import random_cache
@@ -35,6 +35,11 @@ class _Call:
 
 class ShapeBench(ABC):
     """Holds copies of a shape's weights or KV and reads them in turn, as a model reads its layers."""
+
+    format: WeightFormat
+    """Of what the op multiplies."""
+    row_operations: int
+    """For each row. A multiply and an add count as two."""
 
     def __init__(self, backend: Backend, shape: Shape, nbytes: int, cold_bytes: int | None) -> None:
         self.backend, self.shape = backend, shape
@@ -101,12 +106,18 @@ class _LinearBench(ShapeBench):
     def __init__(self, backend: Backend, shape: LinearShape, cold_bytes: int | None) -> None:
         halves = 2 if shape.gated else 1
         super().__init__(backend, shape, shape.nbytes, cold_bytes)
+        self.format, self.row_operations = shape.format, 2 * shape.weight_rows * shape.inputs
         small = replace(shape, outputs=min(shape.outputs, _DISTINCT_OUTPUTS))
         distinct = (self._inputs.normal(halves, small.outputs, shape.inputs) * shape.inputs**-0.5).bfloat16()
         self._origins = torch.arange(shape.outputs) % small.outputs
         matrix = distinct.index_select(1, self._origins).flatten(0, 1)
-        self._weights = [backend.pack(shape, matrix) for _ in range(self._copies)]
+        packed = backend.pack(shape, matrix)
+        self._weights = [packed, *(self._copy(packed) for _ in range(self._copies - 1))]
         self._small_weight = self._reference.pack(small, distinct.flatten(0, 1))
+
+    def _copy(self, weight: Weight) -> Weight:
+        data = self.backend.zeros(weight.data.shape, weight.data.dtype).copy_(weight.data)
+        return replace(weight, data=data, scale=None if weight.scale is None else weight.scale.clone())
 
     def _build_call(self, rows: int) -> _Call:
         backend, weights, reference = self.backend, self._weights, self._reference
@@ -130,6 +141,8 @@ class _AttentionBench(ShapeBench):
     def __init__(self, backend: Backend, shape: AttentionShape, cold_bytes: int | None, context: int) -> None:
         nbytes = 2 * shape.kv_heads * context * shape.head_dim * BYTES[backend.numerics.kv]
         super().__init__(backend, shape, nbytes, cold_bytes)
+        self.format = backend.numerics.activations
+        self.row_operations = 2 * shape.heads * shape.head_dim * context  # at least half is not masked
         self._context = context
         self._paged, slots = self._inputs.layout([[context - 1]], _PAGE_SIZE)
         cache = random_cache(self._inputs, shape, slots)
