@@ -13,6 +13,7 @@ from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.placement import Binding, Placement
 from ssd_runtime.policy import Strategy
+from ssd_tune.measure import Interval
 from ssd_tune.results.evidence import Evidence
 from ssd_tune.results.versioned import read_versioned
 
@@ -84,6 +85,8 @@ class TileGain:
     rows: int
     default_seconds: float
     tuned_seconds: float
+    speedup: Interval | None = None
+    """The default's seconds over the tuned tile's, timed in turn. None where the default was kept."""
 
 
 @dataclass(frozen=True)

@@ -4,64 +4,109 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ssd_kernels.profiling import ShapeBench
+from ssd_kernels.profiling import Roofline, ShapeBench
 from ssd_kernels.tiles import Tile
+from ssd_tune.measure import Interval
 from ssd_tune.tiles.space import Choices
-from ssd_tune.tiles.study import TileRanking, run_study, tile_is_usable
+from ssd_tune.tiles.study import TileRanking, run_study, speedup_over_default, tile_is_usable
 
-_FEWEST_SAMPLES = 40  # a study with time for fewer could not compare its finalists
+_FEWEST_SAMPLES = 240  # enough to try a dozen tiles and then to judge the finalists
+_ROOFLINE_SHARE = 0.92  # a tile that reaches this share of the roofline gets no study
+_FIRST_SAMPLES, _DEFAULT_ROUNDS = 5, 9
 
 
 @dataclass(frozen=True)
 class TileChoice:
     tile: Tile
     runner_up: Tile
-    default_seconds: float
     tuned_seconds: float
+    speedup: Interval
+    """Over the default tile."""
     trials: int
+    """Zero if the default tile was at the roofline."""
+
+
+@dataclass(frozen=True)
+class _Survey:
+    baseline: Tile
+    headroom: float
+    sample_seconds: float
+    needs_study: bool
 
 
 class ShapeTuner:
     def __init__(
-        self, bench: ShapeBench, choices: Choices, known: Mapping[int, TileChoice], seed: int
+        self,
+        bench: ShapeBench,
+        roofline: Roofline,
+        choices: Choices,
+        known: Mapping[int, TileChoice],
+        seed: int,
     ) -> None:
-        self._bench, self._choices, self._seed = bench, choices, seed
+        self._bench, self._roofline, self._choices, self._seed = bench, roofline, choices, seed
         backend = bench.backend
         self._order_names = backend.order_parameters(bench.shape) if backend.numerics.deterministic else ()
         self.findings = dict(known)
         """By row count. Each is added as soon as it is found."""
 
-    def tune(self, row_counts: Sequence[int], deadline: float) -> None:
-        """Studies each row count not yet known, smallest first, for an equal share of the time left."""
-        missing = sorted(set(row_counts) - set(self.findings))
+    def headroom(self, rows: int) -> float:
+        """Returns a call's seconds above the roofline, or the margin within which it counts as on it."""
+        return self._survey(rows).headroom
+
+    def tune(self, row_counts: Sequence[int], share_end: float, deadline: float) -> None:
+        """Studies each new row count for an equal part of the time. If it is short, the first get it.
+
+        The first study may run past `share_end` to `deadline`, or opening the bench would be wasted.
+        """
+        missing = [rows for rows in dict.fromkeys(row_counts) if rows not in self.findings]
         for done, rows in enumerate(missing):
             if time.monotonic() >= deadline:
                 return
-            order = next((self._order_of(found.tile) for found in self.findings.values()), {})
-            baseline = self._default(rows, order)
-            if not tile_is_usable(self._bench, rows, baseline):
+            survey = self._survey(rows)
+            if not survey.needs_study:
                 continue
-            sample = _duration_of_sample(self._bench, rows, baseline)
-            seconds = (deadline - time.monotonic()) / (len(missing) - done)
-            if seconds < _FEWEST_SAMPLES * sample:
+            now = time.monotonic()
+            seconds = max((share_end - now) / (len(missing) - done), _FEWEST_SAMPLES * survey.sample_seconds)
+            if seconds > deadline - now:
                 continue
+            deadline, baseline, order = share_end, survey.baseline, self._order()
             choices = {**self._choices, **{name: [value] for name, value in order.items()}}
             ranking = run_study(self._bench, rows, choices, baseline, seconds, self._seed)
             self.findings[rows] = self._conclude(rows, ranking, baseline, [n for n in missing if n != rows])
+
+    def _survey(self, rows: int) -> _Survey:
+        """Times the baseline, and keeps it as the finding if it is at the roofline."""
+        baseline = self._default(rows, self._order())
+        if not tile_is_usable(self._bench, rows, baseline):
+            return _Survey(baseline, 0.0, 0.0, needs_study=False)
+        timer, start = self._bench.timer(rows, baseline), time.monotonic()
+        seconds = min(timer() for _ in range(_FIRST_SAMPLES))  # the roofline is a best case too
+        sample_seconds = (time.monotonic() - start) / _FIRST_SAMPLES
+        reached = min(self._roofline.seconds(self._bench, rows) / seconds, _ROOFLINE_SHARE)
+        if reached == _ROOFLINE_SHARE:
+            speedup = self._speedup(rows, baseline, baseline, Interval(1.0))
+            self.findings[rows] = TileChoice(baseline, baseline, seconds, speedup, trials=0)
+        return _Survey(baseline, (1 - reached) * seconds, sample_seconds, reached < _ROOFLINE_SHARE)
 
     def _conclude(
         self, rows: int, ranking: TileRanking, baseline: Tile, other_counts: Sequence[int]
     ) -> TileChoice:
         for best in ranking.finalists:  # the baseline is among them, so this always breaks
-            order, ratio = self._order_of(best.tile), best.seconds / ranking.baseline_seconds
+            order, ratio = self._order_of(best.tile), 1 / best.speedup.value
             if order == self._order_of(baseline) or self._order_is_faster(order, ratio, other_counts):
                 break
         others = [each for each in ranking.finalists if each is not best]
         alike = [each for each in others if self._order_of(each.tile) == order]
-        runner_up = min(alike, key=lambda each: each.seconds, default=best)
-        is_default = baseline == self._default(rows, {})
-        default_seconds = ranking.baseline_seconds if is_default else self._bench.seconds(rows)
-        return TileChoice(best.tile, runner_up.tile, default_seconds, best.seconds, ranking.trials)
+        runner_up = max(alike, key=lambda each: each.speedup.value, default=best)
+        seconds = ranking.baseline_seconds / best.speedup.value
+        speedup = self._speedup(rows, best.tile, baseline, best.speedup)
+        return TileChoice(best.tile, runner_up.tile, seconds, speedup, ranking.trials)
+
+    def _speedup(self, rows: int, tile: Tile, baseline: Tile, over_baseline: Interval) -> Interval:
+        """Returns the speed-up over the default tile. A baseline may differ from it in its order of sums."""
+        if baseline == self._default(rows, {}):
+            return over_baseline
+        return speedup_over_default(self._bench, rows, tile, _DEFAULT_ROUNDS)
 
     def _order_is_faster(self, order: Tile, ratio: float, other_counts: Sequence[int]) -> bool:
         """Returns whether a new order of summation runs at every row count and is faster on the whole."""
@@ -75,11 +120,8 @@ class ShapeTuner:
     def _default(self, rows: int, order: Tile) -> Tile:
         return {**self._bench.backend.default_tile(self._bench.shape, rows), **order}
 
+    def _order(self) -> Tile:
+        return next((self._order_of(found.tile) for found in self.findings.values()), {})
+
     def _order_of(self, tile: Tile) -> Tile:
         return {name: tile[name] for name in self._order_names}
-
-
-def _duration_of_sample(bench: ShapeBench, rows: int, tile: Tile) -> float:
-    timer, start = bench.timer(rows, tile), time.monotonic()
-    timer()
-    return time.monotonic() - start

@@ -2,24 +2,31 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import TypeVar
 
 from ssd_kernels.backend import Backend
 from ssd_kernels.numerics import BYTES
-from ssd_kernels.profiling import open_bench
+from ssd_kernels.profiling import Roofline, open_bench
 from ssd_kernels.tiles import TILE_SCHEMA, Shape, Tile, TileTable
 from ssd_runtime.models.config import ModelShapes
 from ssd_tune.cache import PassCache
+from ssd_tune.measure import Interval
 from ssd_tune.tiles.shape_tuning import ShapeTuner, TileChoice
 from ssd_tune.tiles.space import load_space
+
+Result = TypeVar("Result")
 
 _PASS = "tiles"
 _PACKAGES = ("ssd-tune", "torch", "triton")
 _CONTEXT = 512  # positions that attention is timed on
 _WORTH_REPEATING = 4  # a cached result is redone once the budget is over this many times its own
+_SURVEY_SHARE = 0.25  # the most time for finding which shapes have most to gain
+_LEAST_SAVING = 0.01  # of a pass's kernel time. No trial could tell less from the default tiles
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class KernelGain:
     tuned_seconds: float
     trials: int
     cached: bool
+    speedup: Interval | None = None
+    """The default's seconds over the tuned tile's. None where the default was kept."""
 
 
 @dataclass(frozen=True)
@@ -59,65 +68,111 @@ def tune_tiles(
     config_dir: Path | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> TileResult:
-    """Returns the fastest tiles found in `seconds`. A shape that is not reached keeps its default tile.
+    """Returns the fastest tiles found in at most `seconds`, for the shapes where they beat the default.
 
+    `row_counts` has the most important first.
     `hardware` is a JSON value that names the device, for the cache's key.
     """
-    if seconds <= 0 or not backend.tile_choices(shapes.head):
+    if seconds <= 0 or not row_counts or not backend.tile_choices(shapes.head):
         return TileResult()
     deadline = time.monotonic() + seconds
-    space, shares = load_space(backend.numerics.backend, config_dir), _shares(shapes, backend)
-    choices = {shape: space.choices(backend, shape) for shape in shares}
+    space, by_size = load_space(backend.numerics.backend, config_dir), _largest_first(shapes, backend)
+    choices = {shape: space.choices(backend, shape) for shape in by_size}
     versions = [each.version for name in _PACKAGES for each in metadata.distributions(name=name)]
     setting = hardware, backend.numerics, TILE_SCHEMA, versions
-    keys = {shape: (setting, shape.key, choices[shape]) for shape in shares}
-    recalled = {shape: _recall(cache, keys[shape], seconds) for shape in shares}
+    keys = {shape: (setting, shape.key, choices[shape]) for shape in by_size}
+    recalled = {shape: _recall(cache, keys[shape], seconds) for shape in by_size}
     found = {shape: entry.findings for shape, entry in recalled.items()}
 
-    waiting = [shape for shape in shares if not set(row_counts) <= set(found[shape])]
+    roofline, opening = Roofline(backend), dict.fromkeys(by_size, 0.0)
+
+    def missing(shape: Shape) -> list[int]:
+        return [rows for rows in row_counts if rows not in found[shape]]
+
+    def visit(shape: Shape, work: Callable[[ShapeTuner], Result]) -> Result:
+        """Opens one bench at a time, as each holds several times the device's cache."""
+        start, bench = time.monotonic(), open_bench(backend, shape, context=_CONTEXT)
+        opening[shape] = time.monotonic() - start
+        tuner = ShapeTuner(bench, roofline, choices[shape], found[shape], seed)
+        try:
+            return work(tuner)
+        finally:  # an interrupted pass keeps what it has
+            found[shape] = tuner.findings
+            if cache and tuner.findings:
+                budget = min(seconds, recalled[shape].budget)
+                cache.put(_PASS, keys[shape], _CacheEntry(budget, tuner.findings))
+
+    calls, to_gain = calls_per_pass(shapes), {}
+    for shape in filter(missing, by_size):
+        if time.monotonic() < deadline - (1 - _SURVEY_SHARE) * seconds:
+            to_gain[shape] = calls[shape.key] * visit(
+                shape, partial(ShapeTuner.headroom, rows=missing(shape)[0])
+            )
+    waiting = sorted(filter(missing, by_size), key=lambda shape: -to_gain.get(shape, 0))
+    # By square roots, so that small kernels still get a study.
+    least = min(filter(None, to_gain.values()), default=1)
+    weights = [math.sqrt(to_gain.get(shape) or least) for shape in waiting]
     for index, shape in enumerate(waiting):
         now = time.monotonic()
-        if now >= deadline:
-            break
+        if now + 2 * (opening[shape] or max(opening.values())) >= deadline:
+            continue  # no time to open its bench and then use it
         if progress:
             progress(shape.key)
-        share = shares[shape] / sum(shares[each] for each in waiting[index:])
-        budget = min(seconds, recalled[shape].budget)
-        tuner = ShapeTuner(open_bench(backend, shape, context=_CONTEXT), choices[shape], found[shape], seed)
-        try:
-            tuner.tune(row_counts, now + share * (deadline - now))
-        finally:  # an interrupted pass keeps what it has
-            if cache and tuner.findings:
-                cache.put(_PASS, keys[shape], _CacheEntry(budget, tuner.findings))
-        found[shape] = tuner.findings
-        del tuner  # frees its copies of the weights before the next are made
+        end = now + weights[index] / sum(weights[index:]) * (deadline - now)
+        visit(shape, partial(ShapeTuner.tune, row_counts=row_counts, share_end=end, deadline=deadline))
 
+    cached = {shape: entry.findings.keys() for shape, entry in recalled.items()}
+    return _result(backend, shapes, row_counts, found, cached)
+
+
+def _result(
+    backend: Backend,
+    shapes: ModelShapes,
+    row_counts: Sequence[int],
+    found: Mapping[Shape, Mapping[int, TileChoice]],
+    cached_counts: Mapping[Shape, Container[int]],
+) -> TileResult:
     table, runners_up, gains = {}, {}, []
     for shape, findings in found.items():
-        if not findings:
-            continue
-        best = {rows: each.tile for rows, each in findings.items()}
-        second = {rows: each.runner_up for rows, each in findings.items()}
-        table[shape.key] = _tiles(backend, shape, row_counts, best)
-        runners_up[shape.key] = _tiles(backend, shape, row_counts, second)
-        for rows in sorted(findings.keys() & row_counts):
-            each, cached = findings[rows], rows in recalled[shape].findings
-            gain = KernelGain(shape.key, rows, each.default_seconds, each.tuned_seconds, each.trials, cached)
-            gains.append(gain)
+        asked = {rows: findings[rows] for rows in sorted(findings.keys() & row_counts)}
+        for rows, each in asked.items():
+            cached = rows in cached_counts[shape]
+            default_seconds = each.tuned_seconds * each.speedup.value
+            speedup = None if each.tile == backend.default_tile(shape, rows) else each.speedup
+            gains.append(
+                KernelGain(shape.key, rows, default_seconds, each.tuned_seconds, each.trials, cached, speedup)
+            )
+        if any(each.tile != backend.default_tile(shape, rows) for rows, each in asked.items()):
+            best = {rows: each.tile for rows, each in asked.items()}
+            second = {rows: each.runner_up for rows, each in asked.items()}
+            table[shape.key] = _tiles(backend, shape, row_counts, best)
+            runners_up[shape.key] = _tiles(backend, shape, row_counts, second)
+    if all(_saving(shapes, gains, rows) < _LEAST_SAVING for rows in row_counts):
+        kept = (replace(each, tuned_seconds=each.default_seconds, speedup=None) for each in gains)
+        return TileResult(gains=tuple(kept))
     return TileResult(table, runners_up, tuple(gains))
 
 
-def _shares(shapes: ModelShapes, backend: Backend) -> dict[Shape, float]:
-    """Returns each shape's weight in the time budget, largest first.
+def calls_per_pass(shapes: ModelShapes) -> dict[str, int]:
+    calls = {shape.key: count for shape, count in shapes.linear_calls.items()}
+    return calls | {shapes.attention.key: shapes.layers}
 
-    The weight is the square root of the bytes that a pass reads, so that small kernels still get a study.
-    """
+
+def _saving(shapes: ModelShapes, gains: Sequence[KernelGain], rows: int) -> float:
+    """Returns the share of their time that tiles save, in the kernels that were timed at this row count."""
+    calls, timed = calls_per_pass(shapes), [each for each in gains if each.rows == rows]
+    default = sum(calls[each.shape] * each.default_seconds for each in timed)
+    return 1 - sum(calls[each.shape] * each.tuned_seconds for each in timed) / default if timed else 0.0
+
+
+def _largest_first(shapes: ModelShapes, backend: Backend) -> list[Shape]:
+    """Returns the shapes in order of the bytes that a pass reads."""
     read: dict[Shape, int] = {}
     for shape, calls in shapes.linear_calls.items():
         matrices = 2 * calls if shape.gated else calls
         read[shape] = matrices * shape.inputs * shape.outputs * BYTES[shape.format]
     read[shapes.attention] = _CONTEXT * shapes.kv_bytes_per_token(backend.numerics.kv)
-    return {shape: math.sqrt(read[shape]) for shape in sorted(read, key=read.__getitem__, reverse=True)}
+    return sorted(read, key=read.__getitem__, reverse=True)
 
 
 def _recall(cache: PassCache | None, key: object, seconds: float) -> _CacheEntry:
@@ -131,7 +186,7 @@ def _tiles(
 ) -> dict[int, Tile]:
     """Returns a tile for each row count: the tuned one, or else the default.
 
-    Without an entry of its own, a row count would take the tile of a larger count.
+    Without an entry of its own, a row count could take the tile of a slightly larger count.
     """
     some = next(iter(tuned.values()))
     order = {name: some[name] for name in backend.order_parameters(shape) if backend.numerics.deterministic}

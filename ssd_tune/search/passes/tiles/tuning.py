@@ -1,4 +1,4 @@
-"""Shares a tile job's time among the draft and the target. Runs in the worker, before its engine loads."""
+"""Shares a tile job's time among the draft and the target. Runs in the worker, beside its idle engine."""
 
 import gc
 import time
@@ -24,10 +24,10 @@ from ssd_tune.cache import PassCache
 from ssd_tune.results.search_record import TileGain
 from ssd_tune.search.runner import TileJob, TunedTiles
 from ssd_tune.tiles import TileResult, tune_tiles
+from ssd_tune.tiles.tuning import calls_per_pass
 
 Opener = Callable[[], Backend]
 _DRAFT_SHARE, _FREE_ORDER_SHARE = 0.3, 0.15
-_VERIFY_ROWS = 4
 
 
 def tune_models(
@@ -36,11 +36,13 @@ def tune_models(
     """Tunes the draft's tiles and the target's. `folder` may hold the user's own tile spaces."""
     tune_in_cache = partial(tune_tiles, cache=PassCache(options.cache_dir), config_dir=folder)
 
-    def tune(opener: Opener, shapes: ModelShapes, role: str, rows: Sequence[int], limit: float) -> TileResult:
+    def tune(opener: Opener, shapes: ModelShapes, role: str, rows: Sequence[int], end: float) -> TileResult:
         def run() -> TileResult:
             with closing(opener()) as backend:
                 backend.claim_thread()
-                return tune_in_cache(backend, shapes, rows, limit, hardware=job.devices[role])
+                return tune_in_cache(
+                    backend, shapes, rows, end - time.monotonic(), hardware=job.devices[role]
+                )
 
         with ThreadPoolExecutor(1) as thread:  # a claimed thread stays tied to its device
             return thread.submit(run).result()
@@ -48,15 +50,17 @@ def tune_models(
     deadline, numerics = time.monotonic() + job.seconds, spec.numerics
     on_target = partial(open_device, numerics, binding.ranks[0], options)
     shapes, draft, free = read_config(spec.target).shapes(spec.placement.ranks), TileResult(), None
-    if spec.draft:
-        on_draft = partial(open_draft_device, spec, binding.draft, options) if binding.draft else on_target
-        draft_shapes = read_config(spec.draft).shapes(1, spec.draft.int8)
-        draft = tune(on_draft, draft_shapes, "draft", job.draft_rows, _DRAFT_SHARE * job.seconds)
     if numerics.deterministic and _has_order_parameters(on_target, shapes):
         unordered = partial(open_device, replace(numerics, deterministic=False), binding.ranks[0], options)
-        free = tune(unordered, shapes, "target", [_VERIFY_ROWS], _FREE_ORDER_SHARE * job.seconds)
-    seconds = max(deadline - time.monotonic(), job.seconds / 2)
-    target = tune(on_target, shapes, "target", job.target_rows, seconds)
+        end = deadline - (1 - _FREE_ORDER_SHARE) * job.seconds
+        free = tune(unordered, shapes, "target", job.target_rows[:1], end)
+    # The draft is last, and gets what the target leaves: its small shapes are further from the roofline.
+    for_draft = _DRAFT_SHARE * job.seconds if spec.draft and job.draft_rows else 0
+    target = tune(on_target, shapes, "target", job.target_rows, deadline - for_draft)
+    if spec.draft and job.draft_rows:
+        on_draft = partial(open_draft_device, spec, binding.draft, options) if binding.draft else on_target
+        draft_shapes = read_config(spec.draft).shapes(1, spec.draft.int8)
+        draft = tune(on_draft, draft_shapes, "draft", job.draft_rows, deadline)
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -69,7 +73,7 @@ def tune_models(
     return TunedTiles(
         {"tuned": Tiles(target.table, draft.table), "runner_up": Tiles(target.runners_up, draft.runners_up)},
         gains=tuple(
-            TileGain(model, each.shape, each.rows, each.default_seconds, each.tuned_seconds)
+            TileGain(model, each.shape, each.rows, each.default_seconds, each.tuned_seconds, each.speedup)
             for model, result in results.items()
             for each in result.gains
         ),
@@ -86,12 +90,13 @@ def _has_order_parameters(opener: Opener, shapes: ModelShapes) -> bool:
 
 def _free_order_gain(shapes: ModelShapes, held: TileResult, free: TileResult) -> float | None:
     """Returns a verify's kernel time with the order of sums held, over its time with that order free."""
-    calls = {shape.key: count for shape, count in shapes.linear_calls.items()}
-    calls[shapes.attention.key] = shapes.layers
+    calls = calls_per_pass(shapes)
     # Each is taken relative to the default tile, which was timed in turn with it.
-    ratios = {each.shape: each.tuned_seconds / each.default_seconds for each in free.gains}
-    both = [each for each in held.gains if each.rows == _VERIFY_ROWS and each.shape in ratios]
+    ratios = {(each.shape, each.rows): each.tuned_seconds / each.default_seconds for each in free.gains}
+    both = [each for each in held.gains if (each.shape, each.rows) in ratios]
     if not both:
         return None
-    freed = sum(calls[g.shape] * min(g.tuned_seconds, g.default_seconds * ratios[g.shape]) for g in both)
+    freed = sum(
+        calls[g.shape] * min(g.tuned_seconds, g.default_seconds * ratios[g.shape, g.rows]) for g in both
+    )
     return sum(calls[g.shape] * g.tuned_seconds for g in both) / freed
