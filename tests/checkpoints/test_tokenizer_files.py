@@ -155,6 +155,39 @@ def test_vocab_json_needs_its_merges(tmp_path):
         load(tmp_path)
 
 
+@pytest.fixture
+def vocab_and_merges(tmp_path):
+    Path(make_checkpoint(tmp_path), "tokenizer.json").unlink()
+    core = tokenizers.ByteLevelBPETokenizer()
+    core.train_from_iterator(WORDS * 2, special_tokens=["<|endoftext|>"], show_progress=False)
+    core.save_model(str(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    return tmp_path
+
+
+@pytest.mark.parametrize("line_end", ["\r\n", "\r", " \n", "\n\n"])
+def test_the_line_ends_of_merges_do_not_matter(vocab_and_merges, line_end):
+    expected = AutoTokenizer.from_pretrained(vocab_and_merges).encode("".join(WORDS))
+    path = vocab_and_merges / "merges.txt"
+    path.write_bytes(path.read_bytes().replace(b"\n", line_end.encode()))
+    assert load(vocab_and_merges).encode("".join(WORDS)) == expected
+
+
+@pytest.mark.parametrize("lines", [0, 10])
+def test_merges_that_are_cut_off_are_refused(vocab_and_merges, lines):
+    path = vocab_and_merges / "merges.txt"
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:lines]))
+    with pytest.raises(InputError, match=r"merges\.txt is cut off"):
+        load(vocab_and_merges)
+
+
+def test_a_token_with_no_id_is_refused(vocab_and_merges):
+    path = vocab_and_merges / "vocab.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"<|endoftext|>": None}))
+    with pytest.raises(InputError, match=r"vocab\.json.*<\|endoftext\|>"):
+        load(vocab_and_merges)
+
+
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [

@@ -1,6 +1,7 @@
 """Builds the tokenizer that transformers would build, without importing it where tokenizer.json is enough."""
 
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,12 +17,13 @@ from ssd_runtime.models.families.fields import Fields
 
 Settings = Mapping[str, Any]
 _GENERIC_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+_MOST_UNMERGED = 0.02  # of a vocabulary: tokens that no merge makes, other than markers such as <s>
 
 
 def read_vocabulary(files: ModelFiles, path: Path, settings: Settings) -> tuple[Tokenizer, dict[str, str]]:
     """Returns the tokenizer in the file `path`, and the texts of bos_token, eos_token and the like."""
     is_old = "added_tokens_decoder" not in settings
-    older_additions = _read_additions(files) if is_old else {}
+    older_additions = _read_ids(files.find_optional("added_tokens.json")) if is_old else {}
     core = None
     try:
         if path.name == "tokenizer.json":
@@ -43,8 +45,7 @@ def read_vocabulary(files: ModelFiles, path: Path, settings: Settings) -> tuple[
     return core, named
 
 
-def _read_additions(files: ModelFiles) -> dict[str, int]:
-    path = files.find_optional("added_tokens.json")
+def _read_ids(path: Path | None) -> dict[str, int]:
     fields = Fields(read_object(path) if path else {}, str(path))
     return {text: fields.count(text, low=0) for text in fields.values}
 
@@ -94,18 +95,31 @@ def _load_with_transformers(files: ModelFiles, path: Path) -> tuple[Tokenizer, d
 
     with TemporaryDirectory() as copy:
         names = ["config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
-        for name in names if path.suffix == ".model" else [*names, path.name]:
+        for name in [*names, path.name] if path.name == "tokenizer.json" else names:
             if (files.folder / name).is_file():
                 Path(copy, name).write_text(json.dumps(read_object(files.folder / name)))
         if path.name == "vocab.json":
-            if (merges := files.find("merges.txt")) is None:
-                raise InputError(f"The model {files.name} has vocab.json but no merges.txt. Copy that too.")
-            Path(copy, merges.name).write_text(read_exact_text(merges), encoding="utf-8", newline="")
+            _copy_vocab_and_merges(files, path, Path(copy))
         if path.suffix == ".model":
             _check_sentencepiece(path)
             shutil.copy(path, copy)
         loaded: Any = AutoTokenizer.from_pretrained(copy, trust_remote_code=False, local_files_only=True)
     return loaded.backend_tokenizer, _named_tokens(loaded.special_tokens_map)
+
+
+def _copy_vocab_and_merges(files: ModelFiles, path: Path, folder: Path) -> None:
+    """Checks both files, since transformers skips a token with no id, and takes too few merges for all."""
+    if (merges_path := files.find("merges.txt")) is None:
+        raise InputError(f"The model {files.name} has vocab.json but no merges.txt. Copy that too.")
+    ids = _read_ids(path)
+    merges = [
+        line for each in re.split("[\r\n]", read_exact_text(merges_path)) if (line := each.strip(" \t"))
+    ]
+    unmerged = {text for text in ids if len(text) > 1} - {merge.replace(" ", "") for merge in merges}
+    if sum(not text.startswith(("<", "[")) for text in unmerged) > _MOST_UNMERGED * len(ids):
+        raise InputError(f"{merges_path} is cut off, or belongs to another vocab.json. {REPAIR}")
+    (folder / path.name).write_text(json.dumps(ids))
+    (folder / merges_path.name).write_text("\n".join(merges), encoding="utf-8", newline="")
 
 
 def _check_sentencepiece(path: Path) -> None:
