@@ -23,6 +23,7 @@ from ssd_tune.workloads.rows import (
 
 _MAX_LITERAL_CHARACTERS = 4_000_000
 _SURE_KEYS = (*layouts.CONVERSATION_KEYS, *layouts.TASK_KEYS)
+_UNLIKE_LOG_KEYS = tuple(key for key in layouts.MAIN_KEYS if key not in layouts.LOG_KEYS)
 _STARTS_AS_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _STATES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(layouts.ROLES)})["']""", re.I)
 _STATES_A_PROMPT = '"prompt":'
@@ -89,7 +90,7 @@ def _known_key(holder: dict[str, Any], steps: list[Step]) -> str | None:
     if not filled(layouts.TASK_KEYS):
         keys += filled(layouts.LOOSE_KEYS if keys else (*layouts.LOOSE_KEYS, *layouts.RARE_KEYS))
     inner: dict[str, str] = {}  # by key, the path of a prompt further down
-    if not any(holds_text(key, holder[key]) for key in filled(_SURE_KEYS)):
+    if not any(holds_text(key, holder[key]) for key in filled(_UNLIKE_LOG_KEYS)):
         others = holder if keys and isinstance(holder[keys[0]], str) else filled(layouts.REQUEST_KEYS)
         names = layouts.PROMPT_KEYS if keys and plain_name(keys[0]) in layouts.LOG_KEYS else _SURE_KEYS
         inner = {k: path for k in others if k not in keys and (path := _inner_path(holder, k, steps, names))}

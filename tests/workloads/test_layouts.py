@@ -129,6 +129,14 @@ def test_field_is_a_path(tmp_path, suffix, field):
     assert workload.fields == ("log.0.sent.messages",)
 
 
+def test_a_question_is_read_beside_a_prompt_in_its_metadata(tmp_path):
+    with pytest.warns(UserWarning, match="left out of the prompts: 'meta'"):
+        workload = load(
+            tmp_path, {"question": "Why is it $?", "meta": {"prompt": "Write one more question."}}
+        )
+    assert_turns(workload, PLAIN)
+
+
 def test_a_rows_own_decoding_is_named_unless_it_is_the_workloads(tmp_path):
     row = {"body": {"messages": [USER], "temperature": 0.7, "max_completion_tokens": 64}}
     with pytest.warns(UserWarning, match=r"workload.max_tokens=128, in place of its row's 'max_completion_"):
