@@ -155,8 +155,9 @@ def _parsed(text: str, key: str) -> Any:
             return value if end == len(text) else None
     except ValueError:
         pass
+    literal = text[:_MAX_LITERAL_CHARACTERS].replace("}\n {", "}, {")  # NumPy prints an array with no commas
     try:
-        return JSON_DECODER.decode(json.dumps(ast.literal_eval(text[:_MAX_LITERAL_CHARACTERS])))
+        return JSON_DECODER.decode(json.dumps(ast.literal_eval(literal)))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         what = repr(key) if key else "the row"
         raise RowError(f"{what} is not valid JSON, and may be cut off. Correct or remove the row") from None

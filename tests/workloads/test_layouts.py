@@ -3,6 +3,7 @@
 import csv
 import json
 
+import numpy as np
 import pytest
 
 from ssd_tune.workloads import load_workload
@@ -135,6 +136,14 @@ def test_a_question_is_read_beside_a_prompt_in_its_metadata(tmp_path):
             tmp_path, {"question": "Why is it $?", "meta": {"prompt": "Write one more question."}}
         )
     assert_turns(workload, PLAIN)
+
+
+def test_a_cell_of_messages_as_pandas_writes_a_column_from_parquet(tmp_path):
+    chat = np.array(
+        [{"role": "system", "content": "Be }\n { brief."}, USER, {"role": "gpt", "content": "So."}]
+    )
+    workload = load(tmp_path, {"messages": str(chat)}, "csv")
+    assert_turns(workload, (("system", "Be }\n { brief."), *PLAIN))
 
 
 def test_a_rows_own_decoding_is_named_unless_it_is_the_workloads(tmp_path):
