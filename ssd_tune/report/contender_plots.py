@@ -106,7 +106,8 @@ def latency(outcomes: Sequence[Outcome], name: Literal["TTFT", "TPOT"]) -> Marku
 
     def paint(axes: Axes) -> None:
         width = 0.8 / len(bars)
-        for index, (role, values) in enumerate(bars.items()):
+        for index, role in enumerate(each for each in ROLE_NAMES if each in bars):
+            values = bars[role]
             places = [place - 0.4 + (index + 0.5) * width for place in values]
             heights = list(values.values())
             drawn = axes.bar(places, heights, 0.9 * width, color=_COLOURS[role], label=ROLE_NAMES[role])

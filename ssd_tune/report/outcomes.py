@@ -176,7 +176,9 @@ def cautions(record: SearchRecord) -> list[str]:
     unknown = ", ".join(sorted({row.name for row in rows if row.limits == "not timed"} - missing))
     conditions = {
         "The search was interrupted.": record.interrupted,
-        "Unconfirmed: the winner was not measured again on held-out prompts.": not record.evidence.confirmed,
+        "Unconfirmed: the winner had no full, undisturbed check on held-out prompts.": (
+            not record.evidence.confirmed
+        ),
         "Random weights: step times are real, acceptance is not, and this config cannot be served.": (
             record.random_weights
         ),

@@ -133,7 +133,7 @@ def surface(points: Sequence[SurfacePoint]) -> Markup | None:
         if point.fan_out_budget in budgets:
             cell = lengths.index(point.draft_length), budgets.index(point.fan_out_budget)
             grid[cell] = np.fmax(grid[cell], point.predicted)
-    dark = 0.3 * np.nanmin(grid) + 0.7 * best.predicted
+    dark = 0.4 * np.nanmin(grid) + 0.6 * best.predicted
 
     def paint(axes: Axes) -> None:
         axes.pcolormesh(np.ma.masked_invalid(grid), cmap="Blues", edgecolors="white", linewidth=1)

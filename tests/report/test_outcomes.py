@@ -111,6 +111,14 @@ def test_what_is_not_read_from_the_clock_is_marked_and_explained():
     assert not any("Replayed:" in text or "prefill time" in text for text in both(read_record(RELEASED)))
 
 
+def test_latency_bars_keep_the_rows_order_where_one_is_missing():
+    record = with_results(
+        small(concurrency=(1, 4)), "ar", lambda each: untimed(each) if each.speed.concurrency == 1 else each
+    )
+    chart = latency(outcomes(record.evidence), "TTFT")
+    assert chart.index(">AR<") < chart.index(">Best SD<") < chart.index(">Winner<")
+
+
 def test_a_row_with_no_point_is_in_no_legend():
     chart = latency_against_throughput(with_results(small(), "sd", untimed).evidence)
     assert ">Hand-set SSD<" in chart and ">Best SD<" not in chart
