@@ -1,0 +1,56 @@
+"""The Kubernetes manifest and the Slurm script of the docs agree with the commands that they start."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import yaml
+
+from ssd_tune.cli.commands import search, serve
+from ssd_tune.settings import load_settings
+
+PAGE = Path(__file__).parents[2] / "docs" / "several-machines.md"
+
+
+def recipe(heading):
+    return re.search(rf"## {heading}\n.*?```\w+\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
+
+
+def test_the_kubernetes_manifest(site):
+    deployment, service = yaml.safe_load_all(recipe("Kubernetes"))
+    template = deployment["spec"]["template"]
+    (container,) = template["spec"]["containers"]
+    assert container["command"][:2] == ["ssd-tune", "serve"]
+    settings = load_settings(serve.Settings, container["command"][2:])
+    (port,) = container["ports"]
+    assert (settings.host, settings.port) == ("0.0.0.0", port["containerPort"])
+    assert service["spec"]["selector"] == template["metadata"]["labels"]
+    assert service["spec"]["ports"][0]["targetPort"] == port["name"]
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert site.ask(container[probe]["httpGet"]["path"])[0] == 200
+    pause = container["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert pause + settings.drain_timeout < template["spec"]["terminationGracePeriodSeconds"]
+    mounts = [mount["mountPath"] for mount in container["volumeMounts"]]
+    for path in (settings.config, settings.target, settings.draft, settings.api_key_file, settings.cache_dir):
+        assert any(map(Path(path).is_relative_to, mounts))
+
+
+def test_the_slurm_script(tmp_path):
+    programs = {
+        "scontrol": r'printf "node0\nnode1\n"',
+        "srun": 'echo "$1"; shift 2; SLURM_NODEID=1 "$@"',
+        "torchrun": 'echo "$@"',
+    }
+    folder = tmp_path / ".venv" / "bin"
+    folder.mkdir(parents=True)
+    (folder / "activate").write_text(f'PATH="{folder}:$PATH"')
+    for name, body in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    job = os.environ | {"SLURM_NNODES": "2", "SLURM_CPUS_PER_TASK": "32"}
+    printed = subprocess.check_output(["bash", "-ec", recipe("Slurm")], cwd=tmp_path, env=job, text=True)
+    launch, _, words = " ".join(printed.split()).partition(" -m ssd_tune search ")
+    node = "--nnodes 2 --nproc-per-node 4 --node-rank 1 --master-addr node0 --master-port 29500"
+    assert launch == f"--cpus-per-task=32 {node}"
+    assert load_settings(search.Settings, words.split()).budget == 3600
