@@ -107,6 +107,12 @@ class OutsideRunner:
                 f"The server read {self._read_tokens:,} prompt tokens where we read {self._prompt_tokens:,}: "
                 "it cuts prompts, or has another template or tokenizer."
             )
+        if cached := [request for each in theirs for request in each.requests if request.cached]:
+            notes.append(
+                f"At batch {ours[0].concurrency} the server's prefix cache held part of {len(cached)} of "
+                f"{sum(len(each.requests) for each in theirs)} prompts, which its TTFT leaves out. Turn that "
+                "cache off to compare them."
+            )
         if self._resent_unseen:
             notes.append(
                 "Some prompts were sent twice, and the server does not report cached tokens. If it has a "
