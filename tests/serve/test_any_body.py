@@ -44,6 +44,22 @@ header_names = ["Authorization", "Content-Type", "Content-Encoding", "Origin", "
 header_values = st.text(st.characters(min_codepoint=33, max_codepoint=255, exclude_characters="\x7f"))
 headers = st.dictionaries(st.sampled_from(header_names), header_values, max_size=2)
 
+SHARED = {"max_tokens": 2, "seed": 1, "temperature": 1, "stop": ["~"], "stop_token_ids": [7]}
+SHARED |= {"min_tokens": 1, "top_k": 9, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}
+VALID = {
+    "/v1/completions": SHARED | {"prompt": [[1], [2]], "echo": True, "n": 2, "frequency_penalty": 0.1},
+    "/v1/chat/completions": {
+        "messages": [{"role": "user", "content": [{"type": "text", "text": "x"}], "name": "a"}],
+        "max_tokens": 2,
+        "logprobs": True,
+        "top_logprobs": 2,
+        "presence_penalty": 0.1,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "chat_template_kwargs": {"enable_thinking": False},
+    },
+}
+
 
 @st.composite
 def bodies(draw, kind):
@@ -74,6 +90,25 @@ def assert_served_or_refused(status, answer):
 @given(data=st.data(), headers=headers)
 def test_any_fields(site, path, kind, data, headers):
     assert_served_or_refused(*site.ask(path, data.draw(bodies(kind)), headers))
+
+
+def with_one_value_replaced(document, odd):
+    """Yields the document with `odd` in the place of each of its values, at any depth."""
+    if isinstance(document, dict | list):
+        for key in document if isinstance(document, dict) else range(len(document)):
+            for value in (odd, *with_one_value_replaced(document[key], odd)):
+                changed = document.copy()
+                changed[key] = value
+                yield changed
+
+
+@pytest.mark.parametrize("path", VALID)
+def test_any_one_value_of_a_valid_body(site, path):
+    """Random bodies seldom pass the first checks, so these reach the later ones."""
+    assert site.ask(path, VALID[path])[0] == 200
+    for odd in (*HUGE, None, True, -1, 0, 0.5, "", "\0", [], [[]], {}):
+        for body in with_one_value_replaced(VALID[path], odd):
+            assert_served_or_refused(*site.ask(path, body))
 
 
 @settings(seeded, max_examples=100)
