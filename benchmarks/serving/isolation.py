@@ -31,6 +31,7 @@ from tests.support.checkpoints import make_checkpoint
 
 _HEALTH_TARGET = 0.25
 _PROBE_PAUSE, _IDLE_SECONDS, _PATIENCE = 0.02, 3, 300
+_FILL_SECONDS = 15  # a client counts as slow only once the server has written the 4 MB that a socket holds
 _SMALL = b'{"prompt": "hi", "max_tokens": 1}'
 _FEW_UNREAD = f"max_unread_bytes={32 * 2**20}"
 _HI = {"role": "user", "content": "hi"}
@@ -95,7 +96,7 @@ def _client(server: RunningServer, case: Case, data: bytes, begun: threading.Bar
             time.sleep(_IDLE_SECONDS)  # the metrics show a request only once the engine has taken it
             while _is_busy(server, case):
                 time.sleep(1)
-            time.sleep(_IDLE_SECONDS)
+            time.sleep(0 if case.stopped else _FILL_SECONDS)
         end = b""
         try:
             while piece := response.read(2**16):
