@@ -1,9 +1,9 @@
-"""Checks the tuner's claims on real models. Every part but `trace` needs a quiet machine."""
+"""Checks the tuner's claims on real models and in simulation. `grid` and `policy` need a quiet machine."""
 
 import argparse
 from pathlib import Path
 
-from benchmarks.tuner import grid, policy, samplers
+from benchmarks.tuner import grid, policy, simulated
 from benchmarks.tuner.lab import open_lab
 from ssd_tune.search.study.studies import quiet_optuna
 
@@ -30,16 +30,18 @@ def main() -> None:
     on_grid = part("grid", grid.run, "a finished search against a full grid", rounds=6)
     on_grid.add_argument("--leaders", type=int, default=3, help="of the grid, measured again")
     on_policy = part("policy", policy.run, "a tuned policy against each single mode", rounds=4)
-    sampling = part("samplers", samplers.run, "our search against plain random search and TPE", rounds=16)
-    sampling.add_argument("--budget", type=float, default=60, help="seconds for each of the runs")
-    sampling.add_argument("--seeds", type=int, default=3)
-    sampling.add_argument("--trial-tokens", type=int, default=24, help="in a plain method's trial")
-    sampling.add_argument("--cached-trace", action="store_true", help="reuse an earlier search's, for free")
-    sampling.add_argument("--plot", type=Path, default=Path("docs/images/tuner.png"))
     for each in (on_grid, on_policy):
         each.add_argument("folder", type=Path, help="what `ssd-tune search` wrote")
-    for each in (tracing, sampling):
-        each.add_argument("settings", nargs="*", default=["model=smollm2"], help="as for `ssd-tune search`")
+    tracing.add_argument("settings", nargs="*", default=["model=smollm2"], help="as for `ssd-tune search`")
+    simulating = parts.add_parser("simulate", help=simulated.__doc__, description=simulated.__doc__)
+    simulating.set_defaults(run=simulated.run)
+    simulating.add_argument("--seeds", type=int, default=200, help="for each machine")
+    simulating.add_argument("--machine", nargs="+", choices=simulated.MACHINES, default=[*simulated.MACHINES])
+    simulating.add_argument("--budget", type=float, help="seconds; by default 300 on a CPU and 600 on GPUs")
+    simulating.add_argument("--jobs", type=int, help="processes; by default one for each core")
+    simulating.add_argument("--samplers", action="store_true", help="compare with random search and TPE")
+    simulating.add_argument("--trial-prompts", type=int, default=4, help="in one of their trials")
+    simulating.add_argument("--trial-tokens", type=int, default=64, help="for each of those prompts")
     arguments = parser.parse_args()
     with quiet_optuna():
         arguments.run(arguments)

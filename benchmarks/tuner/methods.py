@@ -1,79 +1,62 @@
-"""Three ways to spend the same seconds on the same space. Each returns its pick after every trial."""
+"""Optuna as it comes, on a simulated machine: what the search is compared with."""
 
-import tempfile
+import random
 from collections import defaultdict
-from dataclasses import replace
 from statistics import fmean
 
 import optuna
 
-from benchmarks.tuner.lab import Lab
-from ssd_tune.cache import PassCache
-from ssd_tune.search import budget as shares
-from ssd_tune.search.budget import Budget
-from ssd_tune.search.candidates import Candidate, Deployment
-from ssd_tune.search.passes.confirm.ranking import rank_by_trials
-from ssd_tune.search.passes.optimize import PlacementSearch
-from ssd_tune.search.passes.predict.geometric import ASSUMED_A, ASSUMED_R
-from ssd_tune.search.progress import Progress
-from ssd_tune.search.resources import Resources
-from ssd_tune.search.study.studies import Studies, suggest_point
+from ssd_runtime.policy import Strategy
+from ssd_tune.measure import Load
+from ssd_tune.search.candidates import Candidate
+from ssd_tune.search.passes.plan import Problem
+from ssd_tune.search.runner import TrialRunner
+from ssd_tune.search.space import APPLIES
 
 Picks = list[tuple[float, Candidate]]
+PLAIN = {"Random": optuna.samplers.RandomSampler, "TPE": optuna.samplers.TPESampler}
 
 
-def ours(lab: Lab, seconds: float, seed: int, cached_trace: bool) -> Picks:
-    """The search up to its confirm pass. It pays for any trace that it has to make."""
-    problem, runner, picks = lab.problem, lab.runner, Picks()
-    budget = Budget(seconds / (1 - shares.CONFIRM), runner.now)
-    budget.end = runner.now() + budget.seconds  # nothing is frozen
+def black_box(
+    problem: Problem, runner: TrialRunner, method: str, seconds: float, trial_prompts: int, trial_tokens: int
+) -> Picks:
+    """Returns the pick after each trial, all on default tiles.
 
-    def pick() -> None:
-        if winner := rank_by_trials(problem, search.result()).roles.get("winner"):
-            picks.append((budget.elapsed, winner.candidates[0]))
-
-    class Picking(Progress):
-        def add_trial(self, candidate: Candidate, speed: float) -> None:
-            pick()
-
-    storage, names = optuna.storages.InMemoryStorage(), [each.name for each in problem.deployments]
-    studies = Studies(storage, {}, {"any": "this"}, problem.space, names, problem.prompts.concurrency)
-    with tempfile.TemporaryDirectory() as empty:
-        cache = PassCache(lab.settings.cache_dir if cached_trace else empty)
-        resources = Resources(runner, studies, budget, Picking(budget), cache)
-        search = PlacementSearch(replace(problem, seed=seed), resources)
-        search.run()
-    last = picks.pop()[0]  # the leaders are ranked again once the last trial is in
-    pick()
-    return [*picks[:-1], (last, picks[-1][1])]
-
-
-def black_box(lab: Lab, seconds: float, sampler: optuna.samplers.BaseSampler, tokens: int) -> Picks:
-    """Optuna as it comes: a trial's value is its own tokens per second, and the best value is the pick."""
-    runner, prompts, picks = lab.runner, lab.problem.prompts, Picks()
-    study, start = optuna.create_study(sampler=sampler, direction="maximize"), runner.now()
+    A trial's value is its own tokens per second on prompts drawn anew. The pick has the best mean, which is
+    shrunk as if by one more trial of middling speed, so that one lucky trial does not take the lead.
+    """
+    study = optuna.create_study(sampler=PLAIN[method](seed=problem.seed), direction="maximize")
+    prompts, draw = [*problem.prompts.search, *problem.prompts.held_out], random.Random(problem.seed)
     speeds: dict[Candidate, list[float]] = defaultdict(list)
-    warm: set[Deployment] = set()
-    while runner.now() - start < seconds:
+    values, picks = [], Picks()
+    while runner.now() < seconds:
         trial = study.ask()
-        candidate = _suggest(lab, trial)
-        load = prompts.for_trial(candidate.concurrency, tokens, cold=candidate.deployment not in warm)
-        warm.add(candidate.deployment)
-        speeds[candidate].append(runner.run(candidate, load).tokens_per_second)
-        study.tell(trial, speeds[candidate][-1])
-        picks.append((runner.now() - start, max(speeds, key=lambda each: fmean(speeds[each]))))
+        candidate = _suggest(problem, trial)
+        values.append(
+            runner.run(candidate, Load(draw.sample(prompts, trial_prompts), trial_tokens)).tokens_per_second
+        )
+        study.tell(trial, values[-1])
+        speeds[candidate].append(values[-1])
+        middling = fmean(values)
+        picks.append((runner.now(), max(speeds, key=lambda each: fmean([*speeds[each], middling]))))
     return picks
 
 
-def _suggest(lab: Lab, trial: optuna.Trial) -> Candidate:
-    space = lab.problem.space
-    strategy = space.strategy(suggest_point(trial, space), ASSUMED_A, ASSUMED_R)
-    able = {
-        deployment.name: deployment
-        for deployment in lab.problem.deployments
-        if strategy.mode in deployment.modes
-    }
+def _suggest(problem: Problem, trial: optuna.Trial) -> Candidate:
+    """Numbers are suggested by their place in order, so that TPE knows which are neighbours."""
+    point: dict[str, object] = {}
+    for name, applies in APPLIES.items():
+        if applies(point):
+            values = sorted(getattr(problem.space, name))
+            is_named = isinstance(values[0], str)
+            point[name] = (
+                trial.suggest_categorical(name, values)
+                if is_named
+                else values[trial.suggest_int(name, 0, len(values) - 1)]
+            )
+    strategy = problem.space.strategy(point, Strategy.geometric_a, Strategy.geometric_r)
+    able = {each.name: each for each in problem.deployments if strategy.mode in each.modes}
     name = trial.suggest_categorical(
         "placement for ssd" if strategy.mode == "ssd" else "placement", list(able)
     )
-    return Candidate(able[name], strategy, lab.problem.prompts.concurrency[0], space.tiles[0])
+    return Candidate(able[name], strategy, 1, "default")
