@@ -1,6 +1,6 @@
 # Everything that keeps a seeded request's text the same in every mode.
 mode: [ar, sd, ssd]
-draft_length: [1, 2, 3, 4, 5, 6, 7, 8]
+draft_length: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16]
 fan_out: [adaptive, geometric, uniform]
 fan_out_budget: [2, 4, 6, 8, 12, 16, 24, 32, 48]
 sharpness: [1.0, 0.7, 1.5]

@@ -96,9 +96,7 @@ def run(arguments: argparse.Namespace) -> None:
     header += ["Median winner / optimum on ideal tiles", "Confirmed", "Budget used: worst", "median"]
     print_table(header, searches)
     if times:
-        print(
-            "The median time after which the pick stays within 3% of the optimum, and the seeds where it does."
-        )
+        print("The median time after which the pick stays within 3% of the optimum, and how often it does.")
         print(
             "Every method pays for its loads and captures. A pick that never settles counts as the horizon.\n"
         )

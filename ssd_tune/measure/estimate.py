@@ -18,6 +18,7 @@ Key = TypeVar("Key", bound=Hashable)
 UNKNOWN = 5.0
 """The prior spread, in logarithms, of an effect that only its own timings may decide."""
 _UNTIMED_ROUND_SECONDS = 60.0
+_FEWEST_IN_STRATUM = 3
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,22 @@ def prompt_influence(tokens: Array, rounds: Array) -> Array:
     """Returns what each prompt adds to the logarithm of tokens per round. This stands in for resampling."""
     influence: Array = tokens / max(1, tokens.sum()) - rounds / max(1, rounds.sum())
     return influence
+
+
+def stratify(influences: Array, sampled: Sequence[int], strata: Sequence[int]) -> tuple[Array, Array]:
+    """Returns each logarithm's shift to the workload's mix of strata, and the influences within them.
+
+    The mix is known, so the differences between strata add no error. `sampled` has each column's stratum,
+    and `strata` that of each prompt in the workload.
+    """
+    names, sizes = np.unique(strata, return_counts=True)
+    members = np.equal.outer(sampled, names)
+    counts = members.sum(axis=0)
+    if len(names) < 2 or counts.min() < _FEWEST_IN_STRATUM:
+        return np.zeros(len(influences)), influences
+    weights, means = sizes / len(strata) * len(sampled) / counts, influences @ members / counts
+    unbiased = np.sqrt(counts / (counts - 1) * (len(sampled) - 1) / len(sampled))
+    return means @ (weights * counts), (influences - means @ members.T) * (members @ (weights * unbiased))
 
 
 def estimate_samples(contenders: Mapping[Key, Sequence[Sample]]) -> Estimates[Key]:

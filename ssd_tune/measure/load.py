@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from queue import Empty, SimpleQueue
+from threading import Event
 from typing import TYPE_CHECKING
 
 from ssd_runtime import Delta, EngineError, Output, SamplingParams
@@ -33,6 +34,8 @@ class Load:
     """A seed for each prompt, in place of seed + i."""
     seconds: float | None = None
     """After this long, no request starts and the running ones are cut short. The sample may have fewer."""
+    rounds: int | None = None
+    """The same, once every request of the first batch has decoded this many rounds."""
 
     def params(self, index: int) -> SamplingParams:
         return SamplingParams(
@@ -48,11 +51,20 @@ def run_load(engine: Engine, load: Load) -> Sample:
     if load.cold:
         engine.clear_prefix_cache()
     ended: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
+    deltas, stopped = [0] * len(load.prompts), Event()
+
+    def stop() -> None:
+        stopped.set()
+        for ticket in tickets:
+            ticket.cancel()
 
     def deliver(first: int, index: int, event: Delta | EngineError) -> None:
         result = event if isinstance(event, EngineError) else event.output
+        deltas[first + index] += 1
         if result is not None:
             ended.put((first + index, result))
+        elif load.rounds and not stopped.is_set() and min(deltas[: load.concurrency]) > load.rounds:
+            stop()  # on the engine's thread, so before its next round
 
     def submit(first: int, count: int) -> int:
         if indices := range(len(load.prompts))[first : first + count]:
@@ -69,13 +81,12 @@ def run_load(engine: Engine, load: Load) -> Sample:
         try:
             index, result = ended.get(timeout=deadline and max(0, deadline - time.perf_counter()))
         except Empty:
-            for ticket in tickets:
-                ticket.cancel()
-            deadline, tickets = None, []
+            stop()
+            deadline = None
             continue
         if isinstance(result, EngineError):
             raise result
-        started += submit(started, 1) if tickets else 0
+        started += 0 if stopped.is_set() else submit(started, 1)
         outputs[index] = result
     seconds, joules_after = time.perf_counter() - start, read_joules(engine.binding)
     in_order = [outputs[index] for index in sorted(outputs)]

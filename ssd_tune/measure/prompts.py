@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
 
 from ssd_tune.measure.load import Load
 
 Ids = Sequence[int]
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -16,23 +19,27 @@ class Prompts:
     max_tokens: int
     temperature: float
     concurrency: tuple[int, ...]
+    strata: Sequence[int] = field(default=(), repr=False)
+    """The file that each of `numbered` comes from."""
 
-    def for_trace(self, first: int, count: int, max_tokens: int) -> Load:
-        prompts = self.search[first : first + count]
-        return Load(prompts, max_tokens, len(prompts), self.temperature, seed=first)
+    @cached_property
+    def numbered(self) -> Sequence[Ids]:
+        """The search prompts, then the held-out ones. A prompt's number is its seed too."""
+        return [*self.search, *self.held_out]
 
-    def for_trial(self, concurrency: int, max_tokens: int, cold: bool = False) -> Load:
-        """Returns the load of every trial: prompts of middling length, whose outputs never end early."""
-        by_length = sorted(self.search, key=len)
-        prompts = _cycled(by_length, max(0, (len(by_length) - concurrency) // 2), concurrency)
-        return Load(prompts, max_tokens, concurrency, self.temperature, ignore_eos=True, cold=cold)
+    def numbers(self, held_out: bool) -> range:
+        return range(len(self.search), len(self.numbered)) if held_out else range(len(self.search))
+
+    def load(self, numbers: Sequence[int], max_tokens: int, concurrency: int | None = None) -> Load:
+        prompts = [self.numbered[each] for each in numbers]
+        return Load(prompts, max_tokens, concurrency or len(numbers), self.temperature, seeds=list(numbers))
 
     def for_confirming(self, round_: int, concurrency: int, max_tokens: int, cold: bool = False) -> Load:
         """Returns a round's held-out prompts. In a batch no output ends early, so that it stays full."""
         first = round_ * concurrency
-        prompts = _cycled(self.held_out, first, concurrency)
+        prompts = cycled(self.held_out, first, concurrency)
         return Load(prompts, max_tokens, concurrency, self.temperature, first, concurrency > 1, cold)
 
 
-def _cycled(prompts: Sequence[Ids], first: int, count: int) -> list[Ids]:
-    return [prompts[index % len(prompts)] for index in range(first, first + count)]
+def cycled(items: Sequence[Item], first: int, count: int) -> list[Item]:
+    return [items[index % len(items)] for index in range(first, first + count)]

@@ -55,6 +55,8 @@ class Sample:
     """The engine's `sum_order`. Samples with an equal one must have equal tokens."""
     time: float | None = None
     """The middle of the decoding, by `time.perf_counter`."""
+    stalled: float = 1.0
+    """The share of the timed passes at which some request had no cache hit."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -74,6 +76,7 @@ class Sample:
         spans = [(s.first_token_time, s.history[-1].time) for s in stats if s.history and s.first_token_time]
         windows = fullest_windows(spans)
         counted = [each for each in history if any(start < each.time <= end for start, end in windows)]
+        passes = {each.time for each in counted}
         return cls(
             concurrency=concurrency,
             requests=tuple(
@@ -100,6 +103,7 @@ class Sample:
             cache_hits=sum(stat.cache_hits for stat in stats),
             hit_and_miss_seconds=_hit_and_miss_seconds(stats) if concurrency == 1 else None,
             time=(windows[0][0] + windows[-1][1]) / 2 if windows else None,
+            stalled=len({each.time for each in counted if not each.hit}) / len(passes) if passes else 1.0,
         )
 
 

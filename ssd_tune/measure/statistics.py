@@ -1,6 +1,5 @@
 """From samples to figures with 95% confidence intervals."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -61,21 +60,6 @@ class Speed:
 def percentile(values: Sequence[float], share: float) -> float:
     """Returns a percentile by linear interpolation, as in `vllm bench serve`."""
     return float(np.percentile(values, share))
-
-
-def interval_around(value: float, log_values: Sequence[float]) -> Interval:
-    """Returns Student's interval for a positive figure, from the scatter of its samples' logarithms."""
-    from scipy.special import stdtrit  # slow to import
-
-    count = len(log_values)
-    if count < 2:
-        return Interval(value)
-    margin = float(stdtrit(count - 1, 0.975) * np.std(log_values, ddof=1)) / math.sqrt(count)
-    return Interval(value, value * math.exp(-margin), value * math.exp(margin))
-
-
-def pooled_speed(samples: Sequence[Sample]) -> float:
-    return _share(sum(s.decode_tokens for s in samples), sum(s.decode_seconds for s in samples)) or 0.0
 
 
 def speedup(samples: Sequence[Sample], baseline: Sequence[Sample]) -> Interval:

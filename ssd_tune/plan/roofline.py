@@ -9,7 +9,7 @@ from ssd_runtime.hardware.memory import Resident
 from ssd_runtime.policy import Mode, Strategy
 from ssd_tune.plan import figures as stated
 from ssd_tune.plan.figures import Figures
-from ssd_tune.plan.rounds import RoundModel
+from ssd_tune.plan.rounds import RoundModel, RoundShape
 from ssd_tune.plan.sheets import Rates, gpu_sheet
 
 DRAFT_LENGTHS = range(1, 9)
@@ -83,7 +83,9 @@ def predict(
     for each in strategies:
         tokens = sum(traffic.acceptance**n for n in range(each.lookahead + 1))
         hit_rate = 1 - stated.MISS_SCALE * each.fan_out_budget**-stated.MISS_EXPONENT
-        speed = traffic.batch * tokens / rounds.round_seconds(each, traffic.batch, hit_rate)
+        speed = (
+            traffic.batch * tokens / float(rounds.parts(RoundShape.of(each, traffic.batch, hit_rate)).seconds)
+        )
         speeds[each.mode] = max(speeds.get(each.mode, 0.0), speed)
     return speeds
 

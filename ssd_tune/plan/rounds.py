@@ -2,44 +2,58 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ssd_runtime.policy import Strategy
+
+Figure = Any
+"""A number, or an array with one for each of many rounds."""
+
+
+class RoundShape(NamedTuple):
+    batch: Figure
+    length: Figure
+    branches: Figure
+    ready: Figure
+    """The share of a request's rounds whose proposal takes no draft pass: SSD's hit rate, and 0 in SD."""
+
+    @classmethod
+    def of(cls, strategy: Strategy, batch: int, ready: float) -> "RoundShape":
+        return cls(batch, strategy.lookahead, strategy.branches, ready if strategy.branches else 0.0)
 
 
 @dataclass(frozen=True)
 class RoundParts:
-    verify: float
-    drafting: float
-    """The K passes that SD runs before each verify, and SSD after a miss."""
-    branches: float
+    verify: Figure
+    branches: Figure
     """SSD's work beside the verify."""
+    drafting: Figure
+    """The mean wait for a proposal that was not ready."""
+
+    @property
+    def seconds(self) -> Figure:
+        return np.maximum(self.verify, self.branches) + self.drafting
 
 
 class RoundModel(ABC):
-    contention: float
+    contention: Figure
     """By what share both passes slow down while they overlap."""
 
     @abstractmethod
-    def target_pass(self, rows: float) -> float: ...
+    def target_pass(self, rows: Figure) -> Figure: ...
 
     @abstractmethod
-    def draft_pass(self, rows: float) -> float: ...
+    def draft_pass(self, rows: Figure) -> Figure: ...
 
-    def parts(self, strategy: Strategy, batch: int) -> RoundParts:
-        length, budget = strategy.lookahead, strategy.branches
-        verify, drafting = self.target_pass(batch * (length + 1)), length * self.draft_pass(batch)
-        if not budget:
-            return RoundParts(verify, drafting, 0.0)
-        branches = self.draft_pass(batch * (length + 1)) + length * self.draft_pass(batch * budget)
-        slowed = self.contention * min(verify, branches)
-        return RoundParts(verify + slowed, drafting, branches + slowed)
-
-    def round_seconds(self, strategy: Strategy, batch: int, hit_rate: float) -> float:
-        """Returns the mean time of a round. Branch work runs to its end, and one miss stalls the batch."""
-        parts = self.parts(strategy, batch)
-        if strategy.mode != "ssd":
-            return parts.verify + parts.drafting
-        stalled, redraft = 1 - hit_rate**batch, 0.0
-        if stalled and strategy.fallback == "draft":  # only the rows that missed are drafted again
-            redraft = stalled * strategy.draft_length * self.draft_pass(batch * (1 - hit_rate) / stalled)
-        return max(parts.verify, parts.branches) + redraft
+    def parts(self, shape: RoundShape) -> RoundParts:
+        """Returns the parts of a mean round. Branch work runs to its end, and one miss stalls the batch."""
+        batch, length, budget, ready = shape
+        verify = self.target_pass(batch * (length + 1))
+        branches = (budget > 0) * (
+            self.draft_pass(batch * (length + 1)) + length * self.draft_pass(batch * budget)
+        )
+        slowed, stalled = self.contention * np.minimum(verify, branches), 1 - ready**batch
+        missed = batch * (1 - ready) / np.maximum(stalled, 1e-9)  # only these rows are drafted again
+        return RoundParts(verify + slowed, branches + slowed, stalled * length * self.draft_pass(missed))

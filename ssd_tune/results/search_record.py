@@ -102,7 +102,7 @@ class TimelineSpan:
 
 @dataclass(frozen=True)
 class Timeline:
-    """A few rounds of the best SSD, or of the winner where SSD could not run."""
+    """A few rounds of the winner, or of the best SSD where AR wins."""
 
     label: str
     spans: tuple[TimelineSpan, ...]
@@ -131,7 +131,7 @@ class SearchRecord:
     trials: tuple[TrialRecord, ...] = ()
     importances: dict[str, float] = field(default_factory=dict)
     cost_model_error: float | None = None
-    """The median of |predicted / measured - 1| over the trials."""
+    """The median of |predicted / measured - 1| over the candidates, each predicted before its first trial."""
     trace: TraceSummary | None = None
     surface: tuple[SurfacePoint, ...] = ()
     tile_gains: tuple[TileGain, ...] = ()

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-TILES, TRACE, CONFIRM = 0.11, 0.15, 0.39
-"""Shares of the budget: the most for tiles and the trace, and the least for confirm. Trials get the rest."""
+TILES, TRACE, CONFIRM = 0.08, 0.42, 0.55
+"""The most for tiles; what the trace's answers are sized for; and confirm's share of all but loading."""
 _FREEZE_SECONDS = 3.0
+_OVERRUN = 0.02
 
 
 class Budget:
@@ -27,12 +28,13 @@ class Budget:
         return self.end - self._clock()
 
     @property
-    def left_for_trials(self) -> float:
-        return self.left - CONFIRM * self.seconds
+    def left_with_overrun(self) -> float:
+        """For the last checks of the winner."""
+        return self.left + _OVERRUN * self.seconds
 
-    def shorten(self, seconds: float) -> None:
-        """Moves the deadline `seconds` earlier, so that later passes do not spend what a cache saved."""
-        self.end -= seconds
+    @property
+    def left_for_trials(self) -> float:
+        return self.left - CONFIRM * (self.seconds - self.by_pass["load"])
 
     @contextmanager
     def spending(self, name: str) -> Iterator[None]:

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from ssd_runtime.hardware.key import HardwareKey
 from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.placement import Binding, Placement
 from ssd_runtime.policy import Mode, Strategy
 from ssd_runtime.spec import EngineSpec
+from ssd_runtime.steps.sizes import bucket
 from ssd_tune.results.evidence import INT8_SUFFIX
 from ssd_tune.search.space import TileSet, work_of
 
+Work = tuple[object, ...]
 HAND_SET = Strategy("ssd", draft_length=7, fan_out="uniform", fan_out_budget=3 * (7 + 1))
 """The SSD authors' setting: K=7, with F=3 guesses at each position."""
 
@@ -46,7 +49,7 @@ class Deployment:
     def placement(self) -> Placement:
         return self.spec.placement
 
-    @property
+    @cached_property
     def ar_placement(self) -> Placement:
         """The target's devices alone: plain decoding leaves the draft's free."""
         return replace(self.placement, draft="none", draft_cores=0)
@@ -78,11 +81,19 @@ class Candidate:
         return self.deployment.placement if self.strategy.lookahead else self.deployment.ar_placement
 
     @property
+    def rows(self) -> int:
+        """The rows in the target's pass, with the batch padded as the runtime pads it."""
+        batch = bucket(self.concurrency, self.deployment.spec.capacity.max_batch)
+        return batch * (self.strategy.lookahead + 1)
+
+    @property
     def label(self) -> str:
         where = self.deployment.name if self.strategy.lookahead else self.placement
         return f"{self.strategy.label} on {where}"
 
-    @property
-    def work(self) -> tuple[object, ...]:
-        """A key that is equal for candidates whose rounds do the same work, at one concurrency."""
-        return *work_of(self.strategy), self.strategy.branches, self.tiles
+    @cached_property
+    def work(self) -> Work:
+        """A key that is equal for candidates whose rounds do the same work, so that they share timings."""
+        is_plain = not self.strategy.lookahead and self.tiles == "default"  # the same with any draft loaded
+        where = str(self.placement) if is_plain else self.deployment.name
+        return where, self.concurrency, self.tiles, self.strategy.branches, *work_of(self.strategy)

@@ -73,6 +73,10 @@ class Objective:
     def has_limits(self) -> bool:
         return self.ttft_ms is not None or self.tpot_ms is not None
 
+    @property
+    def counts_prefill(self) -> bool:
+        return self.kind != "latency" or self.has_limits
+
     def score(self, metrics: Metrics) -> Score:
         speed = metrics.tokens_per_second
         if self.kind != "latency" and speed:

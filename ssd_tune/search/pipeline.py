@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
-from dataclasses import replace
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
+
+from threadpoolctl import threadpool_limits
 
 from ssd_runtime.files.atomic import write_errors
 from ssd_tune.cache import PassCache
@@ -13,7 +14,6 @@ from ssd_tune.search.budget import Budget
 from ssd_tune.search.command_line import without_password
 from ssd_tune.search.interrupts import Interrupts
 from ssd_tune.search.passes.confirm import confirm
-from ssd_tune.search.passes.confirm.ranking import rank_by_trials
 from ssd_tune.search.passes.freeze import freeze
 from ssd_tune.search.passes.freeze.measurements import Measurements
 from ssd_tune.search.passes.optimize import optimize
@@ -48,25 +48,19 @@ def run_search(
 
 
 def measure(problem: Problem, resources: Resources, interrupts: Interrupts) -> Measurements:
-    """Runs the passes that use the machine. After an interrupt, the trials so far give the ranking."""
-    searched, ranking = optimize(problem, resources), None
-    if not searched.interrupted:
-        with suppress(KeyboardInterrupt):
-            ranking = confirm(problem, searched, resources)
-            interrupts.disarm()
+    """Runs the passes that use the machine. After an interrupt, all that was measured gives the ranking."""
+    with threadpool_limits(1):  # NumPy's idle threads would spin on the cores that are being timed
+        findings, ranking = confirm(problem, optimize(problem, resources), resources, interrupts)
     resources.runner.close()
-    history = resources.studies.history
-    loadable = {key: speeds for key, speeds in searched.speeds.items() if not history.cannot_load(key[0])}
     return Measurements(
         problem,
-        searched,
-        ranking or rank_by_trials(problem, replace(searched, speeds=loadable)),
-        history,
+        findings,
+        ranking,
+        resources.studies.history,
         resources.studies.importances(),
         resources.budget.elapsed,
         dict(resources.budget.by_pass),
         tuple(resources.runner.warnings),
-        interrupted=ranking is None,
     )
 
 

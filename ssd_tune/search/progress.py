@@ -1,7 +1,6 @@
 """Reports in one line what the search is doing, with the best result so far."""
 
 from collections.abc import Callable
-from statistics import fmean
 
 from ssd_tune.search.budget import Budget
 from ssd_tune.search.candidates import Candidate
@@ -12,24 +11,14 @@ Update = Callable[[str, float | None], None]
 class Progress:
     def __init__(self, budget: Budget, update: Update | None = None) -> None:
         self._budget, self._update = budget, update
-        self._doing, self._trials = "", 0
-        self._speeds: dict[Candidate, list[float]] = {}
+        self._doing, self._leader = "", ""
 
     def say(self, doing: str) -> None:
         self._doing = doing
         if self._update:
-            self._update(doing + self._best(), min(1.0, self._budget.elapsed / self._budget.seconds))
+            self._update(doing + self._leader, min(1.0, self._budget.elapsed / self._budget.seconds))
 
-    def add_trial(self, candidate: Candidate, speed: float) -> None:
-        self._trials += 1
-        self._speeds.setdefault(candidate, []).append(speed)
+    def lead(self, candidate: Candidate, speed: float) -> None:
+        """Shows the best of the timed candidates, at the lowest concurrency."""
+        self._leader = f" | best {speed:.1f} tok/s: {candidate.label}"
         self.say(self._doing)
-
-    def _best(self) -> str:
-        """Describes the fastest candidate at the lowest concurrency."""
-        lowest = min((candidate.concurrency for candidate in self._speeds), default=0)
-        means = {c: fmean(v) for c, v in self._speeds.items() if c.concurrency == lowest and all(v)}
-        if not means:
-            return ""
-        best = max(means, key=means.__getitem__)
-        return f" | trial {self._trials}, best {means[best]:.1f} tok/s: {best.label}"

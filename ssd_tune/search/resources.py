@@ -8,7 +8,7 @@ from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.progress import Progress
 from ssd_tune.search.runner import RunFailed, TrialRunner
 from ssd_tune.search.study.history import TrialResult
-from ssd_tune.search.study.studies import Studies
+from ssd_tune.search.study.studies import Outcome, Studies
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Resources:
     progress: Progress
     cache: PassCache
 
-    def record_failure(self, candidate: Candidate, error: RunFailed, predicted: float) -> None:
+    def record_failure(self, candidate: Candidate, error: RunFailed) -> None:
         """Stores a failure outside a trial as a failed trial, so that the candidate is not tried again."""
-        result = TrialResult.of(candidate, predicted, self.budget.elapsed).failed(error)
-        self.studies.run(candidate, lambda: (result, 0.0))
-        self.progress.add_trial(candidate, 0.0)
+        self.studies.add(
+            candidate, Outcome(TrialResult.of(candidate, 0.0, self.budget.elapsed).failed(error))
+        )

@@ -36,7 +36,9 @@ def tokenize_workload(workload: Workload, target: ModelSource) -> Prompts:
     _log_summary(workload, lengths, room)
     search, held_out = ([ids[prompt] for prompt in part] for part in parts)
     longest = max(ids.values(), key=len)
-    return Prompts(search, held_out, longest, workload.max_tokens, workload.temperature, workload.concurrency)
+    strata = [workload.files.get(prompt, 0) for part in parts for prompt in part]
+    decoding = workload.max_tokens, workload.temperature, workload.concurrency
+    return Prompts(search, held_out, longest, *decoding, strata)
 
 
 def _log_summary(workload: Workload, lengths: Sequence[int], room: int) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import heapq
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from ssd_runtime.errors import InputError
@@ -39,6 +39,7 @@ def load_workload(workload: WorkloadSettings | str = "mixed", **overrides: objec
         temperature=settings.temperature,
         concurrency=settings.concurrency,
         fields=tuple(sorted({name for file in files for name in file.paths})) if settings.path else (),
+        files={prompt: number for number, file in enumerate(files) for prompt in file.prompts},
     )
 
 
@@ -54,7 +55,9 @@ class _FileSample:
         kept: dict[int, Prompt] = {}  # by negated hash, so that the heap's top is the first to drop
         heap: list[int] = []
         most_characters = 0
-        for conversation in read_conversations(path, settings):
+        for conversation in islice(
+            read_conversations(path, settings), None if settings.path else settings.set_size
+        ):
             prompt = Prompt(conversation.turns, settings.chat)
             self.rows += 1
             self.paths.update(conversation.paths)

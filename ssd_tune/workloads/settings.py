@@ -39,12 +39,15 @@ class WorkloadSettings:
     """The model-written sets to use when there is no path."""
     name: str | None = None
     """What reports call the built-in prompts. Your own go by their files' names."""
+    set_size: int = 24
+    """How many prompts of each built-in set to use."""
 
     def __post_init__(self) -> None:
         check_number("workload.max_tokens", self.max_tokens, 2, 2**20, whole=True)
         check_number("workload.temperature", self.temperature, 0, 1000)
         check_number("workload.max_prompts", self.max_prompts, 2, 100_000, whole=True)
         check_number("workload.held_out", self.held_out, 0, 0.9, above=True)
+        check_number("workload.set_size", self.set_size, 2, 56, whole=True)
         if not self.concurrency:
             raise InputError("workload.concurrency is empty. Give 1, or [1,4,16].", "workload.concurrency")
         for concurrency in self.concurrency:

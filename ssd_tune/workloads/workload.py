@@ -3,7 +3,8 @@
 import hashlib
 import json
 import random
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -75,6 +76,8 @@ class Workload:
     concurrency: tuple[int, ...]  # rising
     fields: tuple[str, ...] = ()
     """The paths of the fields that were read, such as `request.messages`."""
+    files: Mapping[Prompt, int] = field(default_factory=dict, repr=False, compare=False)
+    """The number of the file that each prompt comes from."""
 
     @property
     def prompts(self) -> tuple[Prompt, ...]:

@@ -34,7 +34,7 @@ def words(tiny_target, tiny_draft, tmp_path_factory):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _an_idle_machine():
+def _an_idle_machine(budget_counts_jobs):
     """Other tests may be running, which a search would rightly call a disturbance."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(InterferenceMonitor, "disturbance", lambda monitor: None)
@@ -44,7 +44,7 @@ def _an_idle_machine():
 @pytest.fixture(scope="module")
 def searched(cli, words, tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
-    result = cli("search", *words, "workload.concurrency=[1,2]", "budget=12s", f"out={out}")
+    result = cli("search", *words, "workload.concurrency=[1,2]", "budget=250s", f"out={out}")
     assert result.status == 0, result.err
     return result, out
 
@@ -55,7 +55,6 @@ def test_the_table_and_the_files(searched):
     for text in (
         "AR",
         "Best SD",
-        "Winner, default tiles",
         "per device",
         "Concurrency 2",
         record.evidence.verdict,
@@ -91,7 +90,7 @@ def test_retuning_starts_from_the_old_file_and_unmet_limits_exit_1_and_keep_it(
     (tmp_path / "tuned.json").write_bytes(old)
     limits = "objective=goodput", "objective.ttft_ms=0.0001", "space.mode=sd", "json=true"
     result = cli(
-        "search", *words[2:], f"from={tmp_path / 'tuned.json'}", *limits, "budget=7s", f"out={tmp_path}"
+        "search", *words[2:], f"from={tmp_path / 'tuned.json'}", *limits, "budget=100s", f"out={tmp_path}"
     )
     assert result.status == 1 and result.json["evidence"]["verdict"].startswith("Nothing meets the limits")
     assert (tmp_path / "tuned.json").read_bytes() == old
@@ -111,14 +110,14 @@ def test_random_weights_time_the_steps_and_cannot_be_served(words, tmp_path):
             "space.tiles=default",
         ],
         space="quick",
-        budget=6,
+        budget=60,
         out=tmp_path,
         progress=lambda text, share: lines.append(text),
     )
     assert "acceptance is assumed" in record.evidence.verdict and record.trace is None
     assert any("best" in line and "tok/s" in line for line in lines)
     assert read_frozen(record.config_path).models.random and not record.evidence.confirmed
-    assert "model.weights=random" in record.command and "budget=6" in record.command
+    assert "model.weights=random" in record.command and "budget=60" in record.command
 
 
 def results(out):

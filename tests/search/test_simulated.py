@@ -1,115 +1,168 @@
-"""The search's judgement, on a simulated machine whose true speeds are known."""
+"""The search's judgement, on simulated machines whose true speeds are known.
 
-from collections import Counter
+`python -m benchmarks.tuner simulate` asks the first tests' questions of 200 seeds.
+"""
+
 from dataclasses import replace
 
 import optuna
 import pytest
 
 from ssd_runtime.placement import Placement
+from ssd_runtime.policy import Strategy
+from ssd_tune.cache import PassCache
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.passes.freeze.summary import contenders, cost_model_error, trial_records
 from ssd_tune.search.passes.freeze.verdict import verdict
 from ssd_tune.search.passes.optimize import optimize
-from support.simulated_runner import (
-    SHARED,
-    SPACE,
-    SPLIT,
-    SimulatedRunner,
-    every_candidate,
-    make_deployment,
-    make_search,
-    simulate,
+from support.simulation import MACHINES, SimulatedRunner, make_search, simulate
+from support.simulation.host import Noise
+from support.simulation.small import SHARED, SMALL_SPACE, SPLIT, small_machine
+
+
+def run(machine=None, **settings):
+    return simulate(machine or small_machine(), **{"space": SMALL_SPACE, "seconds": 150, **settings})
+
+
+def winner_of(found):
+    return found.measured.ranking.roles["winner"]
+
+
+def regret(found):
+    return 1 - found.true_speed(winner_of(found).candidates[0]) / found.truth.optimum()[1]
+
+
+def claim(found):
+    """Returns the winner's interval, and its true speed-up."""
+    ranking = found.measured.ranking
+    winner, plain = (ranking.roles[role].candidates[0] for role in ("winner", "ar"))
+    return ranking.speedups[winner], found.true_speed(winner) / found.true_speed(plain)
+
+
+@pytest.mark.parametrize(
+    ("machine", "seed", "mode", "width"),
+    [
+        ("noisy-cpu", 0, "sd", 0.15),
+        ("noisy-cpu", 1, "sd", 0.15),
+        ("wide-cpu", 0, "ssd", 0.08),
+        ("8xh100", 0, "ssd", 0.06),
+    ],
 )
-
-SSD_WINS = {"stream": {1: 0.1, 2: 0.1}, "row": {1: 0.012, 2: 0.012}, "draft_stream": 0.01}
-
-
-def run(runner, *deployments, **settings):
-    measured = simulate(runner, deployments or (SHARED, SPLIT), **settings)
-    return measured, measured.ranking
-
-
-def regret(runner, ranking, deployments=(SHARED, SPLIT)):
-    (candidate,) = ranking.roles["winner"].candidates
-    return 1 - runner.true_speed(candidate) / max(map(runner.true_speed, every_candidate(deployments)))
+def test_finds_the_optimum_of_the_default_space_and_bounds_its_speedup(machine, seed, mode, width):
+    found = simulate(machine, seed)
+    measured, (interval, truth) = found.measured, claim(found)
+    assert measured.ranking.confirmed and winner_of(found).mode == mode and regret(found) <= 0.02
+    assert interval.low < truth < interval.high < interval.value * (1 + width)
+    assert found.runner.clock <= 1.05 * MACHINES[machine](seed).budget
+    assert cost_model_error(measured) <= 0.12
+    assert {"ar", "sd", "ssd", "winner"} <= {each.role for each in contenders(measured)}
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize(("machine", "mode"), [({}, "sd"), (SSD_WINS, "ssd")])
-def test_finds_the_optimum_through_noise_within_its_budget(machine, mode, seed):
-    runner = SimulatedRunner(seed=seed, **machine)
-    measured, ranking = run(runner)
-    assert ranking.confirmed and ranking.roles["winner"].mode == mode
-    assert regret(runner, ranking) <= 0.03
-    assert 0.9 * 300 <= runner.clock <= 1.05 * 300
-    assert set(runner.loads.values()) == {1}
-    assert cost_model_error(trial_records(measured)) <= 0.1
-    (winner,), (plain,) = ranking.roles["winner"].candidates, ranking.roles["ar"].candidates
-    true_speedup = runner.true_speed(winner) / runner.true_speed(plain)
-    assert ranking.speedups[winner].value == pytest.approx(true_speedup, rel=0.1)
-    assert ranking.speedups[winner].low < ranking.speedups[winner].value < ranking.speedups[winner].high
-    assert [each.role for each in contenders(measured)] == [
-        *("ar", "sd", "ssd", "hand_set_ssd", "winner_default_tiles", "winner")
-    ]
-    why = "SSD hides" if mode == "ssd" else "leaves the target 1 core in place of 2 cores"
-    assert why in verdict(measured)
+def test_each_figure_has_its_counts_and_the_verdicts_times_add_up():
+    measured = run().measured
+    rows = {each.role: each.results[0] for each in contenders(measured)}
+    assert (rows["sd"].shared_with, rows["winner"].shared_with) == (None, "sd")
+    for speed in (each.speed for each in rows.values()):
+        assert min(speed.prompts, speed.tokens, speed.rounds) > 0
+        assert speed.tokens_per_round / speed.seconds_per_round.value == pytest.approx(
+            speed.tokens_per_second.value
+        )
+    speed, text = rows["winner"].speed, verdict(measured)
+    assert f"{speed.tokens_per_round:.2f} tokens in {1000 * speed.seconds_per_round.value:.3g} ms" in text
+    assert "leaves the target 1 core in place of 2 cores" in text and rows["winner"].wall_clock.agrees
 
 
 @pytest.mark.parametrize(
     "slowness", [lambda t: 1 + t / 300, lambda t: 2 - t / 300], ids=["slowing", "quickening"]
 )
-@pytest.mark.parametrize("machine", [{"stream": {1: 0.075, 2: 0.06}, "row": {1: 0.012, 2: 0.008}}, SSD_WINS])
-def test_a_slow_drift_crowns_no_wrong_winner(machine, slowness):
-    runner = SimulatedRunner(noise=0.02, slowness=slowness, **machine)
-    assert regret(runner, run(runner)[1]) <= 0.03
+@pytest.mark.parametrize("machine", ["noisy-cpu", "wide-cpu"])
+def test_a_slow_drift_crowns_no_wrong_winner_and_bends_no_speedup(machine, slowness):
+    found = run(small_machine(machine), slowness=slowness, seconds=300)
+    interval, truth = claim(found)
+    assert regret(found) <= 0.03 and interval.value == pytest.approx(truth, rel=0.1)
 
 
-def test_ar_wins_where_the_draft_is_useless():
-    measured, ranking = run(SimulatedRunner(acceptance={"draft": 0.02}), seconds=150)
-    winner = ranking.roles["winner"]
+@pytest.mark.parametrize("concurrency", [(1,), (1, 8)])
+@pytest.mark.parametrize(
+    "slowness",
+    [
+        lambda t: 3.0,
+        lambda t: 1 + 2 * (t > 100),
+        lambda t: 1 + 2 * (t % 40 > 20),
+        lambda t: 3 ** (t > 270),
+    ],
+    ids=["throughout", "from a third", "on and off", "at the end"],
+)
+def test_the_budget_holds_on_a_contended_host(slowness, concurrency):
+    found = run(slowness=slowness, seconds=300, concurrency=concurrency)
+    assert found.runner.clock <= 1.05 * 300 and len(winner_of(found).candidates) == len(concurrency)
+    interval, truth = claim(found)
+    assert not found.measured.ranking.confirmed or 0.9 * interval.low < truth < 1.1 * interval.high
+
+
+def test_a_budget_that_the_load_uses_up_still_gives_a_result():
+    found = run(seconds=5, concurrency=(1, 2))
+    assert winner_of(found).candidates[0].strategy.mode == "sd" and not found.measured.ranking.confirmed
+    assert len(found.measured.history.results) <= 8
+
+
+def test_the_search_ends_early_when_nothing_is_left_to_learn():
+    found = run(seconds=3600, prompts=24)
+    assert found.measured.ranking.confirmed and regret(found) <= 0.02 and found.runner.clock < 1800
+
+
+def test_ar_wins_where_the_draft_is_too_slow():
+    found = run(small_machine(draft_slowness=16), seconds=300)
+    winner = winner_of(found)
     assert (winner.label, winner.placement, winner.draft) == ("AR", Placement("cpu", 1, 2), None)
-    assert verdict(measured).startswith("AR wins on 2 cores")
+    assert verdict(found.measured).startswith("AR wins on 2 cores")
 
 
 def test_the_better_of_two_drafts_wins_and_the_target_answers_once():
-    deployments = [make_deployment(SHARED.placement, name) for name in ("poor", "good")]
-    runner = SimulatedRunner(acceptance={"poor": 0.4, "good": 0.8})
-    _, ranking = run(runner, *deployments, seconds=200)
-    assert ranking.roles["winner"].draft == "good"
-    traced = Counter(load.prompts[0][0] for _, load in runner.runs if load.concurrency > 1)
-    assert set(traced.values()) == {1}
+    found = run(small_machine(drafts=("poor", "draft")))
+    assert winner_of(found).draft == "draft (int8)"
+    answered = [each for _, load in found.runner.runs if load.concurrency > 1 for each in load.seeds]
+    assert len(set(answered)) == len(answered) > 0
 
 
 def test_each_concurrency_gets_its_own_entry():
-    runner = SimulatedRunner(noise=0.02)
-    _, ranking = run(runner, seconds=900, concurrency=(1, 4, 16))
-    winner = ranking.roles["winner"]
-    assert (winner.policy.at(1).mode, winner.policy.at(16).mode) == ("sd", "ar")
+    found = run(seconds=900, concurrency=(1, 4, 16))
+    winner = winner_of(found)
+    assert winner.policy.at(1).lookahead > winner.policy.at(4).lookahead >= winner.policy.at(16).lookahead
     for candidate in winner.candidates:
-        best = max(map(runner.true_speed, every_candidate([winner.deployment], candidate.concurrency)))
         assert winner.policy.at(candidate.concurrency) == candidate.strategy
-        assert runner.true_speed(candidate) >= 0.97 * best
+        assert found.true_speed(candidate) >= 0.97 * found.truth.optimum(candidate.concurrency)[1]
 
 
-def test_deployments_that_cannot_be_loaded_together_confirm_in_mirrored_blocks():
-    deployments = [replace(deployment, memory={"host": 0.7}) for deployment in (SHARED, SPLIT)]
-    runner = SimulatedRunner(noise=0.02, **SSD_WINS)
-    _, ranking = run(runner, *deployments)
-    held_out = [candidate.deployment for candidate, load in runner.runs if 96 <= load.prompts[0][0] < 128]
-    blocks = [
-        deployment
-        for deployment, before in zip(held_out, [None, *held_out], strict=False)
-        if deployment != before
-    ]
-    assert len(blocks) == 3 and blocks[0] == blocks[2]
-    assert regret(runner, ranking) <= 0.03
+def test_deployments_that_cannot_be_loaded_together_are_loaded_seldom():
+    found = run(small_machine("wide-cpu", memory=0.7), seconds=300)
+    assert found.measured.ranking.confirmed and regret(found) <= 0.03
+    assert max(found.runner.loads.values()) <= 2
 
 
 def test_the_search_never_sees_a_held_out_prompt():
-    runner = SimulatedRunner()
-    optimize(*make_search(runner, seconds=120))
-    assert max(prompt[0] for _, load in runner.runs for prompt in load.prompts) < 96
+    runner = SimulatedRunner(small_machine())
+    problem, resources = make_search(runner, seconds=120, space=SMALL_SPACE)
+    optimize(problem, resources)
+    seen = [prompt for _, load in runner.runs for prompt in load.prompts]
+    assert seen and not any(prompt in problem.prompts.held_out for prompt in seen)
+
+
+def test_tiles_are_tuned_for_the_leaders_rows_and_their_gain_is_bounded_or_none():
+    space = replace(SMALL_SPACE, tiles=("tuned", "default"))
+    gains = []
+    for seed in range(4):
+        found = run(small_machine(seed=seed), space=space, seconds=300)
+        winner, ranking = winner_of(found), found.measured.ranking
+        (candidate,) = winner.candidates
+        assert candidate.rows in {
+            each.rows for each in found.measured.findings.tiles[winner.deployment].gains
+        }
+        truth = found.true_speed(candidate) / found.true_speed(replace(candidate, tiles="default"))
+        assert (ranking.tile_gains == ()) == (winner.tiles == "default")
+        assert all(each.low < truth < each.high for each in ranking.tile_gains)
+        gains += ranking.tile_gains
+    assert gains
 
 
 @pytest.mark.parametrize("kind", ["crashed", "hung", "out_of_memory"])
@@ -117,104 +170,144 @@ def test_a_failed_trial_costs_only_itself_and_is_never_tried_again(kind):
     def fault(what):
         return kind if isinstance(what, Candidate) and what.strategy.lookahead == 5 else None
 
-    storage, runner = optuna.storages.InMemoryStorage(), SimulatedRunner(fault=fault)
+    storage, runs = optuna.storages.InMemoryStorage(), []
     for _ in range(2):  # the second run resumes
-        measured, ranking = run(runner, SHARED, storage=storage, seconds=150)
-        assert ranking.confirmed and ranking.roles["winner"].mode == "sd"
-    assert [candidate.strategy.lookahead for candidate, _ in runner.runs].count(5) == 1
-    assert [(each.state, each.cause) for each in trial_records(measured) if each.cause] == [
-        (kind, "A planted fault.")
-    ]
+        found = run(deployments=[SHARED], storage=storage, fault=fault)
+        assert found.measured.ranking.confirmed and winner_of(found).mode == "sd"
+        runs += found.runner.runs
+    assert [candidate.strategy.lookahead for candidate, _ in runs].count(5) == 1
+    failures = [(each.state, each.cause) for each in trial_records(found.measured) if each.cause]
+    assert failures == [(kind, "A planted fault.")]
     study = optuna.load_study(study_name=None, storage=storage)
     assert [trial.constraints["failed"] for trial in study.trials].count(1) == 1
+    assert [trial.system_attrs["constraints"][0] for trial in study.trials].count(1) == 1  # for the dashboard
+
+
+def test_the_stored_study_tells_what_was_timed_and_runs_a_queued_trial():
+    storage, runner = optuna.storages.InMemoryStorage(), SimulatedRunner(small_machine())
+    make_search(runner, storage=storage, space=SMALL_SPACE)
+    study = optuna.load_study(study_name=None, storage=storage)
+    study.enqueue_trial({"mode": "sd", "draft_length": 1, "placement": SHARED.name})
+    found = run(storage=storage)
+    results = found.measured.history.results
+    assert results[0].strategy == Strategy("sd", 1)
+    for trial, result in zip(study.trials, results, strict=True):
+        assert (trial.params["mode"], trial.params["placement"]) == (result.strategy.mode, result.site)
+        assert trial.params.get("draft_length", 0) == result.strategy.lookahead
+    best = results[study.best_trial.number].candidate(SHARED)
+    assert found.true_speed(best) > 0.9 * found.truth.optimum()[1]
+    assert sum(found.measured.importances.values()) == pytest.approx(1)
 
 
 def test_a_deployment_that_cannot_load_is_left_alone():
-    runner = SimulatedRunner(fault=lambda what: "out_of_memory" if what == SPLIT else None)
-    measured, _ = run(runner, seconds=150)
-    assert runner.loads[SPLIT] == 1
-    assert "SSD was not measured: its trials failed" in verdict(measured)
+    found = run(fault=lambda what: "out_of_memory" if what == SPLIT else None)
+    assert found.runner.loads[SPLIT] == 1
+    assert "SSD was not measured: its trials failed" in verdict(found.measured)
 
 
-def test_a_winner_that_dies_on_the_longest_request_is_replaced():
-    runner = SimulatedRunner()
-    runner.fault = lambda what: (
-        isinstance(what, Candidate)
-        and what.strategy.lookahead
-        and runner.runs[-1][1].prompts[0][0] == 200
-        and "crashed"
-    )
-    assert run(runner, SHARED, seconds=150)[1].roles["winner"].label == "AR"
+def test_a_winner_that_dies_on_the_longest_request_is_replaced(monkeypatch):
+    plain_run = SimulatedRunner.run
+
+    def dying(self, candidate, load):
+        is_longest = not load.seeds and not load.ignore_eos
+        self.fault = lambda what: is_longest and what == candidate and what.strategy.lookahead and "crashed"
+        return plain_run(self, candidate, load)
+
+    monkeypatch.setattr(SimulatedRunner, "run", dying)
+    found = run(deployments=[SHARED], space=replace(SMALL_SPACE, draft_length=(4, 5)), seconds=600)
+    assert winner_of(found).label == "AR"
 
 
-def test_disturbed_rounds_are_left_out_and_lasting_disturbance_confirms_nothing():
+def test_disturbed_trials_count_for_little_and_lasting_disturbance_confirms_nothing():
     def burst(seconds):
-        return 200 < seconds < 215
+        return seconds % 60 > 45
 
-    runner = SimulatedRunner(
-        slowness=lambda t: 1 + 3 * burst(t), disturbance=lambda t: "a job ran" if burst(t) else None
+    found = run(
+        slowness=lambda t: 1 + 3 * burst(t), disturbance=lambda t: burst(t) and "a job ran", seconds=300
     )
-    _, ranking = run(runner)
-    assert ranking.confirmed and "left out" in ranking.warnings[0] and regret(runner, ranking) <= 0.03
-    _, ranking = run(SimulatedRunner(disturbance=lambda t: "a job ran"), SHARED, seconds=100)
-    assert not ranking.confirmed and "a job ran" in ranking.warnings[0]
+    assert found.measured.ranking.confirmed and regret(found) <= 0.03
+    assert any("a job ran. Those count for a tenth" in each for each in found.measured.findings.warnings)
+    measured = run(disturbance=lambda t: "a job ran").measured
+    assert not measured.ranking.confirmed and any("idle machine" in e for e in measured.findings.warnings)
+
+
+def test_the_wall_clock_overrules_short_trials_that_flatter_a_candidate(monkeypatch):
+    plain_run = SimulatedRunner.run
+
+    def throttled(self, candidate, load):
+        self.slowness = lambda _: 1.4 if candidate.strategy.lookahead and not load.rounds else 1
+        return plain_run(self, candidate, load)
+
+    monkeypatch.setattr(SimulatedRunner, "run", throttled)
+    found = run(deployments=[SHARED], seconds=300, space=replace(SMALL_SPACE, draft_length=(4,)))
+    interval, unthrottled = claim(found)
+    assert interval.low < unthrottled / 1.4 < interval.high < unthrottled
+    assert not contenders(found.measured)[-1].results[0].wall_clock.agrees
+    assert any("Whole requests disagreed" in each for each in found.measured.findings.warnings)
 
 
 @pytest.mark.parametrize(
-    ("sum_order", "gap", "found"),
+    ("sum_order", "gap", "expected"),
     [
         (lambda candidate: "fixed", 0.001, "diverged"),
         (lambda candidate: candidate.strategy.mode, 0.001, "near_tie"),
         (lambda candidate: None, 2.0, "beyond_near_tie"),
     ],
 )
-def test_outputs_are_compared_with_ars(sum_order, gap, found):
-    runner = SimulatedRunner(corrupt=lambda each: each.strategy.mode == "sd", gap=gap, sum_order=sum_order)
-    _, ranking = run(runner, SHARED, seconds=100)
-    assert (ranking.outputs["ar"], ranking.outputs["sd"]) == ("equal", found)
+def test_outputs_are_compared_with_ars(sum_order, gap, expected):
+    found = run(
+        deployments=[SHARED], corrupt=lambda each: each.strategy.mode == "sd", gap=gap, sum_order=sum_order
+    )
+    outputs = found.measured.ranking.outputs
+    assert (outputs["ar"], outputs["sd"]) == ("equal", expected)
 
 
 def test_a_limit_outranks_speed_and_the_nearest_is_named_when_none_is_met():
-    machine = {**SSD_WINS, "row": {1: 0.016, 2: 0.004}}  # SSD decodes faster, but reads prompts slower
-    _, ranking = run(SimulatedRunner(**machine), seconds=400, kind="goodput", ttft_ms=300)
-    winner = ranking.roles["winner"]
-    assert winner.deployment == SHARED and ranking.scores[winner.candidates[0]].excess == 0
-    measured, ranking = run(SimulatedRunner(**machine), seconds=400, kind="goodput", ttft_ms=90)
-    assert verdict(measured).startswith("Nothing meets the limits")
-    assert ranking.scores[ranking.roles["winner"].candidates[0]].excess == pytest.approx(1.0)
+    machine = replace(small_machine("wide-cpu"), noise=Noise())  # SSD reads prompts on half the cores
+    fastest = run(machine, kind="goodput", ttft_ms=10_000, seconds=300).measured
+    rows = {each.role: each.results[0].latencies[0].measured for each in contenders(fastest)}
+    assert fastest.ranking.roles["winner"].mode == "ssd" and rows["sd"] < 0.7 * rows["ssd"]
+    found = run(machine, kind="goodput", ttft_ms=800 * rows["ssd"], seconds=300)
+    assert winner_of(found).mode == "sd" and contenders(found.measured)[-1].meets_limits
+    found = run(machine, kind="goodput", ttft_ms=100 * rows["sd"], seconds=300)
+    assert verdict(found.measured).startswith("Nothing meets the limits")
+    assert contenders(found.measured)[-1].meets_limits is False
 
 
-def test_a_second_search_reuses_the_trace_and_ends_sooner():
-    first, second = SimulatedRunner(), SimulatedRunner()
-    run(first, SHARED)
-    run(second, SHARED, space=replace(SPACE, draft_length=(2, 3, 4)))
-    assert max(load.concurrency for _, load in first.runs) > 1
-    assert max(load.concurrency for _, load in second.runs) == 1
-    assert second.clock < 0.87 * first.clock
+def test_a_second_search_reuses_the_trace(tmp_path):
+    first, second = (run(deployments=[SHARED], cache=PassCache(tmp_path), prompts=24) for _ in range(2))
+    answered = [
+        {each for _, load in found.runner.runs if load.concurrency > 1 for each in load.seeds}
+        for found in (first, second)
+    ]
+    assert min(answered[0]) < 18 <= min(answered[1])  # the held-out six are answered again, to compare with
 
 
-@pytest.mark.parametrize("second", [100, 250], ids=["in the trials", "while confirming"])
-def test_an_interrupt_leaves_the_trials_leader_unconfirmed(second):
+def interrupt_at(second):
+    pending = [KeyboardInterrupt]
+
     def slowness(seconds):
-        if seconds > second:
-            raise KeyboardInterrupt
+        if seconds > second and pending:
+            raise pending.pop()
         return 1.0
 
-    measured, ranking = run(SimulatedRunner(slowness=slowness))
-    assert measured.interrupted and not ranking.confirmed and ranking.roles["winner"].mode == "sd"
-    assert ("confirm" in measured.pass_seconds) == (second == 250)
+    return slowness
+
+
+@pytest.mark.parametrize("second", [70, 230, 285], ids=["searching", "confirming", "running requests"])
+def test_an_interrupt_keeps_every_finished_trial_and_leaves_the_leader_unconfirmed(second):
+    found = run(slowness=interrupt_at(second), seconds=300)
+    measured, trials = found.measured, [load for _, load in found.runner.runs[:-1] if load.rounds]
+    assert measured.findings.interrupted and not measured.ranking.confirmed
+    assert winner_of(found).mode == "sd" and "leads, unconfirmed" in verdict(measured)
+    assert sum(not each.whole for each in measured.history.results) >= len(trials) > 0
 
 
 def test_an_interrupt_never_freezes_a_deployment_that_has_stopped_loading():
-    def fault(what):
-        return "crashed" if what == SPLIT and runner.loads[SPLIT] > 1 else None
-
-    def slowness(seconds):
-        if runner.loads[SPLIT] > 1:
-            raise KeyboardInterrupt
-        return 1.0
-
-    runner = SimulatedRunner(fault=fault, slowness=slowness, **SSD_WINS)
-    measured, ranking = run(runner, *(replace(each, memory={"host": 0.7}) for each in (SHARED, SPLIT)))
-    assert measured.interrupted and measured.history.cannot_load(SPLIT)
-    assert ranking.roles["winner"].deployment == SHARED
+    storage, machine = optuna.storages.InMemoryStorage(), small_machine("wide-cpu")
+    shared, split = machine.deployments
+    assert winner_of(run(machine, storage=storage)).deployment == split
+    found = run(
+        machine, storage=storage, fault=lambda it: it == split and "crashed", slowness=interrupt_at(100)
+    )
+    assert found.measured.history.cannot_load(split) and winner_of(found).deployment == shared

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from threading import Barrier
 
@@ -16,16 +17,17 @@ import pytest
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.policy import Strategy
-from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.interrupts import Interrupts
+from ssd_tune.search.passes.optimize.findings import Findings
 from ssd_tune.search.passes.optimize.trials import Trials
+from ssd_tune.search.passes.predict import Predictor
 from ssd_tune.search.pipeline import measure
 from ssd_tune.search.study import storage as storage_module
+from ssd_tune.search.study.parameters import setup_key
 from ssd_tune.search.study.storage import JOURNAL, open_storage
-from support.simulated_runner import SHARED, SimulatedRunner, make_search
+from support.simulation.small import CANDIDATE, SHARED, run_trial, small_search
 
 PASSWORD = "c0rrect-h0rse"
-CANDIDATE = Candidate(SHARED, Strategy("sd", 4), 1, "default")
 
 
 @pytest.fixture(scope="module")
@@ -70,36 +72,34 @@ def test_two_workers_start_together_and_share_their_trials(url, tmp_path_factory
 
     def work(seed, folder):
         with open_storage(url, folder) as storage:
-            runner = SimulatedRunner(seed=seed)
-            problem, resources = make_search(runner, [SHARED], storage=storage, shared=True, seconds=100)
+            problem, resources = small_search(
+                seed, deployments=[SHARED], storage=storage, shared=True, seconds=100
+            )
             both.wait()
             winner = measure(problem, resources, Interrupts()).ranking.roles["winner"]
             both.wait()
-            own = sum(load.ignore_eos and not load.cold and len(load.prompts) == 1 for _, load in runner.runs)
+            own = sum(bool(load.rounds) for _, load in resources.runner.runs)
             resources.studies.read_history()
             return winner.mode, own, resources.studies.history.results, len(storage.get_all_studies())
 
     with ThreadPoolExecutor(2) as threads:
         first, second = threads.map(work, (0, 1), [tmp_path_factory.mktemp("out") for _ in range(2)])
     assert (first[0], first[3]) == (second[0], second[3]) == ("sd", 1)
-    assert first[2] == second[2] and len(first[2]) > max(first[1], second[1]) and min(first[1], second[1]) > 1
+    assert first[2] == second[2] and len(first[2]) >= first[1] + second[1] and min(first[1], second[1]) > 1
 
 
 def test_a_worker_on_other_hardware_is_refused(url, tmp_path):
     with open_storage(url, tmp_path) as storage:
-        make_search(SimulatedRunner(), storage=storage, shared=True, hardware={"1 GPU": "1 x H100"})
+        small_search(storage=storage, shared=True, hardware={"1 GPU": "1 x H100"})
         for other in ({"1 GPU": "1 x A100"}, {"2 cores": "2 cores of A100's host"}):
             with pytest.raises(InputError, match=r"A100.* here, and 1 x H100 there"):
-                make_search(SimulatedRunner(), storage=storage, shared=True, hardware=other)
+                small_search(storage=storage, shared=True, hardware=other)
 
 
 DYING_WORKER = """
 import os, pathlib, signal, sys, time
-from support.simulated_runner import SHARED, SimulatedRunner, make_search
-from ssd_runtime.policy import Strategy
-from ssd_tune.search.passes.optimize.trials import Trials
+from support.simulation.small import run_trial, small_search
 from ssd_tune.search.study import storage
-from ssd_tune.search.candidates import Candidate
 
 storage.HEARTBEAT_SECONDS = 1
 with storage.open_storage(sys.argv[1], pathlib.Path(sys.argv[2])) as opened:
@@ -109,8 +109,7 @@ with storage.open_storage(sys.argv[1], pathlib.Path(sys.argv[2])) as opened:
             time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    trials = Trials(*make_search(SimulatedRunner(fault=die), storage=opened, shared=True))
-    trials.run(Candidate(SHARED, Strategy("sd", 4), 1, "default"), 1)
+    run_trial(*small_search(fault=die, storage=opened, shared=True))
 """
 
 
@@ -118,20 +117,28 @@ def test_a_dead_workers_trial_is_reclaimed(url, tmp_path, monkeypatch):
     tests = str(Path(__file__).parents[1])
     died = subprocess.run([sys.executable, "-c", DYING_WORKER, url, tmp_path], cwd=tests, check=False)
     assert died.returncode == -9
-    monkeypatch.setattr(storage_module, "HEARTBEAT_SECONDS", 1000)
-    with open_storage(url, tmp_path) as storage:
-        assert Trials(
-            *make_search(SimulatedRunner(), storage=storage, shared=True)
-        ).resources.studies.is_running(1)(CANDIDATE)
-    monkeypatch.setattr(storage_module, "HEARTBEAT_SECONDS", 1)
-    with open_storage(url, tmp_path) as storage:
-        trials = Trials(*make_search(SimulatedRunner(), storage=storage, shared=True))
-        deadline = time.monotonic() + 60
-        while trials.resources.studies.is_running(1)(CANDIDATE) and time.monotonic() < deadline:
-            time.sleep(0.2)
-        assert trials.run(CANDIDATE, 1) > 0
-        states = [trial.state.name for trial in optuna.load_study(study_name=None, storage=storage).trials]
-    assert states == ["FAIL", "COMPLETE"]
+
+    def states_after_a_trial(heartbeat_seconds):
+        monkeypatch.setattr(storage_module, "HEARTBEAT_SECONDS", heartbeat_seconds)
+        with open_storage(url, tmp_path) as storage:
+            run_trial(*small_search(storage=storage, shared=True))
+            return [trial.state.name for trial in optuna.load_study(study_name=None, storage=storage).trials]
+
+    assert states_after_a_trial(1000) == ["RUNNING", "COMPLETE"]
+    deadline = time.monotonic() + 60
+    while (states := states_after_a_trial(1))[0] == "RUNNING" and time.monotonic() < deadline:
+        time.sleep(0.5)
+    assert states[0] == "FAIL" and set(states[1:]) == {"COMPLETE"}
+
+
+def test_the_sampler_passes_over_a_challenger_that_another_worker_is_timing():
+    storage = optuna.storages.InMemoryStorage()
+    problem, resources = small_search(storage=storage)
+    gains = {replace(CANDIDATE, strategy=Strategy("sd", length)): 1 / length for length in (2, 3, 4)}
+    best, second, _ = gains
+    optuna.load_study(study_name=None, storage=storage).ask().set_user_attr("setup", setup_key(best))
+    Trials(Findings(Predictor(problem)), resources, held_out=False).sweep([], gains, 1000)
+    assert [candidate for candidate, _ in resources.runner.runs] == [second]
 
 
 def test_a_wrong_password_is_bad_input_and_is_not_shown(url, cli, tiny_target, tmp_path):
@@ -152,7 +159,7 @@ def test_a_real_search_on_postgresql_writes_no_password(url, cli, tiny_target, t
 
 def test_a_journal_survives_a_kill_in_mid_write_and_keeps_machines_and_models_apart(tmp_path):
     with open_storage(None, tmp_path) as storage:
-        Trials(*make_search(SimulatedRunner(), storage=storage)).run(CANDIDATE, 1)
+        run_trial(*small_search(storage=storage))
         optuna.load_study(study_name=None, storage=storage).ask()
         with pytest.raises(InputError, match="Another search"), open_storage(None, tmp_path):
             pass
@@ -162,6 +169,6 @@ def test_a_journal_survives_a_kill_in_mid_write_and_keeps_machines_and_models_ap
     with open_storage(None, tmp_path) as storage:
         states = [trial.state.name for trial in optuna.load_study(study_name=None, storage=storage).trials]
         assert states == ["COMPLETE", "FAIL"]
-        assert len(Trials(*make_search(SimulatedRunner(), storage=storage)).history.results) == 1
+        assert len(small_search(storage=storage)[1].studies.history.results) == 1
         for other in ({"hardware": {"any": "other"}}, {"study_key": {"target": "other"}}):
-            assert Trials(*make_search(SimulatedRunner(), storage=storage, **other)).history.results == ()
+            assert small_search(storage=storage, **other)[1].studies.history.results == ()

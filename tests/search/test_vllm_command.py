@@ -52,10 +52,10 @@ def test_the_context_is_never_longer_than_the_models():
     assert "--max-model-len 131072 " in vllm_flags(spec)
 
 
-def test_vocabularies_that_are_padded_differently_are_declared():
+def test_vocabularies_that_are_padded_differently_have_no_equivalent():
     spec = spec_of("qwen2.5-72b", 2)
-    expected = {"method": "draft_model", "model": spec.draft.name, "num_speculative_tokens": 5}
-    assert speculation(spec) == expected | {"use_heterogeneous_vocab": True}
+    assert vllm_flags(spec) is None
+    assert "152064 and 151936" in vllm_obstacle(spec)
 
 
 @pytest.mark.parametrize("ranks", [4, 8])

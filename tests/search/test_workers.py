@@ -96,7 +96,7 @@ def test_each_fault_is_named_and_costs_one_worker(deployments, monkeypatch):
 
 
 def test_a_whole_search_over_stand_in_gpus_restarts_its_workers(
-    monkeypatch, tiny_target, tiny_draft, tmp_path
+    monkeypatch, tiny_target, tiny_draft, tmp_path, budget_counts_jobs
 ):
     install(monkeypatch, h100_node(2), on_cpu=True)
     install_host(monkeypatch, cores=8)
@@ -115,12 +115,12 @@ def test_a_whole_search_over_stand_in_gpus_restarts_its_workers(
     before = descendants()
     space = {"space.draft_placement": ["shared", "gpu"], "space.draft_length": [2], "space.tiles": "default"}
     models = {"model.target": tiny_target, "model.draft": tiny_draft, "workload.max_tokens": 12}
-    record = search(space | models, space="quick", budget="10s", out=tmp_path, max_batch=2, trial_timeout=120)
+    record = search(
+        space | models, space="quick", budget="150s", out=tmp_path, max_batch=2, trial_timeout=120
+    )
 
     assert descendants() == before
-    searched = list(dict.fromkeys(loads))
-    assert sorted(searched) == ["1 GPU + 1 GPU", "2 GPUs, shared"]
-    assert loads[:2] == searched and len(loads) > 2  # once each for the search, then in blocks to confirm
+    assert set(loads) == {"1 GPU + 1 GPU", "2 GPUs, shared"} and len(loads) <= 3
     assert {trial.state for trial in record.trials} == {"complete"}
     assert {each.outputs for each in record.evidence.contenders} == {"equal"}
     assert str(record.evidence.contender("ssd").placement) == "1 GPU + 1 GPU"

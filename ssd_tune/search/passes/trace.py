@@ -1,88 +1,129 @@
-"""The trace pass: the target answers the search prompts once, and each draft ranks those answers."""
+"""The trace pass: the target answers prompts, and each draft ranks those answers. Later passes add to it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from ssd_runtime.policy import Strategy
 from ssd_runtime.speculation.trace import DraftTrace
-from ssd_tune.cache import PassCache
-from ssd_tune.measure import Load
-from ssd_tune.measure.prompts import Ids, Prompts
+from ssd_tune.measure.prompts import Ids
+from ssd_tune.search import budget as shares
 from ssd_tune.search.candidates import Candidate, Deployment
 from ssd_tune.search.passes.plan import Problem
-from ssd_tune.search.runner import TrialRunner
+from ssd_tune.search.resources import Resources
 
-ENOUGH_TOKENS = 6000
-"""Tokens per round is then known to about 1.5%, and its ratio between draft lengths much better."""
-_LONGEST_OUTPUT, _SHORTEST_OUTPUT = 256, 32
-_TARGET_SHARE = 0.8  # the drafts' passes take the rest
+_FEWEST_PROMPTS = 20  # answers are shortened if the budget has no room for this many
+_SHORTEST_ANSWER = 32
+_DRAFTS_SHARE = 0.2  # of a step's time, until one has been timed
 
 
 @dataclass(frozen=True)
-class Answers:
-    load: Load
-    token_ids: Sequence[Ids]
+class Answer:
+    token_ids: Ids = field(repr=False)
+    sum_order: str | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Prompts go by their numbers in `Prompts.numbered`."""
+
+    length: int = 0
+    """The most tokens in an answer."""
+    prompt_seconds: float = 0.0
+    """What one more prompt costs."""
+    answers: Mapping[int, Answer] = field(default_factory=dict)
+    """AR's text. The cache keeps none, so a cached prompt may have no answer."""
+    drafts: Mapping[str, Mapping[int, DraftTrace]] = field(default_factory=dict)
+
+    @property
+    def numbers(self) -> list[int]:
+        return list(next(iter(self.drafts.values()), ()))
 
 
 @dataclass(frozen=True)
 class _Cached:
-    outputs: tuple[DraftTrace, ...]
-    seconds: float
-    whole: bool
+    length: int
+    outputs: dict[int, DraftTrace]
 
 
+@dataclass(frozen=True)
 class Tracer:
-    """Traces drafts. It keeps the target's answers, so that the target runs once for all of them."""
+    problem: Problem
+    resources: Resources
+    host: Deployment
+    """The loaded deployment whose target answers."""
 
-    def __init__(self, problem: Problem, seconds: float, runner: TrialRunner, cache: PassCache) -> None:
-        self._problem, self._seconds, self._runner, self._cache = problem, seconds, runner, cache
-        self._answers: Answers | None = None
+    def extend(
+        self, trace: Trace, deployments: Sequence[Deployment], held_out: bool, seconds: float
+    ) -> Trace:
+        """Adds the cached prompts, or else new ones for about `seconds`: a batch, or as many as there are.
 
-    @property
-    def ran_target(self) -> bool:
-        return self._answers is not None
+        The result covers the drafts of `deployments`. With `held_out`, those prompts come first.
+        """
+        trace = trace if trace.length else self._sized()
+        prompts, batch, done = self.problem.prompts, self.host.spec.capacity.max_batch, trace.numbers
+        order = [*(prompts.numbers(True) if held_out else ()), *prompts.numbers(False)]
+        waiting, cached = (
+            [each for each in order if each not in done],
+            self._cached(deployments[0], trace.length),
+        )
+        free = [each for each in waiting if each in cached]
+        if held_out and order[0] not in trace.answers:  # the confirm pass compares outputs with these
+            waiting, free, done = order[: len(prompts.held_out)], [], []
+        count = min(max(batch, len(done)), max(2, int(seconds / trace.prompt_seconds)))
+        new = [] if free else waiting[: count - count % batch if count > batch else count]
+        start = self.resources.runner.now()
+        trace = self._answered(
+            trace, new, (1 - _DRAFTS_SHARE) * max(2 * seconds, 0) if len(new) > 2 else None
+        )
+        new = [each for each in new if each in trace.answers]
+        trace = self.cover(trace, deployments, [*trace.numbers, *free, *new])
+        spent = self.resources.runner.now() - start
+        return replace(trace, prompt_seconds=spent / len(new)) if len(new) >= min(batch, 4) else trace
 
-    def trace(self, deployment: Deployment, loaded: Deployment) -> tuple[DraftTrace, ...]:
-        """Returns the traces of the deployment's draft. The target runs on `loaded`, if it has to."""
-        key = [self._problem.trace_keys[deployment.draft or ""], loaded.spec.numerics, loaded.placement.ranks]
-        cached, prompts = self._cache.get("trace", key, _Cached), self._problem.prompts
-        # A trace that a much smaller budget cut short is made again.
-        if cached and (cached.whole or 2 * cached.seconds >= self._seconds):
-            return tuple(cached.outputs)
-        answers = self._answers = self._answers or _answer(prompts, loaded, self._seconds, self._runner)
-        traces = tuple(self._runner.trace(deployment, answers.load, answers.token_ids))
-        self._cache.put("trace", key, _Cached(traces, self._seconds, _is_enough(answers.token_ids, prompts)))
-        return traces
+    def cover(self, trace: Trace, deployments: Sequence[Deployment], numbers: Sequence[int]) -> Trace:
+        """Returns the trace with these prompts ranked by the draft of each deployment."""
+        for deployment in {each.draft: each for each in deployments}.values():
+            name = deployment.draft or ""
+            known = {**self._cached(deployment, trace.length), **trace.drafts.get(name, {})}
+            if missing := [each for each in dict.fromkeys(numbers) if each not in known]:
+                trace = self._answered(trace, [each for each in missing if each not in trace.answers], None)
+                load = self.problem.prompts.load(missing, trace.length)
+                answers = [trace.answers[each].token_ids for each in missing]
+                known |= zip(missing, self.resources.runner.trace(deployment, load, answers), strict=True)
+                self.resources.cache.put("trace", self._key(deployment), _Cached(trace.length, known))
+            trace = replace(trace, drafts={**trace.drafts, name: {each: known[each] for each in numbers}})
+        return trace
 
+    def _sized(self) -> Trace:
+        """Returns an empty trace, with answers as long as the measured costs leave time for."""
+        prompts, batch = self.problem.prompts, self.host.spec.capacity.max_batch
+        load = replace(prompts.load([0], min(5, prompts.max_tokens)), ignore_eos=True)
+        sample = self.resources.runner.run(Candidate(self.host, Strategy("ar"), 1, "default"), load)
+        row = sample.requests[0].first_token_seconds / len(load.prompts[0])
+        # A row costs what a prompt's token does, and the first few of a pass are free.
+        token, prefill = max(sample.seconds_per_round / batch, row), row * fmean(map(len, prompts.numbered))
+        room = (1 - _DRAFTS_SHARE) * shares.TRACE * self.resources.budget.seconds / _FEWEST_PROMPTS - prefill
+        length = min(prompts.max_tokens, max(_SHORTEST_ANSWER, int(room / token)))
+        cached = self.resources.cache.get("trace", self._key(self.host), _Cached)
+        if cached and length <= 1.5 * cached.length:  # answers that a much smaller budget cut are made again
+            length = cached.length
+        return Trace(length, (prefill + length * token) / (1 - _DRAFTS_SHARE))
 
-def _is_enough(answers: Sequence[Ids], prompts: Prompts) -> bool:
-    return len(answers) == len(prompts.search) or sum(map(len, answers)) >= ENOUGH_TOKENS
+    def _answered(self, trace: Trace, numbers: Sequence[int], seconds: float | None) -> Trace:
+        if not numbers:
+            return trace
+        batch = min(len(numbers), self.host.spec.capacity.max_batch)
+        limit = None if seconds is None else min(seconds, (1 - _DRAFTS_SHARE) * self.resources.budget.left)
+        load = replace(self.problem.prompts.load(numbers, trace.length, batch), seconds=limit)
+        sample = self.resources.runner.run(Candidate(self.host, Strategy("ar"), batch, "default"), load)
+        pairs = zip(numbers, sample.requests, strict=False)
+        answers = {number: Answer(each.token_ids, sample.sum_order) for number, each in pairs if each.tokens}
+        return replace(trace, answers={**trace.answers, **answers})
 
+    def _cached(self, deployment: Deployment, length: int) -> Mapping[int, DraftTrace]:
+        cached: _Cached | None = self.resources.cache.get("trace", self._key(deployment), _Cached)
+        return cached.outputs if cached and cached.length == length else {}
 
-def _answer(prompts: Prompts, loaded: Deployment, seconds: float, runner: TrialRunner) -> Answers:
-    """Decodes the search prompts plainly, in batches as large as the measured costs leave time for."""
-    runner.load(loaded)
-    deadline = runner.now() + _TARGET_SHARE * seconds
-    short = replace(prompts.for_trace(0, 1, min(4, prompts.max_tokens)), ignore_eos=True)
-    sample = runner.run(Candidate(loaded, Strategy("ar"), 1), short)
-    step, prefill = sample.seconds_per_round, sample.requests[0].first_token_seconds / len(short.prompts[0])
-    affordable = max(_SHORTEST_OUTPUT, int((deadline - runner.now()) / 3 / step))
-    length = min(prompts.max_tokens, _LONGEST_OUTPUT, affordable)
-
-    def cost(batch: Sequence[Ids]) -> float:
-        """Estimates a batch's seconds. A row costs what a prompt's token does, and the first few are free."""
-        return prefill * sum(map(len, batch)) + length * max(step, len(batch) * prefill)
-
-    answers: list[Ids] = []
-    correction = 1.0
-    while not _is_enough(answers, prompts):
-        first, start = len(answers), runner.now()
-        sizes, left = range(1, loaded.spec.capacity.max_batch + 1), deadline - start
-        fitting = [n for n in sizes if correction * cost(prompts.search[first : first + n]) < left]
-        if first and len(fitting) < 2:
-            break
-        load = prompts.for_trace(first, max([2, *fitting]), length)
-        sample = runner.run(Candidate(loaded, Strategy("ar"), load.concurrency), load)
-        answers += [request.token_ids for request in sample.requests]
-        correction = (runner.now() - start) / cost(load.prompts)  # the short run met cold memory
-    return Answers(prompts.for_trace(0, len(answers), length), answers)
+    def _key(self, deployment: Deployment) -> object:
+        return [self.problem.trace_keys.get(deployment.draft or ""), self.host.spec.numerics]

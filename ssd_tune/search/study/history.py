@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from pydantic import ConfigDict, with_config
 
@@ -36,7 +37,19 @@ class TrialResult:
     rounds: int = 0
     tokens: int = 0
     hit_rate: float = 0.0
+    """The rate at which single requests' hits would stall the batch as often as it stalled."""
     hit_and_miss_seconds: tuple[float, float] | None = None
+    search: str = ""
+    """Equal for the trials of one process, whose `seconds` compare."""
+    prompts: tuple[int, ...] = ()
+    """Their numbers in the workload."""
+    disturbance: str | None = None
+    whole: bool = False
+    """It ran whole requests from an empty prefix cache."""
+    predicted_seconds: float = 0.0
+    """The cost model's seconds per round before this trial, at its hit rate."""
+    replay_error: float | None = None
+    """The logarithm of its speed by its own rounds and hits, over that by a replay of the same text."""
 
     @classmethod
     def of(cls, candidate: Candidate, predicted: float = 0.0, seconds: float = 0.0) -> "TrialResult":
@@ -46,15 +59,14 @@ class TrialResult:
     def timed(self, sample: Sample) -> "TrialResult":
         if not sample.decode_rounds:
             raise RunFailed("invalid", "The trial decoded nothing that could be timed.")
-        # A lone request's first round waits for the draft, as a miss does.
-        lookups = sample.rounds if sample.concurrency == 1 else sample.cache_lookups
         return replace(
             self,
             seconds_per_round=sample.seconds_per_round,
             rounds=sample.decode_rounds,
             tokens=sample.decode_tokens,
-            hit_rate=sample.cache_hits / max(1, lookups),
+            hit_rate=(1 - sample.stalled) ** (1 / sample.concurrency),
             hit_and_miss_seconds=sample.hit_and_miss_seconds,
+            disturbance=sample.disturbance,
         )
 
     def failed(self, error: RunFailed) -> "TrialResult":
@@ -72,6 +84,16 @@ class TrialResult:
         return self.failure == "crashed" and _STOPPED_BY_SIGNAL.search(self.cause or "") is not None
 
     @property
+    def steps(self) -> float:
+        """The passes of the target that were timed."""
+        return self.rounds / self.concurrency
+
+    @property
+    def ready(self) -> float:
+        """The share of its rounds that did not wait for the draft. After a miss, n-grams need no wait."""
+        return max(0.0, 1 - 1 / self.steps) if self.strategy.fallback == "ngram" else self.hit_rate
+
+    @property
     def raw(self) -> float:
         """Tokens per second from this trial alone."""
         return self.concurrency * self.tokens / self.rounds / self.seconds_per_round
@@ -82,16 +104,18 @@ class History:
     results: tuple[TrialResult, ...]
     """Oldest first."""
 
-    def on(self, deployment: Deployment, concurrency: int) -> list[TrialResult]:
-        key = deployment.name, concurrency
-        return [each for each in self.results if (each.site, each.concurrency) == key]
-
     def has_failed(self, candidate: Candidate) -> bool:
-        earlier = self.on(candidate.deployment, candidate.concurrency)
-        return any(each.failure and each.candidate(candidate.deployment) == candidate for each in earlier)
+        """Tells whether a candidate that does the same work has failed, or the deployment has."""
+        deployment = candidate.deployment
+        own = (each for each in self.failures if each.site == deployment.name)
+        return any(each.while_loading or each.candidate(deployment).work == candidate.work for each in own)
 
     def cannot_load(self, deployment: Deployment) -> bool:
-        return any(each.while_loading and each.site == deployment.name for each in self.results)
+        return any(each.while_loading and each.site == deployment.name for each in self.failures)
+
+    @cached_property
+    def failures(self) -> list[TrialResult]:
+        return [each for each in self.results if each.failure]
 
     @property
     def last_cause(self) -> str | None:

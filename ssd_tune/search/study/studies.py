@@ -1,24 +1,29 @@
 """The Optuna studies of a search: one for each concurrency, since their speeds do not compare."""
 
 import json
+import secrets
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.storages import BaseStorage
-from optuna.trial import TrialState
 from pydantic import TypeAdapter
 
 from ssd_runtime.errors import InputError
 from ssd_tune.cache import digest_of
 from ssd_tune.search.candidates import Candidate
-from ssd_tune.search.space import APPLIES, Point, SearchSpace, point_of
+from ssd_tune.search.space import SearchSpace
 from ssd_tune.search.study.history import History, TrialResult
+from ssd_tune.search.study.parameters import Sampler, distributions, in_space, parameters, setup_key
 
 _RESULT = TypeAdapter(TrialResult)
+_LISTED = "constraints"
+"""optuna-dashboard reads constraints only from this system attribute, as a list."""
 _ALWAYS_IN_NAME = {
     *("mode", "draft_length", "fan_out", "fan_out_budget", "sharpness", "geometric_a", "geometric_r"),
     *("fallback", "acceptance", "saguaro_c", "saguaro_top", "int8_draft", "draft_placement", "ranks"),
@@ -39,40 +44,16 @@ def quiet_optuna() -> Iterator[None]:
         optuna.logging.set_verbosity(verbosity)
 
 
-def storable(value: Any) -> Any:
-    """Returns a fan-out list as text, since Optuna stores only scalars."""
-    return str(list(value)) if isinstance(value, tuple) else value
+@dataclass(frozen=True)
+class Outcome:
+    result: TrialResult
+    value: float = 0.0
+    excess: float = 0.0
+    """By what share it is predicted to miss a limit."""
 
-
-def parameters(candidate: Candidate) -> dict[str, Any]:
-    point = {name: storable(value) for name, value in point_of(candidate.strategy).items()}
-    return point | {"tiles": candidate.tiles}
-
-
-def distributions(space: SearchSpace) -> dict[str, BaseDistribution]:
-    def distribution(values: Sequence[Any]) -> BaseDistribution:
-        if all(type(each) is int for each in values) and max(values) - min(values) == len(values) - 1:
-            return IntDistribution(min(values), max(values))
-        return CategoricalDistribution([storable(each) for each in values])
-
-    return {name: distribution(getattr(space, name)) for name in (*APPLIES, "tiles")}
-
-
-def suggest_point(trial: optuna.Trial, space: SearchSpace) -> Point:
-    """Lets the trial's sampler choose a value for each dimension that applies."""
-    point: dict[str, Any] = {}
-    known = distributions(space)
-    for name, applies in APPLIES.items():
-        if applies(point):
-            chosen = suggest(trial, name, known[name])
-            point[name] = next(value for value in getattr(space, name) if storable(value) == chosen)
-    return point
-
-
-def suggest(trial: optuna.Trial, name: str, distribution: BaseDistribution) -> Any:
-    if isinstance(distribution, IntDistribution):
-        return trial.suggest_int(name, distribution.low, distribution.high)
-    return trial.suggest_categorical(name, getattr(distribution, "choices"))  # noqa: B009
+    @property
+    def constraints(self) -> dict[str, float]:
+        return {"failed": float(self.result.failure is not None), "limits": self.excess}
 
 
 class Studies:
@@ -111,6 +92,8 @@ class Studies:
             placements = CategoricalDistribution(study.user_attrs["search"]["placements"])
             self._distributions[concurrency] = distributions(space) | {"placement": placements}
         self._hardware = ours["hardware"]
+        self._search = secrets.token_hex(4)
+        self._read: dict[tuple[int, int], tuple[str, TrialResult]] = {}
         self.read_history()
 
     @staticmethod
@@ -125,50 +108,53 @@ class Studies:
                 "storage",
             )
 
-    def run(self, candidate: Candidate, measure: Callable[[], tuple[TrialResult, float]]) -> TrialResult:
-        """Stores `measure`'s result and speed as one trial. Optuna keeps its heartbeat meanwhile."""
-        study, known = self._studies[candidate.concurrency], self._distributions[candidate.concurrency]
+    def run(self, concurrency: int, sampler: Sampler, measure: Callable[[Candidate], Outcome]) -> None:
+        """Runs the study's next trial: a queued one, or else the sampler's. Optuna keeps its heartbeat."""
+        study = self._studies[concurrency]
         self._check_hardware(study, self._hardware)  # two first searches may both have written theirs
-        values = parameters(candidate)
-        if candidate.deployment.name in study.user_attrs["search"]["placements"]:
-            values["placement"] = candidate.deployment.name
-        found = []
 
         def objective(trial: optuna.Trial) -> float:
-            for name in values:
-                suggest(trial, name, known[name])
-            trial.set_user_attr("setup", _key(candidate))
-            result, speed = measure()
-            trial.set_user_attr("observation", _RESULT.dump_python(result, mode="json"))
-            trial.set_constraint("failed", float(result.failure is not None))  # TPE ignores FAIL
-            found.append(result)
-            return speed
+            candidate = sampler.suggest(trial, self._distributions[concurrency])
+            trial.set_user_attr("setup", setup_key(candidate))
+            outcome = measure(candidate)
+            trial.set_user_attr("observation", self._stored(outcome))
+            for name, value in outcome.constraints.items():
+                trial.set_constraint(name, value)
+            trial.storage.set_trial_system_attr(trial._trial_id, _LISTED, [*outcome.constraints.values()])
+            return outcome.value
 
-        study.sampler = optuna.samplers.PartialFixedSampler(values, optuna.samplers.RandomSampler())
+        study.sampler = sampler
         with suppress(optuna.exceptions.UpdateFinishedTrialError):  # we stalled, and were taken for dead
             _run_one_trial(study, objective)
         self.read_history()
-        return found[0] if found else measure()[0]
+
+    def add(self, candidate: Candidate, outcome: Outcome) -> None:
+        """Stores, as a finished trial, a measurement that the sampler did not ask for."""
+        known = self._distributions[candidate.concurrency]
+        values = in_space(parameters(candidate), known)
+        trial = optuna.trial.create_trial(
+            value=outcome.value,
+            params=values,
+            distributions={name: known[name] for name in values},
+            user_attrs={"observation": self._stored(outcome)},
+            system_attrs={_LISTED: [*outcome.constraints.values()]},
+            constraints=outcome.constraints,
+        )
+        self._studies[candidate.concurrency].add_trial(trial)
+        self.read_history()
+
+    def _stored(self, outcome: Outcome) -> Any:
+        return _RESULT.dump_python(replace(outcome.result, search=self._search), mode="json")
 
     def read_history(self) -> None:
         """Updates `history` with the results of every machine and run, even of trials that never closed."""
-        trials = [
-            trial
-            for study in self._studies.values()
-            for trial in study.get_trials(deepcopy=False)
-            if "observation" in trial.user_attrs
-        ]
-        trials.sort(key=lambda trial: str(trial.datetime_start))
-        stored = [_RESULT.validate_python(trial.user_attrs["observation"]) for trial in trials]
-        self.history = History(tuple(each for each in stored if not each.was_interrupted))
-
-    def is_running(self, concurrency: int) -> Callable[[Candidate], bool]:
-        """Returns a test for the candidates that other live searches are timing now."""
-        study = self._studies[concurrency]
-        optuna.storages.fail_stale_trials(study)
-        running = study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
-        keys = {trial.user_attrs.get("setup") for trial in running}
-        return lambda candidate: bool(keys) and _key(candidate) in keys
+        for concurrency, study in self._studies.items():
+            for trial in study.get_trials(deepcopy=False):
+                if (concurrency, trial.number) not in self._read and "observation" in trial.user_attrs:
+                    result = _RESULT.validate_python(trial.user_attrs["observation"])
+                    self._read[concurrency, trial.number] = str(trial.datetime_start), result
+        by_start = sorted(self._read.values(), key=itemgetter(0))
+        self.history = History(tuple(each for _, each in by_start if not each.was_interrupted))
 
     def importances(self) -> dict[str, float]:
         """Returns Optuna's importance of each dimension, at the lowest concurrency."""
@@ -186,7 +172,3 @@ def _run_one_trial(study: optuna.Study, objective: Callable[[optuna.Trial], floa
     except (AssertionError, UnboundLocalError) as error:
         # Optuna's clean-up fails if an interrupt or the storage's error comes while it closes the trial.
         raise (error.__context__ or error) from None
-
-
-def _key(candidate: Candidate) -> str:
-    return json.dumps([candidate.deployment.name, parameters(candidate)])

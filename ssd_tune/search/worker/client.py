@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from ssd_kernels.processor import require_temporary_room
 from ssd_runtime.errors import EngineError, InputError, OutOfMemory
 from ssd_runtime.placement import Binding
-from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Options
 from ssd_runtime.speculation.trace import DraftTrace
 from ssd_runtime.timeline import Span
@@ -23,6 +23,7 @@ from ssd_tune.measure import Load, Sample
 from ssd_tune.measure.engine_pool import EnginePool
 from ssd_tune.measure.equality import Difference
 from ssd_tune.measure.interference import InterferenceMonitor
+from ssd_tune.plan.rounds import RoundShape
 from ssd_tune.results.search_record import FailureKind
 from ssd_tune.search.candidates import Candidate, Deployment
 from ssd_tune.search.passes.predict.cost_model import Costs
@@ -30,7 +31,6 @@ from ssd_tune.search.runner import RunFailed, TileJob, TunedTiles
 from ssd_tune.search.space import TileSet
 
 logger = logging.getLogger(__name__)
-_PLAIN = Policy.always(Strategy("ar"))
 _SLACK = 10  # a job has hung once it has taken this many times its estimate, plus the patience
 _SAMPLE = TypeAdapter(Sample)
 
@@ -75,7 +75,7 @@ class SubprocessRunner:
         else:
             timeout = 2 * (self._patience + job.seconds) + deployment.load_seconds
             arguments = self._models(deployment) | {"job": job, "config_dir": self._config_dir}
-            reply = self._ask(deployment, "tiles", timeout, **arguments)
+            reply = self._ask_with_room(deployment, deployment, "tiles", timeout, **arguments)
             tiles = TypeAdapter(TunedTiles).validate_python(reply)
         self._tiles[deployment] = tiles
         return tiles
@@ -88,7 +88,7 @@ class SubprocessRunner:
         if worker.configured is not None:
             return
         try:
-            arguments = self._models(deployment, policy=_PLAIN)
+            arguments = self._models(deployment)
             backend, binding = self._ask(deployment, "load", self._options.load_timeout, **arguments)
         except RunFailed as error:
             raise RunFailed(error.kind, str(error), while_loading=True) from None
@@ -98,7 +98,7 @@ class SubprocessRunner:
                 f"The {wanted} back end cannot run here, so every figure is the far slower "
                 f"{backend} back end's. Install what it lacks, and search again with a new out=."
             )
-        worker.configured, worker.binding = (_PLAIN, "default"), from_json(Binding, binding)
+        worker.configured, worker.binding = (deployment.spec.policy, "default"), from_json(Binding, binding)
 
     def run(self, candidate: Candidate, load: Load) -> Sample:
         deployment = candidate.deployment
@@ -118,16 +118,10 @@ class SubprocessRunner:
         return TypeAdapter(list[Span]).validate_python(reply)
 
     def trace(self, deployment: Deployment, load: Load, answers: Sequence[Sequence[int]]) -> list[DraftTrace]:
-        """Traces in the worker that was used last, or in a fresh one if that one's engine leaves no room."""
         tiles, timeout = self._tiles.get(deployment, TunedTiles()).named("tuned"), self._options.load_timeout
         arguments = self._models(deployment, tiles=tiles) | {"load": load, "answers": answers}
-        try:
-            reply = self._ask(next(reversed(self._pool.loaded), deployment), "trace", timeout, **arguments)
-        except RunFailed as error:
-            if error.kind != "out_of_memory":
-                raise
-            self.close()
-            reply = self._ask(deployment, "trace", timeout, **arguments)
+        host = deployment if self.is_loaded(deployment) else next(reversed(self._pool.loaded), deployment)
+        reply = self._ask_with_room(host, deployment, "trace", timeout, **arguments)
         return TypeAdapter(list[DraftTrace]).validate_python(reply)
 
     def score_gap(self, candidate: Candidate, load: Load, difference: Difference) -> float:
@@ -159,13 +153,26 @@ class SubprocessRunner:
     def _timeout(self, candidate: Candidate, load: Load) -> float:
         costs = Costs.roofline(candidate.deployment)
         prefill = costs.target_pass(sum(map(len, load.prompts)))
-        decode = load.max_tokens * costs.round_seconds(candidate.strategy, candidate.concurrency, 0.0)
-        return self._patience + _SLACK * (prefill + decode)
+        decode = costs.parts(RoundShape.of(candidate.strategy, candidate.concurrency, 0.0)).seconds
+        rounds = load.max_tokens * len(load.prompts) / load.concurrency
+        return float(self._patience + _SLACK * (prefill + rounds * decode))
 
     def _worker(self, deployment: Deployment) -> _Worker:
         if deployment in self._pool.loaded and self._pool.loaded[deployment].process.death():
             self._pool.drop(deployment)  # it died while idle, so through no candidate's fault
         return self._pool.get(deployment)
+
+    def _ask_with_room(
+        self, host: Deployment, deployment: Deployment, name: str, timeout: float, /, **arguments: object
+    ) -> Any:
+        """Asks `host`'s worker for a job beside its engine, or a fresh worker if there is no room."""
+        try:
+            return self._ask(host, name, timeout, **arguments)
+        except RunFailed as error:
+            if error.kind != "out_of_memory":
+                raise
+        self.close()
+        return self._ask(deployment, name, timeout, **arguments)
 
     def _ask(self, deployment: Deployment, name: str, timeout: float, /, **arguments: object) -> Any:
         process = self._worker(deployment).process

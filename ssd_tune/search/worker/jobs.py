@@ -61,8 +61,7 @@ class Jobs:
         binding = claim_cores(binding, shared=True)
         with closing(DraftTracer(spec, binding.draft or binding.ranks[0], options)) as tracer:
             pairs = enumerate(zip(load.prompts, answers, strict=True))
-            traces = [tracer.trace(prompt, answer, load.params(index)) for index, (prompt, answer) in pairs]
-        return [each for each in traces if each.ranks]
+            return [tracer.trace(prompt, answer, load.params(index)) for index, (prompt, answer) in pairs]
 
     def score_gap(self, load: Load, difference: Difference) -> float:
         return score_gap(self.engine, load, difference)

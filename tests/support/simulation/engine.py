@@ -97,6 +97,8 @@ class SimulatedEngine:
             if running and clock.now() < deadline:
                 overrun = self._decode(running, strategy, timer, outcomes, overrun)
                 running = [each for each in running if each.tokens < each.length]
+                if load.rounds and min(len(each.rounds) for each in requests) >= load.rounds:
+                    break
         return [self._finish(each, strategy, load) for each in requests]
 
     def _prefill(self, request, rows, strategy, timer, overrun):
@@ -148,7 +150,7 @@ class SimulatedEngine:
         token_ids = request.answer.token_ids(request.tokens)
         self._publish(request.prompt[: request.computed] + token_ids[:-1], strategy)
         ending = "length" if request.length == load.max_tokens else "stop"
-        stats = Stats(request.arrival, request.first_token_time, tuple(request.rounds), request.cached)
+        stats = Stats(request.arrival, request.first_token_time, tuple(request.rounds), request.cached or 0)
         return Output(
             "", token_ids, ending if request.tokens == request.length else "cancelled", request.prompt, stats
         )

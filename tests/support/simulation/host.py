@@ -52,4 +52,4 @@ class Host:
     def disturbance(self, start, end):
         """Reports a neighbour that a monitor can see, if it ran for a quarter of this time."""
         steps = np.arange(int(start / _STEP), int(end / _STEP) + 1) % _STEPS
-        return "Another process used the devices." if self._flagged[steps].mean() >= 0.25 else None
+        return "another process used the devices" if self._flagged[steps].mean() >= 0.25 else None

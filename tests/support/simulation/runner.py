@@ -165,4 +165,5 @@ class SimulatedRunner:
 
 
 def draft_in(deployment):
-    return draft_of(bool(deployment.spec.draft and deployment.spec.draft.int8))
+    draft = deployment.spec.draft
+    return draft_of(bool(draft and draft.int8), bool(draft and draft.name == "poor"))

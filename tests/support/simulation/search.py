@@ -21,7 +21,7 @@ from ssd_tune.settings import load_group
 
 from .machines import MACHINES
 from .runner import SimulatedRunner
-from .text import sample_prompts
+from .text import PER_KIND, sample_prompts
 from .truth import Truth
 
 
@@ -67,7 +67,7 @@ def make_search(
     *,
     seconds=None,
     concurrency=(1,),
-    prompts=72,
+    prompts=168,
     max_tokens=128,
     temperature=0.0,
     space=None,
@@ -81,7 +81,8 @@ def make_search(
     """Returns the problem and the resources. A quarter of the prompts are held out."""
     deployments, ids = deployments or runner.machine.deployments, sample_prompts(prompts, runner.seed)
     held = max(1, round(prompts / 4))
-    workload = Prompts(ids[held:], ids[:held], max(ids, key=len), max_tokens, temperature, concurrency)
+    kinds = [each[0] // PER_KIND for each in (*ids[held:], *ids[:held])]
+    workload = Prompts(ids[held:], ids[:held], max(ids, key=len), max_tokens, temperature, concurrency, kinds)
     space, key = (space or default_space()).for_workload(temperature), study_key or {}
     storage, names = storage or optuna.storages.InMemoryStorage(), [each.name for each in deployments]
     studies = Studies(storage, key, hardware or {"any": "simulated"}, space, names, concurrency, shared)

@@ -82,11 +82,11 @@ class Draft:
 
 
 @cache
-def draft_of(int8):
-    """Both precisions share their random draws, so they mostly agree."""
+def draft_of(int8, poor=False):
+    """All drafts share their random draws, so they mostly agree."""
     random, shape = np.random.default_rng(1), (TEXTS, PERIOD)
     scatter = np.sort(random.normal(0, _PROMPT_SCATTER, (KINDS, PER_KIND)))
-    ease = (np.array(_KIND_EASE)[:, None] + scatter).reshape(-1, 1)
+    ease = (np.array(_KIND_EASE)[:, None] + scatter).reshape(-1, 1) - 3 * poor
     ease = ease + _RISE * (0.5 - np.exp(-np.arange(PERIOD) / 50)) + _STREAKS * _streaks(random, 0.75)
     latent, off_path = ease + random.normal(0, 2.2, shape), ease - 1 + random.normal(0, 2.2, shape)
     slopes = random.integers(len(_SLOPES), size=shape)

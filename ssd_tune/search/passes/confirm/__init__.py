@@ -1,141 +1,191 @@
-"""The confirm pass: times the finalists and the baselines by the wall clock, and selects the winner."""
+"""The confirm pass: on held-out prompts, narrows the winner's interval, then checks it by the wall clock."""
 
-import math
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
 
-from ssd_runtime.errors import EngineError
-from ssd_runtime.spec import Tiles
-from ssd_tune.measure import Load, speedup
-from ssd_tune.measure.equality import Agreement, Difference, compare_outputs, worst
-from ssd_tune.results.evidence import Role
+from ssd_tune.measure.estimate import Estimate
 from ssd_tune.search.candidates import Candidate
-from ssd_tune.search.passes.confirm.benchmark import InterleavedBenchmark
-from ssd_tune.search.passes.confirm.finalists import Shortlist, is_reference_for
-from ssd_tune.search.passes.confirm.ranking import Ranking, assign_roles, rank_by_trials
-from ssd_tune.search.passes.confirm.scoring import Scorer
-from ssd_tune.search.passes.confirm.selection import CandidateConfig, Selector
+from ssd_tune.search.interrupts import Interrupts
+from ssd_tune.search.passes.confirm.ranking import Ranking, Roles, assign_roles, rank, rows_of
+from ssd_tune.search.passes.confirm.requests import RequestChecks
 from ssd_tune.search.passes.confirm.timeline import record_timeline
-from ssd_tune.search.passes.optimize import SearchResult
+from ssd_tune.search.passes.optimize.findings import Findings
+from ssd_tune.search.passes.optimize.trials import Trials
 from ssd_tune.search.passes.plan import Problem
 from ssd_tune.search.resources import Resources
 from ssd_tune.search.runner import RunFailed
 
-_BENCHMARK_SHARE = 0.96  # the rest is for the longest request, and for default tiles if the winner changes
-_OVERRUN = 0.05  # of the budget, for a baseline that could not be foreseen
+_REQUESTS_SHARE, _REQUESTS_SHARE_WITH_LIMITS = 0.08, 0.25  # of the budget
+_BASELINE_SHARE, _TRACE_SHARE = 0.04, 0.22  # the most for one trial of a baseline, and one step of the trace
+_REGRET_WEIGHT = 5.0
+"""A winner that is 1% slower is as bad as this many percent more on its interval."""
+_NOTHING_TO_LEARN = 0.006
+_FEWEST_TRIALS = 3  # undisturbed, of the winner and of AR
+_ROW_ERROR = 0.03  # a baseline is timed until the clock adds no more than this to its error
 
 
-def confirm(problem: Problem, searched: SearchResult, resources: Resources) -> Ranking:
-    """Returns the confirmed ranking, or the trials' own where nothing can be confirmed."""
-    ranking = rank_by_trials(problem, searched)
-    if "winner" not in ranking.roles:
-        return ranking
-    timeline = record_timeline(ranking, searched.predictor, resources.runner)
-    if not problem.random_weights:  # those accept nothing, so the wall clock would mislead
-        with resources.budget.spending("confirm"):
-            try:
-                ranking = _Confirmation(problem, searched, resources).run(ranking.roles["winner"])
-            except EngineError as error:
-                ranking = replace(ranking, failure=str(error))
-    return replace(ranking, timeline=timeline)
+def confirm(
+    problem: Problem, searched: Findings, resources: Resources, interrupts: Interrupts
+) -> tuple[Findings, Ranking]:
+    """Returns the findings and their ranking. After an interrupt, here or earlier, it is unconfirmed."""
+    trials, ranking = None, None
+    with suppress(KeyboardInterrupt):
+        if not searched.interrupted:
+            trials = Trials(searched, resources, held_out=True)
+            ranking = _Confirmation(problem, resources, trials).run()
+        interrupts.disarm()
+    if trials and ranking:
+        return trials.findings, ranking
+    resources.studies.read_history()
+    latest = Trials(
+        replace(trials.findings if trials else searched, interrupted=True), resources, held_out=True
+    )
+    return latest.findings, rank(latest.findings, assign_roles(latest.findings, latest.standings))
+
+
+def _is_loose(ratio: Estimate) -> bool:
+    """Tells whether a baseline needs more trials. The further it is from the winner, the less they tell."""
+    return ratio.clock_error > max(_ROW_ERROR, abs(ratio.log) / 5)
 
 
 class _Confirmation:
-    def __init__(self, problem: Problem, searched: SearchResult, resources: Resources) -> None:
-        self._problem, self._searched, self._resources = problem, searched, resources
-        self._shortlist = Shortlist.of(problem, searched)
-        self._benchmark = InterleavedBenchmark(searched.predictor, resources, problem.objective.has_limits)
-        self._warnings: list[str] = []
+    def __init__(self, problem: Problem, resources: Resources, trials: Trials) -> None:
+        self._problem, self._resources, self._trials = problem, resources, trials
+        self._budget, self._runner = resources.budget, resources.runner
+        share = _REQUESTS_SHARE_WITH_LIMITS if problem.objective.has_limits else _REQUESTS_SHARE
+        self._deadline = self._budget.end - share * self._budget.seconds
+        self._can_trace = bool(trials.findings.trace.numbers)
 
-    def run(self, leader: CandidateConfig) -> Ranking:
-        benchmark, predictor, speeds = self._benchmark, self._searched.predictor, self._shortlist.speeds
-        finalists = self._shortlist.finalists(leader)
-        predicted = predictor.predict([each for each in finalists if speeds.get(each)])
-        trial_speeds = {each: math.sqrt(speeds[each] * predicted[each]) for each in predicted}
-        scorer = Scorer(benchmark, predictor, self._problem.objective, trial_speeds)
+    def run(self) -> Ranking:
+        trials, roles = self._trials, self._roles()
+        if "winner" not in roles:
+            return Ranking()
+        if self._can_trace and self._left > 2 * trials.findings.trace.prompt_seconds:
+            self._trace()
+        while self._step():
+            pass
+        if self._problem.random_weights:  # those accept nothing, so the wall clock would mislead
+            roles = self._roles()
+        else:
+            with self._budget.spending("confirm"):
+                roles = RequestChecks(self._problem, self._resources, trials).run()
+        ranking = rank(trials.findings, roles)
+        if "winner" not in ranking.roles:
+            return ranking
+        timeline = record_timeline(ranking, trials.findings.predictor, self._resources)
+        return replace(ranking, confirmed=self._is_confirmed(ranking), timeline=timeline)
 
-        timed = dict.fromkeys([*finalists, *self._on_default_tiles(leader).candidates])
-        benchmark.run(list(timed), _BENCHMARK_SHARE * self._resources.budget.left)
-        confirmed, self._warnings = benchmark.drop_disturbed_rounds()
-        roles = self._select(finalists, scorer)
-        if default := self._time_on_default_tiles(roles["winner"]):
-            roles["winner_default_tiles"] = default
+    @property
+    def _left(self) -> float:
+        return self._deadline - self._runner.now()
 
-        candidates = {candidate for config in roles.values() for candidate in config.candidates}
-        plain = {each.concurrency: benchmark.kept(each) for each in roles["ar"].candidates}
-        agreements = {each: self._compare_with_ar(each) for each in candidates}
-        return Ranking(
-            roles,
-            speeds={each: scorer.speed(each) for each in candidates},
-            speedups={each: speedup(benchmark.kept(each), plain[each.concurrency]) for each in candidates},
-            scores={each: scorer.score(each) for each in candidates},
-            outputs={role: worst(agreements[each] for each in roles[role].candidates) for role in roles},
-            confirmed=confirmed,
-            measured_tokens=benchmark.schedules[min(plain)].max_tokens,
-            warnings=tuple(self._warnings),
+    def _roles(self) -> Roles:
+        return assign_roles(self._trials.findings, self._trials.standings)
+
+    def _step(self) -> bool:
+        """Traces or times, whichever gains more for each second. Tells whether either was worth it."""
+        trials, roles, spent = self._trials, self._roles(), self._budget.by_pass
+        if "winner" not in roles or "ar" not in roles:
+            return False
+        held, predictor = trials.held, trials.findings.predictor
+        claimed = [*roles["winner"].candidates, *roles["ar"].candidates]
+        rows = [each for each in rows_of(roles) if self._can_time(each, each in claimed)]
+        gains = trials.standings.gains(held)
+        challengers = {each: gain for each, gain in gains.by_trials.items() if each.deployment in held}
+        own = predictor.estimate(list(filter(predictor.is_timed, rows_of(roles))), own=True)
+        pairs = list(zip(roles["winner"].candidates, roles["ar"].candidates, strict=True))
+        # A variance falls as 1 / time, so a second gains that part of the width over the time so far.
+        by_prompts, by_trials = _REGRET_WEIGHT * gains.by_prompts, {}
+        for winner, plain in pairs:
+            claim = own.speed(winner, over=plain if winner.work != plain.work else None)
+            rivals = (gain for each, gain in challengers.items() if each.concurrency == winner.concurrency)
+            by_prompts += claim.prompt_error**2 / claim.error / len(pairs)
+            narrowing = (
+                claim.clock_error**2 / claim.error / len(pairs) if winner in rows or plain in rows else 0
+            )
+            by_trials[winner, plain] = narrowing + _REGRET_WEIGHT * max(rivals, default=0.0)
+        lacking = [c for c in rows if self._lacks_trials(c, _FEWEST_TRIALS if c in claimed else 1)]
+        winner, plain = max(
+            pairs,
+            key=lambda pair: (any(c.concurrency == pair[0].concurrency for c in lacking), by_trials[pair]),
+        )
+        gain = by_trials[winner, plain]
+        trace = trials.findings.trace
+        can_trace = self._can_trace and len(trace.numbers) < len(self._problem.prompts.numbered)
+        if can_trace and not lacking and self._left > 4 * trace.prompt_seconds:
+            trial_seconds = max(spent["search"] + spent["confirm"], trials.trial_seconds(winner.concurrency))
+            if by_prompts > max(_NOTHING_TO_LEARN, gain * spent["trace"] / trial_seconds):
+                self._trace()
+                return True
+        loose = [each for each in rows if each in own.rows and _is_loose(own.speed(each, over=winner))]
+        if not (lacking or loose or gain > _NOTHING_TO_LEARN):
+            return False
+        required = [each for each in (winner, plain, *lacking, *loose[:1]) if each in rows]
+        batch = winner.concurrency
+        required = [each for each in required if each.concurrency == batch]
+        challengers = {each: gain for each, gain in challengers.items() if each.concurrency == batch}
+        if not required:
+            return False
+        self._resources.progress.say(f"Confirming at concurrency {batch}")
+        late = self._budget.end - (self._budget.end - self._deadline) / 2  # a missing row matters more
+        with self._budget.spending("confirm"):
+            if self._runner.now() + trials.trial_seconds(batch) < self._deadline:
+                return trials.sweep(required, challengers, self._deadline)
+            lacking = [each for each in lacking if each.concurrency == batch]
+            return bool(lacking) and trials.sweep(lacking, {}, late)
+
+    def _trace(self) -> None:
+        trials = self._trials
+        model, before = trials.findings.predictor.model, trials.findings.trace
+        hosts = sorted(
+            trials.held, key=lambda each: model.costs(each).target_pass(each.spec.capacity.max_batch)
+        )
+        try:
+            for host in hosts[:1]:
+                batch = host.spec.capacity.max_batch * before.prompt_seconds  # fewer cost more each
+                seconds = max(self._left / 2, min(batch, 0.8 * self._left))
+                trials.trace(host, min(seconds, _TRACE_SHARE * self._budget.seconds))
+        except RunFailed as error:
+            trials.warn(f"The trace stopped at {len(before.numbers)} prompts: {error}")
+        after = trials.findings.trace
+        self._can_trace = (after.numbers, after.answers.keys()) != (before.numbers, before.answers.keys())
+
+    def _can_time(self, candidate: Candidate, claimed: bool) -> bool:
+        has_failed = self._resources.studies.history.has_failed(candidate)
+        is_cheap = claimed or self._trials.most_seconds(candidate) < _BASELINE_SHARE * self._budget.seconds
+        return self._runner.is_loaded(candidate.deployment) and is_cheap and not has_failed
+
+    def _lacks_trials(self, candidate: Candidate, fewest: int) -> bool:
+        return self._clean_trials(candidate) < fewest and self._count(candidate) < 2 * fewest
+
+    def _count(self, candidate: Candidate) -> int:
+        return len(self._trials.findings.predictor.trials.get(candidate.work, ()))
+
+    def _clean_trials(self, candidate: Candidate) -> int:
+        return sum(
+            not each.disturbance for each in self._trials.findings.predictor.trials.get(candidate.work, ())
         )
 
-    def _select(self, finalists: Sequence[Candidate], scorer: Scorer) -> dict[Role, CandidateConfig]:
-        """Returns the config for each role, choosing again while the winner fails on the longest request."""
-        kept, hand_set = self._benchmark.kept, self._shortlist.hand_set
-        while True:
-            history = self._resources.studies.history
-            timed = [each for each in finalists if kept(each) and not history.has_failed(each)]
-            roles = assign_roles(Selector(timed, cache(scorer.score), scorer.unsure), hand_set)
-            if "winner" not in roles or "ar" not in roles:
-                cause = f" {history.last_cause}" if history.last_cause else ""
-                raise EngineError(f"AR could not be timed on the held-out prompts.{cause}")
-            if self._survives_longest_request(roles["winner"].candidates[-1]):
-                return roles
-
-    def _survives_longest_request(self, candidate: Candidate) -> bool:
-        """Runs the longest prompt at the candidate's concurrency, where the budget has room for it."""
-        prompts, predictor, resources = self._problem.prompts, self._searched.predictor, self._resources
-        seconds = predictor.costs(candidate.deployment).target_pass(len(prompts.longest))
-        if seconds > resources.budget.seconds / 20:
-            self._warnings.append("The longest prompt fits the KV pool, but there was no time to run it.")
-            return True
-        length = min(prompts.max_tokens, 2 * candidate.strategy.lookahead + 2)
-        try:
-            for copies, tokens in ((1, 1), (candidate.concurrency, length)):
-                load = Load([prompts.longest] * copies, tokens, copies, prompts.temperature)
-                resources.runner.run(candidate, load)
-        except RunFailed as error:
-            resources.record_failure(candidate, error, predictor.speed(candidate))
-            return False
-        return True
-
-    def _on_default_tiles(self, config: CandidateConfig) -> CandidateConfig:
-        is_tuned = self._searched.tiles[config.deployment].named(config.tiles) != Tiles()
-        return config.on_default_tiles() if is_tuned else config
-
-    def _time_on_default_tiles(self, winner: CandidateConfig) -> CandidateConfig | None:
-        """Returns the winner on default tiles, if that has been timed or there is still time for it."""
-        benchmark, budget, default = self._benchmark, self._resources.budget, self._on_default_tiles(winner)
-        pairs = zip(default.candidates, winner.candidates, strict=True)
-        late = {candidate: like for candidate, like in pairs if not benchmark.kept(candidate)}
-        if sum(map(benchmark.seconds_to_add, late.values())) > max(budget.left, _OVERRUN * budget.seconds):
-            self._warnings.append("The budget left no time to run the winner on default tiles.")
-            return None
-        for candidate, like in late.items():
-            benchmark.add(candidate, like, budget.end)
-        return default if all(map(benchmark.kept, default.candidates)) else None
-
-    def _compare_with_ar(self, candidate: Candidate) -> Agreement:
-        """Compares the outputs of every round with AR's. Sampled `rejection` promises no equal text."""
-        samples, own = self._benchmark.samples, self._benchmark.samples[candidate]
-        plain = next((samples[each] for each in samples if is_reference_for(each, candidate)), {})
-        rounds = own.keys() & plain.keys()
-        if not rounds or (candidate.strategy.acceptance == "rejection" and self._problem.prompts.temperature):
-            return "not_compared"
-
-        def gap(round_: int, difference: Difference) -> float:
-            load = self._benchmark.load(round_, candidate.concurrency)
-            try:
-                return self._resources.runner.score_gap(candidate, load, difference)
-            except RunFailed:
-                return math.inf
-
-        found = [compare_outputs(own[each], plain[each], partial(gap, each)) for each in rounds]
-        return worst(agreement for in_round in found for agreement in in_round.values())
+    def _is_confirmed(self, ranking: Ranking) -> bool:
+        """Tells whether the winner has run whole requests, and it and AR have enough undisturbed trials."""
+        findings, winner = self._trials.findings, ranking.roles["winner"].candidates
+        plain = ranking.roles["ar"].candidates if "ar" in ranking.roles else ()
+        causes = [each.disturbance for some in findings.predictor.trials.values() for each in some]
+        disturbed = list(filter(None, causes))
+        is_clean = all(
+            self._clean_trials(each) >= min(_FEWEST_TRIALS, self._count(each)) for each in (*winner, *plain)
+        )
+        if disturbed:
+            found = f"In {len(disturbed)} of {len(causes)} trials {disturbed[-1]}."
+            remedy = "The winner is unconfirmed: search again on an idle machine."
+            self._trials.warn(f"{found} {'Those count for a tenth.' if is_clean else remedy}")
+        is_checked = bool(plain) and all(each.work in findings.requests for each in winner)
+        is_checked &= all(
+            clock.agrees or each.work in findings.predictor.by_clock
+            for each, clock in ranking.wall_clocks.items()
+        )
+        if is_clean and not is_checked and not self._problem.random_weights:
+            self._trials.warn(
+                "The budget left no time to confirm the winner. The same command goes on with it."
+            )
+        return is_clean and is_checked

@@ -12,8 +12,7 @@ from ssd_tune.search.objective import Score
 from ssd_tune.search.space import TileSet
 
 _MODES: tuple[Mode, ...] = ("ar", "sd", "ssd")  # simplest first
-_ALWAYS_A_TIE = 0.99
-_TIE_IF_UNSURE = 0.985
+_TIE = 0.99
 
 
 @dataclass(frozen=True)
@@ -65,8 +64,6 @@ class CandidateConfig:
 class Selector:
     candidates: Sequence[Candidate]
     score_of: Callable[[Candidate], Score]
-    unsure: Callable[[Candidate, Candidate], bool] = lambda first, second: False
-    """Tells whether noise could explain the difference between two candidates."""
 
     def score(self, config: CandidateConfig) -> Score:
         return Score.over([self.score_of(each) for each in config.candidates])
@@ -114,8 +111,4 @@ class Selector:
 
     def _ties(self, config: CandidateConfig, leader: CandidateConfig) -> bool:
         ours, theirs = self.score(config), self.score(leader)
-        if ours.excess > theirs.excess:
-            return False
-        pairs = zip(config.candidates, leader.candidates, strict=True)
-        unsure = all(first == second or self.unsure(first, second) for first, second in pairs)
-        return ours.speed >= (_TIE_IF_UNSURE if unsure else _ALWAYS_A_TIE) * theirs.speed
+        return ours.excess <= theirs.excess and ours.speed >= _TIE * theirs.speed

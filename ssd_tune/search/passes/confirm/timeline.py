@@ -1,27 +1,37 @@
 """Records a few rounds for the report's picture."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from ssd_runtime.timeline import Span
+from ssd_tune.measure import Load
 from ssd_tune.results.search_record import Timeline, TimelineSpan
 from ssd_tune.search.passes.confirm.ranking import Ranking
 from ssd_tune.search.passes.predict import Predictor
-from ssd_tune.search.runner import RunFailed, TrialRunner
+from ssd_tune.search.resources import Resources
+from ssd_tune.search.runner import RunFailed
 
 _ROUNDS = 6
 
 
-def record_timeline(ranking: Ranking, predictor: Predictor, runner: TrialRunner) -> Timeline | None:
-    """Records the best SSD, or else the winner, if it is still loaded: a picture is not worth a load."""
-    for config in filter(None, (ranking.roles.get("ssd"), ranking.roles["winner"])):
-        candidate, prompts = config.candidates[0], predictor.prompts
-        if not runner.is_loaded(candidate.deployment):
+def record_timeline(ranking: Ranking, predictor: Predictor, resources: Resources) -> Timeline | None:
+    """Records the winner, or the best SSD where AR wins. A picture is worth no load and no overrun."""
+    winner, problem, runner = ranking.roles["winner"], predictor.problem, resources.runner
+    for config in filter(None, (ranking.roles.get("ssd") if winner.mode == "ar" else None, winner)):
+        candidate = config.candidates[0]
+        seconds = predictor.prefill_seconds(candidate.deployment, candidate.concurrency)
+        seconds += _ROUNDS * predictor.round_seconds(candidate, 0.0)
+        if not runner.is_loaded(candidate.deployment) or seconds > resources.budget.left_with_overrun:
             continue
-        tokens = min(prompts.max_tokens, 1 + round(_ROUNDS * predictor.tokens_per_round(candidate)))
+        each_round = 1 if problem.random_weights else predictor.replay(candidate).tokens_per_round
+        tokens = min(problem.prompts.max_tokens, 1 + round(_ROUNDS * each_round))
+        shortest = min(problem.prompts.numbered, key=len)
+        load = Load([shortest] * candidate.concurrency, tokens, candidate.concurrency, ignore_eos=True)
+        load = replace(load, seconds=resources.budget.left_with_overrun)
         with suppress(RunFailed):
-            spans = runner.timeline(candidate, prompts.for_trial(candidate.concurrency, tokens))
+            spans = runner.timeline(candidate, load)
             spans = sorted((span for span in spans if span.name != "prefill"), key=lambda span: span.start)
-            label = f"{config.label} on {config.placement}"
+            label = f"{candidate.strategy.label} on {candidate.placement}"
             return Timeline(label, tuple(_since(spans[0].start, span) for span in spans))
     return None
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
+from statistics import median
 
 from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Binding
@@ -15,6 +16,7 @@ from ssd_tune.search.passes.freeze.measurements import Measurements
 from ssd_tune.search.passes.freeze.verdict import verdict
 from ssd_tune.search.passes.freeze.vllm import vllm_flags, vllm_obstacle
 from ssd_tune.search.passes.probe import Inputs
+from ssd_tune.search.runner import TunedTiles
 
 _OUTPUT_WARNINGS = {
     "near_tie": "Some outputs differ from AR's at a near-tie, as kernels summed in another order.",
@@ -35,10 +37,10 @@ def freeze(inputs: Inputs, measured: Measurements, command: str) -> SearchRecord
         machine=inputs.machine,
         budget_seconds=inputs.settings.budget,
         evidence=_evidence(inputs, measured, failure),
-        interrupted=measured.interrupted,
+        interrupted=measured.findings.interrupted,
         trials=trials,
         importances=measured.importances,
-        cost_model_error=summary.cost_model_error(trials),
+        cost_model_error=summary.cost_model_error(measured),
         trace=summary.trace_summary(measured),
         surface=summary.surface_points(measured),
         timeline=measured.ranking.timeline,
@@ -50,7 +52,7 @@ def freeze(inputs: Inputs, measured: Measurements, command: str) -> SearchRecord
         record = _with_winner(record, measured, config.spec)
         record = replace(record, config_path=str(config_path(out, record)))
     report = write_results(out, record, config)
-    if failure and not measured.interrupted:
+    if failure and not measured.findings.interrupted:
         raise EngineError(f"{failure} Nothing was frozen; {report} has the details.")
     return record
 
@@ -62,9 +64,9 @@ def _failure(measured: Measurements) -> str | None:
         return (
             f"Outputs differ from AR's where they must be equal ({', '.join(diverged)}): a fault in ssd-tune."
         )
-    if ranking.failure or "winner" in ranking.roles:
-        return ranking.failure
-    if measured.interrupted:
+    if "winner" in ranking.roles:
+        return None
+    if measured.findings.interrupted:
         return "The search was interrupted before any config had been timed at every concurrency."
     last = f" The last cause: {cause}" if cause else ""
     return f"No trial succeeded.{last} A failed trial is not tried again: once that is fixed, use a new out=."
@@ -72,7 +74,8 @@ def _failure(measured: Measurements) -> str | None:
 
 def _evidence(inputs: Inputs, measured: Measurements, failure: str | None) -> Evidence:
     ranking, workload, results = measured.ranking, inputs.workload, measured.history.results
-    warnings = [*measured.runner_warnings, *ranking.warnings, *measured.searched.warnings]
+    prompts = measured.problem.prompts
+    warnings = [*measured.runner_warnings, *measured.findings.warnings]
     if failed := sum(each.failure is not None for each in results):
         warnings.append(f"{failed} of the trials failed; the report gives their causes.")
     warnings += [text for found, text in _OUTPUT_WARNINGS.items() if found in ranking.outputs.values()]
@@ -85,13 +88,15 @@ def _evidence(inputs: Inputs, measured: Measurements, failure: str | None) -> Ev
             workload.max_tokens,
             workload.temperature,
             workload.concurrency,
-            ranking.measured_tokens,
+            measured.findings.trace.length or workload.max_tokens,
+            (round(median(map(len, prompts.numbered))), len(prompts.longest)),
         ),
         confirmed=ranking.confirmed and failure is None,
         contenders=summary.contenders(measured),
         trials=len(results),
         seconds=measured.seconds,
         warnings=tuple(warnings),
+        tile_gains=ranking.tile_gains,
     )
 
 
@@ -99,7 +104,7 @@ def _with_winner(record: SearchRecord, measured: Measurements, spec: EngineSpec)
     """Returns the record with the winner's details."""
     winner, evidence = measured.ranking.roles["winner"], record.evidence
     limits_met = next(each.meets_limits for each in evidence.contenders if each.role == "winner")
-    tiles, binding = measured.searched.tiles[winner.deployment], winner.deployment.binding
+    tiles, binding = measured.findings.tiles.get(winner.deployment, TunedTiles()), winner.deployment.binding
     return replace(
         record,
         binding=binding if winner.draft else Binding(binding.ranks),

@@ -1,14 +1,13 @@
 """The parts of the record that explain a result: contenders, trials, the trace and the predicted surface."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from statistics import median
+import numpy as np
 
 from ssd_runtime.policy import FanOutName, Strategy
-from ssd_tune.results.evidence import ROLE_NAMES, Contender, Result, Role
+from ssd_tune.results.evidence import ROLE_NAMES, Contender, Latency, Result, Role
 from ssd_tune.results.search_record import HitCurve, SurfacePoint, TraceSummary, TrialRecord
-from ssd_tune.search.passes.confirm.selection import CandidateConfig
+from ssd_tune.search.candidates import Candidate, Work
 from ssd_tune.search.passes.freeze.measurements import Measurements
+from ssd_tune.search.passes.predict.geometric import fit_geometric
 from ssd_tune.search.passes.predict.replay import is_exact
 
 _BUDGETS = (2, 4, 6, 8, 12, 16, 24, 32, 48)
@@ -16,34 +15,53 @@ _FAN_OUTS: tuple[FanOutName, ...] = ("adaptive", "geometric", "uniform")
 
 
 def contenders(measured: Measurements) -> tuple[Contender, ...]:
-    ranking = measured.ranking
-
-    def contender(role: Role, config: CandidateConfig) -> Contender:
-        results = []
+    ranking, found = measured.ranking, []
+    first_role: dict[Work, Role] = {}
+    for role in (each for each in ROLE_NAMES if each in ranking.roles):
+        config, results = ranking.roles[role], []
         for each in config.candidates:
-            speed = ranking.speeds[each]
-            per_device = speed.tokens_per_second.value / config.placement.devices
-            results.append(Result(speed, ranking.speedups.get(each), per_device))
-        meets_limits = not any(ranking.scores[each].excess for each in config.candidates)
-        return Contender(
+            speed, owner = ranking.speeds[each], first_role.setdefault(each.work, role)
+            result = Result(
+                speed,
+                ranking.speedups.get(each),
+                speed.tokens_per_second.value / config.placement.devices,
+                objective=ranking.scores[each].speed,
+                latencies=latencies(measured, each),
+                shared_with=None if owner == role else owner,
+                wall_clock=ranking.wall_clocks.get(each),
+            )
+            results.append(result)
+        met = {latency.met for result in results for latency in result.latencies}
+        contender = Contender(
             role=role,
             placement=config.placement,
             draft=config.draft,
             policy=config.policy,
             label=config.label,
             results=tuple(results),
-            outputs=ranking.outputs.get(role, "not_compared"),
+            outputs=ranking.outputs[role],
             replicas=config.deployment.replicas if config.draft else config.deployment.ar_replicas,
-            meets_limits=meets_limits if measured.problem.objective.has_limits else None,
+            meets_limits=False if False in met else met == {True} or None,
         )
+        found.append(contender)
+    return tuple(found)
 
-    return tuple(contender(role, ranking.roles[role]) for role in ROLE_NAMES if role in ranking.roles)
+
+def latencies(measured: Measurements, candidate: Candidate) -> tuple[Latency, ...]:
+    objective = measured.problem.objective
+    ttft, tpot = measured.findings.latencies(candidate.work) or (None, None)
+    both = (
+        Latency("TTFT", objective.percentile, (objective.ttft_ms or 0) / 1000, ttft),
+        Latency("TPOT", objective.percentile, (objective.tpot_ms or 0) / 1000, tpot),
+    )
+    return tuple(each for each in both if each.limit)
 
 
 def trial_records(measured: Measurements) -> tuple[TrialRecord, ...]:
     """Lists the trials of all runs and machines. Their clocks restart, so the times are laid end to end."""
     deployments = {each.name: each for each in measured.problem.deployments}
     records: list[TrialRecord] = []
+    predictor = measured.findings.predictor
     offset = latest = 0.0
     for each in measured.history.results:
         if (deployment := deployments.get(each.site)) is None:
@@ -51,6 +69,10 @@ def trial_records(measured: Measurements) -> tuple[TrialRecord, ...]:
         offset += max(0.0, latest - (offset + each.seconds))
         latest = offset + each.seconds
         placement = deployment.placement if each.while_loading else each.candidate(deployment).placement
+        speed = None if each.failure else predictor.trial_speed(each.candidate(deployment), each)
+        predicted = each.predicted
+        if speed and each.predicted_seconds:  # at the same tokens per round: the trace has grown since
+            predicted = speed * each.seconds_per_round / each.predicted_seconds
         record = TrialRecord(
             number=len(records),
             seconds=latest,
@@ -61,32 +83,39 @@ def trial_records(measured: Measurements) -> tuple[TrialRecord, ...]:
             concurrency=each.concurrency,
             state=each.failure or "complete",
             tiles=each.tiles,
-            measured=None if each.failure else measured.searched.predictor.trial_speed(deployment, each),
+            measured=speed,
             raw=None if each.failure else each.raw,
-            predicted=each.predicted,
+            predicted=predicted or None,
             cause=each.cause,
         )
         records.append(record)
     return tuple(records)
 
 
-def cost_model_error(trials: Sequence[TrialRecord]) -> float | None:
-    """Returns the median error over each candidate's first trial, which the model had not seen."""
-    first = {(t.placement, t.draft, t.strategy, t.concurrency): t for t in reversed(trials)}
-    errors = [abs(t.predicted / t.measured - 1) for t in first.values() if t.predicted and t.measured]
-    return median(errors) if errors else None
+def cost_model_error(measured: Measurements) -> float | None:
+    """Returns the median error of a round's seconds, as predicted before a candidate's first trial."""
+    predictor, by_name = (
+        measured.findings.predictor,
+        {each.name: each for each in measured.problem.deployments},
+    )
+    firsts = [some[0] for some in predictor.trials.values() if some[0].predicted_seconds]
+    if not firsts:
+        return None
+    rounds = [(each.candidate(by_name[each.site]), each.ready) for each in firsts]
+    timed = np.exp(predictor.model.measured(rounds, [each.whole for each in firsts]).logs)
+    return float(np.median(abs([each.predicted_seconds for each in firsts] / timed - 1)))
 
 
 def trace_summary(measured: Measurements) -> TraceSummary | None:
     roles = measured.ranking.roles
     configs = (roles.get("winner"), roles.get("ssd"), roles.get("sd"))
     config = next((each for each in configs if each and each.draft), None)
-    traces = measured.searched.predictor.traces
+    traces = measured.findings.predictor.drafts
     if config is None or config.draft is None or config.draft not in traces:
         return None
-    replayer = traces[config.draft]
+    replayer = traces[config.draft].replayer
     length = roles.get("ssd", config).candidates[0].strategy.draft_length
-    a, r = replayer.geometric
+    a, r = fit_geometric(replayer.outputs)
     curves = []
     for name in _FAN_OUTS:
         strategies = [Strategy("ssd", length, name, each, geometric_a=a, geometric_r=r) for each in _BUDGETS]
@@ -99,15 +128,20 @@ def trace_summary(measured: Measurements) -> TraceSummary | None:
 
 def surface_points(measured: Measurements) -> tuple[SurfacePoint, ...]:
     """Returns the best predicted speed for each draft length and budget."""
-    predictor = measured.searched.predictor
+    predictor = measured.findings.predictor
     points: list[SurfacePoint] = []
     for mode in ("sd", "ssd"):
-        if config := measured.ranking.roles.get(mode):
-            space = replace(measured.problem.space, mode=(mode,))
-            candidates = predictor.candidates(config.deployment, config.candidates[0].concurrency, space)
+        if (config := measured.ranking.roles.get(mode)) and mode in measured.problem.space.mode:
+            deployment, batch = config.deployment, config.candidates[0].concurrency
+            strategies = [
+                each for each in predictor.draft(deployment).choices.strategies if each.mode == mode
+            ]
+            found = predictor.estimate(
+                [Candidate(deployment, each, batch, config.tiles) for each in strategies]
+            )
             best: dict[tuple[int, int], float] = {}
-            for candidate, speed in predictor.predict(candidates).items():
+            for candidate in found.rows:
                 cell = (candidate.strategy.draft_length, candidate.strategy.branches)
-                best[cell] = max(best.get(cell, 0.0), speed)
+                best[cell] = max(best.get(cell, 0.0), found.speed(candidate).value)
             points += [SurfacePoint(mode, *cell, speed) for cell, speed in sorted(best.items())]
     return tuple(points)

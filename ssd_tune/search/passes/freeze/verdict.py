@@ -1,5 +1,8 @@
 """The result in words: what won, by how much, on which devices, and why SSD did or did not."""
 
+from dataclasses import astuple
+
+from ssd_tune.plan.rounds import RoundParts, RoundShape
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.passes.confirm.ranking import Ranking
 from ssd_tune.search.passes.freeze.measurements import Measurements
@@ -18,8 +21,9 @@ def verdict(measured: Measurements) -> str:
         result += f" at concurrency {candidate.concurrency}"
     if candidate.strategy.mode != "ar" and candidate in ranking.speedups:
         result += f", {ranking.speedups[candidate].text(2, '×')} AR"
-    if missed := [str(each.concurrency) for each in winner.candidates if ranking.scores[each].excess]:
-        excess = max(ranking.scores[each].excess for each in winner.candidates)
+    over = [each for each in winner.candidates if each.work in measured.findings.requests]
+    if missed := [str(each.concurrency) for each in over if ranking.scores[each].excess]:
+        excess = max(ranking.scores[each].excess for each in over)
         return (
             f"Nothing meets the limits ({objective}). {config} comes nearest {result}. It is "
             f"{excess:.0%} over a limit at concurrency {', '.join(missed)}."
@@ -30,7 +34,23 @@ def verdict(measured: Measurements) -> str:
             "On random weights, step times are measured and acceptance is assumed."
         )
     stands = "wins" if ranking.confirmed else "leads, unconfirmed,"
-    return f"{config} {stands} {result}. {_about_ssd(measured, index)}"
+    rounds = f" Its round gives {_round(candidate, ranking)}." if candidate.strategy.lookahead else ""
+    return f"{config} {stands} {result}.{rounds} {_about_ssd(measured, index)}"
+
+
+def _round(candidate: Candidate, ranking: Ranking) -> str:
+    speed = ranking.speeds[candidate]
+    tokens = candidate.concurrency * (speed.tokens_per_round or 1)
+    return f"{tokens:.2f} tokens in {_ms(tokens / speed.tokens_per_second.value)}"
+
+
+def _parts(candidate: Candidate, measured: Measurements) -> RoundParts:
+    """Returns the measured time of a round, divided as the cost model divides it."""
+    predictor, seconds = measured.findings.predictor, measured.ranking.speeds[candidate].seconds_per_round
+    shape = RoundShape.of(candidate.strategy, candidate.concurrency, predictor.replay(candidate).ready)
+    parts = predictor.model.costs(candidate.deployment).parts(shape)
+    scale = seconds.value / parts.seconds if seconds else 1.0
+    return RoundParts(*(scale * each for each in astuple(parts)))
 
 
 def _about_ssd(measured: Measurements, index: int) -> str:
@@ -41,12 +61,12 @@ def _about_ssd(measured: Measurements, index: int) -> str:
     if winner.mode != "ssd":
         ours, theirs = ssd.candidates[index], winner.candidates[index]
         reason = _why_ssd_lost(ours, theirs, measured)
-        return f"SSD on {ssd.placement} reached {_ratio(ours, theirs, ranking):.2f}× that: {reason}."
+        ratio = f"{_ratio(ours, theirs, ranking):.2f}× that"
+        return f"SSD on {ssd.placement} reached {ratio}, with {_round(ours, ranking)}: {reason}."
     index = next(at for at, each in enumerate(winner.candidates) if each.strategy.mode == "ssd")
     ours = winner.candidates[index]
-    parts = measured.searched.predictor.costs(ours.deployment).parts(ours.strategy, ours.concurrency)
-    hits = ranking.speeds[ours].hit_rate or 0
-    text = f"SSD hides {_ms(parts.drafting)} of drafting behind the verify in {hits:.0%} of its rounds"
+    hits, waiting = ranking.speeds[ours].hit_rate or 0, _ms(_parts(ours, measured).drafting)
+    text = f"Its next proposal is ready in {hits:.0%} of rounds, so about {waiting} of a round is drafting"
     if len(winner.candidates) > 1:
         text += f" at concurrency {ours.concurrency}"
     if sd:
@@ -60,28 +80,26 @@ def _ratio(candidate: Candidate, other: Candidate, ranking: Ranking) -> float:
 
 
 def _why_ssd_lost(ssd: Candidate, winner: Candidate, measured: Measurements) -> str:
-    """Returns the reason, with the times of the cost model that was fitted to the trials."""
-    ranking, costs = measured.ranking, measured.searched.predictor.costs
-    speed, parts = ranking.speeds[ssd], costs(ssd.deployment).parts(ssd.strategy, ssd.concurrency)
-    verify, drafting = _ms(parts.verify), _ms(parts.drafting)
+    ranking, parts = measured.ranking, _parts(ssd, measured)
+    verify, speed = _ms(parts.verify), ranking.speeds[ssd]
     if ranking.scores[ssd].excess > ranking.scores[winner].excess:
         return "it misses the limits"
     if _ratio(ssd, winner, ranking) >= 0.97:
         objective = measured.problem.objective
         return f"it is not clearly ahead in {objective}, and a tie goes to the simpler config"
-    elsewhere = costs(winner.deployment).target_pass(ssd.concurrency * (ssd.strategy.lookahead + 1))
-    hidden = (speed.hit_rate or 0) * parts.drafting
-    fewer, more = ssd.deployment.ar_placement, winner.deployment.ar_placement
-    if fewer != more and parts.verify - elsewhere > hidden:
-        return (
-            f"it leaves the target {fewer} in place of {more}, so a verify takes {verify} in place of "
-            f"{_ms(elsewhere)}, which costs more than the {_ms(hidden)} of drafting that it hides"
-        )
     if parts.branches > parts.verify:
-        return f"the draft needs {_ms(parts.branches)} for its branches, and a verify hides only {verify}"
+        return f"its branches take about {_ms(parts.branches)} of that, and a verify hides only {verify}"
+    fewer, more = ssd.deployment.ar_placement, winner.deployment.ar_placement
+    if fewer != more and parts.verify > (elsewhere := _parts(winner, measured).verify):
+        return (
+            f"it leaves the target {fewer} in place of {more}, so about {verify} of that is the verify, "
+            f"against {_ms(elsewhere)}"
+        )
     if winner.strategy.mode == "ar":
-        return f"a round yields only {speed.tokens_per_round or 1:.2f} tokens, too few for its wider pass"
-    return f"its cache hits in {speed.hit_rate or 0:.0%} of rounds, and there is only {drafting} to hide"
+        return "those are too few tokens for its wider pass"
+    return (
+        f"its cache hits in {speed.hit_rate or 0:.0%} of rounds, so about {_ms(parts.drafting)} is drafting"
+    )
 
 
 def _why_no_ssd(measured: Measurements) -> str:
@@ -91,6 +109,8 @@ def _why_no_ssd(measured: Measurements) -> str:
         return "the search space leaves it out"
     if not any(each.draft for each in deployments):
         return "there is no draft"
+    if not able and not {"cpu", "gpu"} <= set(measured.problem.space.draft_placement):
+        return "it needs a device for the draft alone, and space.draft_placement allows none that is here"
     if not able:
         return "it needs a device for the draft alone, and no placement here has one"
     if any(each.failure and each.site in able for each in measured.history.results):

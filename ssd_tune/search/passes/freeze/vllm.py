@@ -12,12 +12,16 @@ def vllm_obstacle(spec: EngineSpec) -> str | None:
     """Returns why vLLM cannot run this config, or None if it can."""
     if "ssd" in spec.policy.modes:
         return "it has no SSD"
-    ranks = spec.placement.ranks
-    if spec.draft and not (draft := read_config(spec.draft)).splits_over(ranks):
+    if spec.draft is None:
+        return None
+    ranks, draft, target = spec.placement.ranks, read_config(spec.draft), read_config(spec.target)
+    if not draft.splits_over(ranks):
         return (
             f"it divides the draft among the target's {ranks} ranks, which the draft's {draft.heads} heads, "
             f"{draft.kv_heads} KV heads and {draft.intermediate} MLP units do not allow"
         )
+    if draft.vocabulary != target.vocabulary:  # use_heterogeneous_vocab is gone from its later releases
+        return f"it needs one vocab_size, and the models have {target.vocabulary} and {draft.vocabulary}"
     return None
 
 
@@ -52,6 +56,4 @@ def _speculative_config(spec: EngineSpec, draft: ModelSource) -> dict[str, objec
         config["num_speculative_tokens_per_batch_size"] = schedule
     if draft.revision:
         config["revision"] = draft.revision
-    if read_config(draft).vocabulary != read_config(spec.target).vocabulary:
-        config["use_heterogeneous_vocab"] = True
     return config

@@ -1,162 +1,189 @@
-"""The optimize pass: loads each promising deployment once, and runs trials on it.
+"""The optimize pass: spends each second on the load, trial or tuning that is expected to gain most.
 
-Tiles and traces need a deployment's devices, so this pass calls those two as it comes to each deployment.
+Tiles and traces need a loaded deployment, so this pass calls those two.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import product
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ssd_runtime.policy import Strategy
 from ssd_tune.search import budget as shares
 from ssd_tune.search.candidates import Candidate, Deployment
-from ssd_tune.search.passes.optimize.order import is_far_behind, next_deployments
-from ssd_tune.search.passes.optimize.strategies import StrategySearch
+from ssd_tune.search.passes.optimize.findings import Findings
+from ssd_tune.search.passes.optimize.standings import Gains
 from ssd_tune.search.passes.optimize.trials import Trials
 from ssd_tune.search.passes.plan import Problem
 from ssd_tune.search.passes.predict import Predictor
 from ssd_tune.search.passes.tiles import tune_deployment
-from ssd_tune.search.passes.trace import Tracer
 from ssd_tune.search.resources import Resources
-from ssd_tune.search.runner import RunFailed, TunedTiles
+from ssd_tune.search.runner import RunFailed
 
-_LOADS_LEFT = 2.5  # an optional deployment is searched only with time left for this many of its loads
-_OPTIONAL_PLANNED, _OPTIONAL_WEIGHT = 2, 0.5  # time is kept for this many optional ones, each at this weight
-
-
-@dataclass(frozen=True)
-class SearchResult:
-    speeds: Mapping[tuple[Deployment, int], Mapping[Candidate, float]]
-    """By deployment and concurrency, the tokens per second of the candidates that were timed, best first."""
-    tiles: Mapping[Deployment, TunedTiles]
-    predictor: Predictor
-    warnings: tuple[str, ...]
-    interrupted: bool
+_SETTLED = 0.002
+"""The pass ends once no trial is expected to gain this share. The confirm pass goes on from there."""
+_WORTH_A_LOAD = 0.005
+_NEEDED = 0.1
+"""What a missing baseline counts as. A gain this large may take time from the confirm pass."""
+_TRIALS_PER_GAIN = 8  # about how many it takes to realise an expected gain
+_FIRST_TRACE = 0.1  # of the budget
+_FIRST_TRIALS = 6  # before another deployment loads: they teach the model what all have in common
+_TILED_LEADERS = 3
+_WIDE_PASS = 64  # rows
 
 
-def optimize(problem: Problem, resources: Resources) -> SearchResult:
-    """Searches until the trials' share of the budget is spent. An interrupt gives the result so far."""
-    search = PlacementSearch(problem, resources)
+def optimize(problem: Problem, resources: Resources) -> Findings:
+    """Searches until little is left to gain, or its time is spent. An interrupt gives the findings so far."""
+    trials = Trials(Findings(Predictor(problem)), resources, held_out=False)
     try:
-        search.run()
-        return search.result()
+        _Search(problem, resources, trials).run()
     except KeyboardInterrupt:
-        resources.studies.read_history()
-        return search.result(interrupted=True)
+        trials.update(interrupted=True)
+    return trials.findings
 
 
-class PlacementSearch:
-    def __init__(self, problem: Problem, resources: Resources) -> None:
-        self._problem, self._resources, self._budget = problem, resources, resources.budget
-        self._trials = Trials(problem, resources)
-        self._tracer = Tracer(problem, shares.TRACE * self._budget.seconds, resources.runner, resources.cache)
-        self._speeds: dict[tuple[Deployment, int], dict[Candidate, float]] = {}
-        self._tiles = dict.fromkeys(problem.deployments, TunedTiles())
-        self._searched: list[Deployment] = []
-        self._warnings: list[str] = []
+class _Search:
+    def __init__(self, problem: Problem, resources: Resources, trials: Trials) -> None:
+        self._problem, self._resources, self._trials = problem, resources, trials
+        self._budget, self._runner = resources.budget, resources.runner
+        self._tiled: set[Deployment] = set()
 
     def run(self) -> None:
-        lowest = self._problem.prompts.concurrency[0]
-        while True:
-            timed = [each for each in self._searched if (each, lowest) in self._speeds]
-            needed, optional = next_deployments(self._trials, self._searched, timed)
-            if needed:
-                deployment = needed.pop(0)
-            elif optional and self._budget.left_for_trials > _LOADS_LEFT * self._load_seconds(optional[0]):
-                deployment = optional.pop(0)
+        while self._trials.standings.scores and self._runner.now() < self._deadline and self._step():
+            pass
+        gains = self._trials.standings.gains(self._trials.held).by_trials
+        close = [each.deployment for each, gain in gains.items() if gain > 2 * _WORTH_A_LOAD]
+        if skipped := [
+            each.name for each in dict.fromkeys(close) if each not in self._trials.findings.loaded
+        ]:
+            self._trials.warn(f"The budget left no time for {'; '.join(skipped[:3])}, which might be faster.")
+
+    @property
+    def _deadline(self) -> float:
+        """The budget's end, but not before each concurrency has a plain and a speculative trial."""
+        standings, held = self._trials.standings, self._trials.held
+        timed = {(each.concurrency, each.strategy.mode == "ar") for each in standings.timed}
+        wanted = {(c.concurrency, c.strategy.mode == "ar") for c in standings.scores if c.deployment in held}
+        return self._budget.end if timed and wanted <= timed else math.inf
+
+    def _step(self) -> bool:
+        """Takes the most promising measurement. Tells whether there was one."""
+        trials, budget = self._trials, self._budget
+        held = trials.held
+        gains = trials.standings.gains(held)
+        here = {each: gain for each, gain in gains.by_trials.items() if each.deployment in held}
+        best = max(here.values(), default=0.0)
+        untiled = self._leaders_to_tile(held)
+        has_time = budget.left_for_trials > (1.5 * self._tile_seconds() if untiled else 0)
+        if math.isinf(best) and (has_time or not self._every_mode_is_timed(here)):
+            return self._sweep(here)
+        if deployment := self._worth_loading(gains, best if has_time else 0.0):
+            if untiled and not self._runner.fit_together([*held, deployment]):
+                self._tune_tiles(untiled)  # it would be gone after the load
             else:
-                break
-            self._searched.append(deployment)
-            try:
-                self._prepare(deployment)
-            except RunFailed as error:
-                plain = Candidate(deployment, Strategy("ar"), lowest, self._problem.space.tiles[0])
-                self._resources.record_failure(plain, error, self._trials.predictor.speed(plain))
-                continue
-            to_come = len(needed) + _OPTIONAL_WEIGHT * min(len(optional), _OPTIONAL_PLANNED)
-            loading = to_come * (self._load_seconds(deployment) + self._tile_seconds())
-            seconds = max(0.0, self._budget.left_for_trials - loading) / (1 + to_come)
-            if is_far_behind(self._trials, deployment, self._searched):
-                seconds /= 2
-            self._search_strategies(deployment, seconds)
-        if skipped := "; ".join(map(self._full_name, optional[:3])):
-            self._warnings.append(f"The budget left no time for {skipped}, which looked close.")
+                self._load(deployment)
+        elif has_time and best > _SETTLED:
+            return self._sweep(here)
+        elif untiled:
+            self._tune_tiles(untiled)
+        else:
+            return False
+        return True
 
-    def result(self, interrupted: bool = False) -> SearchResult:
-        """Returns the result so far. It counts the trials of an unfinished deployment and of earlier runs."""
-        trials, speeds, warnings = self._trials, {}, self._warnings.copy()
-        usable = [each for each in self._problem.deployments if not trials.history.cannot_load(each)]
-        for key in product(usable, self._problem.prompts.concurrency):
-            if ranked := self._speeds.get(key) or StrategySearch(trials, *key).ranked():
-                speeds[key] = ranked
-        if trials.disturbances:
-            warnings.append(f"During {len(trials.disturbances)} of the trials {trials.disturbances[-1]}.")
-        return SearchResult(speeds, self._tiles.copy(), trials.predictor, tuple(warnings), interrupted)
+    def _every_mode_is_timed(self, gains: dict[Candidate, float]) -> bool:
+        def kind(each: Candidate) -> object:
+            return each.strategy.mode, each.concurrency, each.tiles
 
-    def _prepare(self, deployment: Deployment) -> None:
-        if self._problem.space.tiles != ("default",):
-            with self._budget.spending("tiles"):
-                self._tune_tiles(deployment)
-        self._resources.progress.say(f"Loading {deployment.name}")
-        with self._budget.spending("load"):
-            self._resources.runner.load(deployment)
-        if not self._problem.random_weights:
-            with self._budget.spending("trace"):
-                self._trace(deployment)
+        timed = set(map(kind, self._trials.standings.timed))
+        return all(kind(each) in timed for each, gain in gains.items() if math.isinf(gain))
 
-    def _tune_tiles(self, deployment: Deployment) -> None:
-        self._resources.progress.say(f"Tuning tiles on {deployment.name}")
-        try:
-            tiles = tune_deployment(self._problem, deployment, self._tile_seconds(), self._resources.runner)
-        except RunFailed as error:
-            self._warnings.append(f"The tile pass failed on {deployment.name}, which keeps defaults: {error}")
-            return
-        self._tiles[deployment] = tiles
-        if tiles.cached and len(self._searched) == 1:
-            self._budget.shorten(shares.TILES * self._budget.seconds)
-
-    def _trace(self, loaded: Deployment) -> None:
-        """Traces the loaded deployment's draft and, the first time, every other draft in one precision."""
-        traced = self._trials.predictor.traces
-        by_model: dict[str, Deployment] = {}
-        for deployment in (loaded,) if traced else (loaded, *self._problem.deployments):
-            if deployment.spec.draft:
-                by_model.setdefault(deployment.spec.draft.name, deployment)
-        for deployment in by_model.values():
-            if deployment.draft and deployment.draft not in traced:
-                self._resources.progress.say(f"Tracing {deployment.draft}")
-                try:
-                    self._trials.add_trace(deployment.draft, self._tracer.trace(deployment, loaded))
-                except RunFailed as error:
-                    if deployment == loaded:
-                        raise RunFailed(error.kind, f"While tracing: {error}", while_loading=True) from None
-        if not traced and self._trials.predictor.traces and not self._tracer.ran_target:
-            self._budget.shorten(shares.TRACE * self._budget.seconds)
-
-    def _search_strategies(self, deployment: Deployment, seconds: float) -> None:
-        self._resources.progress.say(f"Timing {deployment.name}")
-        now, concurrencies = self._resources.runner.now, self._problem.prompts.concurrency
-        deadline, tiles = now() + seconds, self._tiles[deployment]
-        self._trials.refit(deployment)
-        first, *others = self._problem.space.tiles
-        others = [name for name in others if tiles.named(name) != tiles.named(first)]
+    def _sweep(self, gains: dict[Candidate, float]) -> bool:
+        """Times the challengers at the concurrency with most to gain, beside the leader there."""
+        trials, first = self._trials, next(iter(gains))
+        gains = {each: gain for each, gain in gains.items() if each.concurrency == first.concurrency}
+        timed = [each for each in gains if each in trials.standings.timed]
+        required = [max(timed, key=trials.standings.value)] if timed else []
+        earlier = [replace(first, strategy=each) for each in self._problem.earlier_strategies]
+        able = [each for each in earlier if each.strategy.mode in first.deployment.modes]
+        history, predictor = self._resources.studies.history, trials.findings.predictor
+        required += [each for each in able if not predictor.is_timed(each) and not history.has_failed(each)]
+        self._resources.progress.say(f"Timing {first.deployment.name}")
         with self._budget.spending("search"):
-            for index, concurrency in enumerate(concurrencies):
-                weights = [each**0.5 for each in concurrencies[index:]]  # a larger batch's rounds take longer
-                search = StrategySearch(self._trials, deployment, concurrency, others)
-                if ranked := search.run(max(0.0, deadline - now()) * weights[0] / sum(weights)):
-                    self._speeds[deployment, concurrency] = ranked
+            return trials.sweep(required, gains, self._deadline)
 
-    def _tile_seconds(self) -> float:
-        """Returns half of what is left for tiles: later deployments find many shapes in the cache."""
-        return max(0.0, shares.TILES * self._budget.seconds - self._budget.by_pass["tiles"]) / 2
+    def _worth_loading(self, gains: Gains, best_here: float) -> Deployment | None:
+        """Returns a deployment that a baseline needs, or that gains more a second than the loaded ones."""
+        trials, budget = self._trials, self._budget
+        held, model = trials.held, trials.findings.predictor.model
+        away = {each: gain for each, gain in gains.by_trials.items() if each.deployment not in held}
+        if not held and away:  # the first one answers the trace's prompts, in wide passes
+            wanted = [each.deployment for each, gain in away.items() if gain == max(away.values())]
+            return min(wanted, key=lambda each: (model.costs(each).target_pass(_WIDE_PASS), -len(each.modes)))
+        away = {each: _NEEDED if math.isinf(gain) else gain for each, gain in away.items()}
+        for candidate, gain in sorted(away.items(), key=lambda item: -item[1]):
+            deployment, load = candidate.deployment, self._load_seconds(candidate.deployment)
+            timing = _TRIALS_PER_GAIN * trials.trial_seconds(candidate.concurrency)
+            evicts = not self._runner.fit_together([*held, deployment])
+            is_early = len(model.trials) < _FIRST_TRIALS or (evicts and budget.left_for_trials > 2 * load)
+            if is_early and best_here > _SETTLED:
+                return None
+            room = budget.left - 2 * timing if gain >= _NEEDED else budget.left_for_trials - timing
+            is_new = deployment not in trials.findings.loaded
+            if load < room and gain > (_WORTH_A_LOAD if is_new else 4 * _WORTH_A_LOAD):
+                return deployment if gain / (load + timing) > best_here / timing else None
+        return None
+
+    def _load(self, deployment: Deployment) -> None:
+        trials, budget = self._trials, self._budget
+        self._resources.progress.say(f"Loading {deployment.name}")
+        try:
+            with budget.spending("load"):
+                self._runner.load(deployment)
+            trials.update(loaded=(*trials.findings.loaded, deployment))
+            if any(each.draft for each in self._problem.deployments) and not self._problem.random_weights:
+                trials.trace(
+                    deployment, None if trials.findings.trace.numbers else _FIRST_TRACE * budget.seconds
+                )
+        except RunFailed as error:
+            cause = str(error) if error.while_loading else f"While tracing: {error}"
+            plain = Candidate(deployment, Strategy("ar"), self._problem.prompts.concurrency[0], "default")
+            self._resources.record_failure(plain, RunFailed(error.kind, cause, while_loading=True))
+            trials.refit()
 
     def _load_seconds(self, deployment: Deployment) -> float:
-        measured = self._budget.by_pass["load"] / max(1, len(self._searched))
-        return measured or deployment.load_seconds
+        """Returns the planned time of a load, corrected by the loads so far."""
+        planned = sum(each.load_seconds for each in self._trials.findings.loaded)
+        return deployment.load_seconds * (self._budget.by_pass["load"] / planned if planned else 1)
 
-    def _full_name(self, deployment: Deployment) -> str:
-        draft = deployment.spec.draft
-        if draft and not draft.int8 and len(self._problem.space.int8_draft) > 1:
-            return f"{deployment.name} (unquantised draft)"
-        return deployment.name
+    def _leaders_to_tile(self, held: Sequence[Deployment]) -> list[Candidate]:
+        """Returns the leading candidates of the best deployment that holds a leader and has default tiles."""
+        standings = self._trials.standings
+        if self._problem.space.tiles == ("default",) or self._tile_seconds() < self._budget.seconds / 100:
+            return []
+        timed = sorted(standings.timed, key=standings.value, reverse=True)
+        for config in standings.configs(timed)[:1]:
+            deployment = next(iter(config.values())).deployment
+            if deployment in held and deployment not in self._tiled:
+                own = [each for each in timed if each.deployment == deployment]
+                lowest = [each for each in own if each.concurrency == min(config)][:_TILED_LEADERS]
+                return [*config.values(), *lowest, replace(lowest[0], strategy=Strategy("ar"))]
+        return []
+
+    def _tune_tiles(self, leaders: Sequence[Candidate]) -> None:
+        trials, deployment = self._trials, leaders[0].deployment
+        self._tiled.add(deployment)
+        self._resources.progress.say(f"Tuning tiles on {deployment.name}")
+        try:
+            seconds = self._tile_seconds()
+            with self._budget.spending("tiles"):
+                tiles = tune_deployment(self._problem, leaders, seconds, self._runner)
+        except RunFailed as error:
+            trials.warn(f"The tile pass failed on {deployment.name}, which keeps defaults: {error}")
+            return
+        predictor = trials.findings.predictor.with_tiles(deployment, tiles.gains)
+        trials.update(tiles={**trials.findings.tiles, deployment: tiles}, predictor=predictor)
+        trials.refit()
+
+    def _tile_seconds(self) -> float:
+        """Returns most of what is left for tiles: the lead may pass to another deployment."""
+        left = shares.TILES * self._budget.seconds - self._budget.by_pass["tiles"]
+        return 0.65 * min(left, self._budget.left / 4)

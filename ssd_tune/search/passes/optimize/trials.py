@@ -1,93 +1,197 @@
-"""Runs trials: times a candidate, stores the result whatever it is, and refits the predictor."""
+"""Takes measurements and adds each to the findings: trials, whole requests, and more of the trace."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import median
+from typing import Any
 
-from ssd_runtime.speculation.trace import DraftTrace
-from ssd_tune.measure import Sample
+from ssd_tune.measure import Load, Sample
+from ssd_tune.measure.equality import worst
+from ssd_tune.measure.prompts import cycled
 from ssd_tune.search.candidates import Candidate, Deployment
-from ssd_tune.search.passes.plan import Problem
-from ssd_tune.search.passes.predict import Predictor
+from ssd_tune.search.passes.optimize.findings import Findings
+from ssd_tune.search.passes.optimize.outputs import compare_with_ar
+from ssd_tune.search.passes.optimize.sampler import GainSampler
+from ssd_tune.search.passes.optimize.standings import Standings, score
+from ssd_tune.search.passes.trace import Tracer
 from ssd_tune.search.resources import Resources
 from ssd_tune.search.runner import RunFailed
-from ssd_tune.search.study.history import History, TrialResult
+from ssd_tune.search.study.history import TrialResult
+from ssd_tune.search.study.studies import Outcome
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 6, 48
+_TRIAL_SHARE = 1 / 400  # of the budget
+_FEWEST_ROUNDS, _MOST_ROUNDS = 4, 48
+_PREFILL_SHARE = 0.1  # trials move on to other prompts as often as this share of their time allows
+_MOST_CHALLENGERS = 4
 
 
 class Trials:
-    def __init__(self, problem: Problem, resources: Resources) -> None:
-        self.problem, self.resources = problem, resources
-        self.predictor = Predictor(problem.prompts, problem.random_weights)
-        self.disturbances: list[str] = []
-        self._warm: tuple[Deployment, int] | None = None
-        self._was_disturbed = False
+    def __init__(self, findings: Findings, resources: Resources, held_out: bool) -> None:
+        self.findings, self._resources, self._held_out = findings, resources, held_out
+        self._problem, self._runner = findings.predictor.problem, resources.runner
+        self._spent: dict[tuple[Deployment, int], float] = defaultdict(float)  # in turns of the prompts
+        self._drafted: set[tuple[Deployment, int]] = set()  # prompts that a draft's prefix cache holds
+        self._overheads: dict[tuple[Deployment, int], list[float]] = {}  # each trial's time beside its rounds
+        self._sweeps = 0
+        self.refit()
+
+    def update(self, **changes: Any) -> None:
+        self.findings = replace(self.findings, **changes)
+
+    def warn(self, warning: str) -> None:
+        self.update(warnings=tuple(dict.fromkeys([*self.findings.warnings, warning])))
+
+    def refit(self) -> None:
+        history = self._resources.studies.history
+        self.update(predictor=self.findings.predictor.with_trials(history))
+        self.standings = Standings.of(self.findings, history)
+        for config in self.standings.configs(list(self.standings.timed))[:1]:
+            leader = config[min(config)]
+            self._resources.progress.lead(leader, self.standings.estimates.speed(leader).value)
 
     @property
-    def history(self) -> History:
-        return self.resources.studies.history
+    def held(self) -> list[Deployment]:
+        """The deployments that are loaded now."""
+        return [each for each in self.findings.loaded if self._runner.is_loaded(each)]
 
-    def add_trace(self, draft: str, traces: Sequence[DraftTrace]) -> None:
-        self.predictor = self.predictor.with_trace(draft, traces)
+    def sweep(self, required: Sequence[Candidate], gains: Mapping[Candidate, float], deadline: float) -> bool:
+        """Times `required` and the best challengers, all of one concurrency. Tells whether there was time."""
+        batch = next(iter([*required, *gains])).concurrency
+        self._sweeps += 1  # the first trials teach the model most, so it is refitted after each
+        sampler = GainSampler(self._problem, required, gains, min(_MOST_CHALLENGERS, 1 + self._sweeps // 3))
+        planned = sampler.remaining
+        while sampler.remaining and self._runner.now() + self.most_seconds(sampler.upcoming) < deadline:
+            self._resources.studies.run(batch, sampler, self._trial)
+        self.refit()
+        return sampler.remaining < planned
 
-    def refit(self, deployment: Deployment) -> None:
-        self.predictor = self.predictor.with_trials(deployment, self.history.results)
+    def trial_seconds(self, batch: int) -> float:
+        """Returns what a trial has lately taken, with its prefill and its change of strategy."""
+        lately = [median(some[-5:]) for (_, each), some in self._overheads.items() if each == batch]
+        return _TRIAL_SHARE * self._resources.budget.seconds + max(lately, default=0.0)
 
-    def speeds(self, deployment: Deployment, concurrency: int) -> dict[Candidate, float]:
-        """Returns the mean tokens per second of each candidate that has been timed and has never failed."""
-        found = defaultdict(list)
-        for result in self.history.on(deployment, concurrency):
-            found[result.candidate(deployment)].append(self.predictor.trial_speed(deployment, result))
-        return {candidate: fmean(speeds) for candidate, speeds in found.items() if all(speeds)}
+    def most_seconds(self, candidate: Candidate) -> float:
+        """Returns about the most that a trial of this candidate takes."""
+        load, predictor = self._load_for(candidate), self.findings.predictor
+        prefill = predictor.prefill_seconds(candidate.deployment, candidate.concurrency) if load.cold else 0
+        rounds = (load.rounds or 0) * predictor.round_seconds(candidate, 0.0)
+        return max(self.trial_seconds(candidate.concurrency), prefill + rounds)
 
-    def run(self, candidate: Candidate, seconds: float) -> float:
-        """Returns the tokens per second from about `seconds` of decoding; 0 if the trial failed."""
-        deployment = candidate.deployment
+    def run_requests(self, candidate: Candidate, round_: int, tokens: int, seconds: float) -> None:
+        """Runs a round of held-out prompts from an empty prefix cache, for at most about `seconds`."""
+        prompts, batch = self._problem.prompts, candidate.concurrency
+        load = prompts.load(cycled(prompts.numbers(held_out=True), round_ * batch, batch), tokens)
+        load = replace(load, ignore_eos=batch > 1, cold=True, seconds=seconds)  # a batch must stay full
+        try:
+            sample = self._run(candidate, load)
+        except RunFailed as error:
+            self._resources.record_failure(candidate, error)
+            return
+        if all(each.tokens >= min(2, tokens) for each in sample.requests) or sample.wall_seconds < seconds:
+            known = self.findings.requests
+            self.update(requests={**known, candidate.work: [*known.get(candidate.work, ()), sample]})
+        if sample.decode_rounds:
+            self._resources.studies.add(candidate, self._outcome(candidate, load, sample, whole=True))
 
-        def measure() -> tuple[TrialResult, float]:
-            result = TrialResult.of(candidate, self.predictor.speed(candidate))
-            try:
-                result = result.timed(self._sample(candidate, seconds))
-            except RunFailed as error:
-                self._warm = None
-                result = result.failed(error)
-            result = replace(result, seconds=self.resources.budget.elapsed)
-            return result, self.predictor.trial_speed(deployment, result)
+    def trace(self, host: Deployment, seconds: float | None) -> None:
+        """Adds prompts for about `seconds`; with None, only ranks the known ones by `host`'s draft too."""
+        trace, tracer = self.findings.trace, Tracer(self._problem, self._resources, host)
+        traced = [each for each in self._problem.deployments if each.draft in trace.drafts]
+        # At first every draft is traced, in one precision, so that predictions can choose among them.
+        models = {
+            each.spec.draft.name: each for each in (*self._problem.deployments, host) if each.spec.draft
+        }
+        drafts = [*(traced or models.values()), *([host] if host.draft else [])]
+        costs = self.findings.predictor.model.costs
+        drafts.sort(key=lambda each: (each.draft, -costs(each).draft_pass(32)))  # the last of each traces
+        self._resources.progress.say(f"Tracing, from {len(trace.numbers)} prompts")
+        with self._resources.budget.spending("trace"):
+            if seconds is None:
+                trace = tracer.cover(trace, drafts, trace.numbers)
+            else:
+                trace = tracer.extend(trace, drafts, self._held_out, seconds)
+        predictor = self.findings.predictor
+        for name, outputs in trace.drafts.items():
+            if outputs.keys() != self.findings.trace.drafts.get(name, {}).keys():
+                predictor = predictor.with_trace(name, outputs)
+        self.update(trace=trace, predictor=predictor)
+        self.refit()
 
-        result = self.resources.studies.run(candidate, measure)
-        self.refit(deployment)
-        speed = self.predictor.trial_speed(deployment, result)
-        self.resources.progress.add_trial(candidate, speed)
-        return speed
+    def _trial(self, candidate: Candidate) -> Outcome:
+        start, key = self._runner.now(), (candidate.deployment, candidate.concurrency)
+        try:
+            if candidate.strategy.mode not in candidate.deployment.modes:
+                raise RunFailed(
+                    "invalid", f"{candidate.deployment.name} cannot run {candidate.strategy.label}."
+                )
+            load = self._load_for(candidate)
+            sample = self._run(candidate, load)
+            outcome = self._outcome(candidate, load, sample, whole=False)
+        except RunFailed as error:
+            self._drafted.clear()
+            return Outcome(TrialResult.of(candidate, 0.0, self._resources.budget.elapsed).failed(error))
+        self._overheads.setdefault(key, []).append(self._runner.now() - start - sample.decode_seconds)
+        prefill = self.findings.predictor.prefill_seconds(*key)
+        self._spent[key] += min(1.0, _PREFILL_SHARE * sample.decode_seconds / prefill)
+        return outcome
 
-    def _sample(self, candidate: Candidate, seconds: float) -> Sample:
-        self._warm_up(candidate)
-        predictor, batch, runner = self.predictor, candidate.concurrency, self.resources.runner
-        rounds = seconds * predictor.speed(candidate) / (batch * predictor.replay(candidate).tokens_per_round)
-        # Requests join the batch over several steps, and only the time when all have joined counts.
-        rounds = min(max(rounds, _FEWEST_ROUNDS), _MOST_ROUNDS) + batch // 8
-        tokens = 1 + math.ceil(rounds * predictor.tokens_per_round(candidate))
-        load = self.problem.prompts.for_trial(batch, tokens)
-        room = candidate.deployment.spec.capacity.max_context - max(map(len, load.prompts))
-        load = replace(load, max_tokens=min(load.max_tokens, room))
-        sample = runner.run(candidate, load)
-        if sample.disturbance and not self._was_disturbed:  # the disturbance may be over already
-            sample = runner.run(candidate, load)
-        self._was_disturbed = sample.disturbance is not None
-        if sample.disturbance:
-            self.disturbances.append(sample.disturbance)
+    def _load_for(self, candidate: Candidate) -> Load:
+        """Returns a few rounds on the turn's prompts: enough that what a trial costs besides stays small."""
+        predictor, deployment, batch = self.findings.predictor, candidate.deployment, candidate.concurrency
+        overheads, prompts = self._overheads.get((deployment, batch), [0.0]), self._problem.prompts
+        seconds = max(_TRIAL_SHARE * self._resources.budget.seconds, min(overheads[-5:]))
+        wanted = round(seconds / predictor.round_seconds(candidate, predictor.replay(candidate).ready))
+        rounds = min(max(wanted, _FEWEST_ROUNDS), _MOST_ROUNDS)
+        turn = int(self._spent[deployment, batch])
+        numbers = cycled(self._prompt_order(), turn * batch, batch)
+        lengths, capacity = [len(prompts.numbered[each]) for each in numbers], deployment.spec.capacity
+        # Requests join the batch over several steps, and none may end before the last has run its rounds.
+        steps = rounds + 2 * sum(lengths) // capacity.prefill_chunk + batch // 4
+        tokens = min(1 + steps * (candidate.strategy.lookahead + 1), capacity.max_context - max(lengths))
+        load = replace(prompts.load(numbers, tokens), rounds=rounds)
+        new = {(deployment, each) for each in numbers} - self._drafted
+        # A draft that is over a chunk behind a cached prompt would sit out the first rounds.
+        lags = candidate.strategy.lookahead and new and max(lengths) > capacity.prefill_chunk
+        counts = self._problem.objective.counts_prefill and candidate.strategy.lookahead and new
+        cold = bool(lags or counts or (deployment, batch) not in predictor.prefills)
+        return replace(load, ignore_eos=True, cold=cold)
+
+    def _prompt_order(self) -> list[int]:
+        """Returns the prompts for trials, those of typical length first. Traced ones can check the replay."""
+        prompts, trace = self._problem.prompts, self.findings.trace
+        numbers = prompts.numbers(self._held_out)
+        known = [each for each in numbers if each in (trace.answers if self._held_out else trace.numbers)]
+        typical = median(map(len, prompts.numbered))
+        return sorted(known or numbers, key=lambda each: abs(len(prompts.numbered[each]) - typical))
+
+    def _run(self, candidate: Candidate, load: Load) -> Sample:
+        findings, deployment = self.findings, candidate.deployment
+        sample = self._runner.run(candidate, load)
+        if load.cold:
+            self._drafted = {each for each in self._drafted if each[0] != deployment}
+            if all(each.tokens for each in sample.requests):
+                self.update(predictor=findings.predictor.with_prefill(deployment, load, sample))
+        if candidate.strategy.lookahead:
+            self._drafted |= {(deployment, each) for each in load.seeds}
+        earlier = findings.outputs.get(candidate.work, "equal")
+        if earlier == "equal" or sample.sum_order:  # where the order is free, one finding is enough
+            found = compare_with_ar(self._runner, candidate, load, sample, findings.trace.answers)
+            if found:
+                self.update(outputs={**findings.outputs, candidate.work: worst([earlier, found])})
         return sample
 
-    def _warm_up(self, candidate: Candidate) -> None:
-        """Fills the prefix caches, so that trials spend their time decoding, and times that prefill."""
-        deployment, batch = candidate.deployment, candidate.concurrency
-        if self._warm == (deployment, batch):
-            return
-        sample = self.resources.runner.run(candidate, self.problem.prompts.for_trial(batch, 2, cold=True))
-        seconds = max(each.first_token_seconds for each in sample.requests)
-        self.predictor = self.predictor.with_prefill(deployment, batch, seconds)
-        draft_is_cold = deployment.draft and not candidate.strategy.lookahead
-        self._warm = None if draft_is_cold else (deployment, batch)
+    def _outcome(self, candidate: Candidate, load: Load, sample: Sample, whole: bool) -> Outcome:
+        predictor, estimates = self.findings.predictor, self.standings.estimates
+        predicted = (
+            estimates.speed(candidate).value if candidate in estimates.rows else predictor.speed(candidate)
+        )
+        result = TrialResult.of(candidate, predicted, self._resources.budget.elapsed).timed(sample)
+        error = predictor.replay_error(candidate, load, sample)
+        seconds = math.exp(predictor.model.predicted([(candidate, result.ready)]).logs[0])
+        result = replace(
+            result, prompts=tuple(load.seeds), whole=whole, predicted_seconds=seconds, replay_error=error
+        )
+        scored = score(self.findings, candidate, predictor.trial_speed(candidate, result))
+        return Outcome(result, scored.speed, scored.excess)

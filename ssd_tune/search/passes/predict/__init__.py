@@ -1,142 +1,221 @@
-"""The predict pass: joins the trace's tokens per round with a model of a round's seconds."""
+"""The predict pass: joins the trace's tokens per round with the trials' seconds per round."""
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
+from statistics import fmean, median
+
+import numpy as np
 
 from ssd_runtime.speculation.trace import DraftTrace
-from ssd_tune.measure.prompts import Prompts
+from ssd_tune.measure import Load, Sample
+from ssd_tune.measure.clock import Array, Timing
+from ssd_tune.measure.estimate import Estimates, prompt_influence, stratify
+from ssd_tune.plan.rounds import RoundShape
 from ssd_tune.results.evidence import INT8_SUFFIX
-from ssd_tune.search.candidates import Candidate, Deployment
+from ssd_tune.results.search_record import TileGain
+from ssd_tune.search.candidates import Candidate, Deployment, Work
 from ssd_tune.search.objective import Metrics
-from ssd_tune.search.passes.predict.cost_model import Costs, fit_costs
+from ssd_tune.search.passes.plan import Problem
+from ssd_tune.search.passes.predict.choices import Choices
+from ssd_tune.search.passes.predict.cost_model import CostModel, RoundSeconds, Timed
 from ssd_tune.search.passes.predict.geometric import assumed_trace
-from ssd_tune.search.passes.predict.replay import Replayed, Replayer, accepts_as_traced
+from ssd_tune.search.passes.predict.replay import Replayed, Replayer, is_exact
 from ssd_tune.search.space import SearchSpace
-from ssd_tune.search.study.history import TrialResult
+from ssd_tune.search.study.history import History, TrialResult
 
-_TRACE_ROUNDS = 60
-"""Where the trace is only an estimate, it counts as this many of a trial's own rounds."""
+_LATEST_TRIALS = 700  # the fit's time grows with the cube of their number
+_DISTURBED_WEIGHT = 0.1
+_REPLAY_SPREAD = 0.03  # the error of an inexact replay, before any trial has checked it
+
+
+@dataclass(frozen=True)
+class DraftReplay:
+    replayer: Replayer
+    numbers: Sequence[int]
+    """Each output's prompt."""
+    choices: Choices
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """Predicts speeds from what has been measured. Each `with_` method returns one that knows more."""
+    """Estimates speeds from what has been measured. Each `with_` method returns one that knows more."""
 
-    prompts: Prompts
-    random_weights: bool = False
-    """Trials on random weights accept nothing, so only their times count."""
-    traces: Mapping[str, Replayer] = field(default_factory=dict)
-    fitted: Mapping[Deployment, Costs] = field(default_factory=dict)
-    row_factors: Mapping[Deployment, Mapping[int, float]] = field(default_factory=dict)
-    """Kernels work on blocks of rows, so some row counts cost more than a smooth curve says."""
-    prefills: Mapping[tuple[Deployment, int], float] = field(default_factory=dict)
+    problem: Problem
+    drafts: Mapping[str, DraftReplay] = field(default_factory=dict)
+    model: CostModel = field(default_factory=CostModel)
+    trials: Mapping[Work, Sequence[TrialResult]] = field(default_factory=dict)
+    """Those that succeeded."""
+    prefills: Mapping[tuple[Deployment, int], tuple[float, ...]] = field(default_factory=dict)
+    """By deployment and batch, the seconds that each token of a prompt has taken."""
+    by_clock: Collection[Work] = frozenset()
+    """The work whose whole requests disagreed with its short trials, and stand in their place."""
 
-    def with_trace(self, draft: str, traces: Sequence[DraftTrace]) -> "Predictor":
-        return replace(self, traces={**self.traces, draft: Replayer(traces)})
-
-    def with_prefill(self, deployment: Deployment, concurrency: int, seconds: float) -> "Predictor":
-        return replace(self, prefills={**self.prefills, (deployment, concurrency): seconds})
-
-    def with_trials(self, deployment: Deployment, results: Sequence[TrialResult]) -> "Predictor":
-        timed = [each for each in results if each.site == deployment.name and not each.failure]
-        if not timed:
+    def with_trace(self, draft: str, traces: Mapping[int, DraftTrace]) -> "Predictor":
+        """Takes all of a draft's traces, by prompt. The first ones fix its choices, which trials refer to."""
+        replayer, known = Replayer(list(traces.values())), self.drafts.get(draft)
+        if not replayer.tokens:
             return self
-        others = {each: costs for each, costs in self.fitted.items() if each != deployment}
-        costs = fit_costs(replace(self, fitted=others).costs(deployment), timed)
-        misfits = defaultdict(list)
-        for each in timed:
-            modelled = costs.round_seconds(each.strategy, each.concurrency, each.hit_rate)
-            misfits[_rows(each)].append(math.log(each.seconds_per_round / modelled))
-        factors = {rows: math.exp(sum(logs) / (len(logs) + 1)) for rows, logs in misfits.items()}
-        row_factors = {**self.row_factors, deployment: factors}
-        return replace(self, fitted={**others, deployment: costs}, row_factors=row_factors)
+        choices = known.choices if known else Choices(self.problem.space, replayer)
+        return replace(self, drafts={**self.drafts, draft: DraftReplay(replayer, list(traces), choices)})
 
-    def replayer(self, deployment: Deployment) -> Replayer:
-        """Returns a replayer of the draft's trace, else of its other precision's, else of an assumed one."""
+    def with_prefill(self, deployment: Deployment, load: Load, sample: Sample) -> "Predictor":
+        each = max(request.first_token_seconds for request in sample.requests) / sum(map(len, load.prompts))
+        key = deployment, load.concurrency
+        return replace(self, prefills={**self.prefills, key: (*self.prefills.get(key, ()), each)})
+
+    def with_tiles(self, deployment: Deployment, gains: Sequence[TileGain]) -> "Predictor":
+        return replace(self, model=replace(self.model, tiles={**self.model.tiles, deployment: gains}))
+
+    def with_trials(self, history: History) -> "Predictor":
+        deployments, trials = {each.name: each for each in self.problem.deployments}, defaultdict(list)
+        results = [each for each in history.results if each.site in deployments and not each.failure]
+        pairs = [(each.candidate(deployments[each.site]), each) for each in results[-_LATEST_TRIALS:]]
+        for candidate, result in pairs:
+            trials[candidate.work].append(result)
+        usual = {work: median(each.steps for each in found) for work, found in trials.items()}
+        timed = [_timed(candidate, result, usual[candidate.work]) for candidate, result in pairs]
+        return replace(self, model=self.model.fitted_to(timed), trials=dict(trials))
+
+    def draft(self, deployment: Deployment) -> DraftReplay:
+        """Returns the draft's trace, else its other precision's, else an assumed one."""
         name = deployment.spec.draft.name if deployment.spec.draft else ""
         labels = (deployment.draft or "", name, name + INT8_SUFFIX)
-        return next((self.traces[label] for label in labels if label in self.traces), None) or _assumed()
+        found = next((self.drafts[label] for label in labels if label in self.drafts), None)
+        return found or _assumed(self.problem.space)
 
     def replay(self, candidate: Candidate) -> Replayed:
-        return self.replayer(candidate.deployment).replay(candidate.strategy)
+        return self.draft(candidate.deployment).replayer.replay(candidate.strategy)
 
-    def candidates(self, deployment: Deployment, concurrency: int, space: SearchSpace) -> list[Candidate]:
-        """Lists every strategy that the deployment can run, on the space's first tiles."""
-        fitted, modes = self.replayer(deployment).geometric, deployment.modes
-        strategies = (space.strategy(point, *fitted) for point in space.points() if point["mode"] in modes)
-        return [Candidate(deployment, each, concurrency, space.tiles[0]) for each in strategies]
+    def is_timed(self, candidate: Candidate) -> bool:
+        return any(not each.whole for each in self.trials.get(candidate.work, ()))
 
-    def tokens_per_round(self, candidate: Candidate) -> float:
-        """Returns the tokens that a round yields: the trace's figure, or 1 on random weights."""
-        return 1.0 if self.random_weights else self.replay(candidate).tokens_per_round
-
-    def costs(self, deployment: Deployment) -> Costs:
-        """Returns the deployment's fitted costs, or else its roofline, scaled like the most similar fit."""
-        if deployment in self.fitted:
-            return self.fitted[deployment]
-        if not self.fitted:
-            return Costs.roofline(deployment)
-        similar = max(self.fitted, key=lambda other: _likeness(deployment, other))
-        return Costs.roofline(deployment).scaled(self.fitted[similar], Costs.roofline(similar))
-
-    def prefill_seconds(self, deployment: Deployment, concurrency: int) -> float:
-        """Returns the time for a batch of typical prompts: as measured, or else as predicted."""
-        if (deployment, concurrency) in self.prefills:
-            return self.prefills[deployment, concurrency]
-        tokens = sum(map(len, self.prompts.for_trial(concurrency, 1).prompts))
-        return self.costs(deployment).target_pass(tokens)
-
-    def predict(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
-        """Returns each candidate's tokens per second."""
-        costs = {each: self.costs(each) for each in {candidate.deployment for candidate in candidates}}
-        speeds = {}
-        for each in candidates:
-            replayed = self.replay(each)
-            seconds = costs[each.deployment].round_seconds(each.strategy, each.concurrency, replayed.hit_rate)
-            seconds *= self.row_factors.get(each.deployment, {}).get(_rows(each), 1.0)
-            speeds[each] = each.concurrency * replayed.tokens_per_round / seconds
-        return speeds
+    def estimate(self, candidates: Sequence[Candidate], own: bool = False) -> Estimates[Candidate]:
+        """Returns the candidates' speeds. With `own`, a round's seconds come from that candidate's trials
+        alone; without, the cost model pools them with its neighbours', and predicts the untimed."""
+        candidates = list(dict.fromkeys(candidates))
+        replays = [self.replay(each) for each in candidates]
+        rounds = [(each, replayed.ready) for each, replayed in zip(candidates, replays, strict=True)]
+        whole = [each.work in self.by_clock for each in candidates]
+        found = self.model.measured(rounds, whole) if own else self.model.predicted(rounds)
+        tokens = np.log(
+            [c.concurrency * r.tokens_per_round for c, r in zip(candidates, replays, strict=True)]
+        )
+        kinds = [self._replay_kind(each) for each in candidates]
+        errors = np.array(
+            [self._replay_errors.get(kind, (0, _REPLAY_SPREAD if kind else 0)) for kind in kinds]
+        )
+        is_alike = np.equal.outer(*[[kinds.index(kind) for kind in kinds]] * 2)
+        shifts, influences = self._influences(candidates, replays, found)
+        return Estimates(
+            {each: row for row, each in enumerate(candidates)},
+            tokens + shifts + errors[:, 0],
+            influences,
+            found.logs,
+            found.covariance + is_alike * np.outer(errors[:, 1], errors[:, 1]),
+            found.freedom,
+        )
 
     def speed(self, candidate: Candidate) -> float:
-        return self.predict([candidate])[candidate]
+        return self.estimate([candidate]).speed(candidate).value
 
-    def trial_speed(self, deployment: Deployment, result: TrialResult) -> float:
-        """Returns a trial's tokens per second at the trace's acceptance and hit rate; 0 if it failed."""
-        if result.failure:
-            return 0.0
-        strategy, batch, costs = result.strategy, result.concurrency, self.costs(deployment)
-        replayed = self.replay(result.candidate(deployment))
-        tokens_per_round, hit_rate = replayed.tokens_per_round, replayed.hit_rate
-        if not self.random_weights and not accepts_as_traced(strategy, self.prompts.temperature):
-            own = result.rounds / (result.rounds + _TRACE_ROUNDS)
-            tokens_per_round += own * (result.tokens / result.rounds - tokens_per_round)
-            hit_rate += own * (result.hit_rate - hit_rate)
-        expected, met = (costs.round_seconds(strategy, batch, rate) for rate in (hit_rate, result.hit_rate))
-        return batch * tokens_per_round / (result.seconds_per_round * (expected / met))
+    def trial_speed(self, candidate: Candidate, result: TrialResult) -> float:
+        """Returns a trial's tokens per second, at the trace's tokens per round and hit rate."""
+        replayed = self.replay(candidate)
+        luck = self.round_seconds(candidate, result.ready) / self.round_seconds(candidate, replayed.ready)
+        return candidate.concurrency * replayed.tokens_per_round * luck / result.seconds_per_round
+
+    def round_seconds(self, candidate: Candidate, ready: float) -> float:
+        shape = RoundShape.of(candidate.strategy, candidate.concurrency, ready)
+        return float(self.model.costs(candidate.deployment).parts(shape).seconds)
+
+    def replay_error(self, candidate: Candidate, load: Load, sample: Sample) -> float | None:
+        """Returns the logarithm of a run's speed by its own rounds and hits, over that by their replay."""
+        draft, strategy = self.draft(candidate.deployment), candidate.strategy
+        if not strategy.lookahead or not set(load.seeds) <= set(draft.numbers):
+            return None
+        pairs = zip(load.seeds, sample.requests, strict=False)
+        replayed = draft.replayer.replay_starts(
+            strategy, [(draft.numbers.index(n), r.tokens) for n, r in pairs]
+        )
+        if not (replayed and replayed.rounds and sample.rounds):
+            return None
+        ready = replayed.ready if strategy.fallback == "ngram" else sample.cache_hits / sample.rounds
+        ratio = self.round_seconds(candidate, replayed.ready) / self.round_seconds(candidate, ready)
+        return math.log(ratio * replayed.rounds / sample.rounds)
+
+    def prefill_seconds(self, deployment: Deployment, batch: int) -> float:
+        """Returns the time for a batch of typical prompts: as measured, or else as predicted."""
+        tokens, measured = batch * self._prompt_tokens, self.prefills.get((deployment, batch))
+        return (
+            tokens * median(measured) if measured else float(self.model.costs(deployment).target_pass(tokens))
+        )
 
     def metrics(self, candidate: Candidate, speed: float) -> Metrics:
-        """Estimates a candidate's latencies from its speed. The confirm pass measures them."""
-        batch = candidate.concurrency
-        ttft = self.prefill_seconds(candidate.deployment, batch)
-        prefill = ttft / batch / self.prompts.max_tokens
-        tpot = batch / speed + (batch - 1) * prefill
+        """Predicts a candidate's latencies from its speed. The confirm pass measures them."""
+        batch, objective = candidate.concurrency, self.problem.objective
+        ttft = self.prefill_seconds(candidate.deployment, batch) if objective.counts_prefill else 0.0
+        prefill, slowest = ttft / batch / self.problem.prompts.max_tokens, 1.0
+        if objective.tpot_ms:
+            replayed = self.replay(candidate)
+            tokens, rounds, _ = replayed.by_prompt
+            slowest = (
+                np.percentile(rounds / np.maximum(tokens, 1), objective.percentile)
+                * replayed.tokens_per_round
+            )
+        tpot = float(slowest * batch / speed + (batch - 1) * prefill)
         return Metrics(speed, prefill, ttft, tpot, candidate.placement.devices)
+
+    def _influences(
+        self, candidates: Sequence[Candidate], replays: Sequence[Replayed], found: RoundSeconds
+    ) -> tuple[Array, Array]:
+        """Returns how the mix of files and each traced prompt move each speed, by its tokens and hits."""
+        traced = sorted({number for draft in self.drafts.values() for number in draft.numbers})
+        influences, deployments = np.zeros((len(candidates), len(traced))), {c.deployment for c in candidates}
+        columns = {each: np.searchsorted(traced, self.draft(each).numbers) for each in deployments}
+        for row, (candidate, replayed) in enumerate(zip(candidates, replays, strict=True)):
+            if len(own := columns[candidate.deployment]):
+                tokens, rounds, ready = replayed.by_prompt
+                by_hits = found.slopes[row] * (ready - replayed.ready * rounds) / max(1, replayed.rounds)
+                influences[row, own] = prompt_influence(tokens, rounds) - by_hits
+        strata = self.problem.prompts.strata
+        return stratify(influences, [strata[each] for each in traced] if strata else [], strata)
+
+    def _replay_kind(self, candidate: Candidate) -> tuple[object, ...] | None:
+        """Returns a key that is equal for strategies whose replay errs alike. None if it is exact."""
+        each = candidate.strategy
+        if is_exact(each, self.problem.prompts.temperature):
+            return None
+        return each.mode, each.fan_out == "adaptive", each.fallback, each.acceptance, each.saguaro_c
+
+    @cached_property
+    def _replay_errors(self) -> dict[object, tuple[float, float]]:
+        """For each kind of inexact replay, the mean of its trials' `replay_error`, and that mean's error."""
+        deployment, found, summed = self.problem.deployments[0], defaultdict(list), {}
+        for each in (each for some in self.trials.values() for each in some if each.replay_error is not None):
+            found[self._replay_kind(each.candidate(deployment))].append((each.replay_error, each.steps))
+        for kind in found.keys() - {None}:
+            errors, steps = np.array(found[kind]).T
+            weights = steps / (steps.sum() + steps.mean())  # no error at all counts as one more trial
+            mean, prior = weights @ errors, _REPLAY_SPREAD * (1 - weights.sum()) ** 0.5
+            summed[kind] = mean, math.hypot(np.linalg.norm(weights * (errors - mean)), prior)
+        return dict(summed.items())
+
+    @cached_property
+    def _prompt_tokens(self) -> float:
+        return fmean(map(len, self.problem.prompts.numbered))
+
+
+def _timed(candidate: Candidate, result: TrialResult, usual_steps: float) -> Timed:
+    weight = result.steps / usual_steps * (_DISTURBED_WEIGHT if result.disturbance else 1)
+    middle = result.seconds - result.steps * result.seconds_per_round / 2
+    timing = Timing(middle, (candidate.placement, candidate.strategy.mode), weight, result.search)
+    return Timed(candidate, result.ready, math.log(result.seconds_per_round), timing, result.whole)
 
 
 @cache
-def _assumed() -> Replayer:
-    return Replayer(assumed_trace())
-
-
-def _rows(timed: Candidate | TrialResult) -> int:
-    return timed.concurrency * (timed.strategy.lookahead + 1)
-
-
-def _likeness(deployment: Deployment, other: Deployment) -> tuple[bool, ...]:
-    ours, theirs = deployment.placement, other.placement
-    same_target = (ours.ranks, ours.target_cores) == (theirs.ranks, theirs.target_cores)
-    same_draft = deployment.draft == other.draft
-    return ours.target == theirs.target, ours.draft == theirs.draft, same_target, same_draft
+def _assumed(space: SearchSpace) -> DraftReplay:
+    replayer = Replayer(assumed_trace())
+    return DraftReplay(replayer, (), Choices(space, replayer))

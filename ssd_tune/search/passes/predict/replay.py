@@ -1,16 +1,19 @@
 """Plays a trace back under any strategy, with no model run."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache, partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ssd_runtime.policy import Strategy
 from ssd_runtime.speculation.trace import DraftTrace
-from ssd_tune.search.passes.predict.geometric import fit_geometric
+
+Spans = tuple[tuple[int, int], ...]
+"""Stretches of the trace's tokens: each one's first, which the prompt's pass gives, and its end."""
+Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,12 @@ class Replayed:
     cache_hits: int
     accepted_at_least: tuple[int, ...]
     """Entry k: the rounds that accepted more than k tokens."""
+    by_prompt: NDArray[np.float64] = field(compare=False, repr=False)
+    """Rows of tokens, rounds and rounds that need not wait for the draft, with a column for each output."""
+
+    @cached_property
+    def ready(self) -> float:
+        return float(self.by_prompt[2].sum() / max(1, self.rounds))
 
     @property
     def tokens_per_round(self) -> float:
@@ -48,53 +57,79 @@ def is_exact(strategy: Strategy, temperature: float) -> bool:
 
 class Replayer:
     def __init__(self, outputs: Sequence[DraftTrace]) -> None:
-        self.geometric = fit_geometric(outputs)
-        self._lengths = [len(output.ranks) for output in outputs]
+        self.outputs = outputs
+        lengths = [len(output.ranks) for output in outputs]
+        self._spans = tuple(pairwise(accumulate(lengths, initial=0)))
         self._ranks = np.array([rank for output in outputs for rank in output.ranks], dtype=np.int64)
-        self._logprobs = np.array([row for output in outputs for row in output.top_logprobs])
+        self._logprobs = np.array([row for output in outputs for row in output.top_logprobs], np.float32)
         self._ngram = [count for output in outputs for count in output.ngram_matches]
-        self._last = np.repeat(np.cumsum(self._lengths) - 1, self._lengths)  # of each token's output
-        self._streak = np.zeros_like(self._ranks)  # draft's choices in a row, from each token on
-        for index in reversed(range(len(self._ranks))):
-            if self._ranks[index] == 0:
-                self._streak[index] = 1 + (self._streak[index + 1] if index < self._last[index] else 0)
-        self.replay = cache(self._replay)
+        self._last = np.repeat(np.cumsum(lengths, dtype=np.int64) - 1, lengths)  # of each token's output
+        index = np.arange(self.tokens)
+        refused = np.minimum.accumulate(np.where(self._ranks > 0, index, self.tokens)[::-1])[::-1]
+        self._streak = np.minimum(refused, self._last + 1) - index  # the draft's choices in a row, from here
+        self.replay = cache(partial(self._replay, spans=self._spans))
+        self._drafted_rounds = lru_cache(64)(self._rounds)
         self._budget_needed = cache(self._adaptive_budget_needed)
 
     @property
     def tokens(self) -> int:
         return len(self._ranks)
 
-    def _replay(self, strategy: Strategy) -> Replayed:
-        length = strategy.lookahead
-        drafted = np.minimum(self._streak, length).tolist()
-        cache_hits = self._cache_hits(strategy) if strategy.mode == "ssd" else None
-        rounds_by_accepted = [0] * (length + 1)
-        lookups: Counter[bool | None] = Counter()
-        end = 0
-        for count in self._lengths:
-            position, end, hit = end + 1, end + count, None  # the first token comes from the prompt's pass
+    def replay_starts(self, strategy: Strategy, lengths: Sequence[tuple[int, int]]) -> Replayed | None:
+        """Replays the first tokens of some outputs, given as (output, count). None if one is shorter."""
+        spans = tuple((self._spans[output][0], self._spans[output][0] + count) for output, count in lengths)
+        fits = all(
+            end <= self._spans[output][1] for (_, end), (output, _) in zip(spans, lengths, strict=True)
+        )
+        return self._replay(strategy, spans) if fits else None
+
+    def _replay(self, strategy: Strategy, spans: Spans) -> Replayed:
+        length, is_ssd = strategy.lookahead, strategy.mode == "ssd"
+        held = self._cache_hits(strategy) if is_ssd else np.zeros(self.tokens, bool)
+        if by_ngram := is_ssd and strategy.fallback == "ngram":
+            owners, _, accepted, hits = self._rounds(length, spans, strategy, held.tolist())
+        else:
+            owners, starts, accepted, _ = self._drafted_rounds(length, spans)
+            hits = held[starts]
+        asked = np.diff(owners, append=-1) == 0  # nothing is looked up after an output's last round
+        by_prompt = np.array(
+            [
+                [max(0, end - first - 1) for first, end in spans],
+                np.bincount(owners, minlength=len(spans)),
+                np.bincount(owners, asked if by_ngram else asked * hits, minlength=len(spans)),
+            ],
+            np.float64,
+        )
+        at_least = np.bincount(accepted, minlength=length + 1)[:0:-1].cumsum()[::-1]
+        counts = by_prompt[0].sum(), len(owners), at_least.sum(), is_ssd * asked.sum(), (asked * hits).sum()
+        tokens, rounds, kept, lookups, found = map(int, counts)
+        return Replayed(tokens, rounds, kept, lookups, found, tuple(at_least.tolist()), by_prompt)
+
+    def _rounds(
+        self, length: int, spans: Spans, ngrams: Strategy | None = None, held: Sequence[bool] = ()
+    ) -> Integers:
+        """Returns rows of each round's span, first token, accepted count and, under `ngrams`, cache hit."""
+        drafted, rounds = np.minimum(self._streak, length).tolist(), []
+        counts = ngrams.fan_out_counts if ngrams else None
+        for span, (first, end) in enumerate(spans):
+            position, hit = first + 1, True
             while position < end:
-                by_ngram = hit is False and strategy.fallback == "ngram"
-                accepted = min(self._ngram[position], length) if by_ngram else drafted[position]
-                rounds_by_accepted[accepted] += 1
-                lookups[hit] += 1
-                if by_ngram:
-                    hit = self._hits_after_ngram(strategy, position, accepted)
-                elif cache_hits is not None:
-                    hit = cache_hits[position]
+                if ngrams and not hit:  # an estimate, from the rank of the n-gram proposal's bonus token
+                    accepted = min(self._ngram[position], length)
+                    guesses = counts[accepted] if counts else ngrams.fan_out_budget / (accepted + 2)
+                    hit = self._ranks.item(min(position + accepted, end - 1)) < guesses
+                else:
+                    accepted, hit = drafted[position], not ngrams or held[position]
+                rounds.append((span, position, accepted, hit))
                 position += accepted + 1
-        at_least = tuple(sum(rounds_by_accepted[depth + 1 :]) for depth in range(length))
-        tokens = self.tokens - len(self._lengths)
-        hits, misses = lookups[True], lookups[False]
-        return Replayed(tokens, sum(rounds_by_accepted), sum(at_least), hits + misses, hits, at_least)
+        return np.array(rounds, np.int64).reshape(-1, 4).T
 
     def _outcomes(self, length: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Returns, for a round that starts at each token, how many it accepts and the rank of its bonus."""
         depth = np.minimum(self._streak, length)
         return depth, self._ranks[np.minimum(np.arange(self.tokens) + depth, self._last)]
 
-    def _cache_hits(self, strategy: Strategy) -> list[bool]:
+    def _cache_hits(self, strategy: Strategy) -> NDArray[np.bool_]:
         """Tells whether the cache holds the outcome of a round that starts at each token."""
         length, counts = strategy.draft_length, strategy.fan_out_counts
         if counts is None:
@@ -103,19 +138,15 @@ class Replayer:
             depth, rank = self._outcomes(length)
             # Below the last position, rank 0 is the drafted token, which takes up no guess.
             held = rank < np.array(counts)[depth] + np.where(depth < length, 1, 0)
-        return [bool(each) for each in held.tolist()]
-
-    def _hits_after_ngram(self, strategy: Strategy, position: int, accepted: int) -> bool:
-        """Estimates whether the cache holds an n-gram proposal's outcome, from its bonus token's rank."""
-        counts = strategy.fan_out_counts
-        guesses = counts[accepted] if counts else strategy.fan_out_budget / (accepted + 2)
-        return bool(self._ranks[min(position + accepted, self._last[position])] < guesses)
+        return np.asarray(held)
 
     def _adaptive_budget_needed(self, length: int, sharpness: float) -> NDArray[np.float64]:
         """Returns the true outcome's place among all outcomes, by likelihood.
 
         An estimate: past a rejection, the draft's confidence on the true text stands in for that on its own.
         """
+        if not self.tokens:
+            return np.zeros(0)
         weights = np.exp(sharpness * (self._logprobs - self._logprobs[:, :1]))
         unlisted = np.maximum(0, 1 - np.exp(self._logprobs).sum(1, keepdims=True))
         unlisted *= weights[:, -1:] / np.maximum(np.exp(self._logprobs[:, -1:]), 1e-30)

@@ -1,26 +1,34 @@
-"""The tiles pass: tunes one deployment's kernel tiles for the row counts that its steps run."""
+"""The tiles pass: tunes one deployment's kernel tiles for the row counts that its leaders run."""
+
+from collections.abc import Sequence
 
 from ssd_kernels.tiles import TILE_SCHEMA
 from ssd_runtime.spec import Tiles
-from ssd_tune.search.candidates import Deployment
+from ssd_runtime.steps.sizes import bucket
+from ssd_tune.search.candidates import Candidate, Deployment
 from ssd_tune.search.passes.plan import Problem
 from ssd_tune.search.runner import TileJob, TrialRunner, TunedTiles
 
 
 def tune_deployment(
-    problem: Problem, deployment: Deployment, seconds: float, runner: TrialRunner
+    problem: Problem, leaders: Sequence[Candidate], seconds: float, runner: TrialRunner
 ) -> TunedTiles:
-    """Tunes for the row counts of a plain pass, a verify, a fan-out and a chunk of prefill."""
-    batches, chunk = problem.prompts.concurrency, deployment.spec.capacity.prefill_chunk
-    target_rows = {1, 4, 8, chunk} | {min(chunk, batch * width) for batch in batches for width in (1, 4)}
-    draft_rows = {1, chunk, *batches}
-    if deployment.placement.draft_is_worker:
-        draft_rows |= {4, *(min(chunk, batch * 12) for batch in batches)}
+    """Tunes for the row counts that these candidates of one deployment run, in their order."""
+    deployment, target_rows, draft_rows = leaders[0].deployment, [], []
+    capacity = deployment.spec.capacity
+    for each in leaders:
+        batch, strategy = bucket(each.concurrency, capacity.max_batch), each.strategy
+        target_rows.append(each.rows)
+        draft_rows += [batch * rows for rows in (strategy.branches, 1) if rows and strategy.lookahead]
+    if problem.objective.counts_prefill:
+        target_rows.append(capacity.prefill_chunk)
     key = deployment.hardware
     target = f"{key.target} / {deployment.placement.ranks}" if key else "None"
     devices = {"target": target, "draft": str(key.draft) if key and key.draft else target}
-    job = TileJob(seconds, sorted(target_rows), sorted(draft_rows), devices, _inherited(problem, deployment))
-    return runner.tune_tiles(deployment, job)
+    rows = [list(dict.fromkeys(each)) for each in (target_rows, draft_rows)]
+    return runner.tune_tiles(
+        deployment, TileJob(seconds, rows[0], rows[1], devices, _inherited(problem, deployment))
+    )
 
 
 def _inherited(problem: Problem, deployment: Deployment) -> Tiles | None:
