@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
-_BURST_SECONDS, _DRIFT_SECONDS, _KIND_SECONDS = 3.0, 60.0, 20.0
+_BURST_SECONDS, _DRIFT_SECONDS, _KIND_SECONDS = 3.0, 60.0, 40.0
 _USUAL_NOISE = 0.03
 _USUAL_SHARE = 0.3  # each shared part's variance beside a timing's own
 _PRIOR_TIMINGS = 0.5  # what those two guesses count as

@@ -7,7 +7,7 @@ from ssd_runtime.spec import Tiles
 from ssd_tune.measure import Sample
 from ssd_tune.measure.equality import Agreement
 from ssd_tune.measure.statistics import percentile
-from ssd_tune.search.candidates import Deployment, Work
+from ssd_tune.search.candidates import Candidate, Deployment, Work
 from ssd_tune.search.passes.predict import Predictor
 from ssd_tune.search.passes.trace import Trace
 from ssd_tune.search.runner import TunedTiles
@@ -37,6 +37,14 @@ class Findings:
 
     def tiles_of(self, deployment: Deployment, name: TileSet) -> Tiles:
         return self.tiles.get(deployment, TunedTiles()).named(name)
+
+    def repeats_default(self, candidate: Candidate) -> bool:
+        """Tells whether this is AR on tuned tiles that leave its passes as the default tiles do."""
+        if candidate.strategy.lookahead or candidate.tiles == "default":
+            return False
+        table, rows = self.tiles_of(candidate.deployment, candidate.tiles).target, candidate.rows
+        has_default = "default" in self.tile_sets(candidate.deployment)
+        return has_default and not any(rows <= n < 2 * rows for each in table.values() for n in each)
 
     def tile_sets(self, deployment: Deployment) -> list[TileSet]:
         """Returns the space's tile sets that differ here. One that changes no tile is called `default`."""

@@ -46,7 +46,8 @@ class Standings:
                 own = [each.strategy for each in tried if (each.concurrency, each.tiles) == (batch, tiles)]
                 for strategy in (*choices.shortlist(costs, batch, deployment.modes, is_loaded), *own):
                     candidate = Candidate(deployment, strategy, batch, tiles)
-                    pool.setdefault((deployment, candidate.work), candidate)
+                    if not findings.repeats_default(candidate):
+                        pool.setdefault((deployment, candidate.work), candidate)
         candidates = [each for each in pool.values() if not history.has_failed(each)]
         estimates = predictor.estimate(candidates)
         scores = {each: score(findings, each, estimates.speed(each).value) for each in candidates}
