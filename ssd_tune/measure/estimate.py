@@ -108,8 +108,9 @@ def prompt_influence(tokens: Array, rounds: Array) -> Array:
 def stratify(influences: Array, sampled: Sequence[int], strata: Sequence[int]) -> tuple[Array, Array]:
     """Returns each logarithm's shift to the workload's mix of strata, and the influences within them.
 
-    The mix is known, so the differences between strata add no error. `sampled` has each column's stratum,
-    and `strata` that of each prompt in the workload.
+    The mix is known, so the differences between strata add no error. A part of them is kept all the same
+    while prompts are few: a search stops soonest where those few agree by chance. `sampled` has each
+    column's stratum, and `strata` that of each prompt in the workload.
     """
     names, sizes = np.unique(strata, return_counts=True)
     members = np.equal.outer(sampled, names)
@@ -118,7 +119,9 @@ def stratify(influences: Array, sampled: Sequence[int], strata: Sequence[int]) -
         return np.zeros(len(influences)), influences
     weights, means = sizes / len(strata) * len(sampled) / counts, influences @ members / counts
     unbiased = np.sqrt(counts / (counts - 1) * (len(sampled) - 1) / len(sampled))
-    return means @ (weights * counts), (influences - means @ members.T) * (members @ (weights * unbiased))
+    between, kept = means @ members.T, math.sqrt(len(names) / len(sampled))
+    within = (influences - between) * (members @ (weights * unbiased))
+    return means @ (weights * counts), within + kept * between
 
 
 def estimate_samples(contenders: Mapping[Key, Sequence[Sample]]) -> Estimates[Key]:

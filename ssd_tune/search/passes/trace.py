@@ -12,7 +12,7 @@ from ssd_tune.search.candidates import Candidate, Deployment
 from ssd_tune.search.passes.plan import Problem
 from ssd_tune.search.resources import Resources
 
-_FEWEST_PROMPTS = 20  # answers are shortened if the budget has no room for this many
+_FEWEST_PROMPTS = 12  # answers are shortened if the budget has no room for this many
 _SHORTEST_ANSWER = 32
 _DRAFTS_SHARE = 0.2  # of a step's time, until one has been timed
 

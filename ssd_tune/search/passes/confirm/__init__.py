@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ssd_tune.measure.estimate import Estimate
-from ssd_tune.search.candidates import Candidate
+from ssd_tune.search.candidates import Candidate, Deployment
 from ssd_tune.search.interrupts import Interrupts
 from ssd_tune.search.passes.confirm.ranking import Ranking, Roles, assign_roles, rank, rows_of
 from ssd_tune.search.passes.confirm.requests import RequestChecks
@@ -17,8 +17,9 @@ from ssd_tune.search.runner import RunFailed
 
 _REQUESTS_SHARE, _REQUESTS_SHARE_WITH_LIMITS = 0.08, 0.25  # of the budget
 _BASELINE_SHARE, _TRACE_SHARE = 0.04, 0.22  # the most for one trial of a baseline, and one step of the trace
-_REGRET_WEIGHT = 5.0
+_REGRET_WEIGHT = 12.0
 """A winner that is 1% slower is as bad as this many percent more on its interval."""
+_DOUBTFUL_PROMPTS = 20  # so few may agree by chance, and would then seem to be enough
 _NOTHING_TO_LEARN = 0.006
 _FEWEST_TRIALS = 3  # undisturbed, of the winner and of AR
 _ROW_ERROR = 0.03  # a baseline is timed until the clock adds no more than this to its error
@@ -54,6 +55,7 @@ class _Confirmation:
         self._budget, self._runner = resources.budget, resources.runner
         share = _REQUESTS_SHARE_WITH_LIMITS if problem.objective.has_limits else _REQUESTS_SHARE
         self._deadline = self._budget.end - share * self._budget.seconds
+        self._reloaded: set[Deployment] = set()
         self._can_trace = bool(trials.findings.trace.numbers)
 
     def run(self) -> Ranking:
@@ -87,7 +89,12 @@ class _Confirmation:
         trials, roles, spent = self._trials, self._roles(), self._budget.by_pass
         if "winner" not in roles or "ar" not in roles:
             return False
-        held, predictor = trials.held, trials.findings.predictor
+        held, predictor, leading = trials.held, trials.findings.predictor, roles["winner"].deployment
+        is_away = leading not in held and leading not in self._reloaded
+        if is_away and self._budget.left > 1.2 * trials.load_seconds(leading):
+            self._reloaded.add(leading)
+            trials.load(leading)
+            return True
         claimed = [*roles["winner"].candidates, *roles["ar"].candidates]
         rows = [each for each in rows_of(roles) if self._can_time(each, each in claimed)]
         gains = trials.standings.gains(held)
@@ -99,7 +106,8 @@ class _Confirmation:
         for winner, plain in pairs:
             claim = own.speed(winner, over=plain if winner.work != plain.work else None)
             rivals = (gain for each, gain in challengers.items() if each.concurrency == winner.concurrency)
-            by_prompts += claim.prompt_error**2 / claim.error / len(pairs)
+            doubt = 1 + _DOUBTFUL_PROMPTS / max(1, claim.prompts)
+            by_prompts += doubt * claim.prompt_error**2 / claim.error / len(pairs)
             narrowing = (
                 claim.clock_error**2 / claim.error / len(pairs) if winner in rows or plain in rows else 0
             )

@@ -74,7 +74,7 @@ class RequestChecks:
             seconds = findings.predictor.prefill_seconds(each.deployment, each.concurrency) + tokens / speed
             left = self._budget.left_with_overrun if is_needed else self._budget.left
             if not self._resources.runner.is_loaded(each.deployment):
-                left -= 1.5 * each.deployment.load_seconds if is_needed else left
+                left -= 1.2 * self._trials.load_seconds(each.deployment) if is_needed else left
             if is_needed:  # the winner's other concurrencies need their turn
                 left /= sum(other.work not in done for other in winner)
             if left > (0 if is_needed else seconds):
@@ -101,7 +101,7 @@ class RequestChecks:
         self._survivors.add(candidate)
         runner, deployment = self._resources.runner, candidate.deployment
         seconds = predictor.model.costs(deployment).target_pass(len(prompts.longest))
-        seconds += 0 if runner.is_loaded(deployment) else deployment.load_seconds
+        seconds += 0 if runner.is_loaded(deployment) else self._trials.load_seconds(deployment)
         length = min(prompts.max_tokens, candidate.strategy.lookahead + 2)
         for copies, tokens in ((1, 1), (candidate.concurrency, length)):  # the first fills the prefix cache
             if (left := self._budget.left_with_overrun) < (seconds if tokens == 1 else 0):

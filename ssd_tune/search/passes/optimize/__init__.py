@@ -120,39 +120,27 @@ class _Search:
             return min(wanted, key=lambda each: (model.costs(each).target_pass(_WIDE_PASS), -len(each.modes)))
         away = {each: _NEEDED if math.isinf(gain) else gain for each, gain in away.items()}
         for candidate, gain in sorted(away.items(), key=lambda item: -item[1]):
-            deployment, load = candidate.deployment, self._load_seconds(candidate.deployment)
+            deployment, load = candidate.deployment, trials.load_seconds(candidate.deployment)
             timing = _TRIALS_PER_GAIN * trials.trial_seconds(candidate.concurrency)
             evicts = not self._runner.fit_together([*held, deployment])
             is_early = len(model.trials) < _FIRST_TRIALS or (evicts and budget.left_for_trials > 2 * load)
             if is_early and best_here > _SETTLED:
                 return None
             room = budget.left - 2 * timing if gain >= _NEEDED else budget.left_for_trials - timing
+            room -= load if evicts and gain < _NEEDED else 0  # to return to the leader
             is_new = deployment not in trials.findings.loaded
             if load < room and gain > (_WORTH_A_LOAD if is_new else 4 * _WORTH_A_LOAD):
                 return deployment if gain / (load + timing) > best_here / timing else None
         return None
 
     def _load(self, deployment: Deployment) -> None:
-        trials, budget = self._trials, self._budget
-        self._resources.progress.say(f"Loading {deployment.name}")
-        try:
-            with budget.spending("load"):
-                self._runner.load(deployment)
-            trials.update(loaded=(*trials.findings.loaded, deployment))
-            if any(each.draft for each in self._problem.deployments) and not self._problem.random_weights:
-                trials.trace(
-                    deployment, None if trials.findings.trace.numbers else _FIRST_TRACE * budget.seconds
-                )
-        except RunFailed as error:
-            cause = str(error) if error.while_loading else f"While tracing: {error}"
-            plain = Candidate(deployment, Strategy("ar"), self._problem.prompts.concurrency[0], "default")
-            self._resources.record_failure(plain, RunFailed(error.kind, cause, while_loading=True))
-            trials.refit()
-
-    def _load_seconds(self, deployment: Deployment) -> float:
-        """Returns the planned time of a load, corrected by the loads so far."""
-        planned = sum(each.load_seconds for each in self._trials.findings.loaded)
-        return deployment.load_seconds * (self._budget.by_pass["load"] / planned if planned else 1)
+        trials, is_traced = self._trials, any(each.draft for each in self._problem.deployments)
+        if trials.load(deployment) and is_traced and not self._problem.random_weights:
+            seconds = None if trials.findings.trace.numbers else _FIRST_TRACE * self._budget.seconds
+            try:
+                trials.trace(deployment, seconds)
+            except RunFailed as error:
+                trials.rule_out(deployment, RunFailed(error.kind, f"While tracing: {error}"))
 
     def _leaders_to_tile(self, held: Sequence[Deployment]) -> list[Candidate]:
         """Returns the leading candidates of the best deployment that holds a leader and has default tiles."""

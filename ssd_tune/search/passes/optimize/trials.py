@@ -7,6 +7,7 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
+from ssd_runtime.policy import Strategy
 from ssd_tune.measure import Load, Sample
 from ssd_tune.measure.equality import worst
 from ssd_tune.measure.prompts import cycled
@@ -54,7 +55,30 @@ class Trials:
     @property
     def held(self) -> list[Deployment]:
         """The deployments that are loaded now."""
-        return [each for each in self.findings.loaded if self._runner.is_loaded(each)]
+        return [each for each in dict.fromkeys(self.findings.loaded) if self._runner.is_loaded(each)]
+
+    def load(self, deployment: Deployment) -> bool:
+        """Tells whether the deployment has loaded."""
+        self._resources.progress.say(f"Loading {deployment.name}")
+        try:
+            with self._resources.budget.spending("load"):
+                self._runner.load(deployment)
+        except RunFailed as error:
+            self.rule_out(deployment, error)
+            return False
+        self.update(loaded=(*self.findings.loaded, deployment))
+        self.refit()
+        return True
+
+    def rule_out(self, deployment: Deployment, error: RunFailed) -> None:
+        plain = Candidate(deployment, Strategy("ar"), self._problem.prompts.concurrency[0], "default")
+        self._resources.record_failure(plain, RunFailed(error.kind, str(error), while_loading=True))
+        self.refit()
+
+    def load_seconds(self, deployment: Deployment) -> float:
+        """Returns the planned time of a load, corrected by the loads so far."""
+        planned = sum(each.load_seconds for each in self.findings.loaded)
+        return deployment.load_seconds * (self._resources.budget.by_pass["load"] / planned if planned else 1)
 
     def sweep(self, required: Sequence[Candidate], gains: Mapping[Candidate, float], deadline: float) -> bool:
         """Times `required` and the best challengers, all of one concurrency. Tells whether there was time."""

@@ -78,11 +78,13 @@ def _round_prior(candidate: Candidate, tile_gain: float) -> Prior:
     """Returns the effects on a round that no smooth curve has: kernels work on blocks of rows."""
     strategy, name, rows = candidate.strategy, candidate.deployment.name, candidate.rows
     prior: dict[Hashable, float] = {
-        ("rows", candidate.deployment.ar_placement, rows): 0.04,
+        ("rows", candidate.deployment.ar_placement, rows): 0.06,
         ("work", name, candidate.concurrency, strategy.branches, *work_of(strategy)): 0.015,
     }
     if strategy.lookahead:
         prior["mode", name, strategy.mode, strategy.fallback, strategy.acceptance] = 0.02
+    if strategy.branches:
+        prior["branches", name, candidate.concurrency * strategy.branches] = 0.03
     if tile_gain:
         prior |= {("tiles", name): tile_gain / 2, ("tiles", name, candidate.tiles, rows): tile_gain / 2}
     return prior
