@@ -10,23 +10,28 @@ from ssd_runtime.policy import Strategy
 from ssd_tune.measure import Load
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.passes.plan import Problem
-from ssd_tune.search.runner import TrialRunner
 from ssd_tune.search.space import APPLIES
+from tests.support.simulation import SimulatedRunner
 
 Picks = list[tuple[float, Candidate]]
 PLAIN = {"Random": optuna.samplers.RandomSampler, "TPE": optuna.samplers.TPESampler}
 
 
 def black_box(
-    problem: Problem, runner: TrialRunner, method: str, seconds: float, trial_prompts: int, trial_tokens: int
+    problem: Problem,
+    runner: SimulatedRunner,
+    method: str,
+    seconds: float,
+    trial_prompts: int,
+    trial_tokens: int,
 ) -> Picks:
     """Returns the pick after each trial, all on default tiles.
 
     A trial's value is its own tokens per second on prompts drawn anew. The pick has the best mean, which is
     shrunk as if by one more trial of middling speed, so that one lucky trial does not take the lead.
     """
-    study = optuna.create_study(sampler=PLAIN[method](seed=problem.seed), direction="maximize")
-    prompts, draw = [*problem.prompts.search, *problem.prompts.held_out], random.Random(problem.seed)
+    study = optuna.create_study(sampler=PLAIN[method](seed=runner.seed), direction="maximize")
+    prompts, draw = [*problem.prompts.search, *problem.prompts.held_out], random.Random(runner.seed)
     speeds: dict[Candidate, list[float]] = defaultdict(list)
     values, picks = [], Picks()
     while runner.now() < seconds:

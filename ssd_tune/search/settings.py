@@ -40,7 +40,7 @@ class SearchSettings:
     trial_timeout: Duration = _A_MINUTE
     """How far a trial may overrun ten times its estimate before it counts as hung."""
     seed: int = 0
-    """For the samplers."""
+    """Changes nothing: the sampler draws nothing at random. workload.seed picks other prompts."""
     cache_dir: Path | None = None
     """For compiled kernels and the results of passes. By default, the user's cache folder."""
 

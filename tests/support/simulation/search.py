@@ -88,7 +88,7 @@ def make_search(
     studies = Studies(storage, key, hardware or {"any": "simulated"}, space, names, concurrency, shared)
     text = [runner.seed, prompts, max_tokens, temperature]
     trace_keys = {each.draft: [each.draft, *text] for each in deployments if each.draft}
-    problem = Problem(deployments, workload, space, Objective(**objective), key, trace_keys, runner.seed)
+    problem = Problem(deployments, workload, space, Objective(**objective), key, trace_keys)
     budget = Budget(seconds or runner.machine.budget, runner.now)
     return problem, Resources(runner, studies, budget, RecordingProgress(budget), cache or _EmptyCache())
 

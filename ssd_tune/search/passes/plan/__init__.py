@@ -39,7 +39,6 @@ class Problem:
     """All that a trial's result depends on, but for the space and the hardware."""
     trace_keys: Mapping[str, object]
     """By draft, all that its trace depends on, but for the numerics."""
-    seed: int = 0
     random_weights: bool = False
     earlier: FrozenConfig | None = None
     download_seconds: float = 0.0
@@ -82,7 +81,6 @@ def plan(inputs: Inputs) -> Problem:
             for each in deployments
             if each.draft and each.spec.draft
         },
-        seed=settings.seed,
         random_weights=model.weights == "random",
         earlier=inputs.earlier,
         download_seconds=download_seconds,
