@@ -27,6 +27,7 @@ _NEEDED = 0.1
 _TRIALS_PER_GAIN = 8  # about how many it takes to realise an expected gain
 _FIRST_TRACE = 0.1  # of the budget
 _FIRST_TRIALS = 6  # before another deployment loads: they teach the model what all have in common
+_PLAIN_TRIALS = 3
 _TILED_LEADERS = 3
 _WIDE_PASS = 64  # rows
 
@@ -106,6 +107,11 @@ class _Search:
         able = [each for each in earlier if each.strategy.mode in first.deployment.modes]
         history, predictor = self._resources.studies.history, trials.findings.predictor
         required += [each for each in able if not predictor.is_timed(each) and not history.has_failed(each)]
+        if first.strategy.branches and first.concurrency == self._problem.prompts.concurrency[0]:
+            # SSD's round is the longer of verify and branches. Only a plain pass tells the model which.
+            plain = replace(first, strategy=Strategy("ar"), tiles="default")
+            if len(predictor.trials.get(plain.work, ())) < _PLAIN_TRIALS and not history.has_failed(plain):
+                required.append(plain)
         self._resources.progress.say(f"Timing {first.deployment.name}")
         with self._budget.spending("search"):
             return trials.sweep(required, gains, self._deadline)
