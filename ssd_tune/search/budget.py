@@ -10,6 +10,11 @@ _FREEZE_SECONDS = 3.0
 _OVERRUN = 0.02
 
 
+def for_requests(has_limits: bool) -> float:
+    """Returns the share that is kept for whole requests, at the end."""
+    return 0.25 if has_limits else 0.08
+
+
 class Budget:
     def __init__(self, seconds: float, clock: Callable[[], float], spent: float = 0.0) -> None:
         self.seconds = seconds

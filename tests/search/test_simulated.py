@@ -274,6 +274,12 @@ def test_a_limit_outranks_speed_and_the_nearest_is_named_when_none_is_met():
     assert contenders(found.measured)[-1].meets_limits is False
 
 
+def test_a_limit_out_of_reach_leaves_time_to_measure_by_how_much_on_slow_loading_gpus():
+    found = run(MACHINES["8xh100"](0), kind="goodput", ttft_ms=5, concurrency=(1, 4), seconds=600)
+    assert verdict(found.measured).startswith("Nothing meets the limits")
+    assert all(each.speed.requests for each in contenders(found.measured)[-1].results)
+
+
 def test_a_second_search_reuses_the_trace(tmp_path):
     first, second = (run(deployments=[SHARED], cache=PassCache(tmp_path), prompts=24) for _ in range(2))
     answered = [

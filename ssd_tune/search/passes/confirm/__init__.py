@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ssd_tune.measure.estimate import Estimate
+from ssd_tune.search.budget import for_requests
 from ssd_tune.search.candidates import Candidate, Deployment
 from ssd_tune.search.interrupts import Interrupts
 from ssd_tune.search.passes.confirm.ranking import Ranking, Roles, assign_roles, rank, rows_of
@@ -15,7 +16,6 @@ from ssd_tune.search.passes.plan import Problem
 from ssd_tune.search.resources import Resources
 from ssd_tune.search.runner import RunFailed
 
-_REQUESTS_SHARE, _REQUESTS_SHARE_WITH_LIMITS = 0.08, 0.25  # of the budget
 _BASELINE_SHARE, _TRACE_SHARE = 0.04, 0.22  # the most for one trial of a baseline, and one step of the trace
 _REGRET_WEIGHT = 12.0
 """A winner that is 1% slower is as bad as this many percent more on its interval."""
@@ -53,8 +53,7 @@ class _Confirmation:
     def __init__(self, problem: Problem, resources: Resources, trials: Trials) -> None:
         self._problem, self._resources, self._trials = problem, resources, trials
         self._budget, self._runner = resources.budget, resources.runner
-        share = _REQUESTS_SHARE_WITH_LIMITS if problem.objective.has_limits else _REQUESTS_SHARE
-        self._deadline = self._budget.end - share * self._budget.seconds
+        self._deadline = self._budget.end - for_requests(problem.objective.has_limits) * self._budget.seconds
         self._reloaded: set[Deployment] = set()
         self._can_trace = bool(trials.findings.trace.numbers)
 

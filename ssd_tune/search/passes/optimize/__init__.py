@@ -132,8 +132,13 @@ class _Search:
             is_early = len(model.trials) < _FIRST_TRIALS or (evicts and budget.left_for_trials > 2 * load)
             if is_early and best_here > _SETTLED:
                 return None
-            room = budget.left - 2 * timing if gain >= _NEEDED else budget.left_for_trials - timing
-            room -= load if evicts and gain < _NEEDED else 0  # to return to the leader
+            room = budget.left_for_trials - timing - (load if evicts else 0)  # to return to the leader
+            if gain >= _NEEDED:
+                room = (
+                    budget.left
+                    - 2 * timing
+                    - shares.for_requests(self._problem.objective.has_limits) * budget.seconds
+                )
             is_new = deployment not in trials.findings.loaded
             if load < room and gain > (_WORTH_A_LOAD if is_new else 4 * _WORTH_A_LOAD):
                 return deployment if gain / (load + timing) > best_here / timing else None

@@ -147,11 +147,17 @@ class Predictor:
         return math.log(ratio * replayed.rounds / sample.rounds)
 
     def prefill_seconds(self, deployment: Deployment, batch: int) -> float:
-        """Returns the time for a batch of typical prompts: as measured, or else as predicted."""
-        tokens, measured = batch * self._prompt_tokens, self.prefills.get((deployment, batch))
-        return (
-            tokens * median(measured) if measured else float(self.model.costs(deployment).target_pass(tokens))
-        )
+        """Returns the time for a batch of typical prompts: as measured, or else scaled from one that was."""
+        tokens = batch * self._prompt_tokens
+        if measured := self.prefills.get((deployment, batch)):
+            return tokens * median(measured)
+
+        def predicted(each: Deployment) -> float:
+            return float(self.model.costs(each).target_pass(tokens))
+
+        others = [each for each, size in self.prefills if size == batch]
+        errors = [self.prefill_seconds(each, batch) / predicted(each) for each in others]
+        return predicted(deployment) * median(errors or [1.0])
 
     def metrics(self, candidate: Candidate, speed: float) -> Metrics:
         """Predicts a candidate's latencies from its speed. The confirm pass measures them."""
