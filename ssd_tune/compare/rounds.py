@@ -15,6 +15,7 @@ from ssd_tune.workloads.fitting import tokenize_workload
 
 logger = logging.getLogger(__name__)
 DEFAULT_ROUNDS = 6
+_FIRST_SET_SIZE = 24  # of the built-in sets that the first release tuned on
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,14 @@ class PromptBatch:
 def choose_workload(given: WorkloadSettings | None, config: FrozenConfig) -> Workload:
     """Returns the given workload, or else the built-in one that was tuned for. The file holds no prompts."""
     evidence = Evidence.from_json(config.evidence)
-    if given is not None or evidence is None:
+    if evidence is None or (given and given.path):
         return load_workload(given or "mixed")
     tuned = evidence.workload
-    workload = load_workload(tuned.name if tuned.name in preset_names("workload") else "mixed")
+    chosen = given or (tuned.name if tuned.name in preset_names("workload") else "mixed")
+    workload = load_workload(chosen, set_size=_FIRST_SET_SIZE)
+    workload = workload if workload.digest == tuned.digest else load_workload(chosen)
+    if given:
+        return workload
     if workload.digest != tuned.digest:
         logger.warning(
             "These are not the prompts that were tuned on (%s). To use those, add workload.path=FILE.",

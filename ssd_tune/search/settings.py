@@ -17,7 +17,7 @@ _A_MINUTE, _TEN_MINUTES = Duration(60), Duration(600)
 class SearchSettings:
     model: Annotated[ModelSettings | None, Group()] = None
     """The target and its drafts. Required, unless from= gives them."""
-    workload: Annotated[WorkloadSettings, Group("large")]
+    workload: Annotated[WorkloadSettings, Group("mixed")]
     """The prompts, output length, temperature and concurrency to tune for."""
     objective: Annotated[Objective, Group("latency")]
     """What counts as best."""

@@ -39,7 +39,7 @@ class WorkloadSettings:
     """The model-written sets to use when there is no path."""
     name: str | None = None
     """What reports call the built-in prompts. Your own go by their files' names."""
-    set_size: int = 24
+    set_size: int = 56
     """How many prompts of each built-in set to use."""
 
     def __post_init__(self) -> None:

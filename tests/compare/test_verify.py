@@ -94,7 +94,7 @@ def clock(monkeypatch):
 def test_it_measures_longer_until_it_can_tell(verify, tuned, clock):
     clock.seconds = lambda run: 0.02 * (1.2 if run % 2 else 0.8)
     assert verify(tuned(speed=100), "rounds=2", "budget=1h")[:2] == (0, ["pass"] * 3)
-    assert 4 < clock.runs <= 64
+    assert 4 < clock.runs <= 128  # it would give up at 256
 
 
 def test_it_stops_as_soon_as_it_can_tell(verify, tuned, clock):

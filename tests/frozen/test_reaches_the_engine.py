@@ -106,8 +106,8 @@ def test_tiles_reach_the_kernels_of_each_model_and_row_count(
         return {shape.key: {rows: {**default, "prefetch": value} for rows, value in prefetch_by_rows.items()}}
 
     monkeypatch.setattr(kind, "linear", spy)
-    tiles = Tiles(table({4: 256, 512: 8192}), table({512: 4096}))
+    tiles = Tiles(table({4: 256, 12: 8192}), table({1: 4096, 512: 128}))
     policy, placement = Policy.always(Strategy("sd", 3)), Placement("cpu", 1, 1, "shared")
     with Engine.from_config(frozen_file(tmp_path, tiny_target, tiny_draft, policy, placement, tiles)[0]):
         target, draft = sorted(seen.values(), key=lambda by_rows: 4096 in by_rows.values())
-    assert (target[4], target[8], set(draft.values())) == (256, 8192, {4096})
+    assert (target[4], target[8], draft[1]) == (256, 8192, 4096) and 128 not in draft.values()

@@ -9,9 +9,11 @@ import pytest
 
 from ssd_runtime.frozen import read_frozen, write_frozen
 from ssd_tune.bringup import record as bringup_record
+from ssd_tune.compare.rounds import choose_workload
 from ssd_tune.report.bringup import bringup_summary, write_bringup_report
 from ssd_tune.results import search_record
 from ssd_tune.results.evidence import Evidence
+from ssd_tune.workloads import WorkloadSettings
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "released-1"
 
@@ -91,7 +93,7 @@ def test_the_search_report_is_drawn_from_report_json(cli, tmp_path):
     for contender in document["evidence"]["contenders"]:
         assert contender["label"] in page
     for figure in (
-        "Measured speed of each contender",
+        "Speed of each contender",
         "Speed of each trial over time",
         "Importance of each parameter",
         "Predicted speed by draft length and fan-out",
@@ -120,3 +122,9 @@ def test_the_planner_reads_the_figures_in_bringup_json(cli):
     measured = stored("bringup.json")["figures"]["core_bandwidth"]
     assert result.status == 0
     assert f"A core: {measured / 1e9:.0f} GB/s, as bring-up measured." in " ".join(result.out.split())
+
+
+@pytest.mark.parametrize("given", [None, WorkloadSettings()])
+def test_verify_and_bench_take_the_built_in_prompts_that_the_file_was_tuned_on(given):
+    workload = choose_workload(given, read_frozen(RELEASED / "tuned.json"))
+    assert workload.digest == stored("tuned.json")["evidence"]["workload"]["digest"]

@@ -24,7 +24,7 @@ from support.simulation.small import SMALL_SPACE, small_search
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "released-1"
 RECORD = read_record(RELEASED)
-ITS_DEFAULTS = "space.draft_length=[1,2,3,4,5,6,7,8]", "workload=mixed"
+ITS_DEFAULTS = "space.draft_length=[1,2,3,4,5,6,7,8]", "workload.set_size=24"
 
 
 @pytest.fixture

@@ -19,9 +19,7 @@ def from_text(folder, texts, **settings):
     return load_workload(WorkloadSettings(path=(folder / "a.txt",), **settings))
 
 
-@pytest.mark.parametrize(
-    ("name", "count"), [("chat", 24), ("code", 24), ("math", 24), ("mixed", 72), ("large", 168)]
-)
+@pytest.mark.parametrize(("name", "count"), [("chat", 56), ("code", 56), ("math", 56), ("mixed", 168)])
 def test_built_in_sets(name, count):
     workload = load_workload(name)
     assert (workload.name, len(set(workload.prompts)), len(workload.held_out)) == (name, count, count // 4)

@@ -45,7 +45,8 @@ def assign_roles(findings: Findings, standings: Standings, among: Sequence[Candi
     if not (finalists := list(dict.fromkeys(each for config in configs for each in config.candidates))):
         return {}
     own = findings.predictor.estimate(finalists, own=True)
-    winner = Selector(finalists, lambda each: score(findings, each, own.speed(each).value)).winner()
+    final = Selector(finalists, lambda each: score(findings, each, own.speed(each).value))
+    winner, found["ar"] = final.winner(), final.best(["ar"])
     if ssd := found["ssd"]:
         strategy = replace(HAND_SET, acceptance=findings.predictor.problem.space.acceptance[0])
         candidates = tuple(replace(each, strategy=strategy) for each in ssd.candidates)

@@ -46,11 +46,13 @@ class RequestChecks:
                 "so the figures follow the requests" if overruled else "and there was no time to repeat them"
             )
             trials.warn(f"Whole requests disagreed with the short trials, {ending}.")
-        if overruled or self._has_limits:
-            plain = roles["ar"].candidates if "ar" in roles and not self._has_limits else ()
-            checked = [each for each in trials.standings.timed if each.work in trials.findings.requests]
-            roles = {**roles, **assign_roles(trials.findings, trials.standings, [*checked, *plain])}
-        return roles
+        # The requests and the trials between them have changed the figures, which the winner must still lead.
+        checked = [each for each in trials.standings.timed if each.work in trials.findings.requests]
+        finalists = checked if overruled or self._has_limits else list(roles["winner"].candidates)
+        finalists += roles["ar"].candidates if "ar" in roles and not self._has_limits else ()
+        if not (final := assign_roles(trials.findings, trials.standings, finalists)):
+            return roles
+        return {**{role: each for role, each in roles.items() if role != "winner_default_tiles"}, **final}
 
     def _round(self, roles: Roles) -> bool:
         """Runs the next requests of the rows that have run fewest. Tells whether any did."""

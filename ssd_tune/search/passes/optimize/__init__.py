@@ -134,11 +134,8 @@ class _Search:
                 return None
             room = budget.left_for_trials - timing - (load if evicts else 0)  # to return to the leader
             if gain >= _NEEDED:
-                room = (
-                    budget.left
-                    - 2 * timing
-                    - shares.for_requests(self._problem.objective.has_limits) * budget.seconds
-                )
+                kept = shares.for_requests(self._problem.objective.has_limits) * budget.seconds
+                room = budget.left - 2 * timing - kept
             is_new = deployment not in trials.findings.loaded
             if load < room and gain > (_WORTH_A_LOAD if is_new else 4 * _WORTH_A_LOAD):
                 return deployment if gain / (load + timing) > best_here / timing else None
