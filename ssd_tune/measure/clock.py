@@ -1,21 +1,23 @@
 """Separates what a round costs from what the machine was doing meanwhile.
 
-A timing's logarithm is a sum of effects, plus noise in four parts: its own, bursts and slow drift that all
-timings share, and drift that only timings of one kind share. The parts' sizes are fitted, so neighbouring
-timings cancel a drift between them, and do not count as independent samples.
+A timing's logarithm is a sum of effects, plus noise: its own, and bursts and slow drift, both those that all
+timings share and those of its kind alone. Plain decoding follows the memory bus and a wide verify does not,
+so each kind has its own sizes. They are fitted, so neighbouring timings cancel a drift between them, and do
+not count as independent samples.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
-_BURST_SECONDS, _DRIFT_SECONDS, _KIND_SECONDS = 3.0, 60.0, 40.0
+_SHARED_SECONDS, _KIND_SECONDS = (3.0, 60.0), (8.0, 60.0)  # how long a burst and a drift last
 _USUAL_NOISE = 0.03
 _USUAL_SHARE = 0.3  # each shared part's variance beside a timing's own
 _PRIOR_TIMINGS = 0.5  # what those two guesses count as
+_POOLED_TIMINGS = 1.0  # what all kinds' size counts as in one kind's
 _OUTLIER = 2.5  # standard deviations, beyond which a timing loses weight
 
 
@@ -44,6 +46,8 @@ class Effects:
 @dataclass(frozen=True)
 class Noise:
     variances: Array
+    """Of each part, over all kinds."""
+    by_kind: Mapping[Hashable, Array]
     precision: Array
     """The inverse of the timings' covariance."""
     weights: Array
@@ -65,30 +69,33 @@ def fit_noise(
     """Fits the noise by restricted maximum likelihood. `logs` are the timings' seconds per round."""
     apart = np.abs(np.subtract.outer(*[np.array([each.time for each in timings])] * 2))
     same_run, same_kind = (_equal([getattr(each, name) for each in timings]) for name in ("run", "kind"))
-    shared = [
-        same_run * np.exp(-apart / _BURST_SECONDS),
-        same_run * np.exp(-apart / _DRIFT_SECONDS),
-        same_run * same_kind * np.exp(-apart / _KIND_SECONDS),
-    ]
-    weights, shares = np.array([each.weight for each in timings]), np.array([1, *[_USUAL_SHARE] * 3])
-    variances, own = start.variances if start else _USUAL_NOISE**2 * shares, 1 / weights
-    prior = design @ design.T
+    parts = [same_run * same_kind * np.exp(-apart / seconds) for seconds in _KIND_SECONDS]
+    parts += [same_run * np.exp(-apart / seconds) for seconds in _SHARED_SECONDS]
+    weights, shares = np.array([each.weight for each in timings]), np.array([1, *[_USUAL_SHARE] * len(parts)])
+    pooled, own = start.variances if start else _USUAL_NOISE**2 * shares, 1 / weights
+    known = start.by_kind if start else {}
+    variances = np.array([known.get(each.kind, pooled) for each in timings]).reshape(-1, len(shares)).T
+    prior, of_kind = design @ design.T, slice(1 + len(_KIND_SECONDS))
 
     def covariance() -> Array:
-        total: Array = np.diag(variances[0] * own) + sum(map(np.multiply, variances[1:], shared))
+        total: Array = np.diag(variances[0] * own) + sum(map(np.multiply, variances[1:], parts))
         return total
 
     for _ in range(steps if timings else 0):
         inverse = np.linalg.inv(covariance() + prior)
         pulls, diagonal = inverse @ logs, inverse.diagonal()
-        squares = variances**2 * [pulls @ (own * pulls), *(pulls @ part @ pulls for part in shared)]
-        freedoms = variances * [diagonal @ own, *(np.vdot(inverse, part) for part in shared)]
-        usual = np.array([_USUAL_NOISE**2, *(variances[0] * shares[1:])])
+        squares = variances**2 * pulls * [own * pulls, *(part @ pulls for part in parts)]
+        freedoms = variances * [diagonal * own, *(np.einsum("ij,ij->i", inverse, part) for part in parts)]
+        usual = np.array([_USUAL_NOISE**2, *(pooled[0] * shares[1:])])
         # A timing that the others cannot explain gets the variance that would explain it.
         excess = (pulls / diagonal / _OUTLIER) ** 2 - (1 / diagonal - variances[0] * own)
         own = np.maximum(1 / weights, excess / variances[0])
-        variances = (squares + _PRIOR_TIMINGS * usual) / (freedoms + _PRIOR_TIMINGS)
-    return Noise(variances, np.asarray(np.linalg.inv(covariance()), float), weights)
+        pooled = (squares.sum(axis=1) + _PRIOR_TIMINGS * usual) / (freedoms.sum(axis=1) + _PRIOR_TIMINGS)
+        variances = np.repeat(pooled[:, None], len(timings), axis=1)
+        sums = squares[of_kind] @ same_kind + _POOLED_TIMINGS * variances[of_kind]
+        variances[of_kind] = sums / (freedoms[of_kind] @ same_kind + _POOLED_TIMINGS)
+    by_kind = dict(zip((each.kind for each in timings), variances.T, strict=True))
+    return Noise(pooled, by_kind, np.asarray(np.linalg.inv(covariance()), float), weights)
 
 
 def _equal(values: Sequence[Hashable]) -> NDArray[np.bool_]:

@@ -27,7 +27,7 @@ _NEEDED = 0.1
 _TRIALS_PER_GAIN = 8  # about how many it takes to realise an expected gain
 _FIRST_TRACE = 0.1  # of the budget
 _FIRST_TRIALS = 6  # before another deployment loads: they teach the model what all have in common
-_PLAIN_TRIALS = 3
+_PLAIN_TRIALS, _PLAIN_EVERY = 3, 0.025  # beside SSD; a share of the budget
 _TILED_LEADERS = 3
 _WIDE_PASS = 64  # rows
 
@@ -107,14 +107,26 @@ class _Search:
         able = [each for each in earlier if each.strategy.mode in first.deployment.modes]
         history, predictor = self._resources.studies.history, trials.findings.predictor
         required += [each for each in able if not predictor.is_timed(each) and not history.has_failed(each)]
-        if first.strategy.branches and first.concurrency == self._problem.prompts.concurrency[0]:
-            # SSD's round is the longer of verify and branches. Only a plain pass tells the model which.
-            plain = replace(first, strategy=Strategy("ar"), tiles="default")
-            if len(predictor.trials.get(plain.work, ())) < _PLAIN_TRIALS and not history.has_failed(plain):
-                required.append(plain)
+        required += self._plain_trials(first)
         self._resources.progress.say(f"Timing {first.deployment.name}")
         with self._budget.spending("search"):
             return trials.sweep(required, gains, self._deadline)
+
+    def _plain_trials(self, challenger: Candidate) -> list[Candidate]:
+        """Returns the trials of AR that are due beside this one."""
+        trials, due = self._trials, []
+        known, standings = trials.findings.predictor.trials, trials.standings
+        plain = [c for c in standings.timed if not c.strategy.lookahead and c.deployment in trials.held]
+        plain = [each for each in plain if each.concurrency == challenger.concurrency]
+        # Every speed-up is over AR, which drifts most, so it is timed all through the search.
+        for each in sorted(plain, key=standings.value)[-1:]:
+            if abs(self._budget.elapsed - known[each.work][-1].seconds) > _PLAIN_EVERY * self._budget.seconds:
+                due.append(each)
+        # SSD's round is the longer of verify and branches. Only a plain pass tells the model which.
+        if challenger.strategy.branches and challenger.concurrency == self._problem.prompts.concurrency[0]:
+            alone = replace(challenger, strategy=Strategy("ar"), tiles="default")
+            due += [alone] if len(known.get(alone.work, ())) < _PLAIN_TRIALS else []
+        return [each for each in due if not self._resources.studies.history.has_failed(each)]
 
     def _worth_loading(self, gains: Gains, best_here: float) -> Deployment | None:
         """Returns a deployment that a baseline needs, or that gains more a second than the loaded ones."""
