@@ -17,6 +17,8 @@ from tests.support.simulation import MACHINES, SimulatedRunner, make_search, sim
 from tests.support.simulation.truth import Truth
 
 _HORIZON = 10  # budgets
+Progress = list[tuple[float, bool]]
+"""The time of each pick, and whether it is within 3% of the optimum."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,7 @@ class Verdict:
     of_ideal_tiles: float
     confirmed: bool
     of_budget: float
-    settled: float
-    """Seconds, or infinite."""
+    progress: Progress
 
 
 def judge(machine: str, budget: float, seed: int) -> Verdict:
@@ -37,7 +38,7 @@ def judge(machine: str, budget: float, seed: int) -> Verdict:
         found = simulate(machine, seed, seconds=budget)
     ranking, truth, seconds = found.measured.ranking, found.truth, found.runner.now()
     if not {"winner", "ar"} <= ranking.roles.keys():
-        return Verdict(False, math.inf, 0.0, 0.0, False, seconds / budget, math.inf)
+        return Verdict(False, math.inf, 0.0, 0.0, False, seconds / budget, [])
     winner, plain = (ranking.roles[role].candidates[0] for role in ("winner", "ar"))
     speed, claim = truth.speed(winner), ranking.speedups[winner]
     is_bounded = claim.low is not None
@@ -48,31 +49,27 @@ def judge(machine: str, budget: float, seed: int) -> Verdict:
         of_ideal_tiles=speed / truth.optimum(tiles="ideal")[1],
         confirmed=ranking.confirmed,
         of_budget=seconds / budget,
-        settled=settled([*found.picks, (seconds, winner)], truth),
+        progress=progress([*found.picks, (seconds, winner)], truth),
     )
 
 
-def settle_plainly(machine: str, method: str, horizon: float, trial: tuple[int, int], seed: int) -> float:
+def search_plainly(machine: str, method: str, horizon: float, trial: tuple[int, int], seed: int) -> Progress:
     runner = SimulatedRunner(MACHINES[machine](seed), seed)
     with quiet_optuna():
         problem, _ = make_search(runner)
         picks = black_box(problem, runner, method, horizon, *trial)
-    return settled(picks, truth_of(runner, problem))
+    return progress(picks, truth_of(runner, problem))
 
 
-def settled(picks: Picks, truth: Truth) -> float:
-    """Returns the time from which every pick is within 3% of the optimum.
-
-    A pick is compared on default tiles and on the search's last ones, and either may count, so that no
-    method is judged against tiles that it did not yet have.
-    """
-    on_default, on_tuned, since = truth.optimum(tiles="default")[1], truth.optimum()[1], math.inf
-    for seconds, pick in reversed(picks):
-        shares = truth.speed(replace(pick, tiles="default")) / on_default, truth.speed(pick) / on_tuned
-        if max(shares) < 0.97:
-            break
-        since = seconds
-    return since
+def progress(picks: Picks, truth: Truth) -> Progress:
+    """Judges each pick on default tiles and on the search's last ones. Either may count, so that no method
+    is judged against tiles that it did not yet have."""
+    on_default, on_tuned = truth.optimum(tiles="default")[1], truth.optimum()[1]
+    shares = {
+        pick: max(truth.speed(replace(pick, tiles="default")) / on_default, truth.speed(pick) / on_tuned)
+        for pick in {pick for _, pick in picks}
+    }
+    return [(seconds, shares[pick] >= 0.97) for seconds, pick in picks]
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -86,20 +83,25 @@ def run(arguments: argparse.Namespace) -> None:
             if arguments.samplers:
                 horizon, trial = _HORIZON * budget, (arguments.trial_prompts, arguments.trial_tokens)
                 plain = [
-                    list(pool.map(partial(settle_plainly, machine, each, horizon, trial), seeds))
+                    list(pool.map(partial(search_plainly, machine, each, horizon, trial), seeds))
                     for each in PLAIN
                 ]
-                methods = [[each.settled for each in verdicts], *plain]
-                times.append([machine, f"{horizon:g} s", *(_median_time(each, horizon) for each in methods)])
+                methods = [[each.progress for each in verdicts], *plain]
+                times.append(
+                    [machine, f"{horizon:g} s", *(_time_for_half(each, horizon) for each in methods)]
+                )
     print(f"Simulated, {arguments.seeds} seeds for each machine.\n")
     header = ["Machine", "Budget", "Interval holds", "Median half-width", "Within 2% of the optimum"]
-    header += ["Median winner / optimum on ideal tiles", "Confirmed", "Budget used: worst", "median"]
+    header += [
+        "Median winner / optimum on ideal tiles",
+        "Confirmed",
+        "and within ±5%",
+        "Budget used: worst",
+        "median",
+    ]
     print_table(header, searches)
     if times:
-        print("The median time after which the pick stays within 3% of the optimum, and how often it does.")
-        print(
-            "Every method pays for its loads and captures. A pick that never settles counts as the horizon.\n"
-        )
+        print("When half of the seeds first have a pick within 3%. Every method pays for its loads.\n")
         print_table(["Machine", "Horizon", "ssd-tune", *PLAIN], times)
 
 
@@ -111,10 +113,16 @@ def _summary(verdicts: Sequence[Verdict]) -> list[str]:
         f"{fmean(each.of_optimum >= 0.98 for each in verdicts):.1%}",
         f"{median(each.of_ideal_tiles for each in verdicts):.3f}",
         f"{fmean(each.confirmed for each in verdicts):.1%}",
+        f"{fmean(each.confirmed and each.half_width <= 0.05 for each in verdicts):.1%}",
         f"{max(used):.1%}",
         f"{median(used):.1%}",
     ]
 
 
-def _median_time(times: Sequence[float], horizon: float) -> str:
-    return f"{min(median(times), horizon):.0f} s ({fmean(each <= horizon for each in times):.0%})"
+def _time_for_half(seeds: Sequence[Progress], horizon: float) -> str:
+    good = [False] * len(seeds)
+    for seconds, seed, is_good in sorted((t, n, ok) for n, each in enumerate(seeds) for t, ok in each):
+        good[seed] = is_good
+        if fmean(good) >= 0.5:
+            return f"{seconds:.0f} s"
+    return f"over {horizon:g} s"

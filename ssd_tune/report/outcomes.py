@@ -63,7 +63,9 @@ class Outcome:
         counts = f"{count(check.requests, 'request')}, {count(check.tokens, 'token')}"
         if check.agrees:
             return f"agrees, at {figures} ({counts})"
-        return f"disagrees, at {figures} ({counts}), so the speed shown follows the clock"
+        if check.followed:
+            return f"disagrees, at {figures} ({counts}), so the speed shown follows the clock"
+        return f"disagrees, at {figures} ({counts}), and there was no time to repeat it"
 
     @property
     def tile_gain(self) -> str:

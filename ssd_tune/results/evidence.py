@@ -54,7 +54,8 @@ class WallClock:
     ratio: Interval
     """Their speed over the estimate's for the same prompts at the same time."""
     agrees: bool
-    """If not, the row's speed is the estimate times `ratio`."""
+    followed: bool = False
+    """Whether the row's speed is the estimate times `ratio`. It takes repeated requests that disagree."""
 
 
 @dataclass(frozen=True)

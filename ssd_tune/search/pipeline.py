@@ -57,7 +57,6 @@ def measure(problem: Problem, resources: Resources, interrupts: Interrupts) -> M
         findings,
         ranking,
         resources.studies.history,
-        resources.studies.importances(),
         resources.budget.elapsed,
         dict(resources.budget.by_pass),
         tuple(resources.runner.warnings),

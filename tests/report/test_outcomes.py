@@ -169,10 +169,12 @@ def test_the_gain_from_tiles(gains, words):
     assert first(with_evidence(small(), tile_gains=gains)).tile_gain == words
 
 
-def test_a_clock_that_disagrees_is_named():
-    check = WallClock(3, 300, 200, Interval(0.8, 0.75, 0.85), False)
+@pytest.mark.parametrize("followed", [True, False])
+def test_a_clock_that_disagrees_is_named(followed):
+    check = WallClock(3, 300, 200, Interval(0.8, 0.75, 0.85), False, followed)
     record = with_results(small(), "winner", lambda result: replace(result, wall_clock=check))
     assert "disagrees, at 0.80× (0.75–0.85) the estimate" in first(record).wall_clock
+    assert ("follows the clock" in first(record).wall_clock) == followed
 
 
 def test_a_baseline_above_the_winner_gets_its_reason():

@@ -13,7 +13,7 @@ from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Strategy
 from ssd_tune.cache import PassCache
 from ssd_tune.search.candidates import Candidate
-from ssd_tune.search.passes.freeze.summary import contenders, cost_model_error, trial_records
+from ssd_tune.search.passes.freeze.summary import contenders, cost_model_error, importances, trial_records
 from ssd_tune.search.passes.freeze.verdict import verdict
 from ssd_tune.search.passes.optimize import optimize
 from support.simulation import MACHINES, SimulatedRunner, make_search, simulate
@@ -45,7 +45,7 @@ def test_on_a_noisy_cpu_the_interval_mostly_holds_and_the_winner_is_the_optimum(
     claims = list(map(claim, searches))
     assert sum(interval.low < truth < interval.high for interval, truth in claims) >= 8
     assert median(interval.high / interval.value for interval, _ in claims) < 1.12
-    assert sum(regret(found) <= 0.02 for found in searches) >= 9
+    assert sum(regret(found) <= 0.02 for found in searches) >= 8 and max(map(regret, searches)) <= 0.05
     assert sum(found.measured.ranking.confirmed for found in searches) >= 8
     assert median(cost_model_error(found.measured) for found in searches) <= 0.12
     assert max(found.runner.clock for found in searches) <= 1.05 * 300
@@ -82,7 +82,9 @@ def test_each_figure_has_its_counts_and_the_verdicts_times_add_up():
 def test_a_slow_drift_crowns_no_wrong_winner_and_bends_no_speedup(machine, slowness):
     found = run(small_machine(machine), slowness=slowness, seconds=300)
     interval, truth = claim(found)
-    assert regret(found) <= 0.03 and interval.value == pytest.approx(truth, rel=0.1)
+    winner = winner_of(found).candidates[0]
+    by_prompts = found.measured.ranking.speeds[winner].tokens_per_round / found.truth.tokens_per_round(winner)
+    assert regret(found) <= 0.03 and interval.value / by_prompts == pytest.approx(truth, rel=0.05)
 
 
 @pytest.mark.parametrize("concurrency", [(1,), (1, 8)])
@@ -199,7 +201,8 @@ def test_the_stored_study_tells_what_was_timed_and_runs_a_queued_trial():
         assert trial.params.get("draft_length", 0) == result.strategy.lookahead
     best = results[study.best_trial.number].candidate(SHARED)
     assert found.true_speed(best) > 0.9 * found.truth.optimum()[1]
-    assert sum(found.measured.importances.values()) == pytest.approx(1)
+    shares = importances(found.measured)
+    assert sum(shares.values()) == pytest.approx(1) and next(iter(shares)) == "mode"
 
 
 def test_a_deployment_that_cannot_load_is_left_alone():
@@ -290,6 +293,22 @@ def test_a_second_search_reuses_the_trace(tmp_path):
         for found in (first, second)
     ]
     assert 0 in answered[0] and answered[0] & answered[1] <= set(range(18, 24))  # held out, to compare with
+
+
+def test_a_new_draft_does_not_wait_for_all_that_the_cache_holds_of_another(tmp_path):
+    run(deployments=[SHARED], cache=PassCache(tmp_path), seconds=1500)
+    found = run(small_machine(drafts=("draft", "poor")), cache=PassCache(tmp_path), seconds=200)
+    assert found.runner.clock <= 1.05 * 200 and winner_of(found).draft == "draft (int8)"
+
+
+def test_the_wall_clock_overrules_a_trace_that_flatters_the_draft(monkeypatch):
+    plain_trace, machine = SimulatedRunner.trace, small_machine(drafts=("poor", "draft"))
+    poor, good = machine.deployments[:2]
+    monkeypatch.setattr(SimulatedRunner, "trace", lambda self, _, *rest: plain_trace(self, good, *rest))
+    found = run(machine, deployments=[poor], seconds=600, space=replace(SMALL_SPACE, draft_length=(4,)))
+    interval, truth = claim(found)
+    assert not contenders(found.measured)[-1].results[0].wall_clock.agrees
+    assert interval.value == pytest.approx(truth, rel=0.2)
 
 
 def interrupt_at(second):

@@ -63,10 +63,7 @@ class Tracer:
         trace = trace if trace.length else self._sized()
         prompts, batch, done = self.problem.prompts, self.host.spec.capacity.max_batch, trace.numbers
         order = [*(prompts.numbers(True) if held_out else ()), *prompts.numbers(False)]
-        waiting, cached = (
-            [each for each in order if each not in done],
-            self._cached(deployments[0], trace.length),
-        )
+        waiting, cached = [each for each in order if each not in done], self._cached_for(deployments, trace)
         free = [each for each in waiting if each in cached]
         if held_out and order[0] not in trace.answers:  # the confirm pass compares outputs with these
             waiting, free, done = order[: len(prompts.held_out)], [], []
@@ -82,7 +79,14 @@ class Tracer:
         return replace(trace, prompt_seconds=spent / len(new)) if len(new) >= min(batch, 4) else trace
 
     def cover(self, trace: Trace, deployments: Sequence[Deployment], numbers: Sequence[int]) -> Trace:
-        """Returns the trace with these prompts ranked by the draft of each deployment."""
+        """Returns the trace with these prompts ranked by the draft of each deployment.
+
+        Prompts that are cached for only some drafts need new answers, so one batch of them is kept.
+        """
+        ready = {*trace.answers, *self._cached_for(deployments, trace)}
+        room = max(0, self.host.spec.capacity.max_batch - len(ready.intersection(numbers)))
+        ready.update([each for each in numbers if each not in ready][:room])
+        numbers = [each for each in numbers if each in ready]
         for deployment in {each.draft: each for each in deployments}.values():
             name = deployment.draft or ""
             known = {**self._cached(deployment, trace.length), **trace.drafts.get(name, {})}
@@ -124,6 +128,9 @@ class Tracer:
     def _cached(self, deployment: Deployment, length: int) -> Mapping[int, DraftTrace]:
         cached: _Cached | None = self.resources.cache.get("trace", self._key(deployment), _Cached)
         return cached.outputs if cached and cached.length == length else {}
+
+    def _cached_for(self, deployments: Sequence[Deployment], trace: Trace) -> set[int]:
+        return set.intersection(*(set(self._cached(each, trace.length)) for each in deployments))
 
     def _key(self, deployment: Deployment) -> object:
         return [self.problem.trace_keys.get(deployment.draft or ""), self.host.spec.numerics]

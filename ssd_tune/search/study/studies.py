@@ -156,15 +156,6 @@ class Studies:
         by_start = sorted(self._read.values(), key=itemgetter(0))
         self.history = History(tuple(each for _, each in by_start if not each.was_interrupted))
 
-    def importances(self) -> dict[str, float]:
-        """Returns Optuna's importance of each dimension, at the lowest concurrency."""
-        try:
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # of rarely tried values
-                found = optuna.importance.get_param_importances(self._studies[min(self._studies)])
-        except (ValueError, ZeroDivisionError):  # too few trials
-            return {}
-        return {name: float(share) for name, share in found.items() if share > 0}
-
 
 def _run_one_trial(study: optuna.Study, objective: Callable[[optuna.Trial], float]) -> None:
     try:

@@ -28,6 +28,9 @@ class Truth:
         timer = self._timer(candidate.deployment, self._runner.tiles(candidate.deployment, candidate.tiles))
         return self._speed(candidate, timer)
 
+    def tokens_per_round(self, candidate):
+        return mean_round(draft_in(candidate.deployment), candidate.strategy, self._max_tokens).tokens
+
     def optimum(self, concurrency=1, tiles=None):
         """Returns the space's fastest candidate and its speed, on `tiles` or on the best of the space's sets.
 

@@ -187,10 +187,7 @@ class _Confirmation:
             remedy = "The winner is unconfirmed: search again on an idle machine."
             self._trials.warn(f"{found} {'Those count for a tenth.' if is_clean else remedy}")
         is_checked = bool(plain) and all(each.work in findings.requests for each in winner)
-        is_checked &= all(
-            clock.agrees or each.work in findings.predictor.by_clock
-            for each, clock in ranking.wall_clocks.items()
-        )
+        is_checked &= all(clock.agrees or clock.followed for clock in ranking.wall_clocks.values())
         if is_clean and not is_checked and not self._problem.random_weights:
             self._trials.warn(
                 "The budget left no time to confirm the winner. The same command goes on with it."

@@ -100,11 +100,13 @@ def wall_clock(findings: Findings, candidate: Candidate) -> WallClock | None:
         return None
     found = predictor.model.measured([(candidate, predictor.replay(candidate).ready)] * 2, [False, True])
     error = math.sqrt(found.covariance.trace() - 2 * found.covariance[0, 1])
-    ratio = Estimate(found.logs[0] - found.logs[1], 0.0, error, 0, found.freedom).interval
+    log = found.logs[0] - found.logs[1] + predictor.whole_replay_error(candidate)
+    ratio = Estimate(log, 0.0, error, 0, found.freedom).interval
     is_near = (ratio.low or 0) < 1 + _AGREEMENT and (ratio.high or math.inf) > 1 - _AGREEMENT
     speed = summarize(samples)
-    agrees = is_near and candidate.work not in predictor.by_clock
-    return WallClock(speed.requests, speed.tokens, speed.tokens_per_second.value, ratio, agrees)
+    followed = candidate.work in predictor.by_clock
+    agrees = is_near and not followed
+    return WallClock(speed.requests, speed.tokens, speed.tokens_per_second.value, ratio, agrees, followed)
 
 
 def _agreement(findings: Findings, candidate: Candidate) -> Agreement:

@@ -39,7 +39,7 @@ def freeze(inputs: Inputs, measured: Measurements, command: str) -> SearchRecord
         evidence=_evidence(inputs, measured, failure),
         interrupted=measured.findings.interrupted,
         trials=trials,
-        importances=measured.importances,
+        importances=summary.importances(measured),
         cost_model_error=summary.cost_model_error(measured),
         trace=summary.trace_summary(measured),
         surface=summary.surface_points(measured),

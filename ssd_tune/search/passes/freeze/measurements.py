@@ -15,7 +15,6 @@ class Measurements:
     findings: Findings
     ranking: Ranking
     history: History
-    importances: dict[str, float]
     seconds: float
     pass_seconds: Mapping[str, float]
     runner_warnings: tuple[str, ...]

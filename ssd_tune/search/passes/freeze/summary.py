@@ -1,5 +1,8 @@
 """The parts of the record that explain a result: contenders, trials, the trace and the predicted surface."""
 
+from dataclasses import replace
+from operator import ne
+
 import numpy as np
 
 from ssd_runtime.policy import FanOutName, Strategy
@@ -7,8 +10,11 @@ from ssd_tune.results.evidence import ROLE_NAMES, Contender, Latency, Result, Ro
 from ssd_tune.results.search_record import HitCurve, SurfacePoint, TraceSummary, TrialRecord
 from ssd_tune.search.candidates import Candidate, Work
 from ssd_tune.search.passes.freeze.measurements import Measurements
+from ssd_tune.search.passes.optimize.standings import Standings
 from ssd_tune.search.passes.predict.geometric import fit_geometric
 from ssd_tune.search.passes.predict.replay import is_exact
+from ssd_tune.search.space import work_of
+from ssd_tune.search.study.parameters import parameters
 
 _BUDGETS = (2, 4, 6, 8, 12, 16, 24, 32, 48)
 _FAN_OUTS: tuple[FanOutName, ...] = ("adaptive", "geometric", "uniform")
@@ -104,6 +110,33 @@ def cost_model_error(measured: Measurements) -> float | None:
     rounds = [(each.candidate(by_name[each.site]), each.ready) for each in firsts]
     timed = np.exp(predictor.model.measured(rounds, [each.whole for each in firsts]).logs)
     return float(np.median(abs([each.predicted_seconds for each in firsts] / timed - 1)))
+
+
+def importances(measured: Measurements) -> dict[str, float]:
+    """Returns, for each of the winner's parameters, its share of the speed that a wrong value loses.
+
+    Optuna's evaluator looks at the best trials alone, and so finds no worth in a choice that they all share.
+    """
+    if "winner" not in measured.ranking.roles:
+        return {}
+    predictor, winner = measured.findings.predictor, measured.ranking.roles["winner"].candidates[0]
+    timed = Standings.of(measured.findings, measured.history).timed
+    # Without its neighbours, a value that only a poor placement tried would take that placement's loss.
+    neighbours = [
+        replace(winner, strategy=each)
+        for each in predictor.draft(winner.deployment).choices.strategies
+        if each.mode == winner.strategy.mode and sum(map(ne, work_of(each), work_of(winner.strategy))) == 1
+    ]
+    pool = list(
+        dict.fromkeys(each for each in (*timed, *neighbours) if each.concurrency == winner.concurrency)
+    )
+    estimates = predictor.estimate(pool)
+    logs, losses = {each: estimates.speed(each).log for each in pool}, {}
+    for name in parameters(winner):
+        best = {parameters(each).get(name): logs[each] for each in sorted(pool, key=logs.__getitem__)}
+        losses[name] = max(best.values()) - min(log for value, log in best.items() if value is not None)
+    ranked = sorted(filter(losses.get, losses), key=lambda name: -losses[name])
+    return {name: losses[name] / sum(losses.values()) for name in ranked}
 
 
 def trace_summary(measured: Measurements) -> TraceSummary | None:

@@ -6,6 +6,7 @@ from ssd_tune.plan.rounds import RoundParts, RoundShape
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.passes.confirm.ranking import Ranking
 from ssd_tune.search.passes.freeze.measurements import Measurements
+from ssd_tune.search.passes.freeze.summary import latencies
 from ssd_tune.search.passes.predict.geometric import ASSUMED_A
 
 
@@ -21,9 +22,16 @@ def verdict(measured: Measurements) -> str:
         result += f" at concurrency {candidate.concurrency}"
     if candidate.strategy.mode != "ar" and candidate in ranking.speedups:
         result += f", {ranking.speedups[candidate].text(2, '×')} AR"
-    over = [each for each in winner.candidates if each.work in measured.findings.requests]
-    if missed := [str(each.concurrency) for each in over if ranking.scores[each].excess]:
-        excess = max(ranking.scores[each].excess for each in over)
+    over = {
+        each.concurrency: [
+            found.measured / found.limit - 1
+            for found in latencies(measured, each)
+            if found.measured and not found.met
+        ]
+        for each in winner.candidates
+    }
+    if missed := [str(concurrency) for concurrency, shares in over.items() if shares]:
+        excess = max(share for shares in over.values() for share in shares)
         return (
             f"Nothing meets the limits ({objective}). {config} comes nearest {result}. It is "
             f"{excess:.0%} over a limit at concurrency {', '.join(missed)}."
@@ -66,7 +74,9 @@ def _about_ssd(measured: Measurements, index: int) -> str:
     index = next(at for at, each in enumerate(winner.candidates) if each.strategy.mode == "ssd")
     ours = winner.candidates[index]
     hits, waiting = ranking.speeds[ours].hit_rate or 0, _ms(_parts(ours, measured).drafting)
-    text = f"Its next proposal is ready in {hits:.0%} of rounds, so about {waiting} of a round is drafting"
+    text = (
+        f"Its next proposal is ready in {hits:.0%} of rounds, so a predicted {waiting} of a round is drafting"
+    )
     if len(winner.candidates) > 1:
         text += f" at concurrency {ours.concurrency}"
     if sd:
@@ -88,18 +98,17 @@ def _why_ssd_lost(ssd: Candidate, winner: Candidate, measured: Measurements) -> 
         objective = measured.problem.objective
         return f"it is not clearly ahead in {objective}, and a tie goes to the simpler config"
     if parts.branches > parts.verify:
-        return f"its branches take about {_ms(parts.branches)} of that, and a verify hides only {verify}"
+        return f"its branches take a predicted {_ms(parts.branches)} of that, and a verify hides {verify}"
     fewer, more = ssd.deployment.ar_placement, winner.deployment.ar_placement
     if fewer != more and parts.verify > (elsewhere := _parts(winner, measured).verify):
         return (
-            f"it leaves the target {fewer} in place of {more}, so about {verify} of that is the verify, "
-            f"against {_ms(elsewhere)}"
+            f"it leaves the target {fewer} in place of {more}, so a predicted {verify} of that is the "
+            f"verify, against {_ms(elsewhere)}"
         )
     if winner.strategy.mode == "ar":
         return "those are too few tokens for its wider pass"
-    return (
-        f"its cache hits in {speed.hit_rate or 0:.0%} of rounds, so about {_ms(parts.drafting)} is drafting"
-    )
+    hits = speed.hit_rate or 0
+    return f"its cache hits in {hits:.0%} of rounds, so a predicted {_ms(parts.drafting)} is drafting"
 
 
 def _why_no_ssd(measured: Measurements) -> str:

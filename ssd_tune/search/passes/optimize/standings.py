@@ -100,7 +100,11 @@ def score(findings: Findings, candidate: Candidate, speed: float) -> Score:
     objective, found = findings.predictor.problem.objective, findings.predictor.metrics(candidate, speed)
     if objective.has_limits:
         # A draft length does not change the first token's time, so a neighbour's longer record counts too.
-        alike = [work for work in findings.requests if work[:2] == candidate.work[:2]]
+        alike = [
+            work
+            for work in findings.requests
+            if candidate.strategy.lookahead and work[:2] == candidate.work[:2]
+        ]
         fullest = max(alike, key=lambda work: len(findings.requests[work]), default=candidate.work)
         firsts = [each[0] for work in (candidate.work, fullest) if (each := findings.latencies(work))]
         own = findings.latencies(candidate.work)

@@ -105,8 +105,9 @@ class Predictor:
         )
         kinds = [self._replay_kind(each) for each in candidates]
         errors = np.array(
-            [self._replay_errors.get(kind, (0, _REPLAY_SPREAD if kind else 0)) for kind in kinds]
+            [self._replay_errors.get(kind, (0.0, _REPLAY_SPREAD if kind else 0.0)) for kind in kinds]
         )
+        errors[:, 0] += [self.whole_replay_error(c) if c.work in self.by_clock else 0 for c in candidates]
         is_alike = np.equal.outer(*[[kinds.index(kind) for kind in kinds]] * 2)
         shifts, influences = self._influences(candidates, replays, found)
         return Estimates(
@@ -145,6 +146,14 @@ class Predictor:
         ready = replayed.ready if strategy.fallback == "ngram" else sample.cache_hits / sample.rounds
         ratio = self.round_seconds(candidate, replayed.ready) / self.round_seconds(candidate, ready)
         return math.log(ratio * replayed.rounds / sample.rounds)
+
+    def whole_replay_error(self, candidate: Candidate) -> float:
+        """Returns the mean `replay_error` of its whole requests, beyond what the estimate allows for."""
+        runs = [r for r in self.trials.get(candidate.work, ()) if r.whole and r.replay_error is not None]
+        if not runs:
+            return 0.0
+        mean = fmean([each.replay_error or 0.0 for each in runs], [each.steps for each in runs])
+        return mean - self._replay_errors.get(self._replay_kind(candidate), (0.0, 0.0))[0]
 
     def prefill_seconds(self, deployment: Deployment, batch: int) -> float:
         """Returns the time for a batch of typical prompts: as measured, or else scaled from one that was."""
