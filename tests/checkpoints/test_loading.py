@@ -28,8 +28,9 @@ def load(folder, rank=0, ranks=1, **fields):
 
 
 @pytest.mark.parametrize("weights", ["checkpoint", "random"])
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_the_ranks_slices_make_up_the_whole(tmp_path, ranks, weights):
+@pytest.mark.parametrize(("ranks", "block_bytes"), [(2, 1), (4, 1000), (4, 2**24)])
+def test_the_ranks_slices_make_up_the_whole(tmp_path, monkeypatch, ranks, block_bytes, weights):
+    monkeypatch.setattr("ssd_runtime.checkpoint.tensors._BLOCK_BYTES", block_bytes)
     make_checkpoint(tmp_path, vocab_size=261, attention_bias=True, mlp_bias=True)
     whole = load(tmp_path, weights=weights)
     parts = [load(tmp_path, rank, ranks, weights=weights) for rank in range(ranks)]
@@ -50,12 +51,14 @@ def test_the_ranks_slices_make_up_the_whole(tmp_path, ranks, weights):
             assert torch.equal(mine.bias, full.bias) if rank == 0 else mine.bias is None
 
 
-def test_a_rank_reads_only_its_slice(tmp_path, monkeypatch):
+def test_a_rank_reads_its_own_rows_with_one_read_for_each_tensor(tmp_path, monkeypatch):
     make_checkpoint(tmp_path, num_key_value_heads=4)
     counts, preadv = [], os.preadv
     monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(preadv(*arguments)) or counts[-1])
     shapes = load(tmp_path, 1, 4).shapes
-    assert sum(counts) == shapes.weight_bytes + 5 * 64 * 2  # and five norms
+    others = sum(3 * each.inputs * (each.outputs - 1) for each in (shapes.output, shapes.down))  # columns
+    assert sum(counts) == shapes.weight_bytes + 2 * (5 * 64 + shapes.layers * others)  # and five norms
+    assert len(counts) == 9 * shapes.layers + 3
 
 
 def test_a_split_that_cannot_work_lists_those_that_can(tmp_path):

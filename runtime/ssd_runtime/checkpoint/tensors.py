@@ -5,7 +5,9 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ssd_kernels.operands import TORCH_TYPES
@@ -16,6 +18,7 @@ from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.models.tensor_names import EMBEDDING, HEAD, tensor_shapes
 
 _LARGEST_READ = 2**30
+_BLOCK_BYTES = 2**24
 _WINDOWS = 524_287  # a prime above any real row count, so that no two rows of a matrix are equal
 _STEP = 200_003
 
@@ -43,8 +46,7 @@ class CheckpointTensors:
                 if width == stride:
                     _read_fully(file.fileno(), target, start)
                 else:
-                    for row in range(len(out)):
-                        _read_fully(file.fileno(), target[row * width :][:width], start + row * stride)
+                    _read_columns(file.fileno(), np.asarray(target).reshape(-1, width), start, stride)
         except OSError as error:
             raise InputError(f"Cannot read {name} from {tensor.path}: {error}. {AGAIN}") from None
         if block is not out:
@@ -75,6 +77,17 @@ class RandomTensors:
             noise = torch.randn(_WINDOWS + inputs, generator=generator, dtype=torch.float32, device="cpu")
             self._pools[inputs] = (noise * inputs**-0.5).to(dtype)
         return self._pools[inputs]
+
+
+def _read_columns(descriptor: int, out: NDArray[np.uint8], start: int, stride: int) -> None:
+    """Reads whole rows in large blocks and keeps a part of each. A read for each row is slow on a network."""
+    count, width = min(len(out), max(1, _BLOCK_BYTES // stride)), out.shape[1]
+    block = np.empty((count, stride), np.uint8)
+    for first in range(0, len(out), count):
+        rows = out[first : first + count]
+        size = (len(rows) - 1) * stride + width  # the last row may end the file
+        _read_fully(descriptor, block.reshape(-1)[:size].data, start + first * stride)
+        rows[:] = block[: len(rows), :width]
 
 
 def _read_fully(descriptor: int, target: memoryview, offset: int) -> None:
