@@ -17,8 +17,10 @@ from ssd_kernels.reference.layers import ReferenceLayers
 from ssd_kernels.registry import open_backend
 from ssd_runtime import Engine, EngineError, InputError
 from ssd_runtime.errors import OutOfMemory
+from ssd_runtime.placement import Device
+from ssd_runtime.spec import Options
 from ssd_runtime.speculation.draft_model.client import RemoteDraft
-from ssd_runtime.steps.loading import memory_errors
+from ssd_runtime.steps.loading import memory_errors, open_device
 from ssd_runtime.steps.target import TargetRunner
 from support.decoding import AR, SSD, eventually, exactly, ids, under
 from support.processes import children, gone
@@ -157,6 +159,10 @@ def too_large_a_buffer():
     [
         pytest.param(too_large_a_buffer, id="torch on the CPU"),
         pytest.param(lambda: fail_with(torch.OutOfMemoryError("CUDA")), id="torch on a GPU"),
+        pytest.param(lambda: fail_with(torch.AcceleratorError("CUDA error: out of memory")), id="a graph"),
+        pytest.param(lambda: fail_with(RuntimeError("Triton Error [CUDA]: out of memory")), id="Triton"),
+        pytest.param(lambda: fail_with(RuntimeError("NCCL\nCuda failure 2 'out of memory'")), id="NCCL"),
+        pytest.param(lambda: fail_with(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")), id="cuBLAS"),
         pytest.param(lambda: bytearray(1 << 57), id="Python"),
         pytest.param(lambda: fail_with(OSError(errno.ENOMEM, "in any language")), id="the system"),
     ],
@@ -164,6 +170,11 @@ def too_large_a_buffer():
 def test_each_allocators_failure_is_out_of_memory(allocate):
     with pytest.raises(OutOfMemory, match="The draft ran out of memory"), memory_errors("draft"):
         allocate()
+
+
+def test_a_gpu_whose_kernels_cannot_run_is_an_error():
+    with pytest.raises(EngineError, match='cannot use "cuda:99"'), memory_errors("engine"):
+        open_device(Numerics("triton"), Device("cuda:99"), Options())
 
 
 def test_a_temporary_copy_that_does_not_fit_while_loading_is_out_of_memory(tiny_target, monkeypatch):

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,6 +25,8 @@ from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
 
 log = logging.getLogger(__name__)
 _BRANCH_REACH = MAX_DRAFT_LENGTH + 1  # branches may run past the last position that a request can use
+# Graphs, Triton, NCCL and cuBLAS allocate outside torch's allocator, and have no error type for a failure.
+_CUDA_MEMORY = re.compile(r".*(cuda.*out of memory|cuda calloc|cublas_status_alloc_failed).*", re.IGNORECASE)
 
 
 def open_device(numerics: Numerics, device: Device, options: Options) -> Backend:
@@ -31,6 +34,8 @@ def open_device(numerics: Numerics, device: Device, options: Options) -> Backend
     try:
         return open_backend(numerics, device.name, cores=device.cores, pin=device.pin, cache_dir=cache_dir)
     except BackendUnavailable as error:
+        if device.name != "cpu":  # a rank that fell back alone would hang the others
+            raise
         log.warning(
             "%s Using the reference back end, which is far slower and may differ at near-ties.", error
         )
@@ -67,11 +72,18 @@ def memory_errors(role: str) -> Iterator[None]:
         yield
     except BackendUnavailable as error:  # each weight format's kernels are compiled at their first use
         raise EngineError(str(error)) from error
-    except (MemoryError, torch.OutOfMemoryError, OSError) as error:
-        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+    except (MemoryError, RuntimeError, OSError) as error:
+        if (cause := _memory_cause(error)) is None:
             raise
-        cause = str(error).partition("\n")[0]
         raise OutOfMemory(
             f"The {role} ran out of memory ({cause}). Free the device, or lower "
             "kv_pages, max_batch or fan_out_budget."
         ) from error
+
+
+def _memory_cause(error: Exception) -> str | None:
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    if is_typed or getattr(error, "errno", None) == errno.ENOMEM:
+        return str(error).partition("\n")[0]
+    found = None if isinstance(error, EngineError) else _CUDA_MEMORY.search(str(error))
+    return found[0] if found else None
