@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from ssd_kernels.reference import ReferenceBackend
+from ssd_runtime.workers.child import start_child
 from ssd_runtime.workers.process import kill_with_descendants
 from ssd_tune.selftest import run_selftest
 from ssd_tune.selftest.scope import Scope, scope_for
@@ -29,6 +30,19 @@ def test_every_stage_runs_without_the_tuners_libraries(tmp_path):
     statuses = {stage: {each["status"] for each in results if each["stage"] == stage} for stage in STAGES}
     assert statuses == dict.fromkeys(STAGES, {"pass"}) | {"speed": {"info"}, "search": {"skip"}}  # noqa: RUF024
     assert sum(each["name"].startswith("target:") and "H100 only" in each["detail"] for each in results) == 2
+
+
+def test_a_gpus_stages_import_without_platformdirs():
+    modules = ", ".join(f"ssd_tune.selftest.stages.{stage}" for stage in STAGES)
+    script = f"import sys; sys.modules['platformdirs'] = None; import ssd_kernels.triton.cuda, {modules}"
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+def test_a_child_imports_from_where_its_parent_does(tmp_path, monkeypatch):
+    (tmp_path / "only_here.py").write_text("print('found')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert start_child("only_here", stdout=subprocess.PIPE).communicate()[0] == b"found\n"
 
 
 def test_the_search_stage_freezes_a_config(cli):

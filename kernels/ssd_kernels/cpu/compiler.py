@@ -13,8 +13,6 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from ssd_kernels.cpu.library_cache import load_cached, short_digest, store
 from ssd_kernels.errors import BackendUnavailable
 from ssd_kernels.processor import is_full_disk, require_temporary_room, stop_signals_blocked
@@ -37,6 +35,8 @@ def load_library(files: Sequence[str], flags: Sequence[str], cache_dir: Path | N
 
     Raises BackendUnavailable, or OSError if the temporary folder is full.
     """
+    from platformdirs import user_cache_path  # a GPU's self-test imports this module, and may lack it
+
     folder, flags = (cache_dir or user_cache_path("ssd-tune")) / "kernels", (*_FLAGS, *_LINK_FLAGS, *flags)
     identity = (flags, tuple(files), platform.machine(), platform.libc_ver())
     key, compilers = short_digest(repr(identity).encode() + _source_digest()), _find_compilers()

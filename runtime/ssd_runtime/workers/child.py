@@ -11,18 +11,22 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from ssd_kernels.processor import STOP_SIGNALS, stop_signals_blocked
 
 
-def start_child(module: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
-    """Runs `module` as a main program, in a process group of its own. `options` are Popen's."""
+def start_child(
+    module: str, *arguments: str, environment: Mapping[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
+    """Runs `module` as a main program with our import path, in its own process group. Options are Popen's."""
     command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), module, *arguments]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), **(environment or {})}
     with stop_signals_blocked():
         # The kernel continues a stopped process whose group is orphaned, which could not notice by itself.
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0, **options)
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0, env=env, **options)
 
 
 def kill_child(process: subprocess.Popen[bytes]) -> None:

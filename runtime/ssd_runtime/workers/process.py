@@ -34,7 +34,6 @@ class WorkerProcess:
         self, module: str, role: str, cores: Sequence[int] = (), environment: Mapping[str, str] | None = None
     ) -> None:
         self.role = role
-        import_path = os.pathsep.join(filter(None, sys.path))
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = start_child(
@@ -42,7 +41,7 @@ class WorkerProcess:
                 str(theirs.fileno()),
                 pass_fds=[theirs.fileno()],
                 stdout=2,  # the parent's stdout may be a JSON document
-                env={**os.environ, "PYTHONPATH": import_path, **(environment or {})},
+                environment=environment,
             )
         self.pid = self._process.pid
         self.link = Link(ours)
