@@ -99,6 +99,20 @@ def test_the_fastest_right_tile_wins_and_broken_ones_are_never_timed(tune, caplo
     assert "Dropped the tile" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("changing", "deterministic", "wins"),
+    [("block", True, False), ("split", True, True), ("block", False, True)],
+)
+def test_only_the_order_of_a_deterministic_tile_may_change_a_bit(tune, changing, deterministic, wins):
+    class Rounding(Simulated):
+        def linear(self, x, weight, out, tile):
+            super().linear(x, weight, out, tile)
+            out *= 1 + 1e-6 * (tile[changing] == 2)
+
+    table = tune(Rounding(lambda rows, tile: 1 / tile[changing], deterministic)).table
+    assert any(tile.get(changing) == 2 for tiles in table.values() for tile in tiles.values()) == wins
+
+
 def test_a_tile_that_is_only_sometimes_faster_does_not_replace_the_default(tune):
     luck = itertools.cycle([0.8, 0.9, 1.3])
     result = tune(

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from torch import Tensor
 from ssd_kernels.backend import Backend
 from ssd_kernels.numerics import BYTES, WeightFormat
 from ssd_kernels.operands import BatchLayout, LayerCache, Weight
-from ssd_kernels.profiling.checks import Check, relative_error, tolerance_for
+from ssd_kernels.profiling.checks import WRONG, Check, relative_error, tolerance_for
 from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.profiling.layer_cases import random_cache
 from ssd_kernels.profiling.timing import MIB, time_step, uncached_bytes
@@ -24,6 +25,7 @@ _MOST_COPIES = 768
 _CPU_SAMPLE_BYTES = 32 * MIB  # about a millisecond at few rows
 _DISTINCT_OUTPUTS = 251  # a weight repeats this many rows, so the reference need not multiply all of it
 _PAGE_SIZE = 16
+_GPU_CHECKS = 4  # a wait that the compiler left out spoils only some runs
 
 
 @dataclass(frozen=True)
@@ -50,18 +52,34 @@ class ShapeBench(ABC):
         self._reference = ReferenceBackend(backend.numerics)
         self._calls: dict[int, _Call] = {}
         self._expected: dict[int, Tensor] = {}
+        self._bits: dict[tuple[int, ...], int] = {}
         self._next_copy = 0
 
     def check(self, rows: int, tile: Tile | None = None) -> Check:
-        """Returns the op's error against the reference. No tile means the default."""
-        call = self._call(rows)
+        """Returns the op's error against the reference. No tile means the default.
+
+        Under deterministic numerics, a result must also have the bits of the default tile of its order.
+        """
+        backend, call = self.backend, self._call(rows)
+        tile, tolerance = tile or backend.default_tile(self.shape, rows), tolerance_for(backend, self.shape)
         if rows not in self._expected:
-            self._expected[rows] = call.expected().to(self.backend.device)
-        call.out.fill_(torch.nan)
-        call.run(self._next_copy, tile or self.backend.default_tile(self.shape, rows))
-        self._next_copy = (self._next_copy + 1) % self._copies
-        error = relative_error(call.out, self._expected[rows])
-        return Check(self.shape.key, error, tolerance_for(self.backend, self.shape))
+            self._expected[rows] = call.expected().to(backend.device)
+        order = {name: tile[name] for name in backend.order_parameters(self.shape)}
+        key, plain = (rows, *order.values()), {**backend.default_tile(self.shape, rows), **order}
+        is_first = backend.numerics.deterministic and key not in self._bits
+        if is_first and tile != plain and not backend.tile_problem(self.shape, rows, plain):
+            self.check(rows, plain)
+        for _ in range(1 if call.out.is_cpu else _GPU_CHECKS):
+            call.out.fill_(torch.nan)
+            call.run(self._next_copy, tile)
+            self._next_copy = (self._next_copy + 1) % self._copies
+            if (error := relative_error(call.out, self._expected[rows])) > tolerance:
+                break
+            if backend.numerics.deterministic:
+                bits = zlib.crc32(call.out.cpu().view(torch.uint8).numpy().data)
+                if self._bits.setdefault(key, bits) != bits:
+                    return Check(self.shape.key, WRONG, tolerance)
+        return Check(self.shape.key, error, tolerance)
 
     def timer(self, rows: int, tile: Tile | None = None) -> Callable[[], float]:
         """Returns a function that takes one short sample of the op's seconds. Timers may take turns."""
