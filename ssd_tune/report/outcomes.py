@@ -24,7 +24,8 @@ class Outcome:
     def gain(self) -> Interval | None:
         """Over AR. None if the winner is AR's own row, or if AR was not measured."""
         speedup = self.winner.result.speedup
-        return None if self._is_plain and speedup and speedup.value == 1 else speedup
+        is_own = self.winner.shared_with == "ar" or (speedup and speedup.value == 1)
+        return None if self._is_plain and is_own else speedup
 
     @property
     def _is_plain(self) -> bool:
@@ -161,7 +162,7 @@ def derivations(evidence: Evidence) -> list[str]:
     if any(row.result.speed.basis == "replay" for each in found for row in each.rows):
         sentences.append(
             "Replayed: the row's own time per round, with tokens per round and hits from a trace that all "
-            "rows share."
+            "rows share. Its prompts and tokens are the trace's, and its rounds are those that were timed."
         )
     name = next((each.objective for each in found if each.objective), "")
     if name and not name.startswith("latency"):
@@ -176,6 +177,7 @@ def cautions(record: SearchRecord) -> list[str]:
     rows = [row for outcome in outcomes(record.evidence) for row in outcome.rows]
     missing = {row.name for row in rows if row.limits == "missed"}
     unknown = ", ".join(sorted({row.name for row in rows if row.limits == "not timed"} - missing))
+    winner = record.evidence.contender("winner")
     conditions = {
         "The search was interrupted.": record.interrupted,
         "Unconfirmed: the winner had no full, undisturbed check on held-out prompts.": (
@@ -189,5 +191,8 @@ def cautions(record: SearchRecord) -> list[str]:
             record.limits_met is False and unknown
         ),
         "The winner was not timed against every limit, so it may miss one.": untimed,
+        "The winner's output was not compared with AR's. `ssd-tune verify` does that.": (
+            winner and winner.outputs == "not_compared" and not record.random_weights
+        ),
     }
     return [text for text, holds in conditions.items() if holds]

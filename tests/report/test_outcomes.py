@@ -132,8 +132,15 @@ def test_assumed_acceptance_claims_no_measured_gain_and_keeps_its_rounds():
     assert (outcome.certainty, outcome.winner.counts) == ("predicted, not measured", "320 rounds")
 
 
-def test_a_winner_that_is_ar_here_says_so_and_claims_no_gain():
-    plain = replace(small().evidence.contenders[0].results[0], shared_with="ar", speedup=Interval(1, 1, 1))
+def test_a_winner_whose_output_was_not_compared_says_so():
+    unchecked = with_results(small(), "winner", lambda each: each, outputs="not_compared")
+    assert all("output was not compared with AR's" in text for text in both(unchecked))
+    assert "was not compared" not in printed(small())
+
+
+@pytest.mark.parametrize("speedup", [Interval(1, 1, 1), Interval(0.998, 0.997, 0.999)])
+def test_a_winner_that_is_ar_here_says_so_and_claims_no_gain(speedup):
+    plain = replace(small().evidence.contenders[0].results[0], shared_with="ar", speedup=speedup)
     record = with_results(small(), "winner", lambda _: plain, policy=Policy.always(Strategy("ar")))
     for text in both(record):
         assert "no gain over AR" in text and "shared with AR" in text and "1.00×" not in text

@@ -275,6 +275,8 @@ def test_a_limit_outranks_speed_and_the_nearest_is_named_when_none_is_met():
     assert fastest.ranking.roles["winner"].mode == "ssd" and rows["sd"] < 0.7 * rows["ssd"]
     found = run(machine, kind="goodput", ttft_ms=800 * rows["ssd"], seconds=300)
     assert winner_of(found).mode == "sd" and contenders(found.measured)[-1].meets_limits
+    untimed = replace(found.measured, findings=replace(found.measured.findings, requests={}))
+    assert verdict(untimed).endswith("it is predicted to miss the limits.")
     found = run(machine, kind="goodput", ttft_ms=100 * rows["sd"], seconds=300)
     assert verdict(found.measured).startswith("Nothing meets the limits")
     assert contenders(found.measured)[-1].meets_limits is False

@@ -93,7 +93,8 @@ def _why_ssd_lost(ssd: Candidate, winner: Candidate, measured: Measurements) -> 
     ranking, parts = measured.ranking, _parts(ssd, measured)
     verify, speed = _ms(parts.verify), ranking.speeds[ssd]
     if ranking.scores[ssd].excess > ranking.scores[winner].excess:
-        return "it misses the limits"
+        is_measured = any(each.met is False for each in latencies(measured, ssd))
+        return "it misses the limits" if is_measured else "it is predicted to miss the limits"
     if _ratio(ssd, winner, ranking) >= 0.97:
         objective = measured.problem.objective
         return f"it is not clearly ahead in {objective}, and a tie goes to the simpler config"
