@@ -12,6 +12,8 @@ from ssd_tune.results.evidence import Contender, Evidence, Result
 from ssd_tune.results.search_record import SearchRecord
 from ssd_tune.wording import count, number, printable, times
 
+_CLOSE = 1.2  # the wall clock is said to agree only if its interval stays within this factor
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -63,7 +65,8 @@ class Outcome:
         figures = f"{check.ratio.text(2, '×')} the estimate"
         counts = f"{count(check.requests, 'request')}, {count(check.tokens, 'token')}"
         if check.agrees:
-            return f"agrees, at {figures} ({counts})"
+            is_close = (check.ratio.low or 0) > 1 / _CLOSE and (check.ratio.high or _CLOSE) < _CLOSE
+            return f"{'agrees' if is_close else 'cannot tell'}, at {figures} ({counts})"
         if check.followed:
             return f"disagrees, at {figures} ({counts}), so the speed shown follows the clock"
         return f"disagrees, at {figures} ({counts}), and there was no time to repeat it"

@@ -37,6 +37,9 @@ class Budget:
         """For the last checks of the winner."""
         return self.left + _OVERRUN * self.seconds
 
+    def left_before_requests(self, has_limits: bool) -> float:
+        return self.left - for_requests(has_limits) * self.seconds
+
     @property
     def left_for_trials(self) -> float:
         return self.left - CONFIRM * (self.seconds - self.by_pass["load"])

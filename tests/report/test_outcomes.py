@@ -184,6 +184,13 @@ def test_a_clock_that_disagrees_is_named(followed):
     assert ("follows the clock" in first(record).wall_clock) == followed
 
 
+@pytest.mark.parametrize("ratio", [Interval(1.2, 0.67, 2.14), Interval(0.86, 0.75, 0.99), Interval(1.0)])
+def test_a_clock_with_a_wide_interval_is_not_said_to_agree(ratio):
+    check = WallClock(1, 30, 20, ratio, True)
+    record = with_results(small(), "winner", lambda result: replace(result, wall_clock=check))
+    assert first(record).wall_clock.startswith("cannot tell")
+
+
 def test_a_baseline_above_the_winner_gets_its_reason():
     def reason(record, role):
         return first(record).reason(next(row for row in first(record).rows if row.contender.role == role))

@@ -205,6 +205,18 @@ def test_the_stored_study_tells_what_was_timed_and_runs_a_queued_trial():
     assert sum(shares.values()) == pytest.approx(1) and next(iter(shares)) == "mode"
 
 
+@pytest.mark.parametrize("stray", [{"draft_length": 40}, {"placement": "9 cores"}, {"draft_lenght": 2}])
+def test_a_queued_trial_outside_the_space_is_skipped_by_name(stray):
+    storage = optuna.storages.InMemoryStorage()
+    make_search(SimulatedRunner(small_machine()), storage=storage, space=SMALL_SPACE)
+    study = optuna.load_study(study_name=None, storage=storage)
+    study.enqueue_trial({"mode": "sd", **stray})
+    measured, ((name, value),) = run(storage=storage).measured, stray.items()
+    warning = f"The queued trial 0 was skipped: {name}={value!r} is not in the search space."
+    assert warning in measured.findings.warnings and study.trials[0].state.name == "PRUNED"
+    assert measured.ranking.confirmed and not measured.history.failures
+
+
 def test_a_deployment_that_cannot_load_is_left_alone():
     found = run(fault=lambda what: "out_of_memory" if what == SPLIT else None)
     assert found.runner.loads[SPLIT] == 1
@@ -282,6 +294,15 @@ def test_a_limit_outranks_speed_and_the_nearest_is_named_when_none_is_met():
     assert contenders(found.measured)[-1].meets_limits is False
 
 
+@pytest.mark.parametrize("seconds", [120, 170])
+def test_under_limits_the_fastest_rival_runs_whole_requests_next_to_the_winner(seconds):
+    found = simulate("noisy-cpu", kind="goodput", ttft_ms=60_000, seconds=seconds, space=SMALL_SPACE)
+    ranking, requests = found.measured.ranking, found.measured.findings.requests
+    rivals = [ranking.roles[mode].candidates[0] for mode in ("ar", "sd", "ssd") if mode in ranking.roles]
+    rivals.sort(key=lambda each: -ranking.speeds[each].tokens_per_second.value)
+    assert list(requests)[:2] == [each.work for each in rivals[:2]]
+
+
 def test_a_limit_out_of_reach_leaves_time_to_measure_by_how_much_on_slow_loading_gpus():
     found = run(MACHINES["8xh100"](0), kind="goodput", ttft_ms=5, concurrency=(1, 4), seconds=600)
     assert verdict(found.measured).startswith("Nothing meets the limits")
@@ -295,6 +316,14 @@ def test_a_second_search_reuses_the_trace(tmp_path):
         for found in (first, second)
     ]
     assert 0 in answered[0] and answered[0] & answered[1] <= set(range(18, 24))  # held out, to compare with
+
+
+def test_a_cached_trace_confirms_no_winner_whose_output_was_not_compared(tmp_path):
+    settings = {"deployments": [SHARED], "cache": PassCache(tmp_path), "prompts": 24}
+    run(**settings, seconds=900)
+    rankings = [run(**settings, seconds=seconds).measured.ranking for seconds in (30, 45, 60, 90)]
+    assert all(each.outputs["winner"] == "equal" for each in rankings if each.confirmed)
+    assert rankings[-1].confirmed
 
 
 def test_a_new_draft_does_not_wait_for_all_that_the_cache_holds_of_another(tmp_path):
@@ -331,6 +360,11 @@ def test_an_interrupt_keeps_every_finished_trial_and_leaves_the_leader_unconfirm
     assert measured.findings.interrupted and not measured.ranking.confirmed
     assert winner_of(found).mode == "sd" and "leads, unconfirmed" in verdict(measured)
     assert sum(not each.whole for each in measured.history.results) >= len(trials) > 0
+
+
+def test_an_interrupted_search_warns_of_disturbed_trials_too():
+    warnings = run(slowness=interrupt_at(70), disturbance=lambda t: "a job ran").measured.findings.warnings
+    assert any("trials a job ran" in each for each in warnings)
 
 
 def test_an_interrupt_never_freezes_a_deployment_that_has_stopped_loading():

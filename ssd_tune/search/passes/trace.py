@@ -39,6 +39,11 @@ class Trace:
     def numbers(self) -> list[int]:
         return list(next(iter(self.drafts.values()), ()))
 
+    def seconds_to_cover(self, deployment: Deployment) -> float:
+        """Returns about what this deployment's draft still needs to rank the answers."""
+        is_new = deployment.draft and deployment.draft not in self.drafts
+        return _DRAFTS_SHARE * self.prompt_seconds * len(self.numbers) if is_new else 0.0
+
 
 @dataclass(frozen=True)
 class _Cached:

@@ -10,6 +10,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
+from ssd_runtime.errors import InputError
 from ssd_tune.search.candidates import Candidate, Deployment
 from ssd_tune.search.space import APPLIES, Point, SearchSpace, point_of
 
@@ -83,6 +84,7 @@ class Sampler(optuna.samplers.BaseSampler):
         running = study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
         self._proposal = self.propose({each.user_attrs.get("setup", "") for each in running})
         self._values = parameters(self._proposal)
+        self._queued = trial.system_attrs.get("fixed_params", {})
 
     def infer_relative_search_space(self, *_: Any) -> dict[str, BaseDistribution]:
         return {}
@@ -97,6 +99,9 @@ class Sampler(optuna.samplers.BaseSampler):
 
     def suggest(self, trial: optuna.Trial, known: Distributions) -> Candidate:
         """Returns the candidate that the trial's parameters name: the proposal, or one a user queued."""
+        for name, value in self._queued.items():
+            if name not in known or value not in _choices(known[name]):
+                raise InputError(f"{name}={value!r} is not in the search space.")
         proposal, inside = self._proposal, in_space(self._values, known)
         proposed = point_of(proposal.strategy)
         point = suggest_point(trial, self._space, {k: v for k, v in proposed.items() if k not in inside})

@@ -108,13 +108,21 @@ class Studies:
                 "storage",
             )
 
-    def run(self, concurrency: int, sampler: Sampler, measure: Callable[[Candidate], Outcome]) -> None:
-        """Runs the study's next trial: a queued one, or else the sampler's. Optuna keeps its heartbeat."""
-        study = self._studies[concurrency]
+    def run(self, concurrency: int, sampler: Sampler, measure: Callable[[Candidate], Outcome]) -> list[str]:
+        """Runs the study's next trial: a queued one, or else the sampler's. Optuna keeps its heartbeat.
+
+        Returns a warning if a queued trial cannot run, which is then stored as pruned.
+        """
+        study, refusals = self._studies[concurrency], []
         self._check_hardware(study, self._hardware)  # two first searches may both have written theirs
 
         def objective(trial: optuna.Trial) -> float:
-            candidate = sampler.suggest(trial, self._distributions[concurrency])
+            try:
+                candidate = sampler.suggest(trial, self._distributions[concurrency])
+            except InputError as error:
+                refusals.append(f"The queued trial {trial.number} was skipped: {error}")
+                trial.set_user_attr("refused", str(error))
+                raise optuna.TrialPruned from None
             trial.set_user_attr("setup", setup_key(candidate))
             outcome = measure(candidate)
             trial.set_user_attr("observation", self._stored(outcome))
@@ -127,6 +135,7 @@ class Studies:
         with suppress(optuna.exceptions.UpdateFinishedTrialError):  # we stalled, and were taken for dead
             _run_one_trial(study, objective)
         self.read_history()
+        return refusals
 
     def add(self, candidate: Candidate, outcome: Outcome) -> None:
         """Stores, as a finished trial, a measurement that the sampler did not ask for."""

@@ -11,6 +11,7 @@ from ssd_tune.search.passes.confirm.ranking import Ranking, Roles, assign_roles,
 from ssd_tune.search.passes.confirm.requests import RequestChecks
 from ssd_tune.search.passes.confirm.timeline import record_timeline
 from ssd_tune.search.passes.optimize.findings import Findings
+from ssd_tune.search.passes.optimize.outputs import writes_ars_text
 from ssd_tune.search.passes.optimize.trials import Trials
 from ssd_tune.search.passes.plan import Problem
 from ssd_tune.search.resources import Resources
@@ -23,6 +24,7 @@ _DOUBTFUL_PROMPTS = 20  # so few may agree by chance, and would then seem to be 
 _NOTHING_TO_LEARN = 0.006
 _FEWEST_TRIALS = 3  # undisturbed, of the winner and of AR
 _ROW_ERROR = 0.03  # a baseline is timed until the clock adds no more than this to its error
+_COUNT_LESS = "Those count for a tenth."
 
 
 def confirm(
@@ -41,7 +43,14 @@ def confirm(
     latest = Trials(
         replace(trials.findings if trials else searched, interrupted=True), resources, held_out=True
     )
+    _warn_of_disturbance(latest, _COUNT_LESS)
     return latest.findings, rank(latest.findings, assign_roles(latest.findings, latest.standings))
+
+
+def _warn_of_disturbance(trials: Trials, ending: str) -> None:
+    causes = [each.disturbance for some in trials.findings.predictor.trials.values() for each in some]
+    if disturbed := list(filter(None, causes)):
+        trials.warn(f"In {len(disturbed)} of {len(causes)} trials {disturbed[-1]}. {ending}")
 
 
 def _is_loose(ratio: Estimate) -> bool:
@@ -61,7 +70,10 @@ class _Confirmation:
         trials, roles = self._trials, self._roles()
         if "winner" not in roles:
             return Ranking()
-        if self._can_trace and self._left > 2 * trials.findings.trace.prompt_seconds:
+        # A cached trace has no answers to compare with, so making two may take the requests' time.
+        seconds = trials.findings.trace.prompt_seconds
+        left = self._left if self._is_compared(roles) else self._budget.left - seconds
+        if self._can_trace and left > 2 * seconds:
             self._trace()
         while self._step():
             pass
@@ -134,11 +146,13 @@ class _Confirmation:
         if not required:
             return False
         self._resources.progress.say(f"Confirming at concurrency {batch}")
-        late = self._budget.end - (self._budget.end - self._deadline) / 2  # a missing row matters more
         with self._budget.spending("confirm"):
             if self._runner.now() + trials.trial_seconds(batch) < self._deadline:
                 return trials.sweep(required, challengers, self._deadline)
             lacking = [each for each in lacking if each.concurrency == batch]
+            # A missing row may take half of the requests' time. Only the claim's outranks the limits.
+            is_claimed = self._problem.objective.has_limits and any(each in claimed for each in lacking)
+            late = self._deadline + for_requests(is_claimed) * self._budget.seconds / 2
             return bool(lacking) and trials.sweep(lacking, {}, late)
 
     def _trace(self) -> None:
@@ -173,21 +187,26 @@ class _Confirmation:
             not each.disturbance for each in self._trials.findings.predictor.trials.get(candidate.work, ())
         )
 
+    def _is_compared(self, roles: Roles) -> bool:
+        """Tells whether the winner's output has been compared with AR's, wherever it should be the same."""
+        return all(
+            each.work in self._trials.findings.outputs
+            for each in roles["winner"].candidates
+            if each.strategy.lookahead and writes_ars_text(each, self._problem.prompts.temperature)
+        )
+
     def _is_confirmed(self, ranking: Ranking) -> bool:
         """Tells whether the winner has run whole requests, and it and AR have enough undisturbed trials."""
         findings, winner = self._trials.findings, ranking.roles["winner"].candidates
         plain = ranking.roles["ar"].candidates if "ar" in ranking.roles else ()
-        causes = [each.disturbance for some in findings.predictor.trials.values() for each in some]
-        disturbed = list(filter(None, causes))
         is_clean = all(
             self._clean_trials(each) >= min(_FEWEST_TRIALS, self._count(each)) for each in (*winner, *plain)
         )
-        if disturbed:
-            found = f"In {len(disturbed)} of {len(causes)} trials {disturbed[-1]}."
-            remedy = "The winner is unconfirmed: search again on an idle machine."
-            self._trials.warn(f"{found} {'Those count for a tenth.' if is_clean else remedy}")
+        remedy = "The winner is unconfirmed: search again on an idle machine."
+        _warn_of_disturbance(self._trials, _COUNT_LESS if is_clean else remedy)
         is_checked = bool(plain) and all(each.work in findings.requests for each in winner)
         is_checked &= all(clock.agrees or clock.followed for clock in ranking.wall_clocks.values())
+        is_checked &= self._is_compared(ranking.roles)
         if is_clean and not is_checked and not self._problem.random_weights:
             self._trials.warn(
                 "The budget left no time to confirm the winner. The same command goes on with it."

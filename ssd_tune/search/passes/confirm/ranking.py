@@ -78,10 +78,12 @@ def rank(findings: Findings, roles: Roles) -> Ranking:
         )
     clocks = {each: wall_clock(findings, each) for each in winner.candidates}
     clocks |= {each: wall_clock(findings, each) for each in rows if each.work in predictor.by_clock}
+    bases = {each: plain[each.concurrency] for each in rows if plain}
+    bases |= {each: each for each, base in bases.items() if each.work == base.work}  # the same timings
     return Ranking(
         roles,
         speeds={each: _speed(findings, own, each) for each in rows},
-        speedups={each: own.speed(each, over=plain[each.concurrency]).interval for each in rows if plain},
+        speedups={each: own.speed(each, over=base).interval for each, base in bases.items()},
         scores={each: score(findings, each, own.speed(each).value) for each in rows},
         wall_clocks={each: found for each, found in clocks.items() if found},
         outputs={

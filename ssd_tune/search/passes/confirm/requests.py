@@ -10,7 +10,7 @@ from ssd_tune.search.passes.plan import Problem
 from ssd_tune.search.resources import Resources
 from ssd_tune.search.runner import RunFailed
 
-_SHORT_ANSWER = 12  # for a baseline, which needs only its time to first token where there are no limits
+_SHORT_ANSWER = 12  # for a row that cannot win by the limits, and so needs only its time to first token
 _ENOUGH_ROUNDS, _MOST_ROUNDS = 4, 24
 _TO_OVERRULE = 2  # rounds that disagree, since the machine may have changed during one
 
@@ -31,7 +31,8 @@ class RequestChecks:
             progressed = self._round(roles)
             self._check_longest_request(winner[-1])
             trials.refit()
-            if len(self._resources.studies.history.failures) > failures or (self._has_limits and progressed):
+            misses = any(each.excess for each in map(trials.standings.scores.get, winner) if each)
+            if len(self._resources.studies.history.failures) > failures or (misses and progressed):
                 roles = assign_roles(trials.findings, trials.standings)
             elif not progressed:
                 break
@@ -55,31 +56,41 @@ class RequestChecks:
         return {**{role: each for role, each in roles.items() if role != "winner_default_tiles"}, **final}
 
     def _round(self, roles: Roles) -> bool:
-        """Runs the next requests of the rows that have run fewest. Tells whether any did."""
+        """Runs the next requests of each row that needs more. Tells whether any did."""
         findings, winner = self._trials.findings, roles["winner"].candidates
         history, done = self._resources.studies.history, self._rounds
+        # Time may run out, so those come first that would win if the winner missed a limit.
+        rivals = [each for mode in ("ar", "sd", "ssd") if mode in roles for each in roles[mode].candidates]
+        rivals.sort(key=findings.predictor.speed, reverse=True)
         rows = [
             each
-            for each in rows_of(roles)
+            for each in dict.fromkeys([*winner, *rivals, *rows_of(roles)])
             if findings.predictor.is_timed(each) and not history.has_failed(each)
         ]
-        wanted = [each for each in rows if done.get(each.work, 0) < self._rounds_wanted(each, each in winner)]
+        contenders = [*winner, *(rivals if self._has_limits else ())]
+        wanted = [
+            each
+            for each in rows
+            if done.get(each.work, 0) < (self._rounds_wanted(each) if each in contenders else 1)
+        ]
         progressed = False
         for each in wanted:
-            count, whole = done.get(each.work, 0), each in winner or self._has_limits
+            count, whole = done.get(each.work, 0), each in contenders
             is_needed = each in winner and not count
             length = self._problem.prompts.max_tokens if self._has_limits else findings.trace.length
             tokens = min(
                 self._problem.prompts.max_tokens, (length or 4 * _SHORT_ANSWER) if whole else _SHORT_ANSWER
             )
             speed = findings.predictor.speed(each) / each.concurrency
-            seconds = findings.predictor.prefill_seconds(each.deployment, each.concurrency) + tokens / speed
+            prefill = findings.predictor.prefill_seconds(each.deployment, each.concurrency)
+            seconds = prefill + tokens / speed
             left = self._budget.left_with_overrun if is_needed else self._budget.left
             if not self._resources.runner.is_loaded(each.deployment):
                 left -= 1.2 * self._trials.load_seconds(each.deployment) if is_needed else left
             if is_needed:  # the winner's other concurrencies need their turn
                 left /= sum(other.work not in done for other in winner)
-            if left > (0 if is_needed else seconds):
+            least = seconds if count else min(seconds, prefill + _SHORT_ANSWER / speed)  # a first may be cut
+            if left > (0 if is_needed else least):
                 self._resources.progress.say(f"Running whole requests: {each.label}")
                 self._trials.run_requests(each, count, tokens, left)
                 done[each.work], progressed = count + 1, True
@@ -87,11 +98,9 @@ class RequestChecks:
                     self._trials.sweep([each], {}, self._budget.end)
         return progressed
 
-    def _rounds_wanted(self, candidate: Candidate, wins: bool) -> int:
+    def _rounds_wanted(self, candidate: Candidate) -> int:
         if self._has_limits:
             return _MOST_ROUNDS
-        if not wins:
-            return 1
         found = wall_clock(self._trials.findings, candidate)
         return _MOST_ROUNDS if found and not found.agrees else _ENOUGH_ROUNDS
 

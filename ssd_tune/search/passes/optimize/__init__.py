@@ -66,6 +66,10 @@ class _Search:
         wanted = {(c.concurrency, c.strategy.mode == "ar") for c in standings.scores if c.deployment in held}
         return self._budget.end if timed and wanted <= timed else math.inf
 
+    @property
+    def _left(self) -> float:
+        return self._budget.left_before_requests(self._problem.objective.has_limits)
+
     def _step(self) -> bool:
         """Takes the most promising measurement. Tells whether there was one."""
         trials, budget = self._trials, self._budget
@@ -138,7 +142,8 @@ class _Search:
             return min(wanted, key=lambda each: (model.costs(each).target_pass(_WIDE_PASS), -len(each.modes)))
         away = {each: _NEEDED if math.isinf(gain) else gain for each, gain in away.items()}
         for candidate, gain in sorted(away.items(), key=lambda item: -item[1]):
-            deployment, load = candidate.deployment, trials.load_seconds(candidate.deployment)
+            deployment = candidate.deployment
+            load = trials.load_seconds(deployment) + trials.findings.trace.seconds_to_cover(deployment)
             timing = _TRIALS_PER_GAIN * trials.trial_seconds(candidate.concurrency)
             evicts = not self._runner.fit_together([*held, deployment])
             is_early = len(model.trials) < _FIRST_TRIALS or (evicts and budget.left_for_trials > 2 * load)
@@ -146,8 +151,7 @@ class _Search:
                 return None
             room = budget.left_for_trials - timing - (load if evicts else 0)  # to return to the leader
             if gain >= _NEEDED:
-                kept = shares.for_requests(self._problem.objective.has_limits) * budget.seconds
-                room = budget.left - 2 * timing - kept
+                room = self._left - 2 * timing
             is_new = deployment not in trials.findings.loaded
             if load < room and gain > (_WORTH_A_LOAD if is_new else 4 * _WORTH_A_LOAD):
                 return deployment if gain / (load + timing) > best_here / timing else None
@@ -194,4 +198,4 @@ class _Search:
     def _tile_seconds(self) -> float:
         """Returns most of what is left for tiles: the lead may pass to another deployment."""
         left = shares.TILES * self._budget.seconds - self._budget.by_pass["tiles"]
-        return 0.65 * min(left, self._budget.left / 4)
+        return 0.65 * min(left, self._left / 4)

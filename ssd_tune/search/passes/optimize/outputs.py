@@ -13,6 +13,11 @@ from ssd_tune.search.passes.trace import Answer
 from ssd_tune.search.runner import RunFailed, TrialRunner
 
 
+def writes_ars_text(candidate: Candidate, temperature: float) -> bool:
+    """Sampled `rejection` keeps only the distribution."""
+    return not (candidate.strategy.acceptance == "rejection" and temperature)
+
+
 def compare_with_ar(
     runner: TrialRunner, candidate: Candidate, load: Load, sample: Sample, answers: Mapping[int, Answer]
 ) -> Agreement | None:
@@ -21,7 +26,7 @@ def compare_with_ar(
     Where it leaves answers that were summed in another order, AR runs again in the candidate's own order.
     """
     known = [answers.get(number) for number in load.seeds[: len(sample.requests)]]
-    if (candidate.strategy.acceptance == "rejection" and load.temperature) or not all(known):
+    if not (writes_ars_text(candidate, load.temperature) and all(known)):
         return None
     texts = [each.token_ids for each in known if each]
     orders = {each.sum_order for each in known if each}

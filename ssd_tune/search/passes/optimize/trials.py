@@ -87,7 +87,8 @@ class Trials:
         sampler = GainSampler(self._problem, required, gains, min(_MOST_CHALLENGERS, 1 + self._sweeps // 3))
         planned = sampler.remaining
         while sampler.remaining and self._runner.now() + self.most_seconds(sampler.upcoming) < deadline:
-            self._resources.studies.run(batch, sampler, self._trial)
+            for warning in self._resources.studies.run(batch, sampler, self._trial):
+                self.warn(warning)
         self.refit()
         return sampler.remaining < planned
 
