@@ -88,7 +88,8 @@ class Estimates(Generic[Key]):
         variance = self.covariance[row, row]
         if over is not None:
             other = self.rows[over]
-            log, influence = log - self.tokens[other] + self.seconds[other], influence - self.by_prompt[other]
+            log -= self.tokens[other] - self.seconds[other]  # grouped as above, so equal rows give exactly 1
+            influence = influence - self.by_prompt[other]
             variance += self.covariance[other, other] - 2 * self.covariance[row, other]
         prompt_error = math.sqrt(influence @ influence * prompts / max(1, prompts - 1))
         return Estimate(float(log), prompt_error, math.sqrt(max(0, variance)), prompts, self.clock_freedom)

@@ -8,7 +8,7 @@ import pytest
 from ssd_runtime import Engine
 from ssd_tune.measure import Load, run_load
 from ssd_tune.measure.clock import Timing, fit_noise
-from ssd_tune.measure.estimate import prompt_influence, stratify
+from ssd_tune.measure.estimate import Estimates, Interval, prompt_influence, stratify
 
 
 def clock_errors(drift):
@@ -24,6 +24,13 @@ def test_a_drift_widens_a_time_and_cancels_in_a_ratio():
     (steady_time, steady_ratio), (time, ratio) = clock_errors(0), clock_errors(0.3)
     assert time > 4 * steady_time and ratio < 1.5 * steady_ratio
     assert steady_ratio == pytest.approx(0.02 * (2 / 30) ** 0.5, rel=0.3)
+
+
+def test_a_speed_over_itself_is_exactly_one():
+    random, rows = np.random.default_rng(0), {row: row for row in range(50)}
+    tokens, seconds = random.uniform(0, 3, 50), random.uniform(-9, 0, 50)
+    estimates = Estimates(rows, tokens, random.normal(size=(50, 4)), seconds, np.diag(random.random(50)), 9)
+    assert {estimates.speed(row, over=row).interval for row in rows} == {Interval(1.0, 1.0, 1.0)}
 
 
 def test_a_prompts_influence_is_what_leaving_it_out_would_change():
