@@ -14,10 +14,13 @@ def share_job() -> None:
 
 
 def keep_nccl_on_loopback() -> None:
-    """Sets NCCL's default interface to loopback, unless the job spans machines.
+    """Sets NCCL's default interface to loopback, unless the job spans machines, and turns off graph mixing.
 
-    Only for a program that owns its process: NCCL reads its interface from the environment, and once.
+    Only for a program that owns its process: NCCL reads the environment once, for all of its users.
     """
+    # Mixing adds an event to every captured collective. It is needed only by a group that runs two graphs at
+    # once, or a plain collective while a graph is pending. Ours use one stream, and `capture` waits for it.
+    os.environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "0")
     job = current_job()
     if job is None or job.nodes == 1:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

@@ -24,6 +24,9 @@ class TensorParallel(Protocol):
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
         """Sets parts[r] to rank r's `part`. Both are contiguous fp32."""
 
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        """Sets received[r] to rank r's sent[self.rank]. Both are contiguous."""
+
     def all_reduce(self, part: Tensor) -> None:
         """Sums `part` over the ranks, in place and in any order."""
 

@@ -14,7 +14,7 @@ from ssd_runtime.steps.rank_group import RankGroup
 
 
 def start_ranks(spec: EngineSpec, binding: Binding, options: Options) -> RankGroup:
-    """Starts the other ranks and returns while they load. The group's first `barrier` waits for them."""
+    """Starts the other ranks and returns while they start. The group's `connect` waits for them."""
     job = job_for(spec.placement.ranks)
     followers = (
         TorchrunFollowers(job, spec, binding, options) if job else LocalFollowers(spec, binding, options)

@@ -30,7 +30,9 @@ class Collectives:
         self._aborting = threading.Thread(target=self._abort, name="ssd-abort", daemon=True)
         self._abort_once = threading.Lock()
         self._gather_options, self._reduce_options = c10d.AllgatherOptions(), c10d.AllreduceOptions()
-        self._gather_options.asyncOp = self._reduce_options.asyncOp = False  # on the caller's stream
+        self._exchange_options = c10d.AllToAllOptions()
+        for each in (self._gather_options, self._reduce_options, self._exchange_options):
+            each.asyncOp = False  # on the caller's stream
         self._group: Any
         long_timeout = timedelta(seconds=options.load_timeout + options.rank_timeout)
         if self._on_gpu:
@@ -50,6 +52,9 @@ class Collectives:
 
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
         _finish(self._group._allgather_base(parts.view(-1), part.view(-1), self._gather_options))
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        _finish(self._group.alltoall_base(received.view(-1), sent.view(-1), [], [], self._exchange_options))
 
     def all_reduce(self, part: Tensor) -> None:
         _finish(self._group.allreduce([part], self._reduce_options))

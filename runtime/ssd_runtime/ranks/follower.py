@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
+from ssd_kernels.backend import Backend
 from ssd_runtime.checkpoint.locate import identify
 from ssd_runtime.errors import EngineError, InputError
+from ssd_runtime.ranks.collective_check import CHECK_SECONDS, check_collectives
 from ssd_runtime.ranks.collectives import Collectives
 from ssd_runtime.ranks.protocol import CollectiveFailed, RankMessage, RankSpec
 from ssd_runtime.steps.loading import memory_errors
@@ -42,13 +44,21 @@ class Follower:
                 raise InputError(f"Its copy of the model {spec.target.name} is not rank 0's. Copy it again.")
             runner = TargetRunner(spec, self._rank_spec.device, self._rank_spec.options, self)
             resources.callback(runner.backend.close)
-            resources.callback(self._collectives.abort)  # or closing could wait for a step that cannot end
+            resources.callback(self._abort)  # or closing could wait for a step that cannot end
             while (message := self._link.receive()).kind != RankMessage.CLOSE:
                 runner.follow(message.kind, message.parts)
+
+    def connect(self, backend: Backend) -> None:
+        self.barrier()
+        check_collectives(self, backend, max(CHECK_SECONDS, self._rank_spec.options.rank_timeout))
 
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
         with _collective():
             self._collectives.all_gather(parts, part)
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        with _collective():
+            self._collectives.all_to_all(received, sent)
 
     def all_reduce(self, part: Tensor) -> None:
         with _collective():
@@ -71,6 +81,11 @@ class Follower:
     def await_step(self) -> None:
         """Does nothing: only rank 0 reads a step's result."""
 
+    def fail(self, message: str) -> None:
+        with suppress(LinkError):
+            self._notify(RankMessage.RAISED, [EngineError.__name__, message])
+        self._abort()
+
     def check(self) -> None:
         """Does nothing: only rank 0 monitors the other ranks."""
 
@@ -78,6 +93,10 @@ class Follower:
         self._closed.set()
         if self._connected:
             self._collectives.close()
+
+    def _abort(self) -> None:
+        if self._connected:
+            self._collectives.abort()
 
     def _await_release(self) -> Message:
         self._notify(RankMessage.ARRIVED)
@@ -92,9 +111,11 @@ class Follower:
 
     def _send_heartbeats(self) -> None:
         interval = min(1.0, self._rank_spec.options.rank_timeout / 10)
-        with suppress(LinkError):
+        try:
             while not self._closed.wait(interval):
                 self._notify(RankMessage.HEARTBEAT)
+        except LinkError:
+            self._abort()  # rank 0 is gone, and the serving thread may be waiting for it on the device
 
     @contextmanager
     def _reporting_errors(self) -> Iterator[None]:

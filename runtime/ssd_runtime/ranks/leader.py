@@ -1,24 +1,28 @@
 """Rank 0's side of the group."""
 
-import threading
+import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
+from ssd_kernels.backend import Backend
 from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Device
+from ssd_runtime.ranks.collective_check import CHECK_SECONDS, check_collectives, remedy
 from ssd_runtime.ranks.collectives import Collectives
 from ssd_runtime.ranks.monitor import RankMonitor
 from ssd_runtime.ranks.protocol import Followers, RankMessage
 from ssd_runtime.spec import Options
 from ssd_runtime.workers.link import LinkError
+from ssd_runtime.workers.threads import in_thread
 
 _GRACE = 0.5  # seconds for the monitor to learn which rank failed first
+_CONNECT_SECONDS = 120.0
 
 
 class Leader:
@@ -27,12 +31,20 @@ class Leader:
     def __init__(self, followers: Followers, device: Device, options: Options) -> None:
         self.size, self.pids = len(followers.handles) + 1, followers.pids
         self._followers, self._device, self._options = followers, torch.device(device.name), options
+        self._cores = device.cores if device.pin else ()
         self._collectives: Collectives | None = None
         self._barriers = 0
         self._monitor = RankMonitor(followers.handles, options, self._abort)
 
+    def connect(self, backend: Backend) -> None:
+        self.barrier()
+        check_collectives(self, backend, max(CHECK_SECONDS, self._options.rank_timeout))
+
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
         self._run_collective(lambda collectives: collectives.all_gather(parts, part))
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        self._run_collective(lambda collectives: collectives.all_to_all(received, sent))
 
     def all_reduce(self, part: Tensor) -> None:
         self._run_collective(lambda collectives: collectives.all_reduce(part))
@@ -50,13 +62,15 @@ class Leader:
             self._await_others()
             self._followers.store_is_open()
             self._broadcast(RankMessage.RELEASE)
-            self._collectives = self._connect(store)
+            self._collectives = self._open_collectives(store)
             self._await_others()
         self._broadcast(RankMessage.RELEASE)
 
     def await_step(self) -> None:
         if self._device.type == "cuda":
             self.await_device(torch.cuda.current_stream(self._device).query)
+        else:
+            self._monitor.check()
 
     def await_device(self, finished: Callable[[], bool]) -> None:
         """Waits until `finished()`. It polls, because a blocking wait never ends if a collective hangs."""
@@ -69,6 +83,9 @@ class Leader:
                 raise self._monitor.fail(late)
             time.sleep(0)
         self._monitor.check()  # an aborted collective finishes too, with wrong values
+
+    def fail(self, message: str) -> None:
+        self._monitor.fail(EngineError(message))
 
     def check(self) -> None:
         self._monitor.loading = False
@@ -94,26 +111,24 @@ class Leader:
             except LinkError as error:
                 raise self._monitor.fail(EngineError(f"The {follower.name} {error}."), _GRACE) from None
 
-    def _connect(self, store: Store) -> Collectives:
+    def _open_collectives(self, store: Store) -> Collectives:
         """Builds the process group on its own thread, since waiting for a dead rank cannot be interrupted."""
-        result: Future[Collectives] = Future()
 
-        def connect() -> None:
-            try:
-                address = self._followers.address
-                result.set_result(Collectives(store, 0, self.size, self._device, address, self._options))
-            except Exception as error:
-                result.set_exception(error)
+        def connect() -> Collectives:
+            if self._cores:  # the group's threads inherit this, and so keep off the other ranks' cores
+                with suppress(OSError):
+                    os.sched_setaffinity(0, self._cores)
+            return Collectives(store, 0, self.size, self._device, self._followers.address, self._options)
 
-        threading.Thread(target=connect, name="ssd-connect", daemon=True).start()
-        deadline = time.monotonic() + self._options.load_timeout
+        result, seconds = in_thread(connect), max(_CONNECT_SECONDS, self._options.rank_timeout)
+        deadline = time.monotonic() + seconds
         while not wait([result], 0.05).done and time.monotonic() < deadline:
             self._monitor.check()
         try:
             return result.result(0)
         except Exception as error:
-            cause = str(error) or "it took longer than load_timeout"
-            failure = EngineError(f"The target ranks cannot connect: {cause}")
+            cause = str(error).rstrip(". \n") or f"it took over {seconds:g} s"
+            failure = EngineError(f"The target ranks cannot connect: {cause}.{remedy(self._device)}")
             raise self._monitor.fail(failure, _GRACE) from None
 
     def _run_collective(self, operation: Callable[[Collectives], None]) -> None:

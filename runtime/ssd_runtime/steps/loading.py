@@ -16,12 +16,14 @@ from ssd_kernels.errors import BackendUnavailable
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.registry import open_backend
 from ssd_runtime.checkpoint.loading import load_weights
+from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.errors import EngineError, OutOfMemory
-from ssd_runtime.models.forward import LoadedModel, TensorParallel
+from ssd_runtime.models.forward import LoadedModel
 from ssd_runtime.models.rope import rope_table
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import MAX_DRAFT_LENGTH
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
+from ssd_runtime.steps.rank_group import RankGroup
 
 log = logging.getLogger(__name__)
 _BRANCH_REACH = MAX_DRAFT_LENGTH + 1  # branches may run past the last position that a request can use
@@ -56,10 +58,12 @@ def _cache_dir(options: Options) -> Path | None:
 
 
 def load_model(
-    source: ModelSource, backend: Backend, capacity: Capacity, group: TensorParallel | None = None
+    source: ModelSource, backend: Backend, capacity: Capacity, group: RankGroup | None = None
 ) -> LoadedModel:
+    config = read_config(source)
+    if group:  # first, since loading can take many minutes
+        group.connect(backend)
     weights = load_weights(source, backend, group.rank if group else 0, group.size if group else 1)
-    config = weights.config
     rope = rope_table(config, min(config.context, capacity.max_context) + _BRANCH_REACH).to(backend.device)
     backend.synchronize()
     return LoadedModel(backend, weights, rope, config.vocabulary, group)

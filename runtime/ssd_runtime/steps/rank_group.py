@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from ssd_kernels.backend import Backend
 from ssd_runtime.models.forward import TensorParallel
 
 
@@ -12,14 +13,20 @@ class RankGroup(TensorParallel, Protocol):
     def pids(self) -> tuple[int, ...]:
         """The worker processes that this rank started."""
 
+    def connect(self, backend: Backend) -> None:
+        """Joins the ranks and checks their collectives. Every rank calls it before it loads."""
+
     def send(self, kind: int, *parts: bytes) -> None:
         """Sends a message from rank 0 to all the others."""
 
     def barrier(self) -> None:
-        """Waits, up to the load timeout, until every rank has loaded. Raises what a worker raised."""
+        """Waits, up to the load timeout, until every rank gets here. Raises what a worker raised."""
 
     def await_step(self) -> None:
         """Waits, up to the rank timeout, for queued work. Rank 0 calls it before it reads the device."""
+
+    def fail(self, message: str) -> None:
+        """Fails the group from any thread. Work that waits for another rank ends, with wrong values."""
 
     def check(self) -> None:
         """Raises if a rank has died. Rank 0 calls it while idle."""

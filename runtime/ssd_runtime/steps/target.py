@@ -17,6 +17,7 @@ from ssd_runtime.models.kv_cache import KVCache
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, Options, Tiles
+from ssd_runtime.steps.deadlines import failing_after
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model, open_device
 from ssd_runtime.steps.rank_group import RankGroup
@@ -33,6 +34,7 @@ class Pass(IntEnum):
 
 
 _CONFIGURE = len(Pass)  # the one message to other ranks that is not a pass
+_CAPTURE_SECONDS = 300.0  # for one step, which may have to compile its kernels
 
 
 class StepShape(NamedTuple):
@@ -87,6 +89,7 @@ class TargetRunner:
 
     def __init__(self, spec: EngineSpec, device: Device, options: Options, group: RankGroup | None = None):
         self._capacity, self._group = spec.capacity, group
+        self._capture_seconds = max(_CAPTURE_SECONDS, options.rank_timeout)
         self.backend = open_device(spec.numerics, device, options)
         try:
             self._loaded = load_model(spec.target, self.backend, spec.capacity, group)
@@ -176,7 +179,15 @@ class TargetRunner:
 
     def _step(self, shape: StepShape) -> TargetStep:
         key = shape, self.tiling.pass_key(shape.requests * shape.width, shape.sampled)
-        return self._kept.get(key, 1, partial(TargetStep, self._model, self._capacity, shape, self._q))
+        return self._kept.get(key, 1, partial(self._new_step, shape))
+
+    def _new_step(self, shape: StepShape) -> TargetStep:
+        late = (
+            f"Capturing a step took over {self._capture_seconds:g} s, so a collective has probably hung. Run "
+            "`ssd-tune bringup`, or raise rank_timeout above that if compiling is this slow here."
+        )
+        with failing_after(self._capture_seconds, self._group, late):
+            return TargetStep(self._model, self._capacity, shape, self._q)
 
     def _barrier(self) -> None:
         if self._group:
