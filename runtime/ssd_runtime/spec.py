@@ -23,6 +23,24 @@ class ModelSource:
     weights: Literal["checkpoint", "random"] = "checkpoint"
     config_json: str | None = None
     """For random weights: the text of a config.json, so that nothing is downloaded."""
+    acceptance: float | None = None
+    """For a target with random weights: the chance that it accepts each drafted token that it judges. SSD
+    then hits at `speculation.imposed.hit_rate`, and the modes' tokens differ."""
+
+    def __post_init__(self) -> None:
+        if self.acceptance is not None:
+            check_acceptance("acceptance", self.acceptance, self.weights)
+            object.__setattr__(self, "acceptance", float(self.acceptance))
+
+
+def check_acceptance(name: str, acceptance: float, weights: str) -> None:
+    check_number(name, acceptance, 0, 1)
+    if weights != "random":
+        raise InputError(
+            f"{name} imposes a rate on random weights, and would spoil a real model's output. Leave it out, "
+            f"or set {name.replace('acceptance', 'weights')}=random.",
+            name,
+        )
 
 
 @dataclass(frozen=True)
@@ -63,6 +81,15 @@ class EngineSpec:
     def __post_init__(self) -> None:
         if self.target.int8:
             raise InputError("Only the draft may be int8: the target runs at its checkpoint's precision.")
+        if self.draft and self.draft.acceptance is not None:
+            raise InputError("It is the target that accepts tokens. Give acceptance there.", "acceptance")
+        strategies = [entry.strategy for entry in self.policy.entries]
+        if self.target.acceptance is not None and any(
+            s.branches and s.fallback != "draft" for s in strategies
+        ):
+            raise InputError(
+                'An imposed acceptance is for the draft model alone. Use fallback="draft".', "fallback"
+            )
         if (self.draft is None) != (self.placement.draft == "none"):
             raise InputError("Give a draft model and a place for it together, or neither.", "draft")
         if self.draft is None and self.policy.needs_draft:

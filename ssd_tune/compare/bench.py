@@ -11,6 +11,7 @@ from ssd_runtime.frozen.opening import in_mode, locate_model
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Mode
 from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.speculation.imposed import imposed_rates
 from ssd_tune.compare.outside import OutsideRunner
 from ssd_tune.compare.rounds import DEFAULT_ROUNDS, PromptBatch, PromptBatches
 from ssd_tune.compare.runner import BenchRunner, disturbances, place, sized_for
@@ -50,6 +51,8 @@ class BenchResult:
     temperature: float
     rows: tuple[BenchRow, ...]
     notes: tuple[str, ...]
+    acceptance: float | None = None
+    """The rate that the file imposes on its random weights."""
 
 
 def baseline_spec(opened: Opened, mode: Mode, draft: str | None, allow: Collection[str]) -> EngineSpec:
@@ -78,6 +81,8 @@ def bench(
     allow: Collection[str] = (),
 ) -> BenchResult:
     machine, workload, notes = probe_machine(), batches.workload, []
+    if (acceptance := opened.spec.target.acceptance) is not None:
+        notes.append(imposed_rates(acceptance))
     planned = [batches.take(each, rounds or DEFAULT_ROUNDS) for each in workload.concurrency]
     outside = OutsideRunner(server, batches.tokenizer, workload.longest.chat) if server else None
     if outside:
@@ -127,7 +132,9 @@ def bench(
         if not row.speed.tokens_per_second.value
     ]
     settings = workload.name, workload.digest, workload.max_tokens, workload.temperature
-    return BenchResult(opened.digest, str(machine), *settings, tuple(rows), tuple(dict.fromkeys(notes)))
+    return BenchResult(
+        opened.digest, str(machine), *settings, tuple(rows), tuple(dict.fromkeys(notes)), acceptance
+    )
 
 
 def _run_own(runner: BenchRunner, name: str, batch: PromptBatch) -> Sample:

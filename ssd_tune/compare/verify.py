@@ -14,6 +14,7 @@ from ssd_runtime.frozen import Opened, open_config, waivers
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Options
+from ssd_runtime.speculation.imposed import imposed_rates
 from ssd_tune.compare.claims import Answer, VerifyStatus, judge_limit, judge_speed, limits_of, worst_status
 from ssd_tune.compare.rounds import PromptBatches, as_tuned
 from ssd_tune.compare.runner import BenchRunner, disturbances, place, sized_for
@@ -107,11 +108,11 @@ def check_running(
     spec = sized_for(spec, [*compared, *(load for claim in claims for load in claim.loads)])
     assignment = place(spec, probe_machine(), opened.config.hardware)
     placed = {"tuned": (spec, assignment), "ar": (spec.without_draft(), assignment)}
-    same_text = same_prompts and spec.target.weights != "random"
+    same_text = same_prompts and (spec.target.weights != "random" or spec.target.acceptance is not None)
     with closing(BenchRunner(placed, options)) as runner:
         note("Comparing tokens with AR's")
         try:
-            tokens = _compare_tokens(runner, compared)
+            tokens = _compare_tokens(runner, compared, spec.target.acceptance)
         except EngineError as error:
             tokens = "fail", f"The engine failed: {error}"
             runner.close()  # the timing starts afresh
@@ -179,7 +180,12 @@ def _token_loads(batches: PromptBatches, policy: Policy, max_batch: int) -> list
     ]
 
 
-def _compare_tokens(runner: BenchRunner, loads: Sequence[Load]) -> Answer:
+def _compare_tokens(runner: BenchRunner, loads: Sequence[Load], acceptance: float | None) -> Answer:
+    if acceptance is not None:
+        return (
+            "skipped",
+            f"Not compared with AR's, since draws decide what is kept.\n{imposed_rates(acceptance)}",
+        )
     tuned, plain = ([runner.run(name, load) for load in loads] for name in ("tuned", "ar"))
     found: dict[Difference, Agreement] = {}
     answers = 0

@@ -187,8 +187,10 @@ def cautions(record: SearchRecord) -> list[str]:
             not record.evidence.confirmed
         ),
         "Random weights: step times are real, acceptance is not, and this config cannot be served.": (
-            record.random_weights
+            record.random_weights and record.acceptance is None
         ),
+        "Random weights: the times are real, but every draft is given the same acceptance and hits. Output "
+        "was not compared with AR's, and this config cannot be served.": record.acceptance is not None,
         "No setting met the objective's limits. The nearest is shown.": record.limits_met is False,
         f"Not timed against the limits, so not ruled out: {unknown}.": (
             record.limits_met is False and unknown

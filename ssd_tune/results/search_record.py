@@ -144,6 +144,8 @@ class SearchRecord:
     format: int = FORMAT
     vllm_obstacle: str | None = None
     """Why there is no equivalent."""
+    acceptance: float | None = None
+    """The rate that was imposed on random weights."""
 
 
 def record_json(record: SearchRecord) -> str:

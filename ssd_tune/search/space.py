@@ -105,6 +105,10 @@ class SearchSpace:
         space = replace(self, mode=("ar", *self.mode))
         return space if temperature else replace(space, acceptance=self.acceptance[:1], saguaro_c=(1.0,))
 
+    def for_imposed_acceptance(self) -> "SearchSpace":
+        """Returns the space without what would change the acceptance or the hits, which are fixed."""
+        return replace(self, fallback=("draft",), saguaro_c=(1.0,), sharpness=self.sharpness[:1])
+
     def points(self, start: Point | None = None) -> Iterator[Point]:
         point = start or {}
         name = next((name for name in APPLIES if name not in point and APPLIES[name](point)), None)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.spec import ModelSource
+from ssd_runtime.spec import ModelSource, check_acceptance
 from ssd_runtime.validation import did_you_mean
 
 
@@ -23,6 +23,9 @@ class ModelSettings:
     """A Hugging Face id or a folder. [A,B] tries both; null leaves plain decoding only."""
     weights: Literal["checkpoint", "random"] = "checkpoint"
     """random times the true shapes with no download; its result cannot be served."""
+    acceptance: float | None = None
+    """With random weights, accept each judged token at this rate, so that whole engines can be timed. SSD
+    then hits at 1 - 0.9 B^-0.7 for a fan-out budget of B."""
     name: str | None = None
     """What reports call the pair. By default, the preset's name."""
     revisions: dict[str, str] = field(default_factory=dict)
@@ -33,6 +36,8 @@ class ModelSettings:
     def __post_init__(self) -> None:
         if not self.target.strip():
             raise InputError("model.target is empty. Give a Hugging Face id or a folder.", "model.target")
+        if self.acceptance is not None:
+            check_acceptance("model.acceptance", self.acceptance, self.weights)
         drafts = (self.draft,) if isinstance(self.draft, str) else self.draft
         object.__setattr__(self, "draft", tuple(dict.fromkeys(drafts)))
         models = (self.target, *self.draft)
@@ -49,7 +54,7 @@ class ModelSettings:
 
     @property
     def target_source(self) -> ModelSource:
-        return self._source(self.target)
+        return replace(self._source(self.target), acceptance=self.acceptance)
 
     @property
     def draft_sources(self) -> tuple[ModelSource, ...]:

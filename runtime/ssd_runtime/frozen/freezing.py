@@ -64,4 +64,6 @@ def _pin(source: ModelSource) -> FrozenModel:
     identity, folder = identify(source), Path(source.name).expanduser()
     name = str(folder.absolute()) if folder.is_dir() else source.name
     revision = identity.revision or source.revision
-    return FrozenModel(name, identity.fingerprint, revision, source.int8, source.weights, source.config_json)
+    return FrozenModel(
+        **vars(replace(source, name=name, revision=revision)), fingerprint=identity.fingerprint
+    )

@@ -28,10 +28,13 @@ class FrozenModel:
     int8: bool = False
     weights: Literal["checkpoint", "random"] = "checkpoint"
     config_json: str | None = None
+    acceptance: float | None = None
 
     @property
     def source(self) -> ModelSource:
-        return ModelSource(self.name, self.revision, self.int8, self.weights, self.config_json)
+        return ModelSource(
+            self.name, self.revision, self.int8, self.weights, self.config_json, self.acceptance
+        )
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,6 @@ _COUNTS = (
 )
 
 
-def count_accepted(drafted: Sequence[int], chosen: Sequence[int]) -> int:
-    """Counts the leading drafted tokens that the target chose too. The target's next is the bonus."""
-    return next((depth for depth, token in enumerate(drafted) if token != chosen[depth]), len(drafted))
-
-
 @dataclass
 class DecodeLoop:
     target: TargetRunner
@@ -98,8 +93,8 @@ class DecodeLoop:
             if NO_TOKEN in chosen:
                 self._fail_nonfinite(request)
                 continue
-            accepted = count_accepted(proposal.tokens, chosen)
-            kept = self._append(request, index, chosen[: accepted + 1], len(chosen))
+            accepted = proposal.count_accepted(chosen)
+            kept = self._append(request, index, [*proposal.tokens[:accepted], chosen[accepted]], len(chosen))
             drafted = len(proposal.tokens) if kept > accepted else kept  # nothing counts past the end
             rounds.append(Round(now, kept, drafted, min(accepted, kept), proposal.hit))
             request.output.rounds.append(rounds[-1])

@@ -27,6 +27,11 @@ class Proposal:
     random, that is the rejection rule with q = 1.
     """
 
+    def count_accepted(self, chosen: Sequence[int]) -> int:
+        """Counts the leading tokens that the target chose too. The target's next is the bonus."""
+        differing = (depth for depth, token in enumerate(self.tokens) if token != chosen[depth])
+        return next(differing, len(self.tokens))
+
 
 class ProposerStatus(NamedTuple):
     state: DraftState = "none"

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ssd_runtime.speculation.imposed import Draws
+
 TOP = 32
 UNREACHABLE = 2**30
 """The rank of a token that the draft's own filters dropped."""
@@ -18,3 +20,12 @@ class DraftTrace:
     """The draft's `TOP` best, falling."""
     ngram_matches: Sequence[int]
     """How many tokens from here on an n-gram proposal gets right."""
+    hit_draws: Sequence[float] = ()
+    """Under imposed acceptance, the draws that decide SSD's hits in place of the ranks."""
+
+
+def imposed_trace(prompt: Sequence[int], seed: int, length: int, acceptance: float) -> DraftTrace:
+    """Returns the trace of an answer of this length under imposed acceptance. It takes no model."""
+    draws, positions = Draws(prompt, seed), range(len(prompt), len(prompt) + length)
+    ranks = [0 if draws.for_token(each) < acceptance else UNREACHABLE for each in positions]
+    return DraftTrace(ranks, (), (), list(map(draws.for_hit, positions)))

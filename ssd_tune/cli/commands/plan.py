@@ -7,7 +7,9 @@ from typing import Annotated
 from rich import box
 from rich.table import Table
 
+from ssd_runtime.errors import InputError
 from ssd_runtime.hardware.machine import GIB
+from ssd_runtime.speculation.imposed import imposed_rates
 from ssd_tune.cli.terminal import Terminal, table_of
 from ssd_tune.plan import Demand, Option, Plan, plan_models, require_fit
 from ssd_tune.plan.figures import Figures, assumptions, read_figures
@@ -30,18 +32,24 @@ class Settings:
     max_devices: int | None = None
     """A cap on GPUs, or on cores where there is no GPU."""
     acceptance: float = Demand.acceptance
-    """The assumed chance that the target keeps a drafted token."""
+    """The assumed chance that the target keeps a drafted token. model.acceptance sets it too."""
     bringup: Path | None = None
     """A bringup.json, whose measured rates replace the stated ones."""
 
 
 def run(settings: Settings, terminal: Terminal) -> int:
     demand = Demand(**{field.name: getattr(settings, field.name) for field in fields(Demand)})
+    if (imposed := settings.model.acceptance) is not None:
+        if demand.acceptance not in (Demand.acceptance, imposed):
+            raise InputError("acceptance and model.acceptance differ. Give one of them.", "acceptance")
+        demand = replace(demand, acceptance=imposed)
     figures = read_figures(settings.bringup) if settings.bringup else Figures()
     model, machine = settings.model, settings.hardware.machine()
     plan = plan_models(model, machine, demand, figures)
     require_fit(plan, model.name or model.target)
     basis = assumptions(machine, figures, demand.acceptance)
+    if imposed is not None:
+        basis.append(imposed_rates(imposed))
     draft = model.draft[0] if model.draft else None
     terminal.show(
         f"{model.target}, drafted by {draft}" if model.draft else model.target,

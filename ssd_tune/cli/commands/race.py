@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 from ssd_runtime import InputError, SamplingParams
 from ssd_runtime.errors import OutOfMemory
 from ssd_runtime.files.atomic import write_atomically
+from ssd_runtime.speculation.imposed import imposed_rates
 from ssd_runtime.timeline import perfetto_json
 from ssd_tune.cli.config_settings import ConfigSettings
 from ssd_tune.cli.terminal import Terminal
 from ssd_tune.workloads.workload import Prompt
 
 if TYPE_CHECKING:
+    from ssd_runtime.frozen import Opened
     from ssd_tune.compare.race import Run
 
 
@@ -44,7 +46,13 @@ def run(settings: Settings, terminal: Terminal) -> int:
         raise InputError(f"Cannot write {timeline}. Name a file in a folder that exists.", "timeline")
     seed = secrets.randbits(63) if settings.seed is None else settings.seed
     params = SamplingParams(max_tokens=settings.max_tokens, temperature=settings.temperature, seed=seed)
-    runs = _run_modes(settings, params, terminal)
+
+    from ssd_runtime.frozen import open_config
+
+    selection = settings.selection()
+    selection["allow"] += ("random_weights",)
+    opened = open_config(settings.config, **selection)
+    runs, acceptance = _run_modes(opened, settings, params, terminal), opened.spec.target.acceptance
 
     from ssd_tune.compare.race_view import columns, play_back
 
@@ -53,26 +61,24 @@ def run(settings: Settings, terminal: Terminal) -> int:
         terminal.note(f"The {runs[-1].mode.upper()} timeline is in {timeline}. Open it in Perfetto.")
     if terminal.out.is_terminal and not terminal.json:
         play_back(runs, terminal.out)
-    same = all(run.token_ids == runs[0].token_ids for run in runs)
+    same = all(run.token_ids == runs[0].token_ids for run in runs) if acceptance is None else None
     differ = "The answers differ: the modes use other numerics, or sample by the rejection rule."
     terminal.show(columns(runs, math.inf, terminal.out))
-    if len(runs) > 1:
+    if acceptance is not None:
+        terminal.show(f"{imposed_rates(acceptance)} The answers were not compared.")
+    elif len(runs) > 1:
         terminal.show("The answers are the same." if same else differ)
     terminal.show("These speeds are of one prompt. `ssd-tune bench` gives them with intervals.")
-    terminal.document({"same_tokens": same, "laps": [_document(run) for run in runs]})
+    terminal.document({"same_tokens": same, "acceptance": acceptance, "laps": list(map(_document, runs))})
     return 0
 
 
-def _run_modes(settings: Settings, params: SamplingParams, terminal: Terminal) -> list[Run]:
-    from ssd_runtime.frozen import open_config
-
-    selection = settings.selection()
-    opened = open_config(settings.config, **selection)
-
+def _run_modes(opened: Opened, settings: Settings, params: SamplingParams, terminal: Terminal) -> list[Run]:
     from ssd_runtime.engine import Engine
     from ssd_tune.compare.bench import BASELINES
     from ssd_tune.compare.race import racing_spec, run_mode
 
+    selection = settings.selection()
     runs: list[Run] = []
     prompt = Prompt((("user", settings.prompt),), settings.chat)
     with terminal.progress("Running each mode alone") as update:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from ssd_runtime.policy import Strategy
-from ssd_runtime.speculation.trace import DraftTrace
+from ssd_runtime.speculation.trace import DraftTrace, imposed_trace
 from ssd_tune.measure.prompts import Ids
 from ssd_tune.search import budget as shares
 from ssd_tune.search.candidates import Candidate, Deployment
@@ -15,6 +15,7 @@ from ssd_tune.search.resources import Resources
 _FEWEST_PROMPTS = 12  # answers are shortened if the budget has no room for this many
 _SHORTEST_ANSWER = 32
 _DRAFTS_SHARE = 0.2  # of a step's time, until one has been timed
+_IMPOSED_TOKENS = 25_000  # of each part of the prompts: they cost only the time to replay them
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,14 @@ class Tracer:
                 self.resources.cache.put("trace", self._key(deployment), _Cached(trace.length, known))
             trace = replace(trace, drafts={**trace.drafts, name: {each: known[each] for each in numbers}})
         return trace
+
+    def imposed(self, acceptance: float) -> Trace:
+        """Returns every draft's trace under imposed acceptance: the engines' own draws, with no answers."""
+        prompts, length = self.problem.prompts, self._sized().length
+        most = max(_FEWEST_PROMPTS, _IMPOSED_TOKENS // length)
+        numbers = [each for held_out in (False, True) for each in prompts.numbers(held_out)[:most]]
+        outputs = {each: imposed_trace(prompts.numbered[each], each, length, acceptance) for each in numbers}
+        return Trace(length, drafts={each.draft: outputs for each in self.problem.deployments if each.draft})
 
     def _sized(self) -> Trace:
         """Returns an empty trace, with answers as long as the measured costs leave time for."""

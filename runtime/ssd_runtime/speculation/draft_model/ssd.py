@@ -18,7 +18,7 @@ from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.sizes import bucket, buckets
 
-SpeculationCache = dict[tuple[int, int, int], tuple[int, Sequence[int]]]
+SpeculationCache = dict[int, dict[tuple[int, int], tuple[int, Sequence[int]]]]
 
 
 class BranchStep:
@@ -55,12 +55,12 @@ class BranchStep:
             self.sampler.sample(model.forward(token, layout), layout, inputs.settings, following)
 
     def outcomes(self, queries: Sequence[Query]) -> SpeculationCache:
-        # 4. The speculation cache: (request, tokens accepted, bonus) -> the branch's row and its K tokens.
-        cache: SpeculationCache = {}
+        # 4. The speculation cache: request -> (tokens accepted, bonus) -> the branch's row and its K tokens.
+        cache: SpeculationCache = {query.request: {} for query in queries}
         for row, (fork, bonus, *tokens) in enumerate(zip(*self._result.tolist(), strict=True)):
             if fork >= 0:
                 query = queries[row // self._strategy.branches]
-                cache[query.request, fork - query.segment.end, bonus] = row, tokens
+                cache[query.request][fork - query.segment.end, bonus] = row, tokens
         return cache
 
 
@@ -108,7 +108,11 @@ class SsdDrafter:
         """Returns a proposal that takes no draft pass: a cache hit, or else the n-gram fallback's."""
         if query.accepted is None:
             return None
-        if found := self._cache.get((query.request, query.accepted, query.segment.tokens[-1])):
+        branches = self._cache.get(query.request, {})
+        found = branches.get((query.accepted, query.segment.tokens[-1]))
+        if query.imposed_hit is not None:
+            found = next(iter(branches.values()), None) if query.imposed_hit else None
+        if found:
             row, tokens = found
             return Proposal(tokens, hit=True, q=self._latest.sampler.q(row) if query.wants_q else None)
         if query.ngram:

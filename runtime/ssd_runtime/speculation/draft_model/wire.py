@@ -26,6 +26,8 @@ class Query:
     wants_q: bool = False
     ngram: Sequence[int] = ()
     """The `ngram` fallback's tokens, found in the engine's process, which holds the text."""
+    imposed_hit: bool | None = None
+    """Under imposed acceptance, whether the cache is to hit, with any of this request's branches."""
 
 
 class DraftMessage(IntEnum):
@@ -44,14 +46,14 @@ def _optional(value: int | None) -> int:
 
 
 def encode_query(query: Query) -> tuple[bytes, bytes]:
-    words = array("q", [query.request, _optional(query.accepted), query.wants_q, *query.ngram])
-    return words.tobytes(), query.segment.to_bytes()
+    words = [query.request, _optional(query.accepted), query.wants_q, _optional(query.imposed_hit)]
+    return array("q", [*words, *query.ngram]).tobytes(), query.segment.to_bytes()
 
 
 def decode_query(head: bytes, segment: bytes) -> Query:
-    request, accepted, wants_q, *ngram = array("q", head)
-    outcome = None if accepted < 0 else accepted
-    return Query(request, Segment.from_bytes(segment), outcome, bool(wants_q), ngram)
+    request, accepted, wants_q, hit, *ngram = array("q", head)
+    outcome, imposed_hit = None if accepted < 0 else accepted, None if hit < 0 else bool(hit)
+    return Query(request, Segment.from_bytes(segment), outcome, bool(wants_q), ngram, imposed_hit)
 
 
 def encode_proposal(proposal: Proposal) -> tuple[bytes, bytes]:

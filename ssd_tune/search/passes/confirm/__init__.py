@@ -64,7 +64,7 @@ class _Confirmation:
         self._budget, self._runner = resources.budget, resources.runner
         self._deadline = self._budget.end - for_requests(problem.objective.has_limits) * self._budget.seconds
         self._reloaded: set[Deployment] = set()
-        self._can_trace = bool(trials.findings.trace.numbers)
+        self._can_trace = bool(trials.findings.trace.numbers) and problem.acceptance is None
 
     def run(self) -> Ranking:
         trials, roles = self._trials, self._roles()
@@ -77,7 +77,7 @@ class _Confirmation:
             self._trace()
         while self._step():
             pass
-        if self._problem.random_weights:  # those accept nothing, so the wall clock would mislead
+        if self._problem.assumes_acceptance:  # the wall clock would mislead
             roles = self._roles()
         else:
             with self._budget.spending("confirm"):
@@ -189,7 +189,7 @@ class _Confirmation:
 
     def _is_compared(self, roles: Roles) -> bool:
         """Tells whether the winner's output has been compared with AR's, wherever it should be the same."""
-        return all(
+        return self._problem.acceptance is not None or all(
             each.work in self._trials.findings.outputs
             for each in roles["winner"].candidates
             if each.strategy.lookahead and writes_ars_text(each, self._problem.prompts.temperature)
@@ -207,7 +207,7 @@ class _Confirmation:
         is_checked = bool(plain) and all(each.work in findings.requests for each in winner)
         is_checked &= all(clock.agrees or clock.followed for clock in ranking.wall_clocks.values())
         is_checked &= self._is_compared(ranking.roles)
-        if is_clean and not is_checked and not self._problem.random_weights:
+        if is_clean and not is_checked and not self._problem.assumes_acceptance:
             self._trials.warn(
                 "The budget left no time to confirm the winner. The same command goes on with it."
             )

@@ -23,7 +23,7 @@ def record_timeline(ranking: Ranking, predictor: Predictor, resources: Resources
         seconds += _ROUNDS * predictor.round_seconds(candidate, 0.0)
         if not runner.is_loaded(candidate.deployment) or seconds > resources.budget.left_with_overrun:
             continue
-        each_round = 1 if problem.random_weights else predictor.replay(candidate).tokens_per_round
+        each_round = 1 if problem.assumes_acceptance else predictor.replay(candidate).tokens_per_round
         tokens = min(problem.prompts.max_tokens, 1 + round(_ROUNDS * each_round))
         shortest = min(problem.prompts.numbered, key=len)
         load = Load([shortest] * candidate.concurrency, tokens, candidate.concurrency, ignore_eos=True)

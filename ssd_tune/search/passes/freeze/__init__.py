@@ -34,6 +34,7 @@ def freeze(inputs: Inputs, measured: Measurements, command: str) -> SearchRecord
         target=inputs.model.target,
         drafts=inputs.model.draft,
         random_weights=measured.problem.random_weights,
+        acceptance=measured.problem.acceptance,
         machine=inputs.machine,
         budget_seconds=inputs.settings.budget,
         evidence=_evidence(inputs, measured, failure),

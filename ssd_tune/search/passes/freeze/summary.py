@@ -146,6 +146,8 @@ def trace_summary(measured: Measurements) -> TraceSummary | None:
     traces = measured.findings.predictor.drafts
     if config is None or config.draft is None or config.draft not in traces:
         return None
+    if measured.problem.acceptance is not None:  # the draws show nothing of the draft
+        return None
     replayer = traces[config.draft].replayer
     length = roles.get("ssd", config).candidates[0].strategy.draft_length
     a, r = fit_geometric(replayer.outputs)

@@ -2,6 +2,7 @@
 
 from dataclasses import astuple
 
+from ssd_runtime.speculation.imposed import imposed_rates
 from ssd_tune.plan.rounds import RoundParts, RoundShape
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.passes.confirm.ranking import Ranking
@@ -11,6 +12,11 @@ from ssd_tune.search.passes.predict.geometric import ASSUMED_A
 
 
 def verdict(measured: Measurements) -> str:
+    acceptance, result = measured.problem.acceptance, _result(measured)
+    return result if acceptance is None else f"{result} {imposed_rates(acceptance)}"
+
+
+def _result(measured: Measurements) -> str:
     ranking, objective = measured.ranking, measured.problem.objective
     winner, index = ranking.roles["winner"], 0 if objective.kind == "latency" else -1
     candidate, draft = winner.candidates[index], winner.deployment.spec.draft
@@ -36,10 +42,11 @@ def verdict(measured: Measurements) -> str:
             f"Nothing meets the limits ({objective}). {config} comes nearest {result}. It is "
             f"{excess:.0%} over a limit at concurrency {', '.join(missed)}."
         )
-    if measured.problem.random_weights and draft:
+    if measured.problem.assumes_acceptance and draft:
         return (
             f"{config} would lead {result}, if {ASSUMED_A:.0%} of drafted tokens were accepted. "
-            "On random weights, step times are measured and acceptance is assumed."
+            "On random weights, step times are measured and acceptance is assumed. To time whole "
+            "engines, add model.acceptance=RATE."
         )
     stands = "wins" if ranking.confirmed else "leads, unconfirmed,"
     rounds = f" Its round gives {_round(candidate, ranking)}." if candidate.strategy.lookahead else ""

@@ -159,7 +159,7 @@ class _Search:
 
     def _load(self, deployment: Deployment) -> None:
         trials, is_traced = self._trials, any(each.draft for each in self._problem.deployments)
-        if trials.load(deployment) and is_traced and not self._problem.random_weights:
+        if trials.load(deployment) and is_traced and not self._problem.assumes_acceptance:
             seconds = None if trials.findings.trace.numbers else _FIRST_TRACE * self._budget.seconds
             try:
                 trials.trace(deployment, seconds)

@@ -133,7 +133,9 @@ class Trials:
         drafts.sort(key=lambda each: (each.draft, -costs(each).draft_pass(32)))  # the last of each traces
         self._resources.progress.say(f"Tracing, from {len(trace.numbers)} prompts")
         with self._resources.budget.spending("trace"):
-            if seconds is None:
+            if self._problem.acceptance is not None:
+                trace = trace if trace.numbers else tracer.imposed(self._problem.acceptance)
+            elif seconds is None:
                 trace = tracer.cover(trace, drafts, trace.numbers)
             else:
                 trace = tracer.extend(trace, drafts, self._held_out, seconds)

@@ -14,6 +14,7 @@ from ssd_runtime.errors import InputError
 from ssd_runtime.frozen import FrozenConfig
 from ssd_runtime.frozen.software import software_versions
 from ssd_runtime.policy import Strategy
+from ssd_runtime.speculation.imposed import MISS_EXPONENT, MISS_SCALE
 from ssd_tune.measure.prompts import Prompts
 from ssd_tune.plan import Demand, plan_models, require_fit
 from ssd_tune.search.candidates import Deployment
@@ -42,16 +43,26 @@ class Problem:
     random_weights: bool = False
     earlier: FrozenConfig | None = None
     download_seconds: float = 0.0
+    acceptance: float | None = None
+    """The rate that is imposed on random weights."""
+
+    @property
+    def assumes_acceptance(self) -> bool:
+        """Whether the engines accept nothing, so that only the times of their steps mean anything."""
+        return self.random_weights and self.acceptance is None
 
     @property
     def earlier_strategies(self) -> list[Strategy]:
         setups = [self.earlier.tuned, *self.earlier.baselines.values()] if self.earlier else []
-        return [entry.strategy for setup in setups for entry in setup.policy]
+        strategies = [entry.strategy for setup in setups for entry in setup.policy]
+        return [each for each in strategies if self.acceptance is None or each.fallback == "draft"]
 
 
 def plan(inputs: Inputs) -> Problem:
     settings, model, workload, machine = inputs.settings, inputs.model, inputs.workload, inputs.machine
     space, top = settings.space.for_workload(workload.temperature), workload.concurrency[-1]
+    if model.acceptance is not None:
+        space = space.for_imposed_acceptance()
     demand = Demand(max(settings.max_batch, top), settings.max_context, settings.objective.max_devices, top)
     require_fit(plan_models(model, machine, demand), model.name or model.target)
     planned = plan_deployments(model.for_planning(), machine, demand, space, settings.deterministic)
@@ -70,6 +81,8 @@ def plan(inputs: Inputs) -> Problem:
         "workload": [workload.digest, workload.max_tokens, workload.temperature],
         "software": {**software_versions(deployments[0].placement, machine), "driver": None},
     }
+    if model.acceptance is not None:  # only then, so that other studies keep their names
+        common["acceptance"] = [model.acceptance, MISS_SCALE, MISS_EXPONENT]
     return Problem(
         deployments,
         prompts,
@@ -84,6 +97,7 @@ def plan(inputs: Inputs) -> Problem:
         random_weights=model.weights == "random",
         earlier=inputs.earlier,
         download_seconds=download_seconds,
+        acceptance=model.acceptance,
     )
 
 

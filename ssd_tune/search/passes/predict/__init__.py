@@ -201,7 +201,7 @@ class Predictor:
     def _replay_kind(self, candidate: Candidate) -> tuple[object, ...] | None:
         """Returns a key that is equal for strategies whose replay errs alike. None if it is exact."""
         each = candidate.strategy
-        if is_exact(each, self.problem.prompts.temperature):
+        if self.problem.acceptance is not None or is_exact(each, self.problem.prompts.temperature):
             return None
         return each.mode, each.fan_out == "adaptive", each.fallback, each.acceptance, each.saguaro_c
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssd_runtime.policy import Strategy
+from ssd_runtime.speculation.imposed import hit_rate
 from ssd_runtime.speculation.trace import DraftTrace
 
 Spans = tuple[tuple[int, int], ...]
@@ -63,6 +64,7 @@ class Replayer:
         self._ranks = np.array([rank for output in outputs for rank in output.ranks], dtype=np.int64)
         self._logprobs = np.array([row for output in outputs for row in output.top_logprobs], np.float32)
         self._ngram = [count for output in outputs for count in output.ngram_matches]
+        self._hit_draws = np.array([draw for output in outputs for draw in output.hit_draws])
         self._last = np.repeat(np.cumsum(lengths, dtype=np.int64) - 1, lengths)  # of each token's output
         index = np.arange(self.tokens)
         refused = np.minimum.accumulate(np.where(self._ranks > 0, index, self.tokens)[::-1])[::-1]
@@ -126,13 +128,18 @@ class Replayer:
 
     def _outcomes(self, length: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Returns, for a round that starts at each token, how many it accepts and the rank of its bonus."""
-        depth = np.minimum(self._streak, length)
-        return depth, self._ranks[np.minimum(np.arange(self.tokens) + depth, self._last)]
+        return np.minimum(self._streak, length), self._ranks[self._bonuses(length)]
+
+    def _bonuses(self, length: int) -> Integers:
+        """Returns, for a round that starts at each token, where its bonus is."""
+        return np.minimum(np.arange(self.tokens) + np.minimum(self._streak, length), self._last)
 
     def _cache_hits(self, strategy: Strategy) -> NDArray[np.bool_]:
         """Tells whether the cache holds the outcome of a round that starts at each token."""
         length, counts = strategy.draft_length, strategy.fan_out_counts
-        if counts is None:
+        if len(self._hit_draws):
+            held = self._hit_draws[self._bonuses(length)] < hit_rate(strategy.branches)
+        elif counts is None:
             held = self._budget_needed(length, strategy.sharpness) <= strategy.fan_out_budget
         else:
             depth, rank = self._outcomes(length)
