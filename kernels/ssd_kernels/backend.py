@@ -15,6 +15,7 @@ from torch import Tensor
 from ssd_kernels.errors import allocating
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.operands import BatchLayout, HeadNorm, LayerCache, Weight
+from ssd_kernels.peers import PeerBuffers
 from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
 
 Step = Callable[[], None]
@@ -28,6 +29,12 @@ class Backend(ABC):
     """The type of the buffers between ops, wherever an op does not ask for fp32."""
     captured_op_bytes = 512
     """An allowance for the memory that a captured step holds for each op."""
+    fast_paths: tuple[str, ...] = ()
+    """Those that passed their check as the back end opened."""
+    reads_peer_memory = False
+    """Whether it has `reduce_rms_norm`."""
+    fuses_rope = False
+    """Whether `linear_rope` is one kernel, where there is no head norm."""
 
     # Running
 
@@ -100,6 +107,20 @@ class Backend(ABC):
         With `first`, the residual starts from zero. `weight` is fp32.
         """
 
+    def reduce_rms_norm(
+        self,
+        peers: PeerBuffers,
+        slot: int,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        *,
+        first: bool = False,
+    ) -> None:
+        """Waits until every rank has reached this op, then does `add_rms_norm` on their parts in `slot`."""
+        raise NotImplementedError(f"The {self.numerics.backend} back end cannot read other ranks' memory.")
+
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
         """Sets `out` (fp32 or `buffer_type`) to x @ weight.T + bias, or if gated to silu(gate) * up."""
@@ -119,6 +140,22 @@ class Backend(ABC):
 
         `rope` is fp32 [positions, head_dim]: cosines, then sines. Element i pairs with i + head_dim / 2.
         """
+
+    def linear_rope(
+        self,
+        x: Tensor,
+        weight: Weight,
+        qkv: Tensor,
+        tile: Tile,
+        shape: AttentionShape,
+        layout: BatchLayout,
+        rope: Tensor,
+        cache: LayerCache,
+        norm: HeadNorm | None = None,
+    ) -> None:
+        """Does `linear` into `qkv`, then `rope_write`. The keys left in `qkv` may be rotated too."""
+        self.linear(x, weight, qkv, tile)
+        self.rope_write(shape, qkv, layout, rope, cache, norm)
 
     @abstractmethod
     def attention(

@@ -20,11 +20,15 @@ def open_backend(
     cores: Sequence[int] = (0,),
     pin: bool = False,
     cache_dir: Path | None = None,
+    fast_paths: bool = True,
 ) -> "Backend":
     """Opens the back end that `numerics` names on a torch device. Raises BackendUnavailable.
 
-    A CPU back end runs one thread per entry of `cores`, held there if `pin`.
+    A CPU back end runs one thread per entry of `cores`, held there if `pin`. Without `fast_paths`, a GPU
+    takes the plain paths.
     """
     module = import_module(BACKENDS[numerics.backend])
-    backend: Backend = module.create(numerics, device, cores=cores, pin=pin, cache_dir=cache_dir)
+    backend: Backend = module.create(
+        numerics, device, cores=cores, pin=pin, cache_dir=cache_dir, fast_paths=fast_paths
+    )
     return backend

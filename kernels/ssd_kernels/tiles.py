@@ -1,7 +1,7 @@
 """The shapes of tunable ops, and the table that holds a tile for each shape and row count."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from ssd_kernels.numerics import BYTES, WeightFormat
@@ -23,10 +23,18 @@ class LinearShape:
     outputs: int
     format: WeightFormat
     gated: bool = False
+    heads: "AttentionShape | None" = field(default=None, compare=False)
+    """Set for the product that gives queries, keys and values, so that a tile is checked as it will run."""
+    head_norm: bool = field(default=False, compare=False)
 
     @property
     def weight_rows(self) -> int:
         return 2 * self.outputs if self.gated else self.outputs
+
+    @property
+    def keeps_sums(self) -> bool:
+        """Whether a model takes the result in fp32, and not in the back end's buffer type."""
+        return not self.gated and self.heads is None
 
     @property
     def nbytes(self) -> int:

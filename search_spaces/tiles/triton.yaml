@@ -9,9 +9,12 @@ linear:
   warps: [4, 8]
   stages: [3, 4, 5, 6, 8]
   cublas: [0, 1]
+  serial: [0, 1]
+  prefetch: [0, 512, 1024]
 attention:
   block_m: [16, 32, 64]
   block_n: [16, 32, 64, 128]
   splits: [8, 16, 32]  # fewer can win at the short context that is timed, and would starve a long one
   warps: [4, 8]
   stages: [1, 2, 3, 5]
+  merge: [0, 1, 2]

@@ -23,7 +23,7 @@ def failures(backend):
 @every_instruction_set
 def test_the_cpu_back_end_passes_a_check_of_every_op(instructions):
     checks = check_ops(cpu_backend(instructions, activations="bf16", kv="bf16"))
-    assert sorted({check.name.split()[0] for check in checks}) == OPS
+    assert sorted({check.name.split()[0] for check in checks}) == sorted([*OPS, "linear_rope"])
     assert [check for check in checks if not check.ok] == []
 
 
@@ -32,7 +32,7 @@ def test_ops_that_do_nothing_are_named(broken):
     backend = cpu_backend()
     for op in broken:
         setattr(backend, op, lambda *_, **__: None)
-    assert failures(backend) == set(broken)
+    assert failures(backend) == {*broken, "linear_rope"}  # one of its two ops is in each half
 
 
 def test_a_write_past_the_end_of_a_row_is_caught():

@@ -26,7 +26,7 @@ def tuned(backend, *counts):
 def test_only_near_row_counts_share_a_tile_and_all_share_its_order(backend):
     listed = tuned(backend, 1, 4, 8, 20, 1024)
     tiling = Tiling(backend, SHAPES, {SHAPE.key: listed})
-    takes = {1: 1, 3: 4, 4: 4, 5: 8, 8: 8, 17: 20, 513: 1024, 1024: 1024}
+    takes = {1: 1, 3: 4, 4: 4, 5: 8, 8: 8, 17: 20, 900: 1024, 1024: 1024}
     assert all(tiling.tile(SHAPE, rows) == listed[count] for rows, count in takes.items())
     for rows in (2, 9, 16, 21, 512, 2048):  # 16 is near 20, but the back end treats them differently
         assert tiling.tile(SHAPE, rows) == {**backend.default_tile(SHAPE, rows), **ORDER}

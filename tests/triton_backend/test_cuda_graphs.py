@@ -123,6 +123,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(
         triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_target=tuple))
     )
+    monkeypatch.setattr("ssd_kernels.triton.cuda._checked_once", lambda device, offered: offered)
     return fake
 
 

@@ -30,6 +30,7 @@ def create(
     pin: bool = False,
     cache_dir: Path | None = None,
     instructions: str | None = None,
+    **_: object,
 ) -> CpuBackend:
     """Opens the back end on one of `supported_sets()`: by default, the fastest that can be built."""
     if device.partition(":")[0] != "cpu":

@@ -88,6 +88,8 @@ def check_ops(backend: Backend, formats: Sequence[WeightFormat] | None = None, s
     heads = AttentionShape(6, 2, 64)
     rope, attention = partial(layers.rope_write, shape=heads), partial(layers.attention, shape=heads)
     add("rope_write", tolerance_for(backend, heads), rope, partial(rope, norm=True, branches=True))
+    fused = partial(rope, hidden=520)
+    add("linear_rope", tolerance_for(backend, heads), fused, partial(fused, branches=True))
     add("attention", tolerance_for(backend, heads), attention, partial(attention, offset=2, branches=True))
 
     add("record_tokens", exact, sampling.record_tokens, partial(sampling.record_tokens, branches=True))

@@ -46,15 +46,23 @@ def random_cache(inputs: CaseInputs, shape: AttentionShape, slots: int) -> Layer
 
 
 def rope_write(
-    inputs: CaseInputs, shape: AttentionShape, norm: bool = False, branches: bool = False
+    inputs: CaseInputs, shape: AttentionShape, norm: bool = False, branches: bool = False, hidden: int = 0
 ) -> list[Tensor]:
+    """With `hidden`, the rows come from a product of that many inputs, by `linear_rope`."""
     layout, slots = inputs.layout(_RAGGED, 16, 2 if branches else 0, branches)
     cache, size = random_cache(inputs, shape, slots), shape.head_dim
     qkv = inputs.buffer(len(layout.positions), (shape.heads + 2 * shape.kv_heads) * size)
     angles = 3 * inputs.normal(140, size // 2)
     rope = inputs.place(torch.cat([angles.cos(), angles.sin()], dim=1))
     head_norm = HeadNorm(inputs.place(inputs.normal(size)), inputs.place(inputs.normal(size)), 1e-2)
-    inputs.backend.rope_write(shape, qkv, layout, rope, cache, head_norm if norm else None)
+    backend, rotation = inputs.backend, (layout, rope, cache, head_norm if norm else None)
+    if hidden:
+        product = LinearShape(hidden, qkv.shape[1], backend.numerics.activations)
+        matrix, bias = inputs.normal(product.outputs, hidden) * hidden**-0.5, inputs.normal(product.outputs)
+        x, tile = inputs.buffer(len(qkv), hidden), backend.default_tile(product, len(qkv))
+        backend.linear_rope(x, backend.pack(product, matrix, bias), qkv, tile, shape, *rotation)
+    else:
+        backend.rope_write(shape, qkv, *rotation)
     return [qkv[layout.positions >= 0, : shape.heads * size], cache.keys, cache.values]
 
 

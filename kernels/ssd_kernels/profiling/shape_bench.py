@@ -125,7 +125,7 @@ class _LinearBench(ShapeBench):
         halves = 2 if shape.gated else 1
         super().__init__(backend, shape, shape.nbytes, cold_bytes)
         self.format, self.row_operations = shape.format, 2 * shape.weight_rows * shape.inputs
-        small = replace(shape, outputs=min(shape.outputs, _DISTINCT_OUTPUTS))
+        small = replace(shape, outputs=min(shape.outputs, _DISTINCT_OUTPUTS), heads=None)
         distinct = (self._inputs.normal(halves, small.outputs, shape.inputs) * shape.inputs**-0.5).bfloat16()
         self._origins = torch.arange(shape.outputs) % small.outputs
         matrix = distinct.index_select(1, self._origins).flatten(0, 1)
@@ -140,7 +140,7 @@ class _LinearBench(ShapeBench):
     def _build_call(self, rows: int) -> _Call:
         backend, weights, reference = self.backend, self._weights, self._reference
         x, small, origins = self._buffer(rows, self.shape.inputs), self._small_weight, self._origins
-        out_type = backend.buffer_type if self.shape.gated else torch.float32
+        out_type = torch.float32 if self.shape.keeps_sums else backend.buffer_type
         out = backend.zeros((rows, self.shape.outputs), out_type)
 
         def expected() -> Tensor:
@@ -148,7 +148,21 @@ class _LinearBench(ShapeBench):
             reference.linear(x.cpu(), small, distinct, {})
             return distinct[:, origins]
 
-        return _Call(lambda copy, tile: backend.linear(x, weights[copy], out, tile), out, expected)
+        heads = self.shape.heads
+        if heads is None or self.shape.head_norm or not backend.fuses_rope:
+            return _Call(lambda copy, tile: backend.linear(x, weights[copy], out, tile), out, expected)
+        # The fused kernel runs, and turns every row by an angle of zero.
+        layout, slots = self._inputs.layout([list(range(rows))], _PAGE_SIZE)
+        cache, rope = (
+            random_cache(self._inputs, heads, slots),
+            backend.zeros((rows, heads.head_dim), torch.float32),
+        )
+        rope[:, : heads.head_dim // 2] = 1
+
+        def run(copy: int, tile: Tile) -> None:
+            backend.linear_rope(x, weights[copy], out, tile, heads, layout, rope, cache)
+
+        return _Call(run, out, expected)
 
 
 class _AttentionBench(ShapeBench):

@@ -7,7 +7,7 @@ from ssd_kernels.errors import BackendUnavailable
 from ssd_kernels.numerics import Numerics
 
 
-def create(numerics: Numerics, device: str, **_: object) -> Backend:
+def create(numerics: Numerics, device: str, *, fast_paths: bool = True, **_: object) -> Backend:
     try:
         import triton  # noqa: F401
     except ImportError as error:
@@ -16,8 +16,9 @@ def create(numerics: Numerics, device: str, **_: object) -> Backend:
             "Run `pip install 'triton>=3.6'` (Linux only), or use the cpu back end."
         ) from error
     from ssd_kernels.triton.backend import TritonBackend
-    from ssd_kernels.triton.cuda import CudaLauncher
+    from ssd_kernels.triton.cuda import open_launcher
     from ssd_kernels.triton.launcher import InterpreterLauncher
 
     where = torch.device(device)
-    return TritonBackend(numerics, InterpreterLauncher() if where.type == "cpu" else CudaLauncher(where))
+    launcher = InterpreterLauncher() if where.type == "cpu" else open_launcher(where, fast_paths)
+    return TritonBackend(numerics, launcher)

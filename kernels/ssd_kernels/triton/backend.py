@@ -8,7 +8,7 @@ from torch import Tensor
 from ssd_kernels.backend import Step
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.operands import TORCH_TYPES, BatchLayout, LayerCache, Weight
-from ssd_kernels.tiles import LinearShape, Shape, Tile
+from ssd_kernels.tiles import AttentionShape, Shape, Tile
 from ssd_kernels.triton import tiling
 from ssd_kernels.triton.launcher import DryLauncher, Launch, Launcher
 from ssd_kernels.triton.layers import TritonLayers
@@ -22,7 +22,7 @@ class TritonBackend(TritonLayers, TritonSampling):
     def __init__(self, numerics: Numerics, launcher: Launcher) -> None:
         self.numerics = numerics
         self.launcher = launcher
-        self.device = launcher.device
+        self.device, self.fast_paths = launcher.device, launcher.fast_paths
         self.buffer_type = TORCH_TYPES[numerics.activations]
 
     def claim_thread(self) -> None:
@@ -56,25 +56,36 @@ class TritonBackend(TritonLayers, TritonSampling):
 
     def tile_problem(self, shape: Shape, rows: int, tile: Tile) -> str | None:
         """Returns why the tile cannot run. On a GPU it compiles the tile, to see shared memory and spills."""
-        problem, architecture = super().tile_problem(shape, rows, tile), self.launcher.architecture
+        problem = super().tile_problem(shape, rows, tiling.completed(shape, tile))
+        architecture = self.launcher.architecture
         if problem or architecture is None:
             return problem
-        dry = TritonBackend(self.numerics, DryLauncher())
+        dry = TritonBackend(self.numerics, DryLauncher(architecture, self.fast_paths))
         for work in dry.launcher.record(lambda: dry._call_on_dummy_operands(shape, rows, tile)):
             if isinstance(work, Launch) and (problem := resources(work, architecture).problem):
                 return problem
         return None
 
     def _call_on_dummy_operands(self, shape: Shape, rows: int, tile: Tile) -> None:
-        if isinstance(shape, LinearShape):
-            count = shape.weight_rows
-            scale = self.zeros((count,), torch.float32) if shape.format == "int8" else None
-            weight = Weight(shape, self.zeros((count, shape.inputs), TORCH_TYPES[shape.format]), None, scale)
-            out = self.zeros((rows, shape.outputs), self.buffer_type if shape.gated else torch.float32)
-            self.linear(self.zeros((rows, shape.inputs), self.buffer_type), weight, out, tile)
-            return
-        queries = self.zeros((rows, shape.heads * shape.head_dim), self.buffer_type)
-        pool = self.zeros((shape.kv_heads, 1024, shape.head_dim), TORCH_TYPES[self.numerics.kv])
+        """Calls the op with the types and alignments that a model gives it, and so with the same binary."""
         positions, block_tables = self.zeros((rows,), torch.int32), self.zeros((1, 64), torch.int32)
         layout = BatchLayout(rows, positions, block_tables, page_size=16)
-        self.attention(shape, queries, layout, LayerCache(pool, pool), queries, tile)
+
+        def cache(heads: AttentionShape) -> LayerCache:
+            pool = self.zeros((heads.kv_heads, 1024, heads.head_dim), TORCH_TYPES[self.numerics.kv])
+            return LayerCache(pool, pool)
+
+        if isinstance(shape, AttentionShape):
+            queries = self.zeros((rows, shape.heads * shape.head_dim), self.buffer_type)
+            self.attention(shape, queries, layout, cache(shape), queries, tile)
+            return
+        count = shape.weight_rows
+        scale = self.zeros((count,), torch.float32) if shape.format == "int8" else None
+        weight = Weight(shape, self.zeros((count, shape.inputs), TORCH_TYPES[shape.format]), None, scale)
+        x = self.zeros((rows, shape.inputs), self.buffer_type)
+        out = self.zeros((rows, shape.outputs), torch.float32 if shape.keeps_sums else self.buffer_type)
+        if shape.heads and not shape.head_norm:
+            rope = self.zeros((1, shape.heads.head_dim), torch.float32)
+            self.linear_rope(x, weight, out, tile, shape.heads, layout, rope, cache(shape.heads))
+        else:
+            self.linear(x, weight, out, tile)

@@ -3,16 +3,19 @@
 import gc
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 
 import torch
 import triton
 
 from ssd_kernels.backend import Step
 from ssd_kernels.errors import BackendUnavailable, InvalidTile
+from ssd_kernels.triton.fast_paths import offered_paths
 from ssd_kernels.triton.launcher import Launcher
 from ssd_kernels.triton.programs.language import INTERPRETED
+from ssd_kernels.triton.start_check import working_paths
 
 _OLDEST_ARCHITECTURE = 80
 _CAPTURE = threading.Lock()  # torch allows one capture at a time in a process
@@ -58,9 +61,9 @@ class CudaLauncher(Launcher):
     On a claimed thread that is the launcher's own stream. No other thread's device or stream is left changed.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, fast_paths: Sequence[str] = ()) -> None:
         _check_device(device)
-        super().__init__(torch.device("cuda", device.index or 0))
+        super().__init__(torch.device("cuda", device.index or 0), fast_paths)
         major, minor = torch.cuda.get_device_capability(self.device)
         self.architecture = 10 * major + minor
         if self.architecture < _OLDEST_ARCHITECTURE:
@@ -137,3 +140,16 @@ class CudaLauncher(Launcher):
             captured.graph.reset()
         self._graphs.clear()
         super().close()
+
+
+def open_launcher(device: torch.device, fast_paths: bool) -> CudaLauncher:
+    """Returns a launcher for a GPU that has passed its check, with the fast paths that passed theirs."""
+    launcher = CudaLauncher(device)
+    offered = offered_paths(launcher.architecture or 0) if fast_paths else ()
+    launcher.fast_paths = _checked_once(launcher.device, offered)
+    return launcher
+
+
+@cache
+def _checked_once(device: torch.device, offered: tuple[str, ...]) -> tuple[str, ...]:
+    return working_paths(partial(CudaLauncher, device), offered)

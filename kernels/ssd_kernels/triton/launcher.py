@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ssd_kernels.backend import Step
 from ssd_kernels.errors import BackendUnavailable
+from ssd_kernels.triton.fast_paths import assembler_for, launch_options, offered_paths
 from ssd_kernels.triton.programs.language import INTERPRETED
 
 
@@ -23,7 +24,8 @@ class Launch:
     """The kernel's arguments, and compiler options such as `num_warps`."""
 
     def __call__(self) -> None:
-        self.kernel[self.grid](**self.arguments)
+        with assembler_for(self.arguments):
+            self.kernel[self.grid](**self.arguments)
 
 
 class Launcher(ABC):
@@ -32,8 +34,8 @@ class Launcher(ABC):
     architecture: int | None = None
     """The compute capability, such as 90; None where nothing is compiled."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, fast_paths: Sequence[str] = ()) -> None:
+        self.device, self.fast_paths = device, tuple(fast_paths)
         self._workspaces: dict[tuple[str, torch.dtype], Tensor] = {}
         self._recorded: list[Step] | None = None
 
@@ -60,7 +62,8 @@ class Launcher(ABC):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
         # Left free to fuse a multiply with an add, the compiler could round two tiles differently.
-        self.submit(Launch(kernel, grid, {**arguments, "enable_fp_fusion": False}))
+        arguments |= {"enable_fp_fusion": False, **launch_options(self.fast_paths)}
+        self.submit(Launch(kernel, grid, arguments))
 
     def record(self, step: Step) -> list[Step]:
         """Returns the work that `step` submits, without running it. It keeps every operand alive."""
@@ -111,8 +114,10 @@ class InterpreterLauncher(Launcher):
 class DryLauncher(Launcher):
     """Runs nothing. With tensors on the `meta` device, `record` lists a step's launches at any size."""
 
-    def __init__(self, architecture: int | None = None) -> None:
-        super().__init__(torch.device("meta"))
+    def __init__(self, architecture: int | None = None, fast_paths: Sequence[str] | None = None) -> None:
+        """By default the launches are those of such a GPU under this machine's driver, if its checks pass."""
+        paths = offered_paths(architecture or 0) if fast_paths is None else fast_paths
+        super().__init__(torch.device("meta"), paths)
         self.architecture = architecture
 
     def execute(self, work: Step) -> None:

@@ -1,6 +1,7 @@
 """Launches the ops of a transformer layer."""
 
 import math
+from typing import Any
 
 import torch
 import triton.language as tl
@@ -10,11 +11,12 @@ from triton import cdiv, next_power_of_2
 from ssd_kernels.backend import Backend
 from ssd_kernels.errors import InvalidTile
 from ssd_kernels.operands import TORCH_TYPES, BatchLayout, HeadNorm, LayerCache, Weight, quantize_int8
+from ssd_kernels.peers import PeerBuffers
 from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
 from ssd_kernels.triton.addressing import slot_arguments
 from ssd_kernels.triton.launcher import Launcher
-from ssd_kernels.triton.programs import attention, linear, rowwise
-from ssd_kernels.triton.tiling import operand_type
+from ssd_kernels.triton.programs import attention, linear, merge, norm, rowwise
+from ssd_kernels.triton.tiling import Merge, completed, operand_type
 
 _TRITON_TYPES = {"fp32": tl.float32, "bf16": tl.bfloat16, "fp16": tl.float16}
 _PIECE_ROWS = 512
@@ -40,8 +42,28 @@ def _multiply(x: Tensor, weight: Tensor, sums: Tensor) -> None:
         torch.mm(x.to(weight.dtype), weight.T, out_dtype=torch.float32, out=sums)
 
 
+def _norm_arguments(residual: Tensor, weight: Tensor, eps: float, out: Tensor, first: bool) -> dict[str, Any]:
+    """Returns what both norms take. With the same block and warps they add a row's squares in one order."""
+    block = next_power_of_2(residual.shape[1])
+    return {
+        "residual": residual, "weight": weight, "out": out, "first": int(first), "eps": float(eps),
+        "hidden": residual.shape[1], "residual_stride": residual.stride(0), "out_stride": out.stride(0),
+        "BLOCK": block, "num_warps": min(max(block // 256, 1), 16),
+    }  # fmt: skip
+
+
+def _rope_arguments(
+    shape: AttentionShape, layout: BatchLayout, rope: Tensor, cache: LayerCache
+) -> dict[str, Any]:
+    return dict(
+        rope=rope, keys=cache.keys, values=cache.values, heads=shape.heads, kv_heads=shape.kv_heads,
+        head_stride=cache.keys.stride(0), HALF=shape.head_dim // 2, **slot_arguments(layout),
+    )  # fmt: skip
+
+
 class TritonLayers(Backend):
     launcher: Launcher
+    reads_peer_memory = fuses_rope = True
 
     def pack(self, shape: LinearShape, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         def placed(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -65,35 +87,82 @@ class TritonLayers(Backend):
     def add_rms_norm(
         self, parts: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, *, first: bool = False
     ) -> None:
+        arguments = _norm_arguments(residual, weight, eps, out, first)
+        self.launcher.launch(norm.add_rms_norm, (len(out),), parts=parts, part_count=len(parts), **arguments)
+
+    def reduce_rms_norm(
+        self,
+        peers: PeerBuffers,
+        slot: int,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        *,
+        first: bool = False,
+    ) -> None:
         rows, hidden = residual.shape
-        block = next_power_of_2(hidden)
+        arguments = _norm_arguments(residual, weight, eps, out, first)
+        threads = 32 * arguments["num_warps"]
+        chunk = min(arguments["BLOCK"], 4 * threads)  # a thread has one load in flight from each rank
         self.launcher.launch(
-            rowwise.add_rms_norm, (rows,),
-            parts=parts, residual=residual, weight=weight, out=out, part_count=len(parts), first=int(first),
-            eps=float(eps), hidden=hidden, residual_stride=residual.stride(0), out_stride=out.stride(0),
-            BLOCK=block, num_warps=min(max(block // 256, 1), 16),
+            norm.reduce_rms_norm, (rows, cdiv(hidden, chunk)),
+            header=peers.memory.view(-1).view(torch.int32), addresses=peers.addresses, stop=peers.stop,
+            arrivals=self.launcher.workspace("arrivals", rows, torch.int32), rank=peers.rank, slot=slot,
+            part_offset=peers.offset(slot, rows, hidden), RANKS=len(peers.addresses), THREADS=threads,
+            CHUNK=chunk, **arguments,
         )  # fmt: skip
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
-        shape, rows, columns = weight.shape, len(x), weight.shape.weight_rows
-        self._check_tile(shape, rows, tile)
+        tile = self._checked(weight.shape, len(x), tile)
         if tile["cublas"]:
             self._cublas_linear(x, weight, out)
-            return
+        else:
+            self._launch_product(linear.linear, x, weight, out, tile, GATED=weight.shape.gated)
+
+    def linear_rope(
+        self,
+        x: Tensor,
+        weight: Weight,
+        qkv: Tensor,
+        tile: Tile,
+        shape: AttentionShape,
+        layout: BatchLayout,
+        rope: Tensor,
+        cache: LayerCache,
+        norm: HeadNorm | None = None,
+    ) -> None:
+        tile = self._checked(weight.shape, len(x), tile)
+        if norm or tile["cublas"]:  # a norm needs a whole head, which a program may not hold
+            super().linear_rope(x, weight, qkv, tile, shape, layout, rope, cache, norm)
+        else:
+            rotation = _rope_arguments(shape, layout, rope, cache)
+            self._launch_product(linear.linear_rope, x, weight, qkv, tile, **rotation)
+
+    def _launch_product(
+        self, kernel: Any, x: Tensor, weight: Weight, out: Tensor, tile: Tile, **arguments: Any
+    ) -> None:
+        shape, rows, columns = weight.shape, len(x), weight.shape.weight_rows
         span = cdiv(cdiv(shape.inputs, tile["splits"]), tile["block_k"]) * tile["block_k"]
         splits = cdiv(shape.inputs, span)
-        grid = (cdiv(rows, tile["block_m"]), cdiv(columns, tile["block_n"]), splits)
+        serial = bool(tile["serial"]) and splits > 1
+        grid = (cdiv(rows, tile["block_m"]), cdiv(columns, tile["block_n"]), 1 if serial else splits)
         self.launcher.launch(
-            linear.linear, grid,
-            x=x, weight=weight.data, scale=weight.scale, bias=weight.bias, out=out,
-            partials=self.launcher.workspace("sums", splits * rows * columns if splits > 1 else 1),
+            kernel, grid,
+            x=x, weight=weight.data, scale=weight.scale, **self._bias_arguments(weight), out=out,
+            partials=self.launcher.workspace("sums", splits * rows * columns if grid[2] > 1 else 1),
             arrivals=self.launcher.workspace("arrivals", grid[0] * grid[1], torch.int32),
             rows=rows, inputs=shape.inputs, columns=columns, x_stride=x.stride(0), out_stride=out.stride(0),
-            span=span, splits=splits, GATED=shape.gated, ACTIVATION=_TRITON_TYPES[self.numerics.activations],
+            span=span, splits=splits, ACTIVATION=_TRITON_TYPES[self.numerics.activations],
             OPERAND=_TRITON_TYPES[operand_type(shape, self.numerics)],
-            BLOCK_M=tile["block_m"], BLOCK_N=tile["block_n"], BLOCK_K=tile["block_k"],
-            num_warps=tile["warps"], num_stages=tile["stages"],
+            BLOCK_M=tile["block_m"], BLOCK_N=tile["block_n"], BLOCK_K=tile["block_k"], SERIAL=serial,
+            PREFETCH=tile["prefetch"], num_warps=tile["warps"], num_stages=tile["stages"], **arguments,
         )  # fmt: skip
+
+    def _bias_arguments(self, weight: Weight) -> dict[str, Any]:
+        if weight.bias is None:
+            return {"bias": self.launcher.workspace("unread", 1), "biased": 0}
+        return {"bias": weight.bias, "biased": 1}
 
     def _cublas_linear(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         rows, columns = len(x), weight.shape.weight_rows
@@ -105,8 +174,8 @@ class TritonLayers(Backend):
         self.call_torch(lambda: _multiply(x, weight.data, sums))
         self.launcher.launch(
             linear.epilogue, (cdiv(rows, 4), cdiv(columns, 256)),
-            sums=sums, bias=weight.bias, out=out, rows=rows, columns=columns, out_stride=out.stride(0),
-            GATED=weight.shape.gated, BLOCK_M=4, BLOCK_N=256,
+            sums=sums, **self._bias_arguments(weight), out=out, rows=rows, columns=columns,
+            out_stride=out.stride(0), GATED=weight.shape.gated, BLOCK_M=4, BLOCK_N=256,
         )  # fmt: skip
 
     def rope_write(
@@ -118,14 +187,13 @@ class TritonLayers(Backend):
         cache: LayerCache,
         norm: HeadNorm | None = None,
     ) -> None:
-        half, block_heads = shape.head_dim // 2, 16
+        block_heads = 16
         self.launcher.launch(
             rowwise.rope_write, (len(qkv), cdiv(shape.heads + 2 * shape.kv_heads, block_heads)),
-            qkv=qkv, rope=rope, keys=cache.keys, values=cache.values,
+            qkv=qkv, qkv_stride=qkv.stride(0), **_rope_arguments(shape, layout, rope, cache),
             query_weight=norm.query if norm else None, key_weight=norm.key if norm else None,
-            eps=float(norm.eps) if norm else 0.0, heads=shape.heads, kv_heads=shape.kv_heads,
-            qkv_stride=qkv.stride(0), head_stride=cache.keys.stride(0), **slot_arguments(layout),
-            HALF=half, BLOCK_HEADS=block_heads, BLOCK_HALF=next_power_of_2(half),
+            eps=float(norm.eps) if norm else 0.0, BLOCK_HEADS=block_heads,
+            BLOCK_HALF=next_power_of_2(shape.head_dim // 2),
         )  # fmt: skip
 
     def attention(
@@ -138,38 +206,43 @@ class TritonLayers(Backend):
         tile: Tile,
     ) -> None:
         count = len(queries)
-        self._check_tile(shape, count, tile)
-        splits, block_heads = tile["splits"], 4
-        parts = count * shape.heads * splits
+        tile = self._checked(shape, count, tile)
+        stored = tile["merge"] != Merge.ONE_PROGRAM
+        parts = count * shape.heads * tile["splits"] if stored else 1
         common = {
             "sums": self.launcher.workspace("sums", parts * shape.head_dim),
             "row_max": self.launcher.workspace("row_max", parts),
             "row_sum": self.launcher.workspace("row_sum", parts),
+            "out": out,
+            "out_stride": out.stride(0),
             "heads": shape.heads,
             "DIM": shape.head_dim,
             "BLOCK_N": tile["block_n"],
             "BLOCK_D": max(16, next_power_of_2(shape.head_dim)),
+            "SPLITS": tile["splits"],
         }
-        tiles = cdiv(layout.width * shape.heads // shape.kv_heads, tile["block_m"])
+        tiles = count // layout.width * cdiv(layout.width * shape.heads // shape.kv_heads, tile["block_m"])
         scratch_slots = layout.scratch.stride if layout.scratch else 0
-        reachable = layout.block_tables.shape[1] * layout.page_size + scratch_slots
-        grid = (count // layout.width * tiles, shape.kv_heads, min(splits, cdiv(reachable, tile["block_n"])))
+        blocks = cdiv(layout.block_tables.shape[1] * layout.page_size + scratch_slots, tile["block_n"])
         self.launcher.launch(
-            attention.attend, grid,
-            queries=queries, keys=cache.keys, values=cache.values, kv_heads=shape.kv_heads, splits=splits,
+            attention.attend, (tiles, shape.kv_heads, min(tile["splits"], blocks) if stored else 1),
+            queries=queries, keys=cache.keys, values=cache.values, kv_heads=shape.kv_heads,
+            arrivals=self.launcher.workspace("arrivals", tiles * shape.kv_heads, torch.int32),
             scale=shape.head_dim**-0.5 * math.log2(math.e), query_stride=queries.stride(0),
             head_stride=cache.keys.stride(0), **slot_arguments(layout), **common,
             OPERAND=_TRITON_TYPES[operand_type(shape, self.numerics)], BLOCK_M=tile["block_m"],
-            num_warps=tile["warps"], num_stages=tile["stages"],
+            MERGE=tile["merge"], num_warps=tile["warps"], num_stages=tile["stages"],
             maxnreg=255,  # or the assembler may spill to fit one more program
         )  # fmt: skip
-        self.launcher.launch(
-            attention.merge_splits, (count, cdiv(shape.heads, block_heads)),
-            out=out, positions=layout.positions, offset=layout.offset, out_stride=out.stride(0), **common,
-            BLOCK_HEADS=block_heads, SPLITS=splits, num_warps=8,
-        )  # fmt: skip
+        if tile["merge"] == Merge.SECOND_KERNEL:
+            self.launcher.launch(
+                merge.merge_splits, (count, cdiv(shape.heads, 4)),
+                positions=layout.positions, offset=layout.offset, **common, BLOCK_HEADS=4,
+            )  # fmt: skip
 
-    def _check_tile(self, shape: Shape, rows: int, tile: Tile) -> None:
+    def _checked(self, shape: Shape, rows: int, tile: Tile) -> Tile:
+        tile = completed(shape, tile)
         problem = Backend.tile_problem(self, shape, rows, tile)  # the values alone: this compiles nothing
         if problem:
             raise InvalidTile(f"The tile for {shape.key} cannot run: {problem}.")
+        return tile

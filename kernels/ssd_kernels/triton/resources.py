@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from ssd_kernels.triton.fast_paths import assembler_for
 from ssd_kernels.triton.launcher import Launch
 
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}  # for one program, by architecture
@@ -25,6 +26,8 @@ class KernelResources:
     shared_bytes: int
     spilled_bytes: int
     ptx: str
+    ttgir: str
+    """Triton's IR, which gives each value's layout over the threads."""
 
     @property
     def problem(self) -> str | None:
@@ -47,7 +50,8 @@ class Specialisation:
 
     def compile(self) -> KernelResources:
         """Compiles the binary into Triton's cache, for later launches too, and returns its resources."""
-        binary = triton.compile(self.source, target=self.target, options=self.options)
+        with assembler_for(self.options):
+            binary = triton.compile(self.source, target=self.target, options=self.options)
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(binary.asm["cubin"])
             file.flush()
@@ -55,7 +59,8 @@ class Specialisation:
             report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         usage = {name: int(value) for name, value in re.findall(r"\b(STACK|LOCAL):(\d+)", report)}
         shared, spilled = binary.metadata.shared, usage["STACK"] + usage["LOCAL"]
-        return KernelResources(binary.name, self.target.arch, shared, spilled, binary.asm["ptx"])
+        texts = binary.asm["ptx"], binary.asm["ttgir"]
+        return KernelResources(binary.name, self.target.arch, shared, spilled, *texts)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from enum import IntEnum
 
 from ssd_kernels.numerics import BYTES, FloatType, Numerics
 from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
@@ -10,6 +11,20 @@ _SPLITS = (1, 2, 4, 8, 16)
 _FULL_GRID = 256  # programs that keep a large GPU's memory system busy
 _MOST_SPLIT_PROGRAMS = 1024  # beyond this a split only costs workspace
 _SHORTEST_SPAN = 256
+_FULL_UNSPLIT_GRID = 64  # large tiles that keep a GPU busy enough to do without a program for each split
+
+
+class Merge(IntEnum):
+    """Who joins attention's splits. All three give the same bits."""
+
+    SECOND_KERNEL = 0
+    LAST_PROGRAM = 1
+    ONE_PROGRAM = 2  # it runs every split, so that none is stored
+
+
+def completed(shape: Shape, tile: Tile) -> Tile:
+    """Returns the tile with the plain variant for each parameter that a file may leave out."""
+    return {"serial": 0, "prefetch": 0, **tile} if isinstance(shape, LinearShape) else {"merge": 0, **tile}
 
 
 def operand_type(shape: Shape, numerics: Numerics) -> FloatType:
@@ -31,6 +46,7 @@ def choices(shape: Shape, numerics: Numerics) -> Mapping[str, Sequence[int]]:
             "splits": (*_SPLITS, 32),
             "warps": (4, 8),
             "stages": (1, 2, 3, 5),  # page numbers take half the stages, so 4 buffers no more keys than 3
+            "merge": [each.value for each in Merge],
         }
     # cuBLAS picks its order of summation by row count, and its fp32 obeys the caller's TF32 setting.
     cublas = not numerics.deterministic and not wide and shape.format != "int8"
@@ -42,6 +58,8 @@ def choices(shape: Shape, numerics: Numerics) -> Mapping[str, Sequence[int]]:
         "warps": (4, 8),
         "stages": (2, 3, 4, 5, 6, 8),
         "cublas": (0, 1) if cublas else (0,),
+        "serial": (0, 1),
+        "prefetch": (0, 512, 1024),
     }
 
 
@@ -55,11 +73,20 @@ def default(shape: Shape, rows: int, numerics: Numerics) -> Tile:
     """Returns a tile that fits the smallest shared memory of any supported GPU."""
     wide = operand_type(shape, numerics) == "fp32"
     if isinstance(shape, LinearShape):
-        return _default_linear(shape, rows, wide)
+        tile = _default_linear(shape, rows, wide)
+        programs = math.ceil(rows / tile["block_m"]) * math.ceil(shape.weight_rows / tile["block_n"])
+        serial = rows > 64 and tile["splits"] > 1 and programs >= _FULL_UNSPLIT_GRID
+        return {**tile, "serial": int(serial), "prefetch": 512 if rows <= 64 else 0}
+    tile = _default_attention(shape, wide, numerics.deterministic)
+    merge = Merge.ONE_PROGRAM if rows * shape.heads >= _FULL_GRID * 32 else Merge.LAST_PROGRAM
+    return {**tile, "merge": merge.value}
+
+
+def _default_attention(shape: AttentionShape, wide: bool, deterministic: bool) -> Tile:
     if wide:
         return {"block_m": 16, "block_n": 16, "splits": 16, "warps": 4, "stages": 1}
     # A verify's rows share each load in a tall tile. A draft's branches take turns in one, so keep it short.
-    block_m = 32 if numerics.deterministic and shape.head_dim <= 128 else 16
+    block_m = 32 if deterministic and shape.head_dim <= 128 else 16
     block_n = 64 if shape.head_dim <= 128 else 32
     return {"block_m": block_m, "block_n": block_n, "splits": 16, "warps": 4, "stages": 3}
 

@@ -45,11 +45,13 @@ class ModelConfig:
         """Returns the shapes of one rank's ops. Its share of the vocabulary is rounded up and zero-padded."""
         form: WeightFormat = "int8" if int8 else self.dtype
         heads, kv_heads = self.heads // ranks, max(1, self.kv_heads // ranks)
+        attention = AttentionShape(heads, kv_heads, self.head_dim)
+        projected = (heads + 2 * kv_heads) * self.head_dim
         return ModelShapes(
             layers=self.layers,
             tied_embeddings=self.tied_embeddings,
-            attention=AttentionShape(heads, kv_heads, self.head_dim),
-            qkv=LinearShape(self.hidden, (heads + 2 * kv_heads) * self.head_dim, form),
+            attention=attention,
+            qkv=LinearShape(self.hidden, projected, form, heads=attention, head_norm=self.head_norm),
             output=LinearShape(heads * self.head_dim, self.hidden, form),
             gate_up=LinearShape(self.hidden, self.intermediate // ranks, form, gated=True),
             down=LinearShape(self.intermediate // ranks, self.hidden, form),

@@ -81,15 +81,14 @@ class Model:
         residual, part, x = self._residual[:count], self._part[:count], self._normed[:count]
         qkv, attended, gated = self._qkv[:count], self._attended[:count], self._gated[:count]
         queries, parts = qkv[:, : attended.shape[1]], part[None]
-        attention_tile = self.tiling.tile(shape, count)
+        qkv_tile, attention_tile = self.tiling.tile(weights.shapes.qkv, count), self.tiling.tile(shape, count)
 
         ops.record_tokens(tokens, layout, self.cache.history)
         ops.embed(weights.embedding, tokens, part, self._first_token)
         for index, (layer, cache) in enumerate(zip(weights.layers, self.cache.layers, strict=True)):
             summands = self._from_all_ranks(parts)
             ops.add_rms_norm(summands, residual, layer.attention_norm, eps, x, first=index == 0)
-            self._linear(x, layer.qkv, qkv, count)
-            ops.rope_write(shape, qkv, layout, self._rope, cache, layer.head_norm)
+            ops.linear_rope(x, layer.qkv, qkv, qkv_tile, shape, layout, self._rope, cache, layer.head_norm)
             ops.attention(shape, queries, layout, cache, attended, attention_tile)
             self._linear(attended, layer.output, part, count)
             ops.add_rms_norm(self._from_all_ranks(parts), residual, layer.mlp_norm, eps, x)

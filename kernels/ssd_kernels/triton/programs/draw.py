@@ -10,6 +10,7 @@ import triton.language as tl
 
 from ssd_kernels.backend import NO_TOKEN
 from ssd_kernels.triton.programs.language import NEG_INF, kernel
+from ssd_kernels.triton.programs.ordering import start_kernel
 from ssd_kernels.triton.programs.settings import (
     ACCEPT_STREAM,
     PRIVATE_STREAM,
@@ -46,7 +47,10 @@ def best_of(values, ids, limit):
 
 
 @kernel
-def softmax_stats(scores, row_max, row_sum, sharpness, vocabulary, score_stride, CHUNK: tl.constexpr):
+def softmax_stats(
+    scores, row_max, row_sum, sharpness, vocabulary, score_stride, CHUNK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    start_kernel(PDL)
     _, line, part = load_chunk(scores, score_stride, vocabulary, CHUNK)
     line *= sharpness
     top = tl.max(line, 0)
@@ -67,8 +71,9 @@ def _probabilities(line, row_max, row_sum, CHUNKS: tl.constexpr):
 @kernel
 def softmax(
     scores, row_max, row_sum, out, vocabulary, score_stride, out_stride, CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    start_kernel(PDL)
     token, line, _ = load_chunk(scores, score_stride, vocabulary, CHUNK)
     p = _probabilities(line, row_max, row_sum, CHUNKS)
     tl.debug_barrier()  # `out` may be `scores`
@@ -78,9 +83,10 @@ def softmax(
 @kernel
 def perturb(
     scores, row_max, winners, settings, positions, width, offset, private, vocabulary, score_stride,
-    settings_stride, CHUNK: tl.constexpr,
+    settings_stride, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Adds the noise and finds each chunk's best token."""
+    start_kernel(PDL)
     row = tl.program_id(0)
     token, line, part = load_chunk(scores, score_stride, vocabulary, CHUNK)
     own = settings + (row // width) * settings_stride
@@ -96,7 +102,8 @@ def perturb(
 
 
 @kernel
-def choose(row_max, winners, tokens, chunks, vocabulary, CHUNKS: tl.constexpr):
+def choose(row_max, winners, tokens, chunks, vocabulary, CHUNKS: tl.constexpr, PDL: tl.constexpr):
+    start_kernel(PDL)
     row, chunk = tl.program_id(0), tl.arange(0, CHUNKS)
     values = tl.load(row_max + row * chunks + chunk, mask=chunk < chunks, other=NEG_INF)
     ids = tl.load(winners + row * chunks + chunk, mask=chunk < chunks, other=vocabulary - 1)
@@ -105,7 +112,8 @@ def choose(row_max, winners, tokens, chunks, vocabulary, CHUNKS: tl.constexpr):
 
 
 @kernel
-def mark_nonfinite(scores, tokens, vocabulary, score_stride, CHUNK: tl.constexpr):
+def mark_nonfinite(scores, tokens, vocabulary, score_stride, CHUNK: tl.constexpr, PDL: tl.constexpr):
+    start_kernel(PDL)
     token, line, _ = load_chunk(scores, score_stride, vocabulary, CHUNK)
     sound = (tl.abs(line) < -NEG_INF) | (token >= vocabulary)
     if tl.min(sound.to(tl.int32), 0) == 0:
@@ -116,8 +124,10 @@ def mark_nonfinite(scores, tokens, vocabulary, score_stride, CHUNK: tl.constexpr
 def reject(
     scores, q, row_max, row_sum, verdicts, tokens, settings, positions, width, offset, vocabulary, q_columns,
     score_stride, q_stride, settings_stride, REWRITE: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Applies the rejection rule in two launches: each chunk stores a verdict, then all rewrite the row."""
+    start_kernel(PDL)
     row = tl.program_id(0)
     own = settings + (row // width) * settings_stride
     start, drafted = tl.load(positions + row), tl.load(tokens + row)

@@ -5,14 +5,16 @@ import triton.language as tl
 
 from ssd_kernels.triton.programs.draw import best_of, load_chunk
 from ssd_kernels.triton.programs.language import NEG_INF, kernel
+from ssd_kernels.triton.programs.ordering import start_kernel
 
 
 @kernel
 def shortlist(
     scores, tokens, counts, positions, listed_scores, listed_tokens, width, budget, vocabulary, score_stride,
-    CHUNK: tl.constexpr,
+    CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Writes, best first, as many of the chunk's tokens as the merge could take from it."""
+    start_kernel(PDL)
     row = tl.program_id(0)
     if tl.load(positions + row) >= 0:
         token, line, part = load_chunk(scores, score_stride, vocabulary, CHUNK)
@@ -32,9 +34,10 @@ def shortlist(
 def merge_lists(
     scores, tokens, counts, positions, listed_scores, listed_tokens, row_max, row_sum, guesses,
     guess_positions, sharpness, width, offset, budget, chunks, vocabulary, score_stride, DEPTHS: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Merges a request's shortlists, laid out [depth, chunk], into its `budget` best guesses."""
+    start_kernel(PDL)
     request = tl.program_id(0)
     first = request * width
     start = tl.load(positions + first)

@@ -17,6 +17,7 @@ _GENERAL = {
     *("rows", "positions", "block_tables", "width", "offset", "pages", "scratch_slot", "scratch_stride"),
     *("settings", "tokens", "counts", "guesses", "guess_positions", "budget", "top", "first_token"),
     *("heads", "kv_heads", "splits", "part_count", "first", "private", "table_rows"),
+    *("biased", "rank", "slot"),
 }
 
 

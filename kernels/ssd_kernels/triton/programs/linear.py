@@ -1,23 +1,113 @@
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
-"""Linear layers for few rows."""
+"""Linear layers, with the ops that follow them fused in: SwiGLU, or RoPE and the KV write."""
 
 import triton
 import triton.language as tl
 
-from ssd_kernels.triton.programs.language import convert, dot, kernel
+from ssd_kernels.triton.programs.language import INTERPRETED, convert, dot, kernel, slot_of
+from ssd_kernels.triton.programs.ordering import arrives_last, await_previous, launch_next, start_kernel
+
+_FETCH_BYTES = tl.constexpr(64)
 
 
 @triton.jit
-def _finish(total, scale, bias, out, rows, columns, out_stride, GATED: tl.constexpr):
-    """Applies scale, bias and SwiGLU, and stores the result. A gated weight's rows alternate: gate, up."""
+def _prefetch(lines, length, BYTES: tl.constexpr):
+    """Starts to bring the first BYTES of each line of weights into L2."""
+    if not INTERPRETED and BYTES > 0:
+        STEP: tl.constexpr = 8 * _FETCH_BYTES // lines.dtype.element_ty.primitive_bitwidth
+        places = lines[:, None] + tl.minimum(tl.arange(0, BYTES // _FETCH_BYTES) * STEP, length - 1)[None, :]
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [places], dtype=tl.int32, is_pure=False, pack=1
+        )
+
+
+@triton.jit
+def _sum_span(
+    lines, values, live, length, ACTIVATION: tl.constexpr, OPERAND: tl.constexpr, BLOCK_K: tl.constexpr
+):
+    """Returns [weight rows, rows]: the products of the `length` numbers at each of `lines` and `values`.
+
+    The weights are the left operand, so that they fill the 64-row side of the matrix instruction and every
+    row count uses the same kind of instruction.
+    """
+    live_lines, live_values = live
+    k = tl.arange(0, BLOCK_K)
+    weights, inputs = lines[:, None] + k[None, :], values[None, :] + k[:, None]
+    sums = tl.full((lines.shape[0], values.shape[0]), 0, tl.float32)
+    for done in range(0, length, BLOCK_K):
+        left = k < length - done
+        w = tl.load(weights + done, mask=live_lines[:, None] & left[None, :], other=0)
+        a = tl.load(inputs + done, mask=left[:, None] & live_values[None, :], other=0.0)
+        if values.dtype.element_ty != ACTIVATION:
+            a = convert(a, ACTIVATION)
+        sums = dot(w, a, sums, OPERAND)
+    return sums
+
+
+@triton.jit
+def _product(
+    x, weight, partials, arrivals, line, rows, inputs, columns, x_stride, span, splits,
+    ACTIVATION: tl.constexpr, OPERAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    SERIAL: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Returns a block of rows times the weight rows `line`, and whether this program holds the whole sum.
+
+    Each split sums `span` inputs from zero, and the splits are added in order: by the one program that runs
+    them all if SERIAL, and otherwise by whichever of their programs ends last. The bits are the same.
+    """
+    BLOCK_N: tl.constexpr = line.shape[0]
+    row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    start = tl.program_id(2) * span
+    lines = weight + tl.minimum(line, columns - 1).to(tl.int64) * inputs + start
+    values = x + row.to(tl.int64) * x_stride + start
+    _prefetch(lines, tl.minimum(span, inputs - start), PREFETCH)
+    await_previous(PDL)
+    live = column < columns, row < rows
+    if SERIAL:
+        sums = tl.full((BLOCK_N, BLOCK_M), 0, tl.float32)
+        for done in range(0, inputs, span):
+            length = tl.minimum(span, inputs - done)
+            sums += _sum_span(lines + done, values + done, live, length, ACTIVATION, OPERAND, BLOCK_K)
+    else:
+        sums = _sum_span(lines, values, live, tl.minimum(span, inputs - start), ACTIVATION, OPERAND, BLOCK_K)
+    launch_next(PDL)  # any sooner, and these weights would push the next kernel's out of L2
+    total = tl.trans(sums)
+
+    last = tl.num_programs(2) == 1
+    if not SERIAL and splits > 1:
+        inside = (row < rows)[:, None] & (column < columns)[None, :]
+        place = row[:, None] * columns + column[None, :]
+        plane = rows.to(tl.int64) * columns
+        tl.store(partials + tl.program_id(2) * plane + place, total, mask=inside)
+        last = arrives_last(arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), splits)
+        if last:
+            total = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
+            # The whole step waits for this program, so a small tile has several loads in flight.
+            AT_ONCE: tl.constexpr = 4 if BLOCK_M * BLOCK_N <= 2048 else 1
+            for first in range(0, splits, AT_ONCE):
+                for ahead in tl.static_range(AT_ONCE):
+                    wanted = inside & (row < tl.where(first + ahead < splits, rows, 0))[:, None]
+                    source = partials + (first + ahead) * plane + place
+                    total += tl.load(source, mask=wanted, other=0.0, cache_modifier=".cg")
+    return total, last
+
+
+@triton.jit
+def _scaled(total, scale, bias, biased, line, columns):
+    """Applies each weight row's scale and bias. One binary serves weights with a bias and without."""
+    if scale is not None:
+        total *= tl.load(scale + line, mask=line < columns, other=0.0)[None, :]
+    return total + tl.load(bias + line, mask=line < tl.where(biased != 0, columns, 0), other=0.0)[None, :]
+
+
+@triton.jit
+def _store(total, out, rows, columns, out_stride, GATED: tl.constexpr):
+    """Applies SwiGLU, and stores the result. A gated weight's rows alternate: gate, up."""
     BLOCK_M: tl.constexpr = total.shape[0]
     BLOCK_N: tl.constexpr = total.shape[1]
     row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    if scale is not None:
-        total *= tl.load(scale + column, mask=column < columns, other=0.0)[None, :]
-    if bias is not None:
-        total += tl.load(bias + column, mask=column < columns, other=0.0)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(total, (BLOCK_M, BLOCK_N // 2, 2)))
         total = gate / (1 + tl.exp(-gate)) * up
@@ -30,64 +120,74 @@ def _finish(total, scale, bias, out, rows, columns, out_stride, GATED: tl.conste
 
 @kernel
 def linear(
-    x, weight, scale, bias, out, partials, arrivals, rows, inputs, columns, x_stride, out_stride, span,
-    splits, GATED: tl.constexpr, ACTIVATION: tl.constexpr, OPERAND: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    x, weight, scale, bias, biased, out, partials, arrivals, rows, inputs, columns, x_stride, out_stride,
+    span, splits, GATED: tl.constexpr, ACTIVATION: tl.constexpr, OPERAND: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SERIAL: tl.constexpr, PREFETCH: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """Sums `span` inputs in each program, for a block of rows and weight rows ("columns" of the result).
-
-    The weights are the left operand, so that they fill the 64-row side of the matrix instruction and every
-    row count uses the same kind of instruction. Whichever split of a block ends last adds all of them in
-    split order, so the result does not depend on timing.
-    """
-    row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
-    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    begin = tl.program_id(2) * span
-    length = tl.minimum(span, inputs - begin)
-    k = tl.arange(0, BLOCK_K)
-    weights = weight + column.to(tl.int64)[:, None] * inputs + (begin + k)[None, :]
-    values = x + row.to(tl.int64)[None, :] * x_stride + (begin + k)[:, None]
-    sums = tl.full((BLOCK_N, BLOCK_M), 0, tl.float32)
-    for done in range(0, length, BLOCK_K):
-        left = k < length - done
-        w = tl.load(weights + done, mask=(column < columns)[:, None] & left[None, :], other=0)
-        a = tl.load(values + done, mask=left[:, None] & (row < rows)[None, :], other=0.0)
-        if x.dtype.element_ty != ACTIVATION:
-            a = convert(a, ACTIVATION)
-        sums = dot(w, a, sums, OPERAND)
-    total = tl.trans(sums)
-
-    last = splits == 1
-    if splits > 1:
-        inside = (row < rows)[:, None] & (column < columns)[None, :]
-        place = row[:, None] * columns + column[None, :]
-        plane = rows.to(tl.int64) * columns
-        tl.store(partials + tl.program_id(2) * plane + place, total, mask=inside)
-        tl.debug_barrier()  # one thread announces the stores of all
-        counter = arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == splits - 1
-        if last:
-            tl.store(counter, 0)
-            total = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
-            # The whole step waits for this program, so a small tile has several loads in flight.
-            AT_ONCE: tl.constexpr = 4 if BLOCK_M * BLOCK_N <= 2048 else 1
-            for first in range(0, splits, AT_ONCE):
-                for ahead in tl.static_range(AT_ONCE):
-                    wanted = inside & (row < tl.where(first + ahead < splits, rows, 0))[:, None]
-                    source = partials + (first + ahead) * plane + place
-                    total += tl.load(source, mask=wanted, other=0.0, cache_modifier=".cg")
+    line = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    total, last = _product(
+        x, weight, partials, arrivals, line, rows, inputs, columns, x_stride, span, splits, ACTIVATION,
+        OPERAND, BLOCK_M, BLOCK_K, SERIAL, PREFETCH, PDL,
+    )  # fmt: skip
     if last:
-        _finish(total, scale, bias, out, rows, columns, out_stride, GATED)
+        _store(_scaled(total, scale, bias, biased, line, columns), out, rows, columns, out_stride, GATED)
+
+
+@kernel
+def linear_rope(
+    x, weight, scale, bias, biased, out, partials, arrivals, rows, inputs, columns, x_stride, out_stride,
+    span, splits, rope, keys, values, heads, kv_heads, head_stride, positions, block_tables, width, offset,
+    pages, scratch_slot, scratch_stride, PAGE: tl.constexpr, HALF: tl.constexpr, ACTIVATION: tl.constexpr,
+    OPERAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SERIAL: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Does `linear`, then `rope_write`. Weight rows are read in the pairs that RoPE turns together."""
+    column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    line = column // (2 * HALF) * (2 * HALF) + column // 2 % HALF + column % 2 * HALF
+    total, last = _product(
+        x, weight, partials, arrivals, line, rows, inputs, columns, x_stride, span, splits, ACTIVATION,
+        OPERAND, BLOCK_M, BLOCK_K, SERIAL, PREFETCH, PDL,
+    )  # fmt: skip
+    if last:
+        TYPE: tl.constexpr = out.dtype.element_ty
+        rounded = convert(_scaled(total, scale, bias, biased, line, columns), TYPE)  # as between two kernels
+        low, high = tl.split(tl.reshape(rounded.to(tl.float32), (BLOCK_M, BLOCK_N // 2, 2)))
+        row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+        start = tl.load(positions + row, mask=row < rows, other=-1)
+        pair = (tl.program_id(1) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2))[None, :]
+        head, i, live = pair // HALF, pair % HALF, (start >= 0)[:, None]
+        is_value = head >= heads + kv_heads
+        turns = live & ~is_value
+        angles = rope + (start + offset).to(tl.int64)[:, None] * (2 * HALF) + i
+        cos, sin = tl.load(angles, mask=turns, other=0.0), tl.load(angles + HALF, mask=turns, other=0.0)
+        low, high = (
+            tl.where(turns, low * cos - high * sin, low),
+            tl.where(turns, high * cos + low * sin, high),
+        )
+
+        exists = head < heads + 2 * kv_heads
+        where = out + row.to(tl.int64)[:, None] * out_stride + head * (2 * HALF) + i
+        tl.store(where, convert(low, TYPE), mask=(row < rows)[:, None] & exists)
+        tl.store(where + HALF, convert(high, TYPE), mask=(row < rows)[:, None] & exists)
+        table = block_tables + (row // width) * pages
+        slot = slot_of(start + offset, start >= 0, row, start, table, scratch_slot, scratch_stride, PAGE)
+        kv_head = head - tl.where(is_value, heads + kv_heads, heads)
+        pool = tl.where(is_value, values, keys) + kv_head.to(tl.int64) * head_stride
+        place, kept = pool + slot[:, None] * (2 * HALF) + i, live & exists & (head >= heads)
+        tl.store(place, convert(low, keys.dtype.element_ty), mask=kept)
+        tl.store(place + HALF, convert(high, keys.dtype.element_ty), mask=kept)
 
 
 @kernel
 def epilogue(
-    sums, bias, out, rows, columns, out_stride, GATED: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    sums, bias, biased, out, rows, columns, out_stride, GATED: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Finishes a product that cuBLAS left in `sums`."""
+    start_kernel(PDL)
     row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     inside = (row < rows)[:, None] & (column < columns)[None, :]
     total = tl.load(sums + row.to(tl.int64)[:, None] * columns + column[None, :], mask=inside, other=0.0)
-    _finish(total, None, bias, out, rows, columns, out_stride, GATED)
+    _store(_scaled(total, None, bias, biased, column, columns), out, rows, columns, out_stride, GATED)

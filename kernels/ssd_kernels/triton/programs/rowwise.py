@@ -1,13 +1,18 @@
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
-"""Embedding, residual and RMSNorm, RoPE and the KV write: kernels in which a program sees one row."""
+"""Embedding, RoPE and the KV write, and the token history: kernels that treat each row alone."""
 
 import triton.language as tl
 
 from ssd_kernels.triton.programs.language import convert, kernel, slot_of
+from ssd_kernels.triton.programs.ordering import start_kernel
 
 
 @kernel
-def embed(table, scale, tokens, out, first_token, table_rows, hidden, out_stride, BLOCK: tl.constexpr):
+def embed(
+    table, scale, tokens, out, first_token, table_rows, hidden, out_stride, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    start_kernel(PDL)
     row = tl.program_id(0).to(tl.int64)
     i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     wanted = tl.load(tokens + row).to(tl.int64) - first_token
@@ -19,31 +24,13 @@ def embed(table, scale, tokens, out, first_token, table_rows, hidden, out_stride
 
 
 @kernel
-def add_rms_norm(
-    parts, residual, weight, out, part_count, first, eps, hidden, residual_stride, out_stride,
-    BLOCK: tl.constexpr,
-):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    i = tl.arange(0, BLOCK)
-    inside = i < hidden
-    weights = tl.load(weight + i, mask=inside, other=0.0)
-    total = tl.load(residual + row * residual_stride + i, mask=i < tl.where(first == 0, hidden, 0), other=0.0)
-    total += tl.load(parts + row * hidden + i, mask=i < tl.where(part_count > 0, hidden, 0), other=0.0)
-    for part in range(1, part_count):
-        total += tl.load(parts + (part * tl.num_programs(0) + row) * hidden + i, mask=inside, other=0.0)
-    normal = total * tl.rsqrt(tl.sum(total * total, 0) / hidden + eps) * weights
-    tl.debug_barrier()  # in a short row several threads read the element that one of them overwrites
-    tl.store(residual + row * residual_stride + i, total, mask=inside)
-    tl.store(out + row * out_stride + i, convert(normal, out.dtype.element_ty), mask=inside)
-
-
-@kernel
 def rope_write(
     qkv, rope, keys, values, query_weight, key_weight, eps, heads, kv_heads, qkv_stride, head_stride,
     positions, block_tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
-    HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Rotates a row's queries and keys, and stores its KV. Heads run queries, keys, values, as in `qkv`."""
+    start_kernel(PDL)
     row = tl.program_id(0)
     start = tl.load(positions + row)
     if start >= 0:
@@ -89,8 +76,9 @@ def rope_write(
 @kernel
 def record_tokens(
     tokens, history, rows, positions, block_tables, width, offset, pages, scratch_slot, scratch_stride,
-    PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    PAGE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    start_kernel(PDL)
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     start = tl.load(positions + row, mask=row < rows, other=-1)
     table = block_tables + (row // width) * pages

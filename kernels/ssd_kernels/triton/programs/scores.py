@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from ssd_kernels.triton.programs.language import NEG_INF, kernel, slot_of
+from ssd_kernels.triton.programs.ordering import start_kernel
 from ssd_kernels.triton.programs.settings import (
     BAN_UNTIL,
     BANNED,
@@ -28,12 +29,13 @@ _TEXT_BLOCK = tl.constexpr(1024)
 def adjust(
     logits, scores, tallies, history, settings, vocabulary, logit_stride, score_stride, settings_stride,
     positions, block_tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
-    CHUNK: tl.constexpr,
+    CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Applies bans, penalties and temperature to one chunk of a row.
 
     `tallies` is `scores` seen as int32: until the result is ready, the chunk counts its tokens' uses there.
     """
+    start_kernel(PDL)
     row = tl.program_id(0)
     lowest = tl.program_id(1) * CHUNK
     token = lowest + tl.arange(0, CHUNK)
@@ -118,9 +120,11 @@ def _threshold(line, vocabulary, low, score_max, wanted, BY_MASS: tl.constexpr, 
 
 @kernel
 def truncate(
-    scores, settings, positions, width, vocabulary, score_stride, settings_stride, BLOCK: tl.constexpr
-):
+    scores, settings, positions, width, vocabulary, score_stride, settings_stride, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
     """Applies min-p, top-k and top-p, one program for each row. Greedy and unfiltered rows are skipped."""
+    start_kernel(PDL)
     row = tl.program_id(0)
     own = settings + (row // width) * settings_stride
     min_p, top_k, top_p = load_float(own, MIN_P), tl.load(own + TOP_K), load_float(own, TOP_P)
@@ -144,8 +148,9 @@ def truncate(
 @kernel
 def damp_top(
     scores, settings, positions, top, shift, width, vocabulary, score_stride, settings_stride,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    start_kernel(PDL)
     row = tl.program_id(0)
     own = settings + (row // width) * settings_stride
     if (tl.load(positions + row) >= 0) & (load_float(own, TEMPERATURE) > 0):

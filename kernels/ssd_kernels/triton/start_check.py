@@ -1,0 +1,99 @@
+"""Checks that a GPU runs the kernels at all, and that each fast path gives the plain path's bits."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import closing
+
+import torch
+from torch import Tensor
+
+from ssd_kernels.errors import BackendUnavailable
+from ssd_kernels.numerics import Numerics
+from ssd_kernels.tiles import LinearShape
+from ssd_kernels.triton.backend import TritonBackend
+from ssd_kernels.triton.launcher import Launcher
+
+log = logging.getLogger(__name__)
+DEADLINE = 90.0
+"""Seconds for each path, compiling included."""
+_HIDDEN, _ROWS, _LAYERS, _REPLAYS = 1024, 8, 32, 4
+
+Opener = Callable[[Sequence[str]], Launcher]
+
+
+def working_paths(open_launcher: Opener, offered: Sequence[str]) -> tuple[str, ...]:
+    """Returns the offered paths that pass, each on top of those before it. Warns of the others."""
+    try:
+        expected = _within_deadline(open_launcher, ())
+    except (BackendUnavailable, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise BackendUnavailable(
+            f"The GPU cannot build or run the triton back end's kernels ({_cause(error)}). Check that "
+            "Triton's cache folder can be written, that a C compiler and Python's headers are installed, and "
+            "that the driver supports this build of torch."
+        ) from error
+    paths: tuple[str, ...] = ()
+    for path in offered:
+        try:
+            same = torch.equal(_within_deadline(open_launcher, (*paths, path)), expected)
+            fault = None if same else "its results differ from the plain path's"
+        except Exception as error:
+            fault = _cause(error)
+        if fault:
+            log.warning("The fast path %s failed its check (%s). Using the plain path.", path, fault)
+        else:
+            paths += (path,)
+    return paths
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+
+
+def _within_deadline(open_launcher: Opener, paths: Sequence[str]) -> Tensor:
+    """Runs the layers on a thread and a stream of their own, which are left behind if they hang."""
+    result: Future[Tensor] = Future()
+
+    def run() -> None:
+        try:
+            with closing(TritonBackend(Numerics("triton", "bf16", "bf16"), open_launcher(paths))) as backend:
+                backend.claim_thread()
+                states = _run_layers(backend)
+            result.set_result(states)
+        except Exception as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=run, name="ssd-start-check", daemon=True)
+    thread.start()
+    thread.join(DEADLINE)
+    if not result.done():
+        raise TimeoutError(f"no result after {DEADLINE:g} s")
+    return result.result()
+
+
+def _run_layers(backend: TritonBackend) -> Tensor:
+    """Replays norms and split products that each read the one before, on new inputs every time."""
+    shape, generator = LinearShape(_HIDDEN, _HIDDEN, "bf16"), torch.Generator().manual_seed(0)
+
+    def normal(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
+
+    weight, tile = backend.pack(shape, normal(_HIDDEN, _HIDDEN) / 32), backend.default_tile(shape, _ROWS)
+    gain = backend.zeros((_HIDDEN,), torch.float32).fill_(1)
+    part, residual = (backend.zeros((_ROWS, _HIDDEN), torch.float32) for _ in range(2))
+    x = backend.zeros((_ROWS, _HIDDEN), backend.buffer_type)
+
+    def step() -> None:
+        for layer in range(_LAYERS):
+            backend.add_rms_norm(part[None], residual, gain, 1e-5, x, first=layer == 0)
+            backend.linear(x, weight, part, tile)
+
+    replay, states = backend.capture(step), []
+    for _ in range(_REPLAYS):
+        part.copy_(normal(_ROWS, _HIDDEN))
+        replay()
+        states.append(residual.to("cpu", copy=True))
+    return torch.stack(states)
