@@ -1,7 +1,7 @@
 """Notices other processes on the devices that are being timed."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 import psutil
@@ -17,19 +17,20 @@ _FOREIGN_SECONDS = 0.08  # the kernel counts in ticks of 10 ms, so less than thi
 class InterferenceMonitor:
     """Watches the devices from its creation on. This process and all its descendants count as ours."""
 
-    def __init__(self, binding: Binding, gpus: Sequence[Gpu] = (), engines: int = 1) -> None:
-        """Takes the first reading of other processes' CPU time. `engines` counts ours on those GPUs."""
+    def __init__(
+        self, binding: Binding, gpus: Sequence[Gpu] = (), engines: int | Mapping[Gpu, int] = 1
+    ) -> None:
+        """Takes the first reading of other processes' CPU time. `engines` counts ours on each GPU."""
         devices = [device for device in (*binding.ranks, binding.draft) if device and device.name == "cpu"]
         self._cores = {core for device in devices for core in device.cores}
         self._pinned = all(device.pin for device in devices)
-        self._gpus, self._engines = gpus, engines
+        self._engines = {gpu: engines if isinstance(engines, int) else engines[gpu] for gpu in gpus}
         self._ours = [psutil.Process(), *psutil.Process().children(recursive=True)]
         self._start, self._before = time.monotonic(), self._foreign_seconds()
 
     def disturbance(self) -> str | None:
-        for index, pids in other_processes(self._gpus, [each.pid for each in self._ours]).items():
-            if self._engines == 1 or len(pids) > self._engines:  # in a container, ours go by other ids
-                return f"another process was computing on GPU {index} (pids {', '.join(map(str, pids))})"
+        for index, pids in other_processes(self._engines, self._owners()).items():
+            return f"another process was computing on GPU {index} (pids {', '.join(map(str, pids))})"
         seconds, foreign = time.monotonic() - self._start, self._foreign_seconds() - self._before
         if not self._pinned:  # the scheduler gives others the cores that we leave free
             foreign -= seconds * max(0, (psutil.cpu_count() or 0) - len(self._cores))
@@ -37,6 +38,14 @@ class InterferenceMonitor:
         if self._cores and foreign > max(_FOREIGN_SECONDS, _FOREIGN_SHARE * available):
             return f"other processes took {min(1, foreign / available):.0%} of the cores' time"
         return None
+
+    def _owners(self) -> dict[int, int]:
+        """Returns the pid for each of our pids and thread ids."""
+        owners = {process.pid: process.pid for process in self._ours}
+        for process in self._ours if self._engines else ():
+            with suppress(psutil.Error):
+                owners |= {thread.id: process.pid for thread in process.threads()}
+        return owners
 
     def _foreign_seconds(self) -> float:
         own = 0.0

@@ -1,7 +1,7 @@
 """The jobs that a search runs on a machine. `worker/` does them for real, and the tests simulate them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from ssd_runtime.errors import EngineError
@@ -45,6 +45,11 @@ class TunedTiles:
     def named(self, name: TileSet) -> Tiles:
         """Returns the tile set of this name, or the back end's defaults if it was not tuned."""
         return self.sets.get(name, Tiles())
+
+    def with_draft(self, other: "TunedTiles") -> "TunedTiles":
+        """Returns these tiles of the target's, with the draft's from another job."""
+        sets = {name: replace(tiles, draft=other.named(name).draft) for name, tiles in self.sets.items()}
+        return replace(self, sets=sets, gains=self.gains + other.gains)
 
 
 class TrialRunner(Protocol):

@@ -132,8 +132,20 @@ def test_energy_needs_every_counter(monkeypatch):
     assert energy_joules(gpus) is None
 
 
-def test_other_processes(monkeypatch):
-    fake = FakeNvml(FakeGpu(processes=dict.fromkeys(pids, GIB)) for pids in ([10], [11, 99], [5000], []))
-    gpus = seen(monkeypatch, fake).gpus
-    assert other_processes(gpus, [10, 11]) == {1: (99,)}  # 5000 is ours, under the host's id
-    assert other_processes(gpus[2:], []) == {2: (5000,)}
+@pytest.mark.parametrize(
+    ("listed", "ours", "others"),
+    [
+        ([10], 1, None),
+        ([10, 11], 1, None),  # one process, under two of its threads
+        ([10, 11, 99], 2, None),
+        ([11, 99], 1, (99,)),
+        ([11, 20, 99], 2, (99,)),
+        ([5000], 1, None),  # ours, under the host's id
+        ([5000], 0, (5000,)),
+        ([11, 5000], 2, None),
+        ([5000, 5001, 5002], 2, (5000, 5001, 5002)),
+    ],
+)
+def test_other_processes(monkeypatch, listed, ours, others):
+    (gpu,) = seen(monkeypatch, FakeNvml([FakeGpu(processes=dict.fromkeys(listed, GIB))])).gpus
+    assert other_processes({gpu: ours}, {10: 10, 11: 10, 20: 20}).get(0) == others

@@ -93,9 +93,6 @@ def test_another_process_on_a_gpu_is_named(monkeypatch):
     monkeypatch.setattr(interference, "other_processes", lambda gpus, ours: {3: (111, 222)})
     binding = Binding((Device("cuda:3"),))
     assert "GPU 3 (pids 111, 222)" in interference.InterferenceMonitor(binding).disturbance()
-    assert (
-        interference.InterferenceMonitor(binding, engines=2).disturbance() is None
-    )  # ours, under the host's ids
 
 
 def test_joules_per_token_count_only_the_metered_runs():

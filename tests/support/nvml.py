@@ -34,6 +34,7 @@ class FakeGpu:
     instances: list | None = None  # FakeGpus; None if MIG is off
     refused: set = field(default_factory=set)  # names of queries that it does not support
     lost: bool = False
+    exclusive: bool = False
     millijoules: int = 0
     uuid: str = ""
     bus: str = ""
@@ -92,6 +93,9 @@ class FakeNvml:
 
     def nvmlDeviceGetComputeRunningProcesses(self, gpu):
         return [SimpleNamespace(pid=pid, usedGpuMemory=size) for pid, size in gpu.processes.items()]
+
+    def nvmlDeviceGetComputeMode(self, gpu):
+        return pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS if gpu.exclusive else pynvml.NVML_COMPUTEMODE_DEFAULT
 
     def nvmlDeviceGetTotalEnergyConsumption(self, gpu):
         return gpu.millijoules if gpu in self.gpus else refuse()

@@ -62,6 +62,8 @@ class Gpu:
     mig: bool = False
     processes: tuple[int, ...] | None = ()
     """The ids of other processes that compute on it."""
+    exclusive: bool = False
+    """Whether its compute mode admits only one process."""
 
     @property
     def device(self) -> str:

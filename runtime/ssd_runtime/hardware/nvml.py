@@ -1,6 +1,6 @@
 """NVML sessions, queries that a device may refuse, and readings of GPUs that are being timed."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -55,17 +55,19 @@ def energy_joules(gpus: Sequence[Gpu]) -> float | None:
     return None if None in millijoules else sum(millijoules) / 1000
 
 
-def other_processes(gpus: Sequence[Gpu], own_pids: Collection[int]) -> dict[int, tuple[int, ...]]:
-    """Returns, by GPU index, the processes there that are not ours, for each GPU that has any.
+def other_processes(ours: Mapping[Gpu, int], owners: Mapping[int, int]) -> dict[int, tuple[int, ...]]:
+    """Returns the unknown ids on each GPU that has another's process, by GPU index.
 
-    In a container NVML gives the host's process ids, which match none of ours. A lone process on a GPU
-    that we are using is then our own.
+    `ours` counts our processes on each GPU. `owners` gives the pid for each of our pids and thread ids.
+    In a container, NVML names a process by the thread that opened the driver, or by its pid on the host.
+    So each process of ours that is not found under a known id accounts for one unknown id.
     """
     with session() as problem:
-        running = {} if problem else {gpu.index: process_ids(handle_of(gpu.uuid)) or () for gpu in gpus}
+        running = {} if problem else {gpu: process_ids(handle_of(gpu.uuid)) or () for gpu in ours}
     found = {}
-    for index, pids in running.items():
-        others = tuple(pid for pid in pids if pid not in own_pids)
-        if others and not (own_pids and len(pids) == 1):
-            found[index] = others
+    for gpu, ids in running.items():
+        unknown = tuple(each for each in ids if each not in owners)
+        known = {owners[each] for each in ids if each in owners}
+        if len(unknown) > max(0, ours[gpu] - len(known)):
+            found[gpu.index] = unknown
     return found

@@ -80,6 +80,7 @@ def _read_gpu(index: int, device: VisibleDevice) -> Gpu:
         capability=device.board.capability,
         mig=device.mig,
         processes=None if running is None else tuple(pid for pid in running if pid != os.getpid()),
+        exclusive=ask(pynvml.nvmlDeviceGetComputeMode, handle) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
     )
 
 

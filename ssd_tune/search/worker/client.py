@@ -1,16 +1,24 @@
-"""Runs jobs on the real machine: a worker process for each deployment, kept loaded while memory allows."""
+"""Runs jobs on the real machine: a worker process for each deployment, kept loaded while memory allows.
+
+A process keeps its context on a GPU until it ends. So a worker opens no GPU but its rank 0's, and a job on
+any other runs in a helper, which ends with the job.
+"""
 
 import logging
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
 from ssd_kernels.processor import require_temporary_room
 from ssd_runtime.errors import EngineError, InputError, OutOfMemory
+from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.placement import Binding
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Options
@@ -19,6 +27,7 @@ from ssd_runtime.timeline import Span
 from ssd_runtime.workers.link import LinkTimeout
 from ssd_runtime.workers.messages import encode_json, from_json
 from ssd_runtime.workers.process import WorkerKilled, WorkerProcess, kill_with_descendants
+from ssd_runtime.workers.threads import in_thread
 from ssd_tune.measure import Load, Sample
 from ssd_tune.measure.engine_pool import EnginePool
 from ssd_tune.measure.equality import Difference
@@ -30,6 +39,7 @@ from ssd_tune.search.passes.predict.cost_model import Costs
 from ssd_tune.search.runner import RunFailed, TileJob, TunedTiles
 from ssd_tune.search.space import TileSet
 
+Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 _SLACK = 10  # a job has hung once it has taken this many times its estimate, plus the patience
 _SAMPLE = TypeAdapter(Sample)
@@ -59,10 +69,9 @@ class SubprocessRunner:
         self._config_dir = str(config_dir) if config_dir else None
         self._options = Options(cache_dir=str(cache_dir) if cache_dir else None)
         self._pool: EnginePool[Deployment, _Worker] = EnginePool(
-            lambda each: each.memory,
-            lambda _: _Worker(WorkerProcess(self.module, "trial worker")),
-            _Worker.stop,
+            _shares, lambda _: self._start(), _Worker.stop
         )
+        self._next_helper: _Worker | None = None  # started early, since importing torch takes seconds
         self._tiles: dict[Deployment, TunedTiles] = {}
         self.warnings: list[str] = []
 
@@ -73,10 +82,7 @@ class SubprocessRunner:
         if job.inherited:
             tiles = TunedTiles({"tuned": job.inherited, "runner_up": job.inherited}, cached=True)
         else:
-            timeout = 2 * (self._patience + job.seconds) + deployment.load_seconds
-            arguments = self._models(deployment) | {"job": job, "config_dir": self._config_dir}
-            reply = self._ask_with_room(deployment, deployment, "tiles", timeout, **arguments)
-            tiles = TypeAdapter(TunedTiles).validate_python(reply)
+            tiles = self._with_room(partial(self._tune_tiles, deployment, job))
         self._tiles[deployment] = tiles
         return tiles
 
@@ -87,6 +93,8 @@ class SubprocessRunner:
         worker, wanted = self._worker(deployment), deployment.spec.numerics.backend
         if worker.configured is not None:
             return
+        if not self._next_helper and _draft_binding(deployment, deployment) is None:
+            self._next_helper = self._start()
         try:
             arguments = self._models(deployment)
             backend, binding = self._ask(deployment, "load", self._options.load_timeout, **arguments)
@@ -103,9 +111,8 @@ class SubprocessRunner:
     def run(self, candidate: Candidate, load: Load) -> Sample:
         deployment = candidate.deployment
         self._configure(candidate)
-        sharing = [other for other in self._pool.loaded if set(deployment.gpus) & set(other.gpus)]
         binding = self._pool.loaded[deployment].binding or deployment.binding
-        monitor = InterferenceMonitor(binding, deployment.gpus, len(sharing))
+        monitor = InterferenceMonitor(binding, deployment.gpus, self._processes_on_gpus())
         reply = self._ask(deployment, "run", self._timeout(candidate, load), load=load)
         if reply is None:
             self._pool.drop(deployment)
@@ -120,9 +127,15 @@ class SubprocessRunner:
     def trace(self, deployment: Deployment, load: Load, answers: Sequence[Sequence[int]]) -> list[DraftTrace]:
         tiles, timeout = self._tiles.get(deployment, TunedTiles()).named("tuned"), self._options.load_timeout
         arguments = self._models(deployment, tiles=tiles) | {"load": load, "answers": answers}
-        host = deployment if self.is_loaded(deployment) else next(reversed(self._pool.loaded), deployment)
-        reply = self._ask_with_room(host, deployment, "trace", timeout, **arguments)
-        return TypeAdapter(list[DraftTrace]).validate_python(reply)
+
+        def ask() -> Any:
+            host = deployment if self.is_loaded(deployment) else next(reversed(self._pool.loaded), deployment)
+            if binding := _draft_binding(deployment, host):
+                return self._ask(host, "trace", timeout, **arguments | {"binding": binding})
+            with self._helper() as helper:
+                return self._exchange(helper, "trace", timeout, arguments)
+
+        return TypeAdapter(list[DraftTrace]).validate_python(self._with_room(ask))
 
     def score_gap(self, candidate: Candidate, load: Load, difference: Difference) -> float:
         self._configure(candidate)
@@ -134,6 +147,32 @@ class SubprocessRunner:
 
     def close(self) -> None:
         self._pool.close()
+        if self._next_helper:
+            self._next_helper.stop()
+        self._next_helper = None
+
+    def _tune_tiles(self, deployment: Deployment, job: TileJob) -> TunedTiles:
+        timeout = 2 * (self._patience + job.seconds) + deployment.load_seconds
+        arguments = self._models(deployment) | {"job": job, "config_dir": self._config_dir}
+        binding, convert = _draft_binding(deployment, deployment), TypeAdapter(TunedTiles).validate_python
+        if binding is None and job.draft_rows:  # on two GPUs, each model gets all the time
+            for_target = arguments | {"job": replace(job, draft_rows=[])}
+            for_draft = arguments | {"job": replace(job, target_rows=[])}
+            with self._helper() as helper:
+                draft = in_thread(partial(self._exchange, helper, "tiles", timeout, for_draft))
+                target = self._ask(deployment, "tiles", timeout, **for_target)
+                return convert(target).with_draft(convert(draft.result()))
+        if binding and binding != deployment.binding:
+            is_alike = deployment.gpus[0].name == deployment.gpus[-1].name
+            arguments |= {"binding": binding, "job": job if is_alike else replace(job, draft_rows=[])}
+        return convert(self._ask(deployment, "tiles", timeout, **arguments))
+
+    def _processes_on_gpus(self) -> Counter[Gpu]:
+        """Counts ours on each GPU. A worker with no engine may have opened only the first of its GPUs."""
+        workers = self._pool.loaded.items()
+        return Counter(
+            gpu for each, worker in workers for gpu in each.gpus[: None if worker.configured else 1]
+        )
 
     def _models(self, deployment: Deployment, **changes: Any) -> dict[str, object]:
         """Returns the arguments with which a job loads the deployment's models."""
@@ -162,25 +201,47 @@ class SubprocessRunner:
             self._pool.drop(deployment)  # it died while idle, so through no candidate's fault
         return self._pool.get(deployment)
 
-    def _ask_with_room(
-        self, host: Deployment, deployment: Deployment, name: str, timeout: float, /, **arguments: object
-    ) -> Any:
-        """Asks `host`'s worker for a job beside its engine, or a fresh worker if there is no room."""
+    def _start(self) -> _Worker:
+        return _Worker(WorkerProcess(self.module, "trial worker"))
+
+    @contextmanager
+    def _helper(self) -> Iterator[WorkerProcess]:
+        helper, self._next_helper = self._next_helper, None
+        if helper is None or helper.process.death():
+            helper = self._start()
         try:
-            return self._ask(host, name, timeout, **arguments)
+            yield helper.process
+        finally:
+            helper.stop()
+        self._next_helper = self._start()
+
+    def _with_room(self, job: Callable[[], Result]) -> Result:
+        """Runs a job beside the loaded engines, or without them if there is no room."""
+        try:
+            return job()
         except RunFailed as error:
             if error.kind != "out_of_memory":
                 raise
         self.close()
-        return self._ask(deployment, name, timeout, **arguments)
+        return job()
 
     def _ask(self, deployment: Deployment, name: str, timeout: float, /, **arguments: object) -> Any:
         process = self._worker(deployment).process
+        return self._exchange(process, name, timeout, arguments, partial(self._pool.drop, deployment))
+
+    def _exchange(
+        self,
+        process: WorkerProcess,
+        name: str,
+        timeout: float,
+        arguments: object,
+        on_failure: Callable[[], None] = lambda: None,
+    ) -> Any:
         try:
             process.send(0, encode_json([name, arguments]), timeout=timeout)
             result, warnings = process.receive(timeout).json()
         except (EngineError, InputError) as error:
-            self._pool.drop(deployment)
+            on_failure()
             if name in ("tiles", "load") and isinstance(error, InputError):  # a bad file is bad everywhere
                 raise
             require_temporary_room()  # a full disk is no fault of the candidate's
@@ -193,6 +254,21 @@ class SubprocessRunner:
         if warning not in self.warnings:
             self.warnings.append(warning)
             logger.warning(warning)
+
+
+def _shares(deployment: Deployment) -> dict[str, float]:
+    """Returns the share of each memory that the engine takes: all of a GPU that admits only one process."""
+    return {**deployment.memory, **{gpu.uuid: 1.0 for gpu in deployment.gpus if gpu.exclusive}}
+
+
+def _draft_binding(deployment: Deployment, host: Deployment) -> Binding | None:
+    """Returns the devices on which `host`'s worker runs this deployment's draft, or None if a helper must."""
+    binding, own = deployment.binding, host.binding.ranks[0]
+    name = (binding.draft or binding.ranks[0]).name
+    if name in ("cpu", own.name):
+        return binding
+    is_closed = any(gpu.exclusive for gpu in deployment.gpus if gpu.device == name)
+    return replace(binding, draft=own) if is_closed else None
 
 
 def _failure_kind(error: Exception) -> FailureKind:

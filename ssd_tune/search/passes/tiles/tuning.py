@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 
@@ -26,6 +26,7 @@ from ssd_tune.search.runner import TileJob, TunedTiles
 from ssd_tune.tiles import TileResult, tune_tiles
 from ssd_tune.tiles.tuning import calls_per_pass
 
+Result = TypeVar("Result")
 Opener = Callable[[], Backend]
 _DRAFT_SHARE, _FREE_ORDER_SHARE = 0.3, 0.15
 
@@ -37,32 +38,28 @@ def tune_models(
     tune_in_cache = partial(tune_tiles, cache=PassCache(options.cache_dir), config_dir=folder)
 
     def tune(opener: Opener, shapes: ModelShapes, role: str, rows: Sequence[int], end: float) -> TileResult:
-        def run() -> TileResult:
-            with closing(opener()) as backend:
-                backend.claim_thread()
-                return tune_in_cache(
-                    backend, shapes, rows, end - time.monotonic(), hardware=job.devices[role]
-                )
+        def run(backend: Backend) -> TileResult:
+            return tune_in_cache(backend, shapes, rows, end - time.monotonic(), hardware=job.devices[role])
 
-        with ThreadPoolExecutor(1) as thread:  # a claimed thread stays tied to its device
-            return thread.submit(run).result()
+        return _on_device(opener, run) if rows else TileResult()
 
     deadline, numerics = time.monotonic() + job.seconds, spec.numerics
     on_target = partial(open_device, numerics, binding.ranks[0], options)
     shapes, draft, free = read_config(spec.target).shapes(spec.placement.ranks), TileResult(), None
-    if numerics.deterministic and _has_order_parameters(on_target, shapes):
-        unordered = partial(open_device, replace(numerics, deterministic=False), binding.ranks[0], options)
-        end = deadline - (1 - _FREE_ORDER_SHARE) * job.seconds
-        free = tune(unordered, shapes, "target", job.target_rows[:1], end)
+    is_held = (
+        numerics.deterministic and job.target_rows and _on_device(on_target, partial(_has_order, shapes))
+    )
     # The draft is last, and gets what the target leaves: its small shapes are further from the roofline.
-    for_draft = _DRAFT_SHARE * job.seconds if spec.draft and job.draft_rows else 0
-    target = tune(on_target, shapes, "target", job.target_rows, deadline - for_draft)
-    if spec.draft and job.draft_rows:
+    end = deadline - (_DRAFT_SHARE * job.seconds if spec.draft and job.draft_rows else 0)
+    for_free = _FREE_ORDER_SHARE * job.seconds if is_held else 0
+    target = tune(on_target, shapes, "target", job.target_rows, end - for_free)
+    if is_held:
+        unordered = partial(open_device, replace(numerics, deterministic=False), binding.ranks[0], options)
+        free = tune(unordered, shapes, "target", job.target_rows[:1], time.monotonic() + for_free)
+    if spec.draft:
         on_draft = partial(open_draft_device, spec, binding.draft, options) if binding.draft else on_target
         draft_shapes = read_config(spec.draft).shapes(1, spec.draft.int8)
         draft = tune(on_draft, draft_shapes, "draft", job.draft_rows, deadline)
-    gc.collect()
-    torch.cuda.empty_cache()
 
     gain = None
     if free:
@@ -82,10 +79,24 @@ def tune_models(
     )
 
 
-def _has_order_parameters(opener: Opener, shapes: ModelShapes) -> bool:
+def _on_device(opener: Opener, work: Callable[[Backend], Result]) -> Result:
+    """Runs `work` on a thread of its own, since a claimed thread stays tied to its device."""
+
+    def run() -> Result:
+        with closing(opener()) as backend:
+            backend.claim_thread()
+            result = work(backend)
+        gc.collect()
+        torch.cuda.empty_cache()  # on any other thread, this could open GPU 0
+        return result
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def _has_order(shapes: ModelShapes, backend: Backend) -> bool:
     ops: list[Shape] = [*shapes.linear_calls, shapes.attention]
-    with closing(opener()) as backend:
-        return any(map(backend.order_parameters, ops))
+    return any(map(backend.order_parameters, ops))
 
 
 def _free_order_gain(shapes: ModelShapes, held: TileResult, free: TileResult) -> float | None:
