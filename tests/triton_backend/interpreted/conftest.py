@@ -5,6 +5,7 @@ import torch
 
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.registry import open_backend
+from support.interpreter import shuffle_programs
 
 GUARD = 1 << 14
 
@@ -33,6 +34,11 @@ class Guards:
     def check(self):
         for margin in self._margins:
             assert (margin.isnan() if margin.is_floating_point() else margin == 101).all(), "a guard changed"
+
+
+@pytest.fixture(autouse=True)
+def shuffled(monkeypatch):
+    shuffle_programs(monkeypatch, seed=0)
 
 
 @pytest.fixture

@@ -1,16 +1,15 @@
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from ssd_kernels.errors import InvalidTile
-from ssd_kernels.operands import TORCH_TYPES, BatchLayout, HeadNorm, LayerCache, Scratch
+from ssd_kernels.operands import BatchLayout, HeadNorm, LayerCache, Scratch
 from ssd_kernels.tiles import AttentionShape, LinearShape
+from support.interpreter import make_cache, make_rows, order_products
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-PAGES, REQUESTS = 14, 3
 
 
 def close(actual, expected, tolerance=None):
@@ -93,27 +92,6 @@ def test_add_rms_norm_adds_in_rank_order(backends, guarded, activations, count, 
     close(out, expected)
 
 
-def make_rows(guarded, positions, page_size, offset=0, branches=False):
-    """Pages are shuffled, and a table entry that no row may use points at the unwritten page 0."""
-    starts = torch.tensor(positions, dtype=torch.int32)
-    block_tables = (
-        1 + torch.randperm(REQUESTS * PAGES, dtype=torch.int32).view(REQUESTS, PAGES)[: len(starts)]
-    )
-    ends = starts.amax(1) + (0 if branches else offset + 1)
-    block_tables[torch.arange(PAGES) * page_size >= ends[:, None]] = 0
-    scratch = Scratch((1 + REQUESTS * PAGES) * page_size, 4) if branches else None
-    return BatchLayout(
-        starts.shape[1], guarded(starts.flatten()), guarded(block_tables), page_size, offset, scratch
-    )
-
-
-def make_cache(guarded, shape, rows, kv):
-    slots = (1 + REQUESTS * PAGES) * rows.page_size + 4 * len(rows.positions)
-    pools = torch.randn(2, shape.kv_heads, slots, shape.head_dim).to(TORCH_TYPES[kv])
-    pools[:, :, : rows.page_size] = float("nan")
-    return LayerCache(guarded(pools[0]), guarded(pools[1]))
-
-
 @pytest.mark.parametrize(
     ("activations", "shape", "normed", "layout"),
     [
@@ -188,8 +166,7 @@ def test_attention(backends, guarded, types, shape, layout, tile):
 
 def test_a_row_gets_the_same_bits_in_decode_in_prefill_and_on_a_branch(backends, guarded, monkeypatch):
     """This pins the order in which keys are taken. The interpreter cannot speak for a GPU's instructions."""
-    # BLAS treats a matrix's rows unequally; this product takes every row's terms in index order.
-    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a[:, :, None] * b).cumsum(1, dtype)[:, -1])
+    order_products(monkeypatch)
     (ours, _), shape = backends(), AttentionShape(2, 1, 16)
     prefill = make_rows(guarded, [range(44, 53)], 16)
     cache, queries = make_cache(guarded, shape, prefill, "fp32"), torch.randn(9, 32)

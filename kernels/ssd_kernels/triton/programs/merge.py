@@ -20,7 +20,7 @@ def no_splits(PAIRS: tl.constexpr, BLOCK_D: tl.constexpr, SPLITS: tl.constexpr):
 def add_split(whole, merged, split, gap, exp_sum, total):
     """Adds a split whose largest score lies `gap` from the largest of all. Call it in split order."""
     weight = tl.exp2(gap)
-    turn = tl.arange(0, whole.shape[1])[None, :] == split % whole.shape[1]
+    turn = (tl.arange(0, whole.shape[1])[None, :] - split) % whole.shape[1] == 0
     return whole + tl.where(turn, (exp_sum * weight)[:, None], 0.0), merged + total * weight[:, None]
 
 

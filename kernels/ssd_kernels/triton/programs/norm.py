@@ -56,7 +56,7 @@ def _await_ranks(header, addresses, stop, rank, slot, RANKS: tl.constexpr, THREA
     while behind > 0:
         polls += 1
         late = exists & (load_acquire(header + peer, exists) == ended)
-        asks = peer < tl.where(polls % _POLLS == 0, RANKS, 0)
+        asks = peer < tl.where(polls % _POLLS.value == 0, RANKS, 0)
         stopped = tl.load(stop + 0 * peer, mask=asks, other=0, volatile=True)
         behind = tl.max((late & (stopped == 0)).to(tl.int32), 0)
     tl.debug_barrier()  # a few threads have acquired for all

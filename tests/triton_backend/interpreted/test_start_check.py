@@ -1,0 +1,58 @@
+"""The check of a GPU's fast paths, on launchers that interpret and have faults planted in them."""
+
+import threading
+
+import pytest
+
+from ssd_kernels.errors import BackendUnavailable
+from ssd_kernels.triton import start_check
+from ssd_kernels.triton.launcher import InterpreterLauncher
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    for name, value in {"_HIDDEN": 64, "_ROWS": 1, "_LAYERS": 2, "_REPLAYS": 2}.items():
+        monkeypatch.setattr(start_check, name, value)
+
+
+class Faulty(InterpreterLauncher):
+    """Each path's name says what is wrong with it."""
+
+    released = threading.Event()
+
+    def __init__(self, paths):
+        super().__init__()
+        self.faults = paths
+
+    def capture(self, step):
+        if "refused" in self.faults:
+            raise RuntimeError("device kernel image is invalid")
+        if "hangs" in self.faults:
+            self.released.wait()
+            raise RuntimeError("released")
+        work = self.record(step)
+        if "early" in self.faults:  # a kernel runs before the one whose result it reads
+            work[1], work[2] = work[2], work[1]
+        return lambda: [self.execute(each) for each in work]
+
+
+def test_paths_that_fail_are_named_and_the_others_are_kept(caplog):
+    assert start_check.working_paths(Faulty, ["early", "sound", "refused"]) == ("sound",)
+    early, refused = caplog.messages
+    assert "early" in early and "results differ" in early and "Using the plain path" in early
+    assert "refused" in refused and "kernel image is invalid" in refused
+
+
+def test_a_path_that_hangs_is_given_up_at_the_deadline(caplog, monkeypatch):
+    def offered():  # the plain path has run by now, however slowly
+        monkeypatch.setattr(start_check, "DEADLINE", 0.2)
+        yield "hangs"
+
+    assert start_check.working_paths(Faulty, offered()) == ()
+    assert "no result after 0.2 s" in caplog.text
+    Faulty.released.set()
+
+
+def test_a_gpu_that_cannot_run_the_plain_path_is_an_error():
+    with pytest.raises(BackendUnavailable, match=r"cannot build or run.*kernel image is invalid.*C compiler"):
+        start_check.working_paths(lambda _: Faulty(["refused"]), ["sound"])
