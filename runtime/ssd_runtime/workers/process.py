@@ -28,10 +28,18 @@ class WorkerKilled(LinkError):
 
 
 class WorkerProcess:
-    """A child process that runs `module`, which calls `worker_main`. It is held on `cores`, if given."""
+    """A child process that runs `module`, which calls `worker_main`. It is held on `cores`, if given.
+
+    It inherits `descriptors` under the same numbers.
+    """
 
     def __init__(
-        self, module: str, role: str, cores: Sequence[int] = (), environment: Mapping[str, str] | None = None
+        self,
+        module: str,
+        role: str,
+        cores: Sequence[int] = (),
+        environment: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
     ) -> None:
         self.role = role
         ours, theirs = socket.socketpair()
@@ -39,7 +47,7 @@ class WorkerProcess:
             self._process = start_child(
                 module,
                 str(theirs.fileno()),
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *descriptors],
                 stdout=2,  # the parent's stdout may be a JSON document
                 environment=environment,
             )

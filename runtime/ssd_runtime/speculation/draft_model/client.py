@@ -1,6 +1,7 @@
 """The engine's end of the draft worker. A worker that dies or stalls is replaced in the background."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,12 +20,17 @@ from ssd_runtime.timeline import Span
 from ssd_runtime.workers.link import LinkError, Message
 from ssd_runtime.workers.messages import encode_json, from_json
 from ssd_runtime.workers.process import WorkerProcess
+from ssd_runtime.workers.shared_memory import SharedMatrix, anonymous_file
 
 log = logging.getLogger(__name__)
+_WORKER = "ssd_runtime.speculation.draft_model.worker"
 _LONGEST_PAUSE = 60.0  # seconds between restarts of a worker that keeps failing
 
 
 class RemoteDraft:
+    _shared_q: SharedMatrix
+    """The live worker's. It writes only while `draft` waits, by when the last verify has copied all out."""
+
     def __init__(self, spec: EngineSpec, device: Device, options: Options) -> None:
         """Starts the worker, which loads while the caller does. Call `await_ready` next."""
         self._spec, self._device, self._options = spec, device, options
@@ -40,10 +46,9 @@ class RemoteDraft:
 
     def await_ready(self) -> None:
         try:
-            self._expect(DraftMessage.READY, self._options.load_timeout)
+            self._become_ready(self._expect(DraftMessage.READY, self._options.load_timeout))
         except LinkError as error:
             raise EngineError(f'{error} Check its memory and device, or load with mode="ar".') from None
-        self.ready = True
 
     def poll(self) -> None:
         """Notices a death or a finished restart, without waiting."""
@@ -51,8 +56,8 @@ class RemoteDraft:
             if self._worker is None and time.monotonic() >= self._since + self._pause:
                 self._start()
             while self._worker and self._worker.link.readable():
-                if self._worker.receive(self._options.draft_timeout).kind == DraftMessage.READY:
-                    self.ready = True
+                if (message := self._worker.receive(self._options.draft_timeout)).kind == DraftMessage.READY:
+                    self._become_ready(message)
                     log.warning("The draft worker is back (pid %d). Speculation resumes.", self._worker.pid)
             loading = self._worker is not None and not self.ready
             if loading and time.monotonic() > self._since + self._options.load_timeout:
@@ -87,7 +92,7 @@ class RemoteDraft:
         with self._restarting_on_error():
             self._send(DraftMessage.DRAFT, b"%d" % entry, *chain.from_iterable(map(encode_query, queries)))
             parts = self._expect(DraftMessage.PROPOSALS, self._options.draft_timeout).parts
-            return list(map(decode_proposal, parts[::2], parts[1::2]))
+            return [decode_proposal(part, self._shared_q.values) for part in parts]
         return None
 
     def record(self, on: bool) -> list[Span]:
@@ -103,13 +108,24 @@ class RemoteDraft:
         worker, self._worker, self.ready = self._worker, None, False
         if worker:
             worker.kill()
+            self._shared_q.close()
 
     def _start(self) -> None:
         self._since = time.monotonic()
         cores = self._device.cores if self._device.pin else ()
-        self._worker = WorkerProcess("ssd_runtime.speculation.draft_model.worker", "draft worker", cores)
-        start = encode_json([self._spec, self._device, self._options, self._sizes])
+        descriptor = anonymous_file()  # a new one, since a worker that is stuck in a driver outlives its kill
+        try:
+            self._worker = WorkerProcess(_WORKER, "draft worker", cores, descriptors=[descriptor])
+        except BaseException:
+            os.close(descriptor)
+            raise
+        self._shared_q = SharedMatrix(descriptor, pin=self._spec.placement.target == "gpu")
+        start = encode_json([self._spec, self._device, self._options, self._sizes, descriptor])
         self._worker.send(DraftMessage.LOAD, start, timeout=self._options.load_timeout)
+
+    def _become_ready(self, message: Message) -> None:
+        self._shared_q.resize(*message.json())
+        self.ready = True
 
     def _live_worker(self) -> WorkerProcess:
         if self._worker is None:

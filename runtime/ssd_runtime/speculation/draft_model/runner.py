@@ -99,6 +99,11 @@ class LocalDraft:
             }
             self._prefills = {width: self._prefill_step(width) for width in buckets(chunk, chunk)}
 
+    @property
+    def q_shape(self) -> tuple[int, int]:
+        """The rows and columns that hold the q of any one round's proposals."""
+        return self._sizes.chain_q, self._loaded.vocabulary
+
     def await_configured(self) -> None:
         """Does nothing: `configure` has finished when it returns."""
 

@@ -1,11 +1,15 @@
-"""The queries that the draft answers, and the messages that carry them to and from its worker."""
+"""The queries that the draft answers, and the messages that carry them to and from its worker.
+
+A proposal's q takes megabytes, so it lies in shared memory, and the message says where.
+"""
 
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-import torch
+import numpy as np
+from torch import Tensor
 
 from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.segment import Segment
@@ -31,14 +35,14 @@ class Query:
 
 
 class DraftMessage(IntEnum):
-    LOAD = 0  # JSON [spec, device, options, buffer sizes] -> READY
+    LOAD = 0  # JSON [spec, device, options, buffer sizes, the shared q's descriptor] -> READY
     CONFIGURE = 1  # JSON [policy, tiles] -> READY
     PREFILL = 2  # a segment -> PROGRESS, which the engine does not wait for
     DRAFT = 3  # the index of a policy entry, then two parts per query -> PROPOSALS
     RECORD = 4  # JSON: whether to record spans from now on -> RECORD, with those recorded so far
-    READY = 5
+    READY = 5  # JSON: the shared q's shape
     PROGRESS = 6
-    PROPOSALS = 7  # two parts per proposal
+    PROPOSALS = 7  # one part per proposal
 
 
 def _optional(value: int | None) -> int:
@@ -56,12 +60,26 @@ def decode_query(head: bytes, segment: bytes) -> Query:
     return Query(request, Segment.from_bytes(segment), outcome, bool(wants_q), ngram, imposed_hit)
 
 
-def encode_proposal(proposal: Proposal) -> tuple[bytes, bytes]:
-    q = b"" if proposal.q is None else proposal.q.cpu().numpy().tobytes()
-    return array("i", [_optional(proposal.hit), *proposal.tokens]).tobytes(), q
+def encode_proposals(proposals: Sequence[Proposal], shared_q: Tensor) -> list[bytes]:
+    """Copies each q into the next rows of `shared_q`. From a GPU, wait for the copies before sending."""
+    parts, row = [], 0
+    for each in proposals:
+        parts.append(array("i", [_optional(each.hit), -1 if each.q is None else row, *each.tokens]).tobytes())
+        if each.q is not None:
+            _copy(shared_q[row : row + len(each.tokens)], each.q)
+            row += len(each.tokens)
+    return parts
 
 
-def decode_proposal(head: bytes, q: bytes) -> Proposal:
-    hit, *tokens = array("i", head)
-    matrix = torch.frombuffer(bytearray(q), dtype=torch.float32).view(len(tokens), -1) if q else None
-    return Proposal(tokens, None if hit < 0 else bool(hit), matrix)
+def decode_proposal(part: bytes, shared_q: Tensor) -> Proposal:
+    """The proposal's q is a view, which the worker overwrites when it gets the next DRAFT."""
+    hit, row, *tokens = array("i", part)
+    q = None if row < 0 else shared_q[row : row + len(tokens)]
+    return Proposal(tokens, None if hit < 0 else bool(hit), q)
+
+
+def _copy(destination: Tensor, source: Tensor) -> None:
+    if source.is_cpu:
+        np.copyto(destination.numpy(), source.numpy())  # torch would wake its own threads on our cores
+    else:
+        destination.copy_(source, non_blocking=True)
