@@ -13,14 +13,10 @@ from ssd_runtime.speculation.trace import imposed_trace
 from ssd_tune.plan import figures
 from ssd_tune.search.passes.predict.replay import Replayer
 from support.decoding import AR, exactly, ids, under
+from support.sketches import TINY_CONFIG
 
-CONFIG = {
-    **{"model_type": "llama", "architectures": ["LlamaForCausalLM"], "torch_dtype": "float32"},
-    **{"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 512},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512},
-}
-DRAFT = ModelSource("draft", weights="random", config_json=json.dumps(CONFIG))
-TARGET = ModelSource("target", None, False, "random", json.dumps(CONFIG | {"hidden_size": 128}), 0.8)
+DRAFT = ModelSource("draft", weights="random", config_json=json.dumps(TINY_CONFIG))
+TARGET = ModelSource("target", None, False, "random", json.dumps(TINY_CONFIG | {"hidden_size": 128}), 0.8)
 PROMPTS = [[n, 7, 9] for n in range(4)]
 STRATEGIES = [
     Strategy("sd", 4),

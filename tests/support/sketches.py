@@ -1,4 +1,4 @@
-"""Models that exist only as dimensions, for tests that plan, bind or freeze but never decode."""
+"""Models that exist only as dimensions, for tests that plan, bind, freeze or use random weights."""
 
 import json
 import struct
@@ -7,6 +7,12 @@ from pathlib import Path
 
 from ssd_runtime.spec import ModelSource
 from ssd_tune.settings import ModelSettings, load_group
+
+TINY_CONFIG = {
+    **{"model_type": "llama", "architectures": ["LlamaForCausalLM"], "torch_dtype": "float32"},
+    **{"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 512},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512},
+}
 
 
 @cache
