@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from ssd_kernels.profiling import Roofline, ShapeBench
 from ssd_kernels.tiles import Tile
 from ssd_tune.measure import Interval
-from ssd_tune.tiles.space import Choices
+from ssd_tune.tiles.compiled_tiles import CompiledTiles
+from ssd_tune.tiles.space import Choices, TileGrid
 from ssd_tune.tiles.study import TileRanking, run_study, speedup_over_default, tile_is_usable
 
-_FEWEST_SAMPLES = 240  # enough to try a dozen tiles and then to judge the finalists
+_FEWEST_TILES, _FEWEST_SAMPLES = 12, 240  # enough samples to try those and then to judge the finalists
 _ROOFLINE_SHARE = 0.92  # a tile that reaches this share of the roofline gets no study
 _FIRST_SAMPLES, _DEFAULT_ROUNDS = 5, 9
 
@@ -27,10 +28,12 @@ class TileChoice:
 
 
 @dataclass(frozen=True)
-class _Survey:
+class Survey:
     baseline: Tile
     headroom: float
-    sample_seconds: float
+    """A call's seconds above the roofline, or the margin within which it counts as on it."""
+    study_seconds: float
+    """The least that a study takes."""
     needs_study: bool
 
 
@@ -42,16 +45,14 @@ class ShapeTuner:
         choices: Choices,
         known: Mapping[int, TileChoice],
         seed: int,
+        compiled: CompiledTiles | None = None,
     ) -> None:
+        self._compiled = compiled
         self._bench, self._roofline, self._choices, self._seed = bench, roofline, choices, seed
         backend = bench.backend
         self._order_names = backend.order_parameters(bench.shape) if backend.numerics.deterministic else ()
         self.findings = dict(known)
         """By row count. Each is added as soon as it is found."""
-
-    def headroom(self, rows: int) -> float:
-        """Returns a call's seconds above the roofline, or the margin within which it counts as on it."""
-        return self._survey(rows).headroom
 
     def tune(self, row_counts: Sequence[int], share_end: float, deadline: float) -> None:
         """Studies each new row count for an equal part of the time. If it is short, the first get it.
@@ -62,31 +63,36 @@ class ShapeTuner:
         for done, rows in enumerate(missing):
             if time.monotonic() >= deadline:
                 return
-            survey = self._survey(rows)
+            order = self._order()
+            if self._compiled and order:
+                self._compiled.plan(missing[done:], self._choices, order)
+            survey = self.survey(rows)
             if not survey.needs_study:
                 continue
             now = time.monotonic()
-            seconds = max((share_end - now) / (len(missing) - done), _FEWEST_SAMPLES * survey.sample_seconds)
+            seconds = max((share_end - now) / (len(missing) - done), survey.study_seconds)
             if seconds > deadline - now:
                 continue
-            deadline, baseline, order = share_end, survey.baseline, self._order()
-            choices = {**self._choices, **{name: [value] for name, value in order.items()}}
-            ranking = run_study(self._bench, rows, choices, baseline, seconds, self._seed)
+            deadline, baseline = share_end, survey.baseline
+            grid = TileGrid(self._choices, baseline, held=order)
+            ranking = run_study(self._bench, rows, grid, seconds, self._seed, self._compiled)
             self.findings[rows] = self._conclude(rows, ranking, baseline, [n for n in missing if n != rows])
 
-    def _survey(self, rows: int) -> _Survey:
+    def survey(self, rows: int) -> Survey:
         """Times the baseline, and keeps it as the finding if it is at the roofline."""
         baseline = self._default(rows, self._order())
         if not tile_is_usable(self._bench, rows, baseline):
-            return _Survey(baseline, 0.0, 0.0, needs_study=False)
-        timer, start = self._bench.timer(rows, baseline), time.monotonic()
+            return Survey(baseline, 0.0, 0.0, needs_study=False)
+        before, timer, start = time.monotonic(), self._bench.timer(rows, baseline), time.monotonic()
         seconds = min(timer() for _ in range(_FIRST_SAMPLES))  # the roofline is a best case too
         sample_seconds = (time.monotonic() - start) / _FIRST_SAMPLES
+        # On a GPU each tile's timer is a graph. Attention's has hundreds of calls, and is slow to capture.
+        study_seconds = _FEWEST_TILES * (start - before) + _FEWEST_SAMPLES * sample_seconds
         reached = min(self._roofline.seconds(self._bench, rows) / seconds, _ROOFLINE_SHARE)
         if reached == _ROOFLINE_SHARE:
             speedup = self._speedup(rows, baseline, baseline, Interval(1.0))
             self.findings[rows] = TileChoice(baseline, baseline, seconds, speedup, trials=0)
-        return _Survey(baseline, (1 - reached) * seconds, sample_seconds, reached < _ROOFLINE_SHARE)
+        return Survey(baseline, (1 - reached) * seconds, study_seconds, reached < _ROOFLINE_SHARE)
 
     def _conclude(
         self, rows: int, ranking: TileRanking, baseline: Tile, other_counts: Sequence[int]

@@ -1,17 +1,20 @@
 """Which tile values are tried: search_spaces/tiles/<back end>.yaml."""
 
-from collections.abc import Mapping, Sequence
+import math
+import random
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.tiles import AttentionShape, LinearShape, Shape
+from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
 from ssd_runtime.errors import InputError
 from ssd_runtime.validation import did_you_mean
 from ssd_tune.settings.presets import packaged
 from ssd_tune.settings.yaml_files import Yaml, read_yaml
 
 Choices = Mapping[str, Sequence[int]]
+TileKey = tuple[tuple[str, int], ...]
 
 _OPS = (LinearShape.op, AttentionShape.op)
 
@@ -32,6 +35,43 @@ class TileSpace:
 
     def error(self, key: str, message: str) -> InputError:
         return InputError(f"{self.path}, line {self.file.lines.get(key, 1)}: {message}")
+
+
+class TileGrid:
+    """The tiles of one study. A parameter's values are in order, so a step is a move to the next one."""
+
+    def __init__(self, choices: Choices, baseline: Tile, held: Container[str] = ()) -> None:
+        self.values = {
+            name: sorted({baseline[name], *(() if name in held else listed)})
+            for name, listed in choices.items()
+        }
+        self.baseline: TileKey = tuple((name, baseline[name]) for name in choices)
+        self.size = math.prod(map(len, self.values.values()))
+
+    def indices(self, tile: TileKey) -> dict[str, int]:
+        return {name: self.values[name].index(value) for name, value in tile}
+
+    def at(self, indices: Mapping[str, int]) -> TileKey:
+        return tuple((name, values[indices[name]]) for name, values in self.values.items())
+
+    def steps(self, first: TileKey, second: TileKey) -> int:
+        pairs = zip(self.indices(first).values(), self.indices(second).values(), strict=True)
+        return sum(abs(one - other) for one, other in pairs)
+
+    def neighbours(self, tile: TileKey) -> list[TileKey]:
+        here = self.indices(tile)
+        moves = [(name, index + step) for name, index in here.items() for step in (-1, 1)]
+        return [self.at(here | {name: to}) for name, to in moves if 0 <= to < len(self.values[name])]
+
+    def nearest(self, count: int) -> dict[TileKey, int]:
+        """Returns the tiles nearest to the baseline, with their steps from it. They are always the same."""
+        found, ring = {self.baseline: 0}, [self.baseline]
+        while ring and len(found) < count:
+            steps = found[ring[0]] + 1
+            ring = sorted({each for tile in ring for each in self.neighbours(tile)} - found.keys())
+            ring = random.Random(0).sample(ring, min(len(ring), count - len(found)))
+            found |= dict.fromkeys(ring, steps)
+        return found
 
 
 def load_space(backend_name: str, config_dir: Path | None = None) -> TileSpace:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 
 import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
@@ -17,7 +16,8 @@ from ssd_kernels.errors import InvalidTile
 from ssd_kernels.profiling import ShapeBench
 from ssd_kernels.tiles import Tile
 from ssd_tune.measure import Interval, alternate
-from ssd_tune.tiles.space import Choices
+from ssd_tune.tiles.compiled_tiles import CompiledTiles
+from ssd_tune.tiles.space import TileGrid, TileKey
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +65,11 @@ def tile_is_usable(bench: ShapeBench, rows: int, tile: Tile) -> bool:
 
 
 def run_study(
-    bench: ShapeBench, rows: int, choices: Choices, baseline: Tile, seconds: float, seed: int
+    bench: ShapeBench, rows: int, grid: TileGrid, seconds: float, seed: int, compiled: CompiledTiles | None
 ) -> TileRanking:
-    start, baseline_timer = time.monotonic(), bench.timer(rows, baseline)
-    ratios = _search(bench, rows, choices, baseline, baseline_timer, start + _SEARCH_SHARE * seconds, seed)
+    start, baseline = time.monotonic(), dict(grid.baseline)
+    baseline_timer = bench.timer(rows, baseline)
+    ratios = _search(bench, rows, grid, baseline_timer, start + _SEARCH_SHARE * seconds, seed, compiled)
     faster = [key for key in sorted(ratios, key=ratios.__getitem__) if ratios[key] < 1 - _LEAST_GAIN]
     tiles = [dict(key) for key in faster[:_FINALISTS]]
     timers = [baseline_timer, *(bench.timer(rows, tile) for tile in tiles)]
@@ -102,39 +103,52 @@ def _median_interval(values: Sequence[float]) -> Interval:
 def _search(
     bench: ShapeBench,
     rows: int,
-    choices: Choices,
-    baseline: Tile,
+    grid: TileGrid,
     baseline_timer: Timer,
     deadline: float,
     seed: int,
-) -> dict[tuple[tuple[str, int], ...], float]:
-    """Returns each usable tile that TPE tried, with its time divided by the baseline's."""
-    values = {name: sorted({*choices[name], baseline[name]}) for name in choices}
-    # A parameter's values are ordered, so TPE searches their indices.
-    space: dict[str, BaseDistribution] = {name: IntDistribution(0, len(values[name]) - 1) for name in values}
+    compiled: CompiledTiles | None,
+) -> dict[TileKey, float]:
+    """Returns each usable tile that was tried, with its time divided by the baseline's."""
+
+    def ratio(key: TileKey) -> float:
+        if (compiled and compiled.problem(rows, key)) or not tile_is_usable(bench, rows, dict(key)):
+            return _INFEASIBLE
+        base, times = _time_in_turn([baseline_timer, bench.timer(rows, dict(key))])
+        return statistics.median(_paired(times, base))
+
+    space: dict[str, BaseDistribution] = {
+        name: IntDistribution(0, len(values) - 1) for name, values in grid.values.items()
+    }
     study = _new_study(seed)
-    centre = {name: each.index(baseline[name]) for name, each in values.items()}
-    study.enqueue_trial(centre)
-    for name, step in product(values, (-1, 1)):  # a short study gains more from neighbours than from chance
-        if 0 <= centre[name] + step < len(values[name]):
-            study.enqueue_trial({**centre, name: centre[name] + step})
-    baseline_key = tuple((name, baseline[name]) for name in values)
-    seen, last_gain = {baseline_key: 1.0}, 1
-    most_tiles = min(_MOST_TRIALS, math.prod(map(len, values.values())))
+    for tile in (grid.baseline, *grid.neighbours(grid.baseline)):  # a short study gains most from these
+        study.enqueue_trial(grid.indices(tile))
+    seen, last_gain = {grid.baseline: 1.0}, 1
     for _ in range(2 * _MOST_TRIALS):  # TPE repeats points
-        if len(seen) >= min(most_tiles, last_gain + _PATIENCE) or time.monotonic() > deadline:
+        if len(seen) >= min(_MOST_TRIALS, grid.size, last_gain + _PATIENCE) or time.monotonic() > deadline:
             break
         trial = study.ask(space)
-        key = tuple((name, each[trial.params[name]]) for name, each in values.items())
+        wanted = grid.at(trial.params)
+        # A compile takes as long as timing many tiles, so one that is ready stands in for one that is not.
+        key = (
+            compiled.nearest(rows, grid, wanted, seen, deadline)
+            if compiled and wanted not in seen
+            else wanted
+        )
+        if key is None:
+            break
         if key not in seen:
-            best, seen[key] = min(seen.values()), _INFEASIBLE
-            if tile_is_usable(bench, rows, dict(key)):
-                base, times = _time_in_turn([baseline_timer, bench.timer(rows, dict(key))])
-                seen[key] = statistics.median(_paired(times, base))
+            best, seen[key] = min(seen.values()), ratio(key)
             if seen[key] < best * (1 - _LEAST_GAIN):
                 last_gain = len(seen)
-        study.tell(trial, seen[key])
-    return {key: ratio for key, ratio in seen.items() if ratio < _INFEASIBLE and key != baseline_key}
+        if key == wanted:
+            study.tell(trial, seen[key])
+        else:
+            study.tell(trial, state=optuna.trial.TrialState.FAIL)
+            study.add_trial(
+                optuna.create_trial(params=grid.indices(key), distributions=space, value=seen[key])
+            )
+    return {key: each for key, each in seen.items() if each < _INFEASIBLE and key != grid.baseline}
 
 
 def _new_study(seed: int) -> optuna.Study:

@@ -7,17 +7,21 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.numerics import BYTES
 from ssd_kernels.profiling import Roofline, open_bench
 from ssd_kernels.tiles import TILE_SCHEMA, Shape, Tile, TileTable
 from ssd_runtime.models.config import ModelShapes
 from ssd_tune.cache import PassCache
 from ssd_tune.measure import Interval
+from ssd_tune.tiles.compile_pool import CompilePool
+from ssd_tune.tiles.compiled_tiles import CompiledTiles
 from ssd_tune.tiles.shape_tuning import ShapeTuner, TileChoice
-from ssd_tune.tiles.space import load_space
+from ssd_tune.tiles.space import Choices, load_space
+
+if TYPE_CHECKING:
+    from ssd_kernels.triton.backend import TritonBackend
 
 Result = TypeVar("Result")
 
@@ -26,6 +30,7 @@ _PACKAGES = ("ssd-tune", "torch", "triton")
 _CONTEXT = 512  # positions that attention is timed on
 _WORTH_REPEATING = 4  # a cached result is redone once the budget is over this many times its own
 _SURVEY_SHARE = 0.25  # the most time for finding which shapes have most to gain
+_START_SHARE = 0.4  # the most for that and for compiling the first tiles
 _LEAST_SAVING = 0.01  # of a pass's kernel time. No trial could tell less from the default tiles
 
 
@@ -67,33 +72,36 @@ def tune_tiles(
     seed: int = 0,
     config_dir: Path | None = None,
     progress: Callable[[str], None] | None = None,
+    pool: CompilePool | None = None,
 ) -> TileResult:
     """Returns the fastest tiles found in at most `seconds`, for the shapes where they beat the default.
 
     `row_counts` has the most important first.
     `hardware` is a JSON value that names the device, for the cache's key.
+    On a GPU, `pool` compiles tiles while others are timed. Without one, each is compiled as it is tried.
     """
     if seconds <= 0 or not row_counts or not backend.tile_choices(shapes.head):
         return TileResult()
     deadline = time.monotonic() + seconds
-    space, by_size = load_space(backend.numerics.backend, config_dir), _largest_first(shapes, backend)
-    choices = {shape: space.choices(backend, shape) for shape in by_size}
+    choices = _choices(backend, shapes, config_dir)
     versions = [each.version for name in _PACKAGES for each in metadata.distributions(name=name)]
     setting = hardware, backend.numerics, TILE_SCHEMA, versions
-    keys = {shape: (setting, shape.key, choices[shape]) for shape in by_size}
-    recalled = {shape: _recall(cache, keys[shape], seconds) for shape in by_size}
+    keys = {shape: (setting, shape.key, choices[shape]) for shape in choices}
+    recalled = {shape: _recall(cache, keys[shape], seconds) for shape in choices}
     found = {shape: entry.findings for shape, entry in recalled.items()}
 
-    roofline, opening = Roofline(backend), dict.fromkeys(by_size, 0.0)
+    roofline, opening = Roofline(backend), dict.fromkeys(choices, 0.0)
 
     def missing(shape: Shape) -> list[int]:
         return [rows for rows in row_counts if rows not in found[shape]]
+
+    compiled = _compile(pool, backend, choices, {shape: missing(shape) for shape in choices}) if pool else {}
 
     def visit(shape: Shape, work: Callable[[ShapeTuner], Result]) -> Result:
         """Opens one bench at a time, as each holds several times the device's cache."""
         start, bench = time.monotonic(), open_bench(backend, shape, context=_CONTEXT)
         opening[shape] = time.monotonic() - start
-        tuner = ShapeTuner(bench, roofline, choices[shape], found[shape], seed)
+        tuner = ShapeTuner(bench, roofline, choices[shape], found[shape], seed, compiled.get(shape))
         try:
             return work(tuner)
         finally:  # an interrupted pass keeps what it has
@@ -102,14 +110,16 @@ def tune_tiles(
                 budget = min(seconds, recalled[shape].budget)
                 cache.put(_PASS, keys[shape], _CacheEntry(budget, tuner.findings))
 
-    calls, to_gain = calls_per_pass(shapes), {}
-    for shape in filter(missing, by_size):
+    calls, to_gain, reserved = calls_per_pass(shapes), {}, dict.fromkeys(choices, 0.0)
+    for shape in filter(missing, choices):
         if time.monotonic() < deadline - (1 - _SURVEY_SHARE) * seconds:
-            to_gain[shape] = calls[shape.key] * visit(
-                shape, partial(ShapeTuner.headroom, rows=missing(shape)[0])
-            )
-    waiting = sorted(filter(missing, by_size), key=lambda shape: -to_gain.get(shape, 0))
-    # By square roots, so that small kernels still get a study.
+            survey = visit(shape, partial(ShapeTuner.survey, rows=missing(shape)[0]))
+            to_gain[shape] = calls[shape.key] * survey.headroom
+            reserved[shape] = opening[shape] + survey.study_seconds if survey.needs_study else 0.0
+    for tiles in compiled.values():  # or the first study, which has most to gain, would find none ready
+        tiles.await_neighbours(deadline - (1 - _START_SHARE) * seconds)
+    waiting = sorted(filter(missing, choices), key=lambda shape: -to_gain.get(shape, 0))
+    # Each shape gets the time of one study, and the rest goes by the square roots of what it could gain.
     least = min(filter(None, to_gain.values()), default=1)
     weights = [math.sqrt(to_gain.get(shape) or least) for shape in waiting]
     for index, shape in enumerate(waiting):
@@ -118,11 +128,38 @@ def tune_tiles(
             continue  # no time to open its bench and then use it
         if progress:
             progress(shape.key)
-        end = now + weights[index] / sum(weights[index:]) * (deadline - now)
+        spare = max(0.0, deadline - now - sum(reserved[each] for each in waiting[index:]))
+        end = min(deadline, now + reserved[shape] + weights[index] / sum(weights[index:]) * spare)
         visit(shape, partial(ShapeTuner.tune, row_counts=row_counts, share_end=end, deadline=deadline))
 
     cached = {shape: entry.findings.keys() for shape, entry in recalled.items()}
     return _result(backend, shapes, row_counts, found, cached)
+
+
+def compile_ahead(
+    pool: CompilePool,
+    backend: Backend,
+    shapes: ModelShapes,
+    row_counts: Sequence[int],
+    config_dir: Path | None,
+) -> None:
+    """Queues the tiles that `tune_tiles` would try first. The back end need only know its architecture."""
+    choices = _choices(backend, shapes, config_dir)
+    _compile(pool, backend, choices, dict.fromkeys(choices, row_counts))
+
+
+def _compile(
+    pool: CompilePool, backend: Backend, choices: Mapping[Shape, Choices], rows: Mapping[Shape, Sequence[int]]
+) -> dict[Shape, CompiledTiles]:
+    architecture = (
+        cast("TritonBackend", backend).launcher.architecture if backend.numerics.backend == "triton" else None
+    )
+    if architecture is None:
+        return {}
+    compiled = {shape: CompiledTiles(pool, backend, architecture, shape, rows[shape]) for shape in choices}
+    for shape, tiles in compiled.items():
+        tiles.plan(rows[shape], choices[shape], order={})
+    return compiled
 
 
 def _result(
@@ -165,14 +202,15 @@ def _saving(shapes: ModelShapes, gains: Sequence[KernelGain], rows: int) -> floa
     return 1 - sum(calls[each.shape] * each.tuned_seconds for each in timed) / default if timed else 0.0
 
 
-def _largest_first(shapes: ModelShapes, backend: Backend) -> list[Shape]:
-    """Returns the shapes in order of the bytes that a pass reads."""
-    read: dict[Shape, int] = {}
-    for shape, calls in shapes.linear_calls.items():
-        matrices = 2 * calls if shape.gated else calls
-        read[shape] = matrices * shape.inputs * shape.outputs * BYTES[shape.format]
-    read[shapes.attention] = _CONTEXT * shapes.kv_bytes_per_token(backend.numerics.kv)
-    return sorted(read, key=read.__getitem__, reverse=True)
+def _choices(backend: Backend, shapes: ModelShapes, config_dir: Path | None) -> dict[Shape, Choices]:
+    """Returns each shape's tile values: the products' by the bytes that a pass reads, after attention's.
+
+    Attention reads least, but is furthest from its roofline, and its bench is the quickest to open.
+    """
+    space, calls = load_space(backend.numerics.backend, config_dir), shapes.linear_calls
+    products = sorted(calls, key=lambda shape: calls[shape] * shape.nbytes, reverse=True)
+    ops: list[Shape] = [shapes.attention, *products]
+    return {shape: space.choices(backend, shape) for shape in ops}
 
 
 def _recall(cache: PassCache | None, key: object, seconds: float) -> _CacheEntry:

@@ -97,6 +97,7 @@ class SubprocessRunner:
             self._next_helper = self._start()
         try:
             arguments = self._models(deployment)
+            arguments |= {"architectures": _architectures(deployment), "config_dir": self._config_dir}
             backend, binding = self._ask(deployment, "load", self._options.load_timeout, **arguments)
         except RunFailed as error:
             raise RunFailed(error.kind, str(error), while_loading=True) from None
@@ -259,6 +260,18 @@ class SubprocessRunner:
 def _shares(deployment: Deployment) -> dict[str, float]:
     """Returns the share of each memory that the engine takes: all of a GPU that admits only one process."""
     return {**deployment.memory, **{gpu.uuid: 1.0 for gpu in deployment.gpus if gpu.exclusive}}
+
+
+def _architectures(deployment: Deployment) -> dict[str, int]:
+    """Returns the compute capability, such as 90, for each role that is on a GPU."""
+    binding = deployment.binding
+    devices = {"target": binding.ranks[0]} | (
+        {"draft": binding.draft or binding.ranks[0]} if deployment.draft else {}
+    )
+    known = {gpu.device: gpu.capability for gpu in deployment.gpus}
+    return {
+        role: 10 * found[0] + found[1] for role, each in devices.items() if (found := known.get(each.name))
+    }
 
 
 def _draft_binding(deployment: Deployment, host: Deployment) -> Binding | None:

@@ -1,7 +1,8 @@
 """The process that holds one deployment's engine. A crash, a hang or a lack of memory ends only it."""
 
 import logging
-from contextlib import closing
+from contextlib import ExitStack, closing
+from importlib.util import find_spec
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -21,7 +22,12 @@ from ssd_tune.measure import Load, Sample, run_load
 from ssd_tune.measure.equality import Difference, score_gap
 from ssd_tune.search.runner import TileJob, TunedTiles
 
-_REPORTED_LOGGERS = ("ssd_kernels.cpu", "ssd_runtime.hardware.claims", "ssd_tune.cache")
+_REPORTED_LOGGERS = (
+    "ssd_kernels.cpu",
+    "ssd_runtime.hardware.claims",
+    "ssd_tune.cache",
+    "ssd_tune.tiles.compile_pool",
+)
 """Their warnings go to the search, which shows each once and keeps it in the report."""
 
 
@@ -35,11 +41,24 @@ class Jobs:
     ) -> TunedTiles:
         from ssd_tune.search.passes.tiles.tuning import tune_models  # Optuna is slow to import
 
+        _share_triton_cache(spec)
         return tune_models(spec, claim_cores(binding, shared=True), options, job, config_dir)
 
-    def load(self, spec: EngineSpec, binding: Binding, options: Options) -> tuple[str, Binding]:
-        """Returns the back end and the devices that the engine got."""
-        self.engine = Engine(spec, binding=binding, options=options)
+    def load(
+        self,
+        spec: EngineSpec,
+        binding: Binding,
+        options: Options,
+        architectures: dict[str, int],
+        config_dir: Path | None,
+    ) -> tuple[str, Binding]:
+        """Returns the back end and the devices that the engine got. GPU tiles are compiled meanwhile."""
+        with ExitStack() as meanwhile:
+            if _share_triton_cache(spec):
+                from ssd_tune.search.passes.tiles.tuning import compiling_ahead
+
+                meanwhile.enter_context(compiling_ahead(spec, architectures, config_dir))
+            self.engine = Engine(spec, binding=binding, options=options)
         return self.engine.backend_name, self.engine.binding
 
     def configure(self, policy: Policy, tiles: Tiles) -> None:
@@ -65,6 +84,16 @@ class Jobs:
 
     def score_gap(self, load: Load, difference: Difference) -> float:
         return score_gap(self.engine, load, difference)
+
+
+def _share_triton_cache(spec: EngineSpec) -> bool:
+    """Lets this process find what the pool compiles. Tells whether the spec's kernels are Triton's."""
+    if spec.numerics.backend != "triton" or not find_spec("triton"):
+        return False
+    from ssd_kernels.triton.source_hashes import hash_sources
+
+    hash_sources()
+    return True
 
 
 def serve(link: Link, jobs: Jobs | None = None) -> None:

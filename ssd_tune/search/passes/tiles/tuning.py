@@ -2,9 +2,9 @@
 
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,21 +24,54 @@ from ssd_tune.cache import PassCache
 from ssd_tune.results.search_record import TileGain
 from ssd_tune.search.runner import TileJob, TunedTiles
 from ssd_tune.tiles import TileResult, tune_tiles
-from ssd_tune.tiles.tuning import calls_per_pass
+from ssd_tune.tiles.compile_pool import CompilePool, spare_processes
+from ssd_tune.tiles.tuning import calls_per_pass, compile_ahead
 
 Result = TypeVar("Result")
 Opener = Callable[[], Backend]
 _DRAFT_SHARE, _FREE_ORDER_SHARE = 0.3, 0.15
+_LIKELY_ROWS = {"target": (8, 1), "draft": (12, 1)}  # other counts up to 15 mostly share these binaries
 
 
 def tune_models(
     spec: EngineSpec, binding: Binding, options: Options, job: TileJob, folder: Path | None
 ) -> TunedTiles:
     """Tunes the draft's tiles and the target's. `folder` may hold the user's own tile spaces."""
-    tune_in_cache = partial(tune_tiles, cache=PassCache(options.cache_dir), config_dir=folder)
+    processes = spare_processes(spec.placement.gpus + 1)
+    pool = CompilePool(max(1, processes // 2) if spec.placement.draft == "gpu" else processes)  # two jobs run
+    with closing(pool):
+        return _tune_models(spec, binding, options, job, folder, pool)
+
+
+@contextmanager
+def compiling_ahead(
+    spec: EngineSpec, architectures: Mapping[str, int], folder: Path | None
+) -> Iterator[None]:
+    """Compiles likely tiles into Triton's cache during the block, for each role that has an architecture."""
+    from ssd_kernels.triton.backend import TritonBackend  # only a GPU needs Triton
+    from ssd_kernels.triton.launcher import DryLauncher
+
+    shapes = {"target": read_config(spec.target).shapes(spec.placement.ranks)}
+    if spec.draft:
+        shapes["draft"] = read_config(spec.draft).shapes(1, spec.draft.int8)
+    with closing(CompilePool(spare_processes(2 * spec.placement.gpus))) as pool:
+        for role, architecture in architectures.items():
+            is_free = role == "draft" and spec.placement.draft_is_worker
+            numerics = replace(spec.numerics, deterministic=False) if is_free else spec.numerics
+            backend = TritonBackend(numerics, DryLauncher(architecture))
+            compile_ahead(pool, backend, shapes[role], _LIKELY_ROWS[role], folder)
+        yield
+
+
+def _tune_models(
+    spec: EngineSpec, binding: Binding, options: Options, job: TileJob, folder: Path | None, pool: CompilePool
+) -> TunedTiles:
+    tune_in_cache = partial(tune_tiles, cache=PassCache(options.cache_dir), config_dir=folder, pool=pool)
 
     def tune(opener: Opener, shapes: ModelShapes, role: str, rows: Sequence[int], end: float) -> TileResult:
         def run(backend: Backend) -> TileResult:
+            if backend.device.type == "cpu":
+                pool.close()  # it would take the cores that are timed
             return tune_in_cache(backend, shapes, rows, end - time.monotonic(), hardware=job.devices[role])
 
         return _on_device(opener, run) if rows else TileResult()
