@@ -1,23 +1,25 @@
-"""`python -m ssd_tune.selftest [device=cuda:0] [stages=A,B] [json=true]`, which needs no Hydra or Optuna."""
+"""`python -m ssd_tune.selftest [device=cuda:0] [stages=A,B] [out=FILE] [json=true]`, without pydantic."""
 
 import json
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 
 from ssd_runtime.errors import InputError
+from ssd_tune.selftest.command import run_and_record
 from ssd_tune.selftest.result import summary
-from ssd_tune.selftest.runner import run_selftest
 from ssd_tune.selftest.stages import STAGES
 
-_USAGE = f"Usage: python -m ssd_tune.selftest [device=cuda:0] [stages={','.join(STAGES)}] [json=true]"
+_USAGE = f"Settings: [device=cuda:0] [stages={','.join(STAGES)}] [out=FILE] [json=true]"
 
 
 def main(words: Sequence[str]) -> int:
     if {"-h", "--help"} & set(words):
         print(_USAGE)
         return 0
-    settings = {"device": "cuda:0", "stages": "", "json": "false"}
+    settings = {"device": "cuda:0", "stages": "", "out": "", "json": "false"}
     try:
         for word in words:
             name, given, value = word.partition("=")
@@ -25,11 +27,10 @@ def main(words: Sequence[str]) -> int:
                 raise InputError(f"Cannot use {word!r}. {_USAGE}")
             settings[name] = value
         text = sys.stderr if settings["json"] == "true" else sys.stdout
-        results = run_selftest(
-            settings["device"],
-            stages=[stage for stage in settings["stages"].strip("[]").split(",") if stage],
-            on_result=lambda result: print(result, file=text, flush=True),
-        )
+        stages = [settings["stages"].strip("[]")]
+        out = Path(settings["out"]).expanduser() if settings["out"] else None
+        show, note = partial(print, file=text, flush=True), partial(print, file=sys.stderr)
+        results = run_and_record(settings["device"], stages, out, show, note)
     except InputError as error:
         print(error, file=sys.stderr)
         return 2

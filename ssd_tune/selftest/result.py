@@ -1,7 +1,7 @@
 """What the self-test finds."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -12,6 +12,9 @@ class StageResult(NamedTuple):
     name: str
     status: StageStatus
     detail: str
+
+
+Part = Callable[[], Iterator[StageResult]]
 
 
 def pass_or_fail(name: str, passed: bool, detail: str) -> StageResult:

@@ -10,6 +10,7 @@ from ssd_kernels.backend import Backend
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.registry import open_backend
 from ssd_runtime.errors import InputError
+from ssd_runtime.hardware.host import probe_cpu
 from ssd_runtime.models.forward import Model
 from ssd_runtime.models.kv_cache import KVCache
 from ssd_runtime.placement import Binding, Device, Placement
@@ -19,6 +20,7 @@ from ssd_runtime.steps.loading import load_model
 
 CAPACITY = Capacity(max_batch=4, max_context=1024, kv_pages=256, page_size=16, prefill_chunk=128)
 MOST_ROWS = 160
+_PROCESS_BYTES = 4 << 30  # a CUDA context, the small model and its logits
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Scope:
     other_numerics: tuple[Numerics, ...]
     small: ModelSource
     """The model that is checked for equal bits and tokens."""
+    wide: ModelSource
+    """For two ranks. Its layers are thin, so that reductions take much of a step."""
     timed_target: ModelSource
     timed_draft: ModelSource
     search_seconds: int
@@ -42,6 +46,11 @@ class Scope:
         """The bytes that a timing cycles through. The CPU's run only exercises the code, so it is small."""
         return None if self.on_gpu else 1 << 20
 
+    @property
+    def tile_rows(self) -> tuple[int, ...]:
+        """The row counts at which tiles are compared. The last is more than the tallest tile holds."""
+        return (1, 17, 130) if self.on_gpu else (1, 5, 13)
+
     def require_device(self) -> None:
         if self.on_gpu and torch.device(self.device).index >= (count := torch.cuda.device_count()):
             raise InputError(
@@ -50,6 +59,20 @@ class Scope:
                 "device=cpu tests the cpu back end.",
                 "device",
             )
+
+    def second_device(self) -> str | None:
+        if not self.on_gpu:
+            return self.device
+        count = torch.cuda.device_count()
+        return f"cuda:{(torch.device(self.device).index + 1) % count}" if count > 1 else None
+
+    def most_processes(self) -> int:
+        """Returns how many stage processes the cores and the GPU's memory take at once."""
+        cores = len(probe_cpu().cores)
+        if not self.on_gpu:
+            return cores
+        memory: int = torch.cuda.get_device_properties(self.device).total_memory
+        return max(1, min(cores, memory // _PROCESS_BYTES))
 
     def open(self, *, deterministic: bool = True) -> Backend:
         return open_backend(replace(self.numerics, deterministic=deterministic), self.device)
@@ -76,7 +99,7 @@ def differing_bits(found: torch.Tensor, expected: torch.Tensor) -> int:
 
 
 def llama(
-    name: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocabulary: int
+    name: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocabulary: int, **more: int
 ) -> ModelSource:
     config = {
         "model_type": "llama",
@@ -94,13 +117,15 @@ def llama(
         "tie_word_embeddings": False,
         "eos_token_id": 0,
     }
-    return ModelSource(f"selftest/{name}", weights="random", config_json=json.dumps(config))
+    return ModelSource(f"selftest/{name}", weights="random", config_json=json.dumps(config | more))
 
 
 def scope_for(device: str) -> Scope:
     if device == "cpu":
         small, draft = llama("small", 2, 64, 128, 4, 2, 500), llama("draft", 1, 64, 128, 4, 2, 500)
-        return Scope(device, Numerics("cpu", "fp32", "bf16"), (), small, small, draft, search_seconds=10)
+        return Scope(
+            device, Numerics("cpu", "fp32", "bf16"), (), small, small, small, draft, search_seconds=10
+        )
     named = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", device)
     if named is None:
         raise InputError(f'The device must be "cuda:N" or "cpu", not {device!r}.', "device")
@@ -109,6 +134,7 @@ def scope_for(device: str) -> Scope:
         Numerics("triton", "bf16", "bf16"),
         (Numerics("triton", "fp16", "fp16"), Numerics("triton", "fp32", "fp32")),
         small=llama("small", 4, 2048, 5632, 16, 4, 151_936),
+        wide=llama("wide", 16, 8192, 512, 8, 2, 2048, head_dim=128),
         timed_target=llama("8B", 32, 4096, 14336, 32, 8, 128_256),
         timed_draft=llama("1B", 16, 2048, 8192, 32, 8, 128_256),
         search_seconds=100,

@@ -1,20 +1,42 @@
-"""One stage's process: `python -m ssd_tune.selftest.worker STAGE DEVICE` prints a JSON line per finding."""
+"""`python -m ssd_tune.selftest.worker STAGE DEVICE SHARE SHARES` prints a JSON line for each finding."""
 
 import json
 import os
 import sys
 import time
+import traceback
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 
+import torch
+
+from ssd_tune.selftest.result import Part, StageResult, last_lines
 from ssd_tune.selftest.scope import scope_for
+from ssd_tune.selftest.stages import STAGES
+
+_SHARED_THREADS = 2  # for the reference, in processes that run side by side
 
 
-def main(stage: str, device: str) -> None:
-    with os.fdopen(os.dup(1), "w") as findings:
+def findings(parts: Iterable[Part]) -> Iterator[StageResult]:
+    """Runs the parts in turn. One that raises is a failure, and the next still runs."""
+    for part in parts:
+        try:
+            yield from part()
+        except Exception:
+            yield StageResult("runs to its end", "fail", last_lines(traceback.format_exc().encode()))
+
+
+def main(stage: str, device: str, share: str, shares: str) -> None:
+    if device == "cpu":
+        torch.set_num_threads(1)  # as many as the back end has
+    elif not STAGES[stage].timed:
+        torch.set_num_threads(min(torch.get_num_threads(), _SHARED_THREADS))
+    with os.fdopen(os.dup(1), "w") as output:
         os.dup2(2, 1)  # whatever a library prints stays out of the findings
         start = time.monotonic()
-        for finding in import_module(f"ssd_tune.selftest.stages.{stage}").run(scope_for(device)):
-            print(json.dumps([*finding, time.monotonic() - start]), file=findings, flush=True)
+        parts = import_module(f"ssd_tune.selftest.stages.{stage}").parts(scope_for(device))
+        for finding in findings(parts[int(share) :: int(shares)]):
+            print(json.dumps([*finding, time.monotonic() - start]), file=output, flush=True)
             start = time.monotonic()
 
 

@@ -4,39 +4,133 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
+from functools import partial
+from importlib.metadata import distribution
+from itertools import combinations, product
+from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
+from ssd_kernels.profiling import check_case, sampling_cases
 from ssd_kernels.reference import ReferenceBackend
+from ssd_kernels.settings import Column
 from ssd_runtime.workers.child import start_child
 from ssd_runtime.workers.process import kill_with_descendants
-from ssd_tune.selftest import run_selftest
+from ssd_tune.selftest import run_selftest, runner
+from ssd_tune.selftest.result import StageResult
 from ssd_tune.selftest.scope import Scope, scope_for
-from ssd_tune.selftest.stages import STAGES, bits, kernels, replay
+from ssd_tune.selftest.stages import STAGES, bits, kernels, replay, speed
+from ssd_tune.selftest.tile_sets import pairwise
+from ssd_tune.selftest.worker import findings
+
+ROOT = Path(__file__).parents[2]
 
 
-def test_every_stage_runs_without_the_tuners_libraries(tmp_path):
-    hidden = ("hydra", "omegaconf", "optuna", "pydantic")
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({hidden}))\n")
-    run = subprocess.run(
-        [sys.executable, "-m", "ssd_tune.selftest", "device=cpu", "json=true"],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "HF_HUB_OFFLINE": "1"},
-        capture_output=True,
-        text=True,
-    )
+def required(name, found):
+    """Adds a distribution to `found`, with all that it needs. Older transformers need no pydantic."""
+    package = distribution(name)
+    if package.name != "pydantic" and found.setdefault(package.name, package) is package:
+        for each in map(Requirement, package.requires or ()):
+            if each.marker is None or each.marker.evaluate({"extra": ""}):
+                required(each.name, found)
+
+
+@pytest.fixture
+def bare_python(tmp_path):
+    """The Python of an environment that has torch, Triton, transformers and what they require."""
+    pytest.importorskip("triton")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    site, found = Path(sysconfig.get_path("purelib", "venv", {"base": tmp_path / "bare"})), {}
+    for name in ("torch", "triton", "transformers"):
+        required(name, found)
+    tops = {file.parts[0]: package for package in found.values() for file in package.files}
+    for top in tops.keys() - {"..", "__pycache__"}:
+        (site / top).symlink_to(tops[top].locate_file(top))
+    return tmp_path / "bare/bin/python"
+
+
+def test_every_stage_but_the_search_runs_from_a_bare_checkout(bare_python, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+    def python(*words):
+        return subprocess.run(
+            [bare_python, *words], cwd=ROOT, env=environment, capture_output=True, text=True
+        )
+
+    assert all(python("-c", f"import {name}").returncode for name in ("ssd_runtime", "psutil", "pydantic"))
+    run = python("-m", "ssd_tune", "selftest", "device=cpu", "json=true", f"out={tmp_path / 'out.jsonl'}")
     assert run.returncode == 0, run.stderr
     results = json.loads(run.stdout)["results"]
+    assert results == [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     statuses = {stage: {each["status"] for each in results if each["stage"] == stage} for stage in STAGES}
-    assert statuses == dict.fromkeys(STAGES, {"pass"}) | {"speed": {"info"}, "search": {"skip"}}  # noqa: RUF024
-    assert sum(each["name"].startswith("target:") and "H100 only" in each["detail"] for each in results) == 2
+    assert statuses.pop("search") == {"skip"} and statuses.pop("speed") == {"info"}
+    assert all(each - {"info"} == {"pass"} for each in statuses.values()), statuses
+    assert results[0]["stage"] == "machine"
+    assert sum("ours takes" in each["detail"] for each in results) == 6 * 4
+    gpu_only = python("-c", "import sys; sys.path += ['kernels']; import ssd_kernels.triton.cuda")
+    assert gpu_only.returncode == 0, gpu_only.stderr
 
 
-def test_a_gpus_stages_import_without_platformdirs():
-    modules = ", ".join(f"ssd_tune.selftest.stages.{stage}" for stage in STAGES)
-    script = f"import sys; sys.modules['platformdirs'] = None; import ssd_kernels.triton.cuda, {modules}"
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+STAND_IN = """
+import json, os, sys, time
+def say(name): print(json.dumps([name, "pass", "", 0]), flush=True)
+say("first")
+if sys.argv[1] == "kernels":
+    sys.exit("a device fault")
+if sys.argv[1] == "bits":
+    while "bits" not in open(os.environ["RESULTS"]).read():
+        time.sleep(0.01)
+    say("after the first was written")
+if sys.argv[1] == "speed":
+    time.sleep(100)
+"""
+
+
+@pytest.fixture
+def stand_in_stages(tmp_path, monkeypatch):
+    """Stages that die, wait to see their first result in the file, and hang."""
+    (tmp_path / "stand_in.py").write_text(STAND_IN)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("RESULTS", str(tmp_path / "out.jsonl"))
+    monkeypatch.setattr(
+        runner, "start_child", lambda _, *words, **more: start_child("stand_in", *words, **more)
+    )
+
+
+def test_a_result_is_written_while_its_stage_still_runs(cli, stand_in_stages, tmp_path):
+    (tmp_path / "out.jsonl").write_text('{"name": "earlier"}\n')
+    run = cli("selftest", "device=cpu", "stages=bits", f"out={tmp_path / 'out.jsonl'}")
+    names = [json.loads(line)["name"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert (run.status, names) == (0, ["earlier", "first", "after the first was written"])
+
+
+def test_a_stage_that_dies_or_hangs_keeps_its_results_and_leaves_time_for_the_next(stand_in_stages):
+    results = run_selftest("cpu", stages=["kernels", "speed", "search"], time_limit=6)
+    assert [(each.stage, each.passed) for each in results] == [
+        *(("kernels", True), ("kernels", False), ("speed", True), ("speed", False), ("search", True))
+    ]
+    assert "a device fault" in results[1].detail and "out of time" in results[3].detail
+
+
+def test_a_part_that_raises_does_not_stop_the_next():
+    found = list(findings([lambda: 1 / 0, lambda: [StageResult("next", "pass", "")]]))
+    assert [each.status for each in found] == ["fail", "pass"] and "ZeroDivisionError" in found[0].detail
+
+
+def test_a_goal_passes_only_if_it_is_met_where_it_applies():
+    statuses = [speed.goal("", "", met, judged).status for met, judged in product((True, False), repeat=2)]
+    assert statuses == ["pass", "info", "info", "info"]
+
+
+def test_few_tiles_hold_every_pair_of_values():
+    choices = {"a": range(6), "b": range(4), "c": range(3), "d": range(2), "e": range(2), "f": range(1)}
+    tiles = list(pairwise(choices))
+    assert len(tiles) < 30
+    for one, other in combinations(choices, 2):
+        assert {(tile[one], tile[other]) for tile in tiles} == set(product(choices[one], choices[other]))
 
 
 def test_a_child_imports_from_where_its_parent_does(tmp_path, monkeypatch):
@@ -67,10 +161,15 @@ def test_a_stage_that_overruns_takes_the_processes_that_it_started_with_it():
 
 @pytest.mark.parametrize(
     ("word", "message"),
-    [("device=cuda:99", "sees"), ("device=gpu", '"cuda:N" or "cpu"'), ("stages=kernel", "kernels")],
+    [
+        ("device=cuda:99", "sees"),
+        ("device=gpu", '"cuda:N" or "cpu"'),
+        ("stages=kernel", "kernels"),
+        (f"device=cpu out={__file__}/results", "out="),
+    ],
 )
 def test_bad_input_is_refused_at_once(cli, word, message):
-    run = cli("selftest", word)
+    run = cli("selftest", *word.split())
     assert run.status == 2 and message in run.err
 
 
@@ -102,15 +201,46 @@ class UnscaledSoftmax(ReferenceBackend):
         out.copy_(scores.softmax(-1) * 1.01)
 
 
+class OnePairOfValuesMatters(ReferenceBackend):
+    def tile_choices(self, shape):
+        return {"a": (0, 1, 2), "b": (0, 1)}
+
+    def default_tile(self, shape, rows):
+        return {"a": 0, "b": 0}
+
+    def linear(self, x, weight, out, tile):
+        super().linear(x, weight, out, tile)
+        if weight.shape.gated and tile == {"a": 1, "b": 1}:
+            out.copy_(torch.nextafter(out, out + 1))
+
+
 @pytest.mark.parametrize(
-    ("stage", "faulty", "failure"),
+    ("stage", "part", "faulty", "failure"),
     [
-        (bits, RowCountMatters, "logits of 17 rows"),
-        (replay, ReplaySkipsSampling, "1 x 1 rows"),
-        (kernels, UnscaledSoftmax, "softmax over"),
+        (bits, 0, RowCountMatters, "logits of 17 rows"),
+        (bits, 5, OnePairOfValuesMatters, "linear/bf16/64x128/gated under {'a': 1, 'b': 1}"),
+        (replay, 0, ReplaySkipsSampling, "1 x 1 rows"),
+        (kernels, 1, UnscaledSoftmax, "softmax over"),
     ],
 )
-def test_a_planted_fault_is_found(monkeypatch, stage, faulty, failure):
+def test_a_planted_fault_is_found(monkeypatch, stage, part, faulty, failure):
     monkeypatch.setattr(Scope, "open", lambda scope, **_: faulty(scope.numerics))
-    failures = (finding.name for finding in stage.run(scope_for("cpu")) if finding.status == "fail")
+    failures = (each.name for each in stage.parts(scope_for("cpu"))[part]() if each.status == "fail")
     assert next(failures).startswith(failure)
+
+
+class DropsTheLastToken(ReferenceBackend):
+    def process_logits(self, logits, layout, settings, history, scores):
+        super().process_logits(logits, layout, settings, history, scores)
+        row = scores[
+            layout.width * int(settings.view(torch.float32)[:, Column.TOP_P].sub(0.8).abs().argmin())
+        ]
+        row[row.nan_to_num(neginf=torch.inf).argmin()] = -torch.inf
+
+
+def test_top_p_may_differ_only_in_a_token_at_which_the_sum_is_the_limit():
+    numerics, vocabulary = scope_for("cpu").numerics, 151_936
+    rounding = kernels.ShiftedTopP(numerics, 2e-6)
+    assert check_case(rounding, partial(sampling_cases.process_logits, vocabulary=vocabulary)) == 1
+    assert kernels.process_logits_error(rounding, vocabulary) == 0
+    assert kernels.process_logits_error(DropsTheLastToken(numerics), vocabulary) == 1

@@ -35,9 +35,7 @@ def load_library(files: Sequence[str], flags: Sequence[str], cache_dir: Path | N
 
     Raises BackendUnavailable, or OSError if the temporary folder is full.
     """
-    from platformdirs import user_cache_path  # a GPU's self-test imports this module, and may lack it
-
-    folder, flags = (cache_dir or user_cache_path("ssd-tune")) / "kernels", (*_FLAGS, *_LINK_FLAGS, *flags)
+    folder, flags = (cache_dir or _user_cache()) / "kernels", (*_FLAGS, *_LINK_FLAGS, *flags)
     identity = (flags, tuple(files), platform.machine(), platform.libc_ver())
     key, compilers = short_digest(repr(identity).encode() + _source_digest()), _find_compilers()
     named = os.environ.get("CC", "").strip()
@@ -66,6 +64,12 @@ def load_library(files: Sequence[str], flags: Sequence[str], cache_dir: Path | N
             f"The cpu kernels could not be built and loaded: {error}. Make the temporary folder (TMPDIR) "
             f"writable, and let programs run from it or from {folder}."
         ) from error
+
+
+def _user_cache() -> Path:
+    default = "~/Library/Caches" if platform.system() == "Darwin" else "~/.cache"
+    base = os.environ.get("XDG_CACHE_HOME", "").strip() or default
+    return Path(os.path.expanduser(base), "ssd-tune")  # noqa: PTH111  (Path's raises for a user with no home)
 
 
 def _find_compilers() -> list[list[str]]:

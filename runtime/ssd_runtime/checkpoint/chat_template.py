@@ -14,7 +14,6 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
-from pydantic_core import to_jsonable_python
 
 from ssd_runtime.checkpoint.json_files import REPAIR
 from ssd_runtime.errors import InputError
@@ -74,6 +73,7 @@ class _DictMaker:
 
 def _plain(value: object) -> Any:
     """Returns a copy made of JSON's types, so that a template can call no method of the caller's objects."""
+    from pydantic_core import to_jsonable_python  # only chats need it
 
     def other(item: Any) -> object:
         if isinstance(item, Mapping):

@@ -4,8 +4,6 @@ import os
 import platform
 from pathlib import Path
 
-import psutil
-
 from ssd_kernels.processor import describe_processor, read_system_file
 from ssd_runtime.hardware.cgroups import cpu_quota, memory_limits
 from ssd_runtime.hardware.machine import Cpu, Memory
@@ -22,6 +20,8 @@ def probe_cpu(root: Path = Path("/")) -> Cpu:
     features = tuple(feature for feature in _VECTOR_FEATURES if feature in flags)
     affinity = getattr(os, "sched_getaffinity", None)
     if affinity is None:
+        import psutil
+
         cores = tuple(range(os.cpu_count() or 1))
         physical = psutil.cpu_count(logical=False) or len(cores)
         return Cpu(name, platform.machine(), features, cores, physical, can_pin=False)
@@ -40,6 +40,8 @@ def probe_cpu(root: Path = Path("/")) -> Cpu:
 
 
 def probe_memory(root: Path = Path("/")) -> Memory:
+    import psutil  # an engine with a given binding does not need it
+
     system, groups = psutil.virtual_memory(), list(memory_limits(root))
     available = min([system.available, *(free for _, free in groups)])
     return Memory(system.total, available, min((limit for limit, _ in groups), default=None))

@@ -104,7 +104,7 @@ class WorkerProcess:
 
 def kill_with_descendants(pid: int) -> None:
     """Kills a process and all that it started, and waits up to 10 s, so that their memory is free."""
-    import psutil  # the self-test starts workers without it
+    import psutil  # workers start without it
 
     deadline, members = time.monotonic() + 10, []
     with contextlib.suppress(psutil.Error):

@@ -1,10 +1,11 @@
 """`ssd-tune selftest`: one offline run that shows whether the GPU path works here."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from ssd_tune.cli.terminal import Terminal
-from ssd_tune.selftest import run_selftest
-from ssd_tune.selftest.result import SelftestResult, summary
+from ssd_tune.selftest.command import run_and_record
+from ssd_tune.selftest.result import summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,15 +13,14 @@ class Settings:
     device: str = "cuda:0"
     """The GPU to test. cpu runs the same checks on the cpu back end, at small shapes."""
     stages: tuple[str, ...] = ()
-    """Some of [kernels,bits,replay,modes,speed,search]; by default all."""
+    """Some of [machine,kernels,bits,replay,modes,speed,ranks,search]; by default all."""
+    out: Path | None = None
+    """The file that each result is appended to, as a line of JSON. By default, a new temporary file."""
 
 
 def run(settings: Settings, terminal: Terminal) -> int:
-    def show(result: SelftestResult) -> None:
-        (terminal.note if terminal.json else terminal.show)(str(result))
-
-    terminal.note(f"Testing {settings.device}. This takes up to 8 minutes.")
-    results = run_selftest(settings.device, stages=settings.stages, on_result=show)
+    show = terminal.note if terminal.json else terminal.show
+    results = run_and_record(settings.device, settings.stages, settings.out, show, terminal.note)
     passed = all(result.passed for result in results)
     terminal.show(summary(results))
     terminal.document({"passed": passed, "results": results})

@@ -1,4 +1,25 @@
-"""One module for each stage, with `run(scope) -> Iterator[StageResult]`."""
+"""One module for each stage, with `parts(scope) -> list[Part]`. Parts do not depend on each other."""
 
-TIMED_STAGES = ("speed", "search")
-STAGES = ("kernels", "bits", "replay", "modes", *TIMED_STAGES)
+from typing import NamedTuple
+
+
+class Stage(NamedTuple):
+    processes: int
+    """That share its parts on a GPU. Each compiles its own kernels, and a device fault ends only one."""
+    turn: int
+    """Stages of one turn run side by side. The processes of a timed stage run one at a time."""
+    timed: bool = False
+
+
+STAGES = {
+    "machine": Stage(1, turn=0),
+    "kernels": Stage(5, turn=1),
+    "bits": Stage(8, turn=1),
+    "replay": Stage(1, turn=1),
+    "modes": Stage(1, turn=1),
+    "speed": Stage(2, turn=2, timed=True),
+    "ranks": Stage(1, turn=3, timed=True),
+    "search": Stage(1, turn=4, timed=True),
+}
+TURN_SECONDS = (40, 150, 90, 60, 120)
+"""Each turn's share of the time limit. What a turn leaves goes to the next."""

@@ -3,75 +3,87 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ssd_kernels.backend import Backend
 from ssd_kernels.operands import BatchLayout, Scratch
-from ssd_kernels.profiling import layer_cases
-from ssd_kernels.profiling.inputs import CaseInputs
-from ssd_kernels.tiles import LinearShape, Shape, Tile
+from ssd_kernels.tiles import Shape
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.models.forward import Model
-from ssd_tune.selftest.result import StageResult, pass_or_fail
+from ssd_tune.selftest.result import Part, StageResult, pass_or_fail
 from ssd_tune.selftest.scope import CAPACITY, MOST_ROWS, Scope, differing_bits
+from ssd_tune.selftest.tile_sets import free_tiles
 
 _LENGTH = 4 * MOST_ROWS + 2  # its last tokens cross a page and a block of keys
 _PAGES = math.ceil(_LENGTH / CAPACITY.page_size)
 _ROW_COUNTS = (1, 2, 3, 8, 16, 17, 40, 64, 65, 128)
 
 
-def run(scope: Scope) -> Iterator[StageResult]:
+def parts(scope: Scope) -> list[Part]:
+    shapes = read_config(scope.small).shapes()
+    used: list[Shape] = [shapes.attention, *shapes.linear_calls]
+    return [partial(_batches, scope), *(partial(_tiles, scope, shape) for shape in used)]
+
+
+class _Text:
+    """A text in a model's cache, and the logits after its last MOST_ROWS tokens."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self._device = model, model.backend.device
+        generator = torch.Generator().manual_seed(0)
+        tokens = torch.randint(model.vocabulary, (_LENGTH,), generator=generator, dtype=torch.int32)
+        self._tokens = tokens.to(self._device)
+        self._table = torch.randperm(_PAGES, generator=generator, dtype=torch.int32)[None].to(self._device)
+        for end in range(2, _LENGTH + 1, MOST_ROWS):
+            self.expected = self.logits(model, range(max(0, end - MOST_ROWS), end))
+
+    def logits(
+        self, model: Model, positions: range, offset: int = 0, scratch: Scratch | None = None
+    ) -> Tensor:
+        starts = torch.tensor(positions, dtype=torch.int32, device=self._device)
+        rows = BatchLayout(len(starts), starts, self._table, CAPACITY.page_size, offset, scratch)
+        logits = model.logits(model.forward(self._tokens[starts + offset], rows))
+        result = logits.clone()
+        logits.fill_(torch.nan)  # or a head that wrote nothing would pass next time
+        return result
+
+    def differences(self, model: Model, rows: int) -> int:
+        """Runs the last rows again. Their keys and values are wiped first, so that each must be written."""
+        positions, page = torch.arange(_LENGTH - rows, _LENGTH, device=self._device), CAPACITY.page_size
+        slots = self._table[0, positions // page] * page + positions % page
+        for layer in model.cache.layers:
+            layer.keys[:, slots] = layer.values[:, slots] = 0
+        return differing_bits(self.logits(model, range(_LENGTH - rows, _LENGTH)), self.expected[-rows:])
+
+
+def _batches(scope: Scope) -> Iterator[StageResult]:
     with closing(scope.open()) as backend:
-        yield from _logits(scope.small_model(backend))
-        shapes = read_config(scope.small).shapes()
-        for shape in (shapes.attention, shapes.down):
-            yield _tiles(backend, shape)
+        text = _Text(scope.small_model(backend))
+        for count in _ROW_COUNTS:
+            yield _equal(f"logits of {count} rows against {MOST_ROWS}", text.differences(text.model, count))
+        depths, scratch = 3, Scratch(_PAGES * CAPACITY.page_size, 3)
+        forks = range(_LENGTH - depths - 5, _LENGTH - depths + 1)
+        on_branches = [text.logits(text.model, forks, depth, scratch) for depth in range(depths)][-1]
+        yield _equal(
+            "logits on branches against pages", differing_bits(on_branches, text.expected[-len(forks) :])
+        )
 
 
-def _logits(model: Model) -> Iterator[StageResult]:
-    device, generator = model.backend.device, torch.Generator().manual_seed(0)
-    text = torch.randint(model.vocabulary, (_LENGTH,), generator=generator, dtype=torch.int32).to(device)
-    table = torch.randperm(_PAGES, generator=generator, dtype=torch.int32)[None].to(device)
-
-    def logits(positions: range, offset: int = 0, scratch: Scratch | None = None) -> Tensor:
-        starts = torch.tensor(positions, dtype=torch.int32, device=device)
-        rows = BatchLayout(len(starts), starts, table, CAPACITY.page_size, offset, scratch)
-        return model.logits(model.forward(text[starts + offset], rows)).clone()
-
-    for end in range(2, _LENGTH + 1, MOST_ROWS):
-        expected = logits(range(max(0, end - MOST_ROWS), end))
-    for count in _ROW_COUNTS:
-        wrong = differing_bits(logits(range(_LENGTH - count, _LENGTH)), expected[-count:])
-        yield pass_or_fail(f"logits of {count} rows against {MOST_ROWS}", not wrong, f"{wrong} values differ")
-
-    depths, scratch = 3, Scratch(_PAGES * CAPACITY.page_size, 3)
-    forks = range(_LENGTH - depths - 5, _LENGTH - depths + 1)
-    on_branches = [logits(forks, depth, scratch) for depth in range(depths)][-1]
-    wrong = differing_bits(on_branches, expected[-len(forks) :])
-    yield pass_or_fail("logits on branches against pages", not wrong, f"{wrong} values differ")
+def _tiles(scope: Scope, shape: Shape) -> Iterator[StageResult]:
+    """Runs the whole model under each tile, so that the op is launched just as an engine launches it."""
+    with closing(scope.open()) as backend:
+        text, count = _Text(scope.small_model(backend)), 0
+        for tile in free_tiles(backend, shape, max(scope.tile_rows)):
+            model = text.model.with_tiles({shape.key: dict.fromkeys(scope.tile_rows, tile)})
+            if wrong := [rows for rows in scope.tile_rows if text.differences(model, rows)]:
+                yield pass_or_fail(f"{shape.key} under {tile}", False, f"bits change at {wrong} rows")
+                text = _Text(text.model)  # that tile has spoilt the cache
+            else:
+                count += 1
+        yield pass_or_fail(f"{shape.key} under other tiles", count > 0, f"{count} tiles keep the bits")
 
 
-def _tiles(backend: Backend, shape: Shape) -> StageResult:
-    def result(tile: Tile) -> Tensor:
-        inputs = CaseInputs(backend, backend.buffer_type, seed=0)
-        if not isinstance(shape, LinearShape):
-            return layer_cases.attention(inputs, shape, tile=tile)[0]
-        weight = backend.pack(shape, inputs.normal(shape.outputs, shape.inputs))
-        out = inputs.matrix(rows, shape.outputs)  # in fp32, so that rounding hides no difference
-        backend.linear(inputs.buffer(rows, shape.inputs), weight, out, tile)
-        return out
-
-    rows = 12
-    default, fixed = backend.default_tile(shape, rows), backend.order_parameters(shape)
-    changes = [
-        {name: value}
-        for name, values in backend.tile_choices(shape).items()
-        for value in sorted({min(values), max(values)} - {default[name]})
-        if name not in fixed and backend.tile_problem(shape, rows, {**default, name: value}) is None
-    ]
-    expected = result(default)
-    wrong = [change for change in changes if differing_bits(result({**default, **change}), expected)]
-    name = f"{shape.key} under {len(changes)} other tiles"
-    return pass_or_fail(name, not wrong, f"bits change with {wrong or 'none'}")
+def _equal(name: str, wrong: int) -> StageResult:
+    return pass_or_fail(name, not wrong, f"{wrong} values differ")

@@ -3,12 +3,13 @@
 import random
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Options
-from ssd_tune.selftest.result import StageResult, pass_or_fail
+from ssd_tune.selftest.result import Part, StageResult, pass_or_fail
 from ssd_tune.selftest.scope import Scope
 
 _PLAIN = SamplingParams(max_tokens=48, ignore_eos=True, temperature=0)
@@ -25,7 +26,11 @@ _STRATEGIES = {
 }
 
 
-def run(scope: Scope) -> Iterator[StageResult]:
+def parts(scope: Scope) -> list[Part]:
+    return [partial(_run, scope)]
+
+
+def _run(scope: Scope) -> Iterator[StageResult]:
     chance, vocabulary = random.Random(0), read_config(scope.small).vocabulary
     prompts = [[chance.randrange(vocabulary) for _ in range(length)] for length, _ in _REQUESTS]
     params = [each for _, each in _REQUESTS]

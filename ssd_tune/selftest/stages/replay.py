@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 
 import torch
 
@@ -10,13 +11,17 @@ from ssd_kernels.settings import pack_settings
 from ssd_runtime.models.forward import Model
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.segment import Segment
-from ssd_tune.selftest.result import StageResult, pass_or_fail
+from ssd_tune.selftest.result import Part, StageResult, pass_or_fail
 from ssd_tune.selftest.scope import CAPACITY, Scope, differing_bits
 
 _REPEATS = 24  # also enough to meet a race between programs
 
 
-def run(scope: Scope) -> Iterator[StageResult]:
+def parts(scope: Scope) -> list[Part]:
+    return [partial(_run, scope)]
+
+
+def _run(scope: Scope) -> Iterator[StageResult]:
     with closing(scope.open()) as backend:
         backend.claim_thread()
         model = scope.small_model(backend)

@@ -6,17 +6,34 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from ssd_tune.selftest.result import StageResult, last_lines, pass_or_fail
+from ssd_tune.selftest.result import Part, StageResult, last_lines, pass_or_fail
 from ssd_tune.selftest.scope import Scope
 
 _NAME = "search on random weights"
-_NEEDS = ("hydra", "optuna", "pydantic", "scipy", "matplotlib", "jinja2", "rich", "pynvml", "psutil")
+_NEEDS = (
+    "hydra",
+    "optuna",
+    "pydantic",
+    "scipy",
+    "matplotlib",
+    "jinja2",
+    "rich",
+    "pynvml",
+    "psutil",
+    "platformdirs",
+    "threadpoolctl",
+)
 
 
-def run(scope: Scope) -> Iterator[StageResult]:
+def parts(scope: Scope) -> list[Part]:
+    return [partial(_run, scope)]
+
+
+def _run(scope: Scope) -> Iterator[StageResult]:
     if missing := [name for name in _NEEDS if find_spec(name) is None]:
         detail = f"needs {', '.join(missing)}: install ssd-tune with its dependencies"
         yield StageResult(_NAME, "skip", detail)
@@ -31,6 +48,7 @@ def run(scope: Scope) -> Iterator[StageResult]:
         preset.write_text(yaml.safe_dump(_preset(scope)))
         command = [sys.executable, "-P", "-m", "ssd_tune", "search", f"model={preset}", "space=quick"]
         command += [f"budget={scope.search_seconds}s", "workload.max_tokens=32"]
+        command += ["model.weights=random", "model.acceptance=0.8"]
         command += [f"out={out}", f"cache_dir={Path(folder, 'cache')}"]
         search = subprocess.run(command, capture_output=True)
         if search.returncode:
@@ -52,4 +70,4 @@ def _preset(scope: Scope) -> dict[str, object]:
     target, draft = "selftest/target", "selftest/draft"
     config = json.loads(scope.small.config_json or "")
     dimensions = {target: config, draft: config | {"num_hidden_layers": 1}}
-    return {"target": target, "draft": draft, "weights": "random", "dimensions": dimensions}
+    return {"target": target, "draft": draft, "dimensions": dimensions}

@@ -1,59 +1,70 @@
-"""Each step's and each kernel's share of the memory bandwidth measured here, with default tiles."""
+"""Each step's share of the memory bandwidth measured here, and each kernel beside torch's. Default tiles."""
 
+import gc
 import json
-import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from ssd_kernels.backend import Backend
 from ssd_kernels.profiling import open_bench, read_bandwidth
-from ssd_kernels.profiling.timing import time_step
-from ssd_kernels.settings import pack_settings
-from ssd_kernels.tiles import Shape
+from ssd_kernels.tiles import LinearShape, Shape
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import EngineSpec, ModelSource, Options
 from ssd_runtime.speculation.draft_model.runner import LocalDraft, load_draft
 from ssd_runtime.speculation.draft_model.wire import Query
-from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import TimelineRecorder
-from ssd_tune.measure import alternate
-from ssd_tune.selftest.result import StageResult
-from ssd_tune.selftest.scope import CAPACITY, Scope
+from ssd_tune.selftest.baselines import Baselines
+from ssd_tune.selftest.result import Part, StageResult
+from ssd_tune.selftest.scope import Scope
+from ssd_tune.selftest.timing import PREFILL_ROWS, TIMED_CAPACITY, median_seconds, segment
 
 _CONTEXT = 512
+_KERNEL_ROWS = (1, 16, 32, PREFILL_ROWS)
+_AR_SHARE, _VERIFY_ROWS, _VERIFY_RATIO = 0.8, 16, 1.1  # the goals, at an 8B's shapes
+_SD = Strategy("sd", draft_length=_VERIFY_ROWS - 1)
 _SSD = Strategy("ssd", draft_length=7, fan_out_budget=24)
-_AR_SHARE, _VERIFY_RATIO = 0.8, 1.1  # the targets for an H100 at 8B shapes
-_HEADROOM = 6 << 30  # for the draft, the KV pools and the graphs
+_HEADROOM = 4 << 30  # for the KV pool, the buffers and the graphs
 
 
-def run(scope: Scope) -> Iterator[StageResult]:
+def parts(scope: Scope) -> list[Part]:
+    return [partial(_steps, scope), partial(_kernels, scope)]
+
+
+def _steps(scope: Scope) -> Iterator[StageResult]:
     with closing(scope.open()) as backend:
         bandwidth = read_bandwidth(backend, nbytes=scope.cold_bytes)
-        name = torch.cuda.get_device_name(scope.device) if scope.on_gpu else "one core, from cache"
-        yield StageResult("read bandwidth", "info", f"{bandwidth / 1e9:.0f} GB/s on {name}")
-        yield from _kernels(scope, backend, bandwidth)
-    spec = scope.spec(_fitted(scope), scope.timed_draft, _SSD)
-    spec = replace(spec, capacity=replace(CAPACITY, max_batch=1))
-    has_goals = "H100" in name and spec.target == scope.timed_target
-    yield from _target_steps(scope, spec, bandwidth, has_goals)
-    yield from _draft_steps(scope, spec, bandwidth)
+    source = scope.device if scope.on_gpu else "one core, from cache"
+    yield StageResult("read bandwidth", "info", f"{bandwidth / 1e9:.0f} GB/s on {source}")
+    yield from _target_steps(scope, bandwidth)
+    yield from _draft_steps(scope, bandwidth)
 
 
-def _kernels(scope: Scope, backend: Backend, bandwidth: float) -> Iterator[StageResult]:
+def _kernels(scope: Scope) -> Iterator[StageResult]:
     shapes = read_config(scope.timed_target).shapes()
     used: list[Shape] = [*shapes.linear_calls, shapes.attention]
-    for shape in used:
-        bench = open_bench(backend, shape, cold_bytes=scope.cold_bytes, context=_CONTEXT)
-        one, eight = bench.seconds(1), bench.seconds(8)
-        share = bench.nbytes / one / bandwidth
-        detail = f"{one * 1e6:.1f} µs, {share:.0%} of bandwidth; 8 rows take {eight / one:.2f}x"
-        yield StageResult(shape.key, "info", detail)
+    with closing(scope.open()) as backend:
+        bandwidth = read_bandwidth(backend, nbytes=scope.cold_bytes)
+        baselines = Baselines(backend, scope.cold_bytes)
+        for shape in used:
+            bench = open_bench(backend, shape, cold_bytes=scope.cold_bytes, context=PREFILL_ROWS)
+            for rows in _KERNEL_ROWS:
+                ours = bench.seconds(rows)
+                if isinstance(shape, LinearShape):
+                    theirs, name = baselines.product(shape, rows), "cuBLAS" if scope.on_gpu else "torch.mm"
+                else:
+                    theirs, name = baselines.attention(shape, rows, PREFILL_ROWS)
+                detail = f"{ours * 1e6:.1f} µs, {bench.nbytes / ours / bandwidth:.0%} of bandwidth; "
+                detail += f"{name} {theirs * 1e6:.1f} µs; ours takes {ours / theirs:.2f}x"
+                yield StageResult(f"{shape.key} at {rows} rows", "info", detail)
+
+
+def _spec(scope: Scope, target: ModelSource, strategy: Strategy) -> EngineSpec:
+    return replace(scope.spec(target, scope.timed_draft, strategy), capacity=TIMED_CAPACITY)
 
 
 def _fitted(scope: Scope) -> ModelSource:
@@ -72,27 +83,6 @@ def _fitted(scope: Scope) -> ModelSource:
     return ModelSource(f"{target.name}-{layers}-layers", weights="random", config_json=json.dumps(config))
 
 
-def _segment(start: int, count: int) -> Segment:
-    table = range(CAPACITY.max_context // CAPACITY.page_size)
-    tokens = [1 + position % 400 for position in range(start, start + count)]
-    return Segment(tokens, start, table, pack_settings())
-
-
-def _fill_context(prefill: Callable[[Segment], object]) -> None:
-    for start in range(0, _CONTEXT, CAPACITY.prefill_chunk):
-        prefill(_segment(start, CAPACITY.prefill_chunk))
-
-
-def _medians(backend: Backend, *steps: Callable[[], object]) -> list[float]:
-    """Returns each step's median wall time, with its copies to and from the device. The steps alternate."""
-
-    def timed(step: Callable[[], object], _round: int) -> float:
-        return time_step(backend, step)
-
-    timings = alternate({index: partial(timed, step) for index, step in enumerate(steps)}, rounds=31)
-    return [statistics.median(seconds) for seconds in timings.values()]
-
-
 def _pass_bytes(source: ModelSource, scope: Scope) -> int:
     shapes = read_config(source).shapes()
     return shapes.streamed_bytes + _CONTEXT * shapes.kv_bytes_per_token(scope.numerics.kv)
@@ -103,38 +93,47 @@ def _timing(name: str, seconds: float, nbytes: int, bandwidth: float) -> StageRe
     return StageResult(name, "info", f"{seconds * 1e3:.2f} ms, {share:.0%} of bandwidth")
 
 
-def _target_steps(scope: Scope, spec: EngineSpec, bandwidth: float, has_goals: bool) -> Iterator[StageResult]:
-    target, nbytes = TargetRunner(spec, scope.binding.ranks[0], Options()), _pass_bytes(spec.target, scope)
+def _target_steps(scope: Scope, bandwidth: float) -> Iterator[StageResult]:
+    source = _fitted(scope)
+    target = TargetRunner(_spec(scope, source, _SD), scope.binding.ranks[0], Options())
     with closing(target.backend):
-        _fill_context(target.prefill)
-        one, eight, chunk = _medians(
+        target.prefill(segment(0, _CONTEXT))
+        one, many = median_seconds(
             target.backend,
-            partial(target.verify, [_segment(_CONTEXT, 1)], Strategy("ar"), {}),
-            partial(target.verify, [_segment(_CONTEXT, 8)], _SSD, {}),
-            partial(target.prefill, _segment(_CONTEXT, CAPACITY.prefill_chunk)),
+            partial(target.verify, [segment(_CONTEXT, 1)], Strategy("ar"), {}),
+            partial(target.verify, [segment(_CONTEXT, _VERIFY_ROWS)], _SD, {}),
         )
-    for step, seconds in (("AR step", one), ("verify of 8 rows", eight), ("prefill of 128 rows", chunk)):
-        yield _timing(f"{spec.target.name} {step}", seconds, nbytes, bandwidth)
-    share = nbytes / one / bandwidth
-    for name, met, value in (
-        (f"AR at {_AR_SHARE:.0%} of bandwidth", share >= _AR_SHARE, f"{share:.1%}"),
-        (f"8 rows at most {_VERIFY_RATIO}x one row", eight <= _VERIFY_RATIO * one, f"{eight / one:.3f}x"),
-    ):
-        if not has_goals:
-            yield StageResult(f"target: {name}", "info", f"{value}; it applies to 8B shapes on an H100 only")
-        elif met:
-            yield StageResult(f"target: {name}", "pass", f"{value}; met")
-        else:
-            yield StageResult(f"target: {name}", "info", f"{value}; MISSED")
+        nbytes = _pass_bytes(source, scope)
+        yield _timing(f"{source.name} AR step", one, nbytes, bandwidth)
+        yield _timing(f"{source.name} verify of {_VERIFY_ROWS} rows", many, nbytes, bandwidth)
+        share, ratio, judged = (
+            nbytes / one / bandwidth,
+            many / one,
+            scope.on_gpu and source == scope.timed_target,
+        )
+        yield goal(f"AR at {_AR_SHARE:.0%} of bandwidth", f"{share:.1%}", share >= _AR_SHARE, judged)
+        name = f"{_VERIFY_ROWS} rows at most {_VERIFY_RATIO}x one row"
+        yield goal(name, f"{ratio:.3f}x", ratio <= _VERIFY_RATIO, judged)
+        [chunk] = median_seconds(target.backend, partial(target.prefill, segment(0, PREFILL_ROWS)), rounds=5)
+        detail = f"{chunk * 1e3:.2f} ms, {PREFILL_ROWS / chunk:,.0f} tok/s"
+        yield StageResult(f"{source.name} prefill of {PREFILL_ROWS} rows", "info", detail)
 
 
-def _draft_steps(scope: Scope, spec: EngineSpec, bandwidth: float) -> Iterator[StageResult]:
+def goal(name: str, value: str, met: bool, judged: bool) -> StageResult:
+    if not judged:
+        return StageResult(f"goal: {name}", "info", f"{value}; it applies only to a whole 8B on a GPU")
+    return StageResult(f"goal: {name}", "pass" if met else "info", f"{value}; {'met' if met else 'MISSED'}")
+
+
+def _draft_steps(scope: Scope, bandwidth: float) -> Iterator[StageResult]:
+    spec = _spec(scope, scope.timed_target, _SSD)
+    gc.collect()  # the target's steps are in reference cycles, and hold its weights
     with closing(scope.open(deterministic=False)) as backend:
         draft = LocalDraft(load_draft(spec, backend), spec, TimelineRecorder())
-        queries = [Query(0, _segment(_CONTEXT, 1))]
-        _fill_context(draft.prefill)
+        queries = [Query(0, segment(_CONTEXT, 1))]
+        draft.prefill(segment(0, _CONTEXT))
         sent = draft.draft(queries, _SSD)
-        chain, branches = _medians(
+        chain, branches = median_seconds(
             backend, partial(draft.draft, queries, _SSD), partial(draft.look_ahead, queries, sent, _SSD)
         )
     name, nbytes, length = scope.timed_draft.name, _pass_bytes(scope.timed_draft, scope), _SSD.draft_length
