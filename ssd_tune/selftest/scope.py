@@ -74,8 +74,9 @@ class Scope:
         memory: int = torch.cuda.get_device_properties(self.device).total_memory
         return max(1, min(cores, memory // _PROCESS_BYTES))
 
-    def open(self, *, deterministic: bool = True) -> Backend:
-        return open_backend(replace(self.numerics, deterministic=deterministic), self.device)
+    def open(self, *, deterministic: bool = True, fast_paths: bool = True) -> Backend:
+        numerics = replace(self.numerics, deterministic=deterministic)
+        return open_backend(numerics, self.device, fast_paths=fast_paths)
 
     def small_model(self, backend: Backend) -> Model:
         """Loads the small model in this process, so that single passes can be compared."""

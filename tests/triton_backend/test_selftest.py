@@ -29,6 +29,15 @@ from ssd_tune.selftest.worker import findings
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """These operands are too small for torch's threads, which only wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def required(name, found):
     """Adds a distribution to `found`, with all that it needs. Older transformers need no pydantic."""
     package = distribution(name)
@@ -196,6 +205,20 @@ class ReplaySkipsSampling(ReferenceBackend):
             super().sample(*arguments, **options)
 
 
+class FastPathMatters(ReferenceBackend):
+    fast_paths = ("quick",)
+
+    def linear(self, x, weight, out, tile):
+        super().linear(x, weight, out, tile)
+        out.copy_(torch.nextafter(out, out + 1))
+
+
+class FusedRopeRoundsLess(ReferenceBackend):
+    def linear_rope(self, x, weight, qkv, *others):
+        super().linear_rope(x, weight, qkv, *others)
+        qkv.copy_(torch.nextafter(qkv, qkv + 1))
+
+
 class UnscaledSoftmax(ReferenceBackend):
     def softmax(self, scores, out):
         out.copy_(scores.softmax(-1) * 1.01)
@@ -217,14 +240,22 @@ class OnePairOfValuesMatters(ReferenceBackend):
 @pytest.mark.parametrize(
     ("stage", "part", "faulty", "failure"),
     [
-        (bits, 0, RowCountMatters, "logits of 17 rows"),
-        (bits, 5, OnePairOfValuesMatters, "linear/bf16/64x128/gated under {'a': 1, 'b': 1}"),
+        (bits, 6, RowCountMatters, "logits of 17 rows"),
+        (bits, 4, OnePairOfValuesMatters, "linear/bf16/64x128/gated under {'a': 1, 'b': 1}"),
+        (bits, 7, FastPathMatters, "1 rows replayed with fast paths (quick)"),
+        (bits, 8, FusedRopeRoundsLess, "linear_rope at 1 rows"),
         (replay, 0, ReplaySkipsSampling, "1 x 1 rows"),
         (kernels, 1, UnscaledSoftmax, "softmax over"),
     ],
 )
 def test_a_planted_fault_is_found(monkeypatch, stage, part, faulty, failure):
-    monkeypatch.setattr(Scope, "open", lambda scope, **_: faulty(scope.numerics))
+    def opened(scope, fast_paths=True, **_):
+        return faulty(scope.numerics) if fast_paths else ReferenceBackend(scope.numerics)
+
+    monkeypatch.setattr(bits, "MOST_ROWS", 20)  # the reference is slow
+    monkeypatch.setattr(bits, "_LENGTH", 22)
+    monkeypatch.setattr(bits, "_ROW_COUNTS", (1, 17))
+    monkeypatch.setattr(Scope, "open", opened)
     failures = (each.name for each in stage.parts(scope_for("cpu"))[part]() if each.status == "fail")
     assert next(failures).startswith(failure)
 

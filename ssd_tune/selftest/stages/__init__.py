@@ -14,7 +14,7 @@ class Stage(NamedTuple):
 STAGES = {
     "machine": Stage(1, turn=0),
     "kernels": Stage(5, turn=1),
-    "bits": Stage(8, turn=1),
+    "bits": Stage(9, turn=1),
     "replay": Stage(1, turn=1),
     "modes": Stage(1, turn=1),
     "speed": Stage(2, turn=2, timed=True),

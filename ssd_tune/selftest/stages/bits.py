@@ -1,4 +1,4 @@
-"""Checks that a row's bits depend on neither its batch, its keys' slots nor a tile's free parameters."""
+"""Checks that a row's bits depend on neither its batch, its slots, a tile's free values nor a fast path."""
 
 import math
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from ssd_kernels.operands import BatchLayout, Scratch
 from ssd_kernels.tiles import Shape
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.models.forward import Model
+from ssd_tune.selftest.fused import reduction_differences, rope_differences
 from ssd_tune.selftest.result import Part, StageResult, pass_or_fail
 from ssd_tune.selftest.scope import CAPACITY, MOST_ROWS, Scope, differing_bits
 from ssd_tune.selftest.tile_sets import free_tiles
@@ -19,12 +20,15 @@ from ssd_tune.selftest.tile_sets import free_tiles
 _LENGTH = 4 * MOST_ROWS + 2  # its last tokens cross a page and a block of keys
 _PAGES = math.ceil(_LENGTH / CAPACITY.page_size)
 _ROW_COUNTS = (1, 2, 3, 8, 16, 17, 40, 64, 65, 128)
+_REPLAYS = 16
+_REDUCTIONS = ((2, 200, 3), (4, 8192, 32), (8, 5120, 1))  # ranks, hidden, rows
 
 
 def parts(scope: Scope) -> list[Part]:
     shapes = read_config(scope.small).shapes()
     used: list[Shape] = [shapes.attention, *shapes.linear_calls]
-    return [partial(_batches, scope), *(partial(_tiles, scope, shape) for shape in used)]
+    checks = [partial(check, scope) for check in (_batches, _fast_paths, _fused)]
+    return [*(partial(_tiles, scope, shape) for shape in used), *checks]
 
 
 class _Text:
@@ -49,6 +53,17 @@ class _Text:
         logits.fill_(torch.nan)  # or a head that wrote nothing would pass next time
         return result
 
+    def replayed(self, rows: int) -> Iterator[Tensor]:
+        """Yields the last rows' logits from replays of one captured step, whose kernels follow closely."""
+        positions = torch.arange(_LENGTH - rows, _LENGTH, dtype=torch.int32, device=self._device)
+        model, layout = self.model, BatchLayout(rows, positions, self._table, CAPACITY.page_size)
+        tokens, results = self._tokens[-rows:].clone(), []
+        replay = model.backend.capture(lambda: results.append(model.logits(model.forward(tokens, layout))))
+        for _ in range(_REPLAYS):
+            replay()
+            yield results[-1]
+            results[-1].fill_(torch.nan)
+
     def differences(self, model: Model, rows: int) -> int:
         """Runs the last rows again. Their keys and values are wiped first, so that each must be written."""
         positions, page = torch.arange(_LENGTH - rows, _LENGTH, device=self._device), CAPACITY.page_size
@@ -69,6 +84,28 @@ def _batches(scope: Scope) -> Iterator[StageResult]:
         yield _equal(
             "logits on branches against pages", differing_bits(on_branches, text.expected[-len(forks) :])
         )
+
+
+def _fast_paths(scope: Scope) -> Iterator[StageResult]:
+    with closing(scope.open(fast_paths=False)) as plain:
+        expected = _Text(scope.small_model(plain)).expected
+    with closing(scope.open()) as backend:
+        text, paths = _Text(scope.small_model(backend)), ", ".join(backend.fast_paths) or "none"
+        for rows in scope.tile_rows:
+            wrong = sum(differing_bits(logits, expected[-rows:]) for logits in text.replayed(rows))
+            yield _equal(f"{rows} rows replayed with fast paths ({paths}) against without", wrong)
+
+
+def _fused(scope: Scope) -> Iterator[StageResult]:
+    shapes = read_config(scope.small).shapes()
+    with closing(scope.open()) as backend:
+        for rows in scope.tile_rows:
+            yield _equal(
+                f"linear_rope at {rows} rows against two ops", rope_differences(backend, shapes, rows)
+            )
+        for ranks, hidden, rows in _REDUCTIONS if backend.reads_peer_memory else ():
+            name = f"reduce_rms_norm of {ranks} x {rows} x {hidden} against add_rms_norm"
+            yield _equal(name, reduction_differences(backend, ranks, rows, hidden))
 
 
 def _tiles(scope: Scope, shape: Shape) -> Iterator[StageResult]:

@@ -14,7 +14,7 @@ from ssd_tune.selftest.scope import Scope
 
 
 def parts(scope: Scope) -> list[Part]:
-    return [partial(_machine, scope), _versions, partial(_backend, scope)]
+    return [partial(_machine, scope), _versions, partial(_fast_paths, scope)]
 
 
 def _machine(scope: Scope) -> Iterator[StageResult]:
@@ -35,6 +35,14 @@ def _versions() -> Iterator[StageResult]:
     )
 
 
-def _backend(scope: Scope) -> Iterator[StageResult]:
+def _fast_paths(scope: Scope) -> Iterator[StageResult]:
+    offered: tuple[str, ...] = ()
     with closing(scope.open()) as backend:
-        yield pass_or_fail("the back end opens", True, backend.numerics.backend)
+        in_use = backend.fast_paths
+    if scope.on_gpu:
+        from ssd_kernels.triton.fast_paths import offered_paths
+
+        major, minor = torch.cuda.get_device_capability(scope.device)
+        offered = offered_paths(10 * major + minor)
+    detail = f"{', '.join(in_use) or 'none'} in use, of {', '.join(offered) or 'none'} offered here"
+    yield pass_or_fail(f"the {scope.numerics.backend} back end's fast paths", in_use == offered, detail)
