@@ -11,10 +11,11 @@ import torch.distributed as dist
 from ssd_kernels.numerics import Numerics
 from ssd_runtime import Engine
 from ssd_runtime.placement import Placement
-from ssd_runtime.policy import Strategy
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.spec import Tiles
 from support.checkpoints import make_checkpoint
 from support.decoding import AR, SD, SSD, exactly, ids, under
-from support.logits import our_logits, segment, target_runner
+from support.logits import WIDEST, our_logits, segment, target_runner
 from support.processes import listeners
 
 PROMPTS = ["Why is the sky blue?", "a", "A prompt that is longer than one page of the cache."]
@@ -71,15 +72,19 @@ def test_two_engines_beside_the_callers_own_group(two_ranks, one_rank, tiny_targ
         dist.destroy_process_group()
 
 
-def test_four_ranks_give_equal_logits_across_row_counts(tmp_path):
+def test_four_ranks_give_equal_logits_across_row_counts_and_methods(tmp_path):
     """With two KV heads, biases on every projection, and a vocabulary that four does not divide."""
     model = make_checkpoint(tmp_path, vocab_size=261, attention_bias=True, mlp_bias=True)
     with target_runner(model, FP32) as runner:
         whole = our_logits(runner, TOKENS)
     with target_runner(model, FP32, ranks=4) as runner:
         alone = our_logits(runner, TOKENS, width=1)
-        for width, requests in [(8, 1), (3, 2), (1, 3), (8, 4)]:
-            np.testing.assert_array_equal(our_logits(runner, TOKENS, width, requests), alone)
-        runner.prefill(segment(TOKENS, 0))
-        np.testing.assert_array_equal(runner.logits(0, 1), alone[-1:])
+        for method in (0, 1):  # gather, then slices
+            table = {"reduce/64x4": {rows: {"method": method} for rows in range(1, 33)}}
+            runner.configure(Policy.always(WIDEST), Tiles(table))
+            for width, requests in [(8, 1), (3, 2), (1, 3), (8, 4)]:
+                np.testing.assert_array_equal(our_logits(runner, TOKENS, width, requests), alone)
+            for count in (16, 5):  # of five rows, one rank gets a row and padding, and one only padding
+                runner.prefill(segment(TOKENS[:count], 0))
+                np.testing.assert_array_equal(runner.logits(0, 1), alone[count - 1 : count])
     np.testing.assert_allclose(alone, whole, atol=1e-4, rtol=0)

@@ -2,33 +2,19 @@
 
 from copy import copy
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend
 from ssd_kernels.operands import BatchLayout, Weight
+from ssd_kernels.peers import PeerBuffers
 from ssd_kernels.tiles import TileTable
 from ssd_runtime.models.kv_cache import KVCache
+from ssd_runtime.models.reduce_methods import ReduceShape
+from ssd_runtime.models.reduction import ATTENTION, EMBEDDING, MLP, ReductionBuffers, TensorParallel
 from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.models.weights import ModelWeights
-
-
-class TensorParallel(Protocol):
-    """The collectives that join the shards of a model. They are called inside captured steps."""
-
-    rank: int
-    size: int
-
-    def all_gather(self, parts: Tensor, part: Tensor) -> None:
-        """Sets parts[r] to rank r's `part`. Both are contiguous fp32."""
-
-    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
-        """Sets received[r] to rank r's sent[self.rank]. Both are contiguous."""
-
-    def all_reduce(self, part: Tensor) -> None:
-        """Sums `part` over the ranks, in place and in any order."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +27,14 @@ class LoadedModel:
     vocabulary: int
     """How many logits are used. A draft uses no more than the target has."""
     group: TensorParallel | None = None
+    peers: PeerBuffers | None = None
+
+    @property
+    def reduction(self) -> ReduceShape | None:
+        if self.group is None:
+            return None
+        sizes = self.weights.config.hidden, self.group.size, self.backend.buffer_type.itemsize
+        return ReduceShape(*sizes, self.backend.numerics.deterministic, self.peers is not None)
 
 
 class Model:
@@ -51,21 +45,19 @@ class Model:
     ) -> None:
         self.backend, self.cache, self.vocabulary = loaded.backend, cache, loaded.vocabulary
         self._weights, self._rope, self._group = loaded.weights, loaded.rope, loaded.group
-        self.tiling = Tiling(loaded.backend, loaded.weights.shapes, tiles)
+        self.tiling = Tiling(loaded.backend, loaded.weights.shapes, tiles, loaded.reduction)
         self._first_token = loaded.group.rank * loaded.weights.shapes.head.outputs if loaded.group else 0
         shapes, hidden = loaded.weights.shapes, loaded.weights.config.hidden
         zeros, between_ops = self.backend.zeros, self.backend.buffer_type
-        self._residual = zeros((rows, hidden), torch.float32)
-        self._part = zeros((rows, hidden), torch.float32)
-        self._normed = zeros((rows, hidden), between_ops)
         self._qkv = zeros((rows, shapes.qkv.outputs), between_ops)
         self._attended = zeros((rows, shapes.output.inputs), between_ops)
         self._gated = zeros((rows, shapes.down.inputs), between_ops)
         self._logits = zeros((logit_rows, shapes.head.outputs), torch.float32)
         self._scores = zeros((logit_rows, self.vocabulary), torch.float32)
+        self._sums = ReductionBuffers(
+            self.backend, rows, hidden, loaded.group, loaded.peers, self._logits.numel()
+        )
         if self._group:
-            widest = max(self._part.numel(), self._logits.numel())
-            self._gathered = zeros((self._group.size * widest,), torch.float32)
             self._all_logits = zeros((logit_rows, self._group.size * shapes.head.outputs), torch.float32)
 
     def with_tiles(self, tiles: TileTable) -> "Model":
@@ -78,23 +70,22 @@ class Model:
         """Writes the rows' KV and returns their final states, [rows, hidden]."""
         ops, weights, count = self.backend, self._weights, len(tokens)
         shape, eps = weights.shapes.attention, weights.config.norm_eps
-        residual, part, x = self._residual[:count], self._part[:count], self._normed[:count]
+        sums = self._sums.reduction(self.tiling.method(count), count)
         qkv, attended, gated = self._qkv[:count], self._attended[:count], self._gated[:count]
-        queries, parts = qkv[:, : attended.shape[1]], part[None]
+        x, queries = sums.normed, qkv[:, : attended.shape[1]]
         qkv_tile, attention_tile = self.tiling.tile(weights.shapes.qkv, count), self.tiling.tile(shape, count)
 
         ops.record_tokens(tokens, layout, self.cache.history)
-        ops.embed(weights.embedding, tokens, part, self._first_token)
+        ops.embed(weights.embedding, tokens, sums.part(EMBEDDING), self._first_token)
         for index, (layer, cache) in enumerate(zip(weights.layers, self.cache.layers, strict=True)):
-            summands = self._from_all_ranks(parts)
-            ops.add_rms_norm(summands, residual, layer.attention_norm, eps, x, first=index == 0)
+            sums.add_norm(MLP if index else EMBEDDING, layer.attention_norm, eps)
             ops.linear_rope(x, layer.qkv, qkv, qkv_tile, shape, layout, self._rope, cache, layer.head_norm)
             ops.attention(shape, queries, layout, cache, attended, attention_tile)
-            self._linear(attended, layer.output, part, count)
-            ops.add_rms_norm(self._from_all_ranks(parts), residual, layer.mlp_norm, eps, x)
+            self._linear(attended, layer.output, sums.part(ATTENTION), count)
+            sums.add_norm(ATTENTION, layer.mlp_norm, eps)
             self._linear(x, layer.gate_up, gated, count)
-            self._linear(gated, layer.down, part, count)
-        ops.add_rms_norm(self._from_all_ranks(parts), residual, weights.final_norm, eps, x)
+            self._linear(gated, layer.down, sums.part(MLP), count)
+        sums.add_norm(MLP, weights.final_norm, eps)
         return x
 
     def logits(self, states: Tensor) -> Tensor:
@@ -103,7 +94,7 @@ class Model:
         logits = self._logits[:count]
         self._linear(states, self._weights.head, logits, count)
         if self._group:
-            shards = self._gather(self._group, logits).transpose(0, 1)  # [rows, ranks, shard]
+            shards = self._sums.gather(logits).transpose(0, 1)  # [rows, ranks, shard]
             logits = self._all_logits[:count]
             joined = logits.view(shards.shape)
 
@@ -121,18 +112,3 @@ class Model:
 
     def _linear(self, x: Tensor, weight: Weight, out: Tensor, count: int) -> None:
         self.backend.linear(x, weight, out, self.tiling.tile(weight.shape, count))
-
-    def _from_all_ranks(self, own: Tensor) -> Tensor:
-        """Turns this rank's [1, rows, hidden] into every rank's partial sum, to be added in rank order."""
-        group = self._group
-        if group is None:
-            return own
-        if self.backend.numerics.deterministic:
-            return self._gather(group, own[0])
-        self.backend.call_torch(lambda: group.all_reduce(own))
-        return own
-
-    def _gather(self, group: TensorParallel, part: Tensor) -> Tensor:
-        parts = self._gathered[: group.size * part.numel()].view(group.size, *part.shape)
-        self.backend.call_torch(lambda: group.all_gather(parts, part))
-        return parts

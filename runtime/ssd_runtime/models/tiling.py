@@ -7,11 +7,16 @@ from ssd_kernels.backend import Backend
 from ssd_kernels.tiles import Shape, Tile, TileTable, find_tile
 from ssd_runtime.errors import InputError
 from ssd_runtime.models.config import ModelShapes
+from ssd_runtime.models.reduce_methods import Method, ReduceShape
 
 
 class Tiling:
-    def __init__(self, backend: Backend, shapes: ModelShapes, table: TileTable) -> None:
+    def __init__(
+        self, backend: Backend, shapes: ModelShapes, table: TileTable, reduction: ReduceShape | None = None
+    ) -> None:
         self._backend, self._shapes = backend, shapes
+        self.reduction = reduction
+        """The table's key for a reduction, and the methods that it can use. None on one rank."""
         self._problems: dict[Hashable, str | None] = {}  # on a GPU, finding one compiles the tile
         self._adopt(table)
 
@@ -32,6 +37,10 @@ class Tiling:
             self._chosen[shape, rows] = tile
         return self._chosen[shape, rows]
 
+    def method(self, rows: int) -> Method | None:
+        """Returns how a pass of this size adds the ranks' sums."""
+        return self.reduction.choose(self._table, rows) if self.reduction else None
+
     def pass_key(self, rows: int, logit_rows: int = 0) -> Hashable:
         """Returns a key that is equal for tables which give the same tiles to a pass of this size."""
         if (rows, logit_rows) not in self._keys:
@@ -39,7 +48,7 @@ class Tiling:
             layer: list[Shape] = [shapes.qkv, shapes.attention, shapes.output, shapes.gate_up, shapes.down]
             tiles = [self.tile(shape, rows) for shape in layer]
             tiles += [self.tile(shapes.head, logit_rows)] if logit_rows else []
-            self._keys[rows, logit_rows] = tuple(frozenset(tile.items()) for tile in tiles)
+            self._keys[rows, logit_rows] = self.method(rows), *(frozenset(tile.items()) for tile in tiles)
         return self._keys[rows, logit_rows]
 
     def order_values(self) -> dict[str, list[int | None]]:

@@ -2,22 +2,26 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from ssd_kernels.backend import Backend
+from ssd_kernels.peers import PeerBuffers
 from ssd_runtime.checkpoint.locate import identify
 from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.ranks.collective_check import CHECK_SECONDS, check_collectives
 from ssd_runtime.ranks.collectives import Collectives
-from ssd_runtime.ranks.protocol import CollectiveFailed, RankMessage, RankSpec
+from ssd_runtime.ranks.peer_memory import PeerMemory
+from ssd_runtime.ranks.protocol import UNMAP_SECONDS, CollectiveFailed, RankMessage, RankSpec, arrives
 from ssd_runtime.steps.loading import memory_errors
 from ssd_runtime.steps.target import TargetRunner
-from ssd_runtime.workers.link import Link, LinkError, Message
+from ssd_runtime.workers.link import Link, LinkError
 from ssd_runtime.workers.process import full_disk_arguments
 
 log = logging.getLogger(__name__)
@@ -30,7 +34,7 @@ class Follower:
     def __init__(self, link: Link, rank_spec: RankSpec, open_store: Callable[[str], Store]) -> None:
         self.rank, self.size = rank_spec.rank, rank_spec.spec.placement.ranks
         self._link, self._rank_spec, self._open_store = link, rank_spec, open_store
-        self._connected = False
+        self._connected, self._memory = False, PeerMemory(self, rank_spec.one_machine)
         self._sending, self._closed = threading.Lock(), threading.Event()
 
     def serve(self) -> None:
@@ -48,9 +52,10 @@ class Follower:
             while (message := self._link.receive()).kind != RankMessage.CLOSE:
                 runner.follow(message.kind, message.parts)
 
-    def connect(self, backend: Backend) -> None:
+    def connect(self, backend: Backend, hidden: int) -> PeerBuffers | None:
         self.barrier()
         check_collectives(self, backend, max(CHECK_SECONDS, self._rank_spec.options.rank_timeout))
+        return self._memory.open(backend, hidden)
 
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
         with _collective():
@@ -68,15 +73,22 @@ class Follower:
         raise EngineError("Only rank 0 leads.")
 
     def barrier(self) -> None:
-        release = self._await_release()
         if not self._connected:
-            store = self._open_store(release.parts[0].decode())
-            self._await_release()
+            self.exchange(None)
+            store = self._open_store(self.exchange(None)[0])
+            self.exchange(None)
             device, options = torch.device(self._rank_spec.device.name), self._rank_spec.options
             address = self._rank_spec.address
             self._collectives = Collectives(store, self.rank, self.size, device, address, options)
             self._connected = True
-            self._await_release()
+        self.exchange(None)
+
+    def exchange(self, value: Any) -> list[Any]:
+        self._notify(RankMessage.ARRIVED, value)
+        message = self._link.receive()
+        if message.kind != RankMessage.RELEASE:
+            raise LinkError("closed")
+        return list(message.json())
 
     def await_step(self) -> None:
         """Does nothing: only rank 0 reads a step's result."""
@@ -91,19 +103,20 @@ class Follower:
 
     def close(self) -> None:
         self._closed.set()
+        self._abort()
+        if self._memory.held:
+            self._memory.unmap()
+            with suppress(LinkError):
+                self._notify(RankMessage.UNMAPPED)
+            if arrives(self._link, RankMessage.RELEASE, time.monotonic() + UNMAP_SECONDS):
+                self._memory.free()  # or else it stays until the process ends, since another rank may map it
         if self._connected:
             self._collectives.close()
 
     def _abort(self) -> None:
+        self._memory.stop()
         if self._connected:
             self._collectives.abort()
-
-    def _await_release(self) -> Message:
-        self._notify(RankMessage.ARRIVED)
-        message = self._link.receive()
-        if message.kind != RankMessage.RELEASE:
-            raise LinkError("closed")
-        return message
 
     def _notify(self, kind: RankMessage, value: object = None) -> None:
         with self._sending:

@@ -5,20 +5,24 @@ import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from ssd_kernels.backend import Backend
+from ssd_kernels.peers import PeerBuffers
 from ssd_runtime.errors import EngineError
 from ssd_runtime.placement import Device
 from ssd_runtime.ranks.collective_check import CHECK_SECONDS, check_collectives, remedy
 from ssd_runtime.ranks.collectives import Collectives
 from ssd_runtime.ranks.monitor import RankMonitor
-from ssd_runtime.ranks.protocol import Followers, RankMessage
+from ssd_runtime.ranks.peer_memory import PeerMemory
+from ssd_runtime.ranks.protocol import UNMAP_SECONDS, Followers, RankMessage, arrives
 from ssd_runtime.spec import Options
 from ssd_runtime.workers.link import LinkError
+from ssd_runtime.workers.messages import encode_json
 from ssd_runtime.workers.threads import in_thread
 
 _GRACE = 0.5  # seconds for the monitor to learn which rank failed first
@@ -33,12 +37,13 @@ class Leader:
         self._followers, self._device, self._options = followers, torch.device(device.name), options
         self._cores = device.cores if device.pin else ()
         self._collectives: Collectives | None = None
-        self._barriers = 0
+        self._barriers, self._memory = 0, PeerMemory(self, followers.one_machine)
         self._monitor = RankMonitor(followers.handles, options, self._abort)
 
-    def connect(self, backend: Backend) -> None:
+    def connect(self, backend: Backend, hidden: int) -> PeerBuffers | None:
         self.barrier()
         check_collectives(self, backend, max(CHECK_SECONDS, self._options.rank_timeout))
+        return self._memory.open(backend, hidden)
 
     def all_gather(self, parts: Tensor, part: Tensor) -> None:
         self._run_collective(lambda collectives: collectives.all_gather(parts, part))
@@ -54,17 +59,21 @@ class Leader:
         self._broadcast(kind, *parts)
 
     def barrier(self) -> None:
-        self._monitor.loading = True
-        self._await_others()
         if self._collectives is None:
+            self.exchange(None)  # the store's file exists only while the others open it
             store, name = self._followers.open_store()
-            self._broadcast(RankMessage.RELEASE, name.encode())
-            self._await_others()
+            self.exchange(name)
+            self.exchange(None)
             self._followers.store_is_open()
-            self._broadcast(RankMessage.RELEASE)
             self._collectives = self._open_collectives(store)
-            self._await_others()
-        self._broadcast(RankMessage.RELEASE)
+        self.exchange(None)
+
+    def exchange(self, value: Any) -> list[Any]:
+        self._monitor.loading = True
+        self._barriers += 1
+        values = [value, *self._monitor.await_arrivals(self._barriers)]
+        self._broadcast(RankMessage.RELEASE, encode_json(values))
+        return values
 
     def await_step(self) -> None:
         if self._device.type == "cuda":
@@ -93,16 +102,23 @@ class Leader:
 
     def close(self) -> None:
         self._monitor.stop()
-        for follower in self._followers.handles:
-            with suppress(LinkError):
-                follower.link.send(RankMessage.CLOSE, timeout=0.1)
+        self._memory.stop()
+        self._memory.unmap()
+        self._tell_the_living(RankMessage.CLOSE)
+        links, deadline = [each.link for each in self._followers.handles], time.monotonic() + UNMAP_SECONDS
+        unmapped = self._memory.held and all(arrives(link, RankMessage.UNMAPPED, deadline) for link in links)
+        if unmapped:
+            self._tell_the_living(RankMessage.RELEASE)
         self._followers.close()
         if self._collectives:
             self._collectives.close()
+        if unmapped or self.pids:  # our own workers are dead by now, but torchrun's may still map it
+            self._memory.free()
 
-    def _await_others(self) -> None:
-        self._barriers += 1
-        self._monitor.await_arrivals(self._barriers)
+    def _tell_the_living(self, kind: RankMessage) -> None:
+        for follower in self._followers.handles:
+            with suppress(LinkError):
+                follower.link.send(kind, timeout=0.1)
 
     def _broadcast(self, kind: int, *parts: bytes) -> None:
         for follower in self._followers.handles:
@@ -142,5 +158,6 @@ class Leader:
             raise self._monitor.fail(lost, _GRACE) from None
 
     def _abort(self) -> None:
+        self._memory.stop()
         if self._collectives:
             self._collectives.abort()

@@ -31,7 +31,7 @@ def open_file_store(name: str) -> Store:
 
 
 class LocalFollowers:
-    address = LOOPBACK
+    address, one_machine = LOOPBACK, True
 
     def __init__(self, spec: EngineSpec, binding: Binding, options: Options) -> None:
         self._processes: list[WorkerProcess] = []

@@ -6,6 +6,7 @@ It has to be a thread: under NCCL, the engine's own may be stuck waiting for the
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ssd_runtime.errors import EngineError, InputError, OutOfMemory
 from ssd_runtime.ranks.protocol import CollectiveFailed, FollowerHandle, RankMessage
@@ -25,6 +26,7 @@ class RankMonitor:
         self.loading = True
         self._silence = [0.0] * len(followers)
         self._arrivals = [0] * len(followers)
+        self._values: list[Any] = [None] * len(followers)
         self._failure: Exception | None = None
         self._changed, self._stopped = threading.Condition(), threading.Event()
         self._thread = threading.Thread(target=self._listen, name="ssd-ranks", daemon=True)
@@ -43,8 +45,8 @@ class RankMonitor:
         self._on_failure()
         return failure
 
-    def await_arrivals(self, count: int) -> None:
-        """Waits until every rank has reached its barrier number `count`."""
+    def await_arrivals(self, count: int) -> list[Any]:
+        """Waits until every rank has reached its barrier number `count`, and returns the values they sent."""
         timeout = self._options.load_timeout
         with self._changed:
             self._changed.wait_for(lambda: self._failure or min(self._arrivals) >= count, timeout)
@@ -53,6 +55,7 @@ class RankMonitor:
             if arrivals < count:
                 message = f"The {follower.name} was not ready after {timeout:g} s. Raise load_timeout."
                 raise self.fail(EngineError(message))
+        return list(self._values)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -77,6 +80,7 @@ class RankMonitor:
                 self._silence[index] = 0
                 if message.kind == RankMessage.ARRIVED:
                     with self._changed:
+                        self._values[index] = message.json()
                         self._arrivals[index] += 1
                         self._changed.notify_all()
                 elif message.kind == RankMessage.COLLECTIVE_FAILED:

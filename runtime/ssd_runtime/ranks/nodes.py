@@ -55,7 +55,7 @@ class TorchrunFollowers:
     def __init__(self, job: Job, spec: EngineSpec, binding: Binding, options: Options) -> None:
         _liveness_listener(job)
         self._job, self._engine = job, f"engine/{_store(job).add('engines', 1)}"
-        identity = identify(spec.target)
+        identity, self.one_machine = identify(spec.target), job.nodes == 1
         spec = replace(spec, target=replace(spec.target, revision=identity.revision or spec.target.revision))
         with ExitStack() as on_error:
             connections = self._accept_ranks(options.load_timeout, on_error)
@@ -66,7 +66,9 @@ class TorchrunFollowers:
                 name = f"target rank {rank} (at {connection.getpeername()[0]})"
                 handle = FollowerHandle(Link(connection), name, death=lambda: None)  # only its node knows
                 device = binding.ranks[rank]
-                rank_spec = RankSpec(rank, spec, device, options, self.address, identity.fingerprint)
+                rank_spec = RankSpec(
+                    rank, spec, device, options, self.address, identity.fingerprint, self.one_machine
+                )
                 with suppress(LinkError):  # the monitor will name it
                     handle.link.send_json(RankMessage.START, rank_spec, timeout=options.load_timeout)
                 self.handles.append(handle)

@@ -61,12 +61,11 @@ def load_model(
     source: ModelSource, backend: Backend, capacity: Capacity, group: RankGroup | None = None
 ) -> LoadedModel:
     config = read_config(source)
-    if group:  # first, since loading can take many minutes
-        group.connect(backend)
+    peers = group.connect(backend, config.hidden) if group else None  # first: loading can take minutes
     weights = load_weights(source, backend, group.rank if group else 0, group.size if group else 1)
     rope = rope_table(config, min(config.context, capacity.max_context) + _BRANCH_REACH).to(backend.device)
     backend.synchronize()
-    return LoadedModel(backend, weights, rope, config.vocabulary, group)
+    return LoadedModel(backend, weights, rope, config.vocabulary, group, peers)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import math
 from dataclasses import astuple, dataclass
 
 from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.models.reduce_methods import peer_rows
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity
 
@@ -91,4 +92,7 @@ def step_bytes(config: ModelConfig, ranks: int, capacity: Capacity, policy: Poli
     )
     logits = (2 if ranks == 1 else 4) * logit_rows + probabilities
     rope = min(capacity.max_context, config.context) * config.head_dim
-    return 4 * (rows * activations + logits * config.vocabulary + rope) + SPARE_STEP_BYTES
+    # Slices pad two buffers to whole shares and add one share. Peer memory has three slots.
+    reducing = 2 * ranks + math.ceil(rows / ranks) + 3 * peer_rows(config.hidden, ranks) if ranks > 1 else 0
+    values = rows * activations + reducing * config.hidden + logits * config.vocabulary + rope
+    return 4 * values + SPARE_STEP_BYTES

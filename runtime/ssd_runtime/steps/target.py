@@ -14,6 +14,7 @@ from torch import Tensor
 from ssd_kernels.tiles import TileTable
 from ssd_runtime.models.forward import Model
 from ssd_runtime.models.kv_cache import KVCache
+from ssd_runtime.models.reduce_methods import PEER_REDUCTION
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, Options, Tiles
@@ -93,6 +94,8 @@ class TargetRunner:
         self.backend = open_device(spec.numerics, device, options)
         try:
             self._loaded = load_model(spec.target, self.backend, spec.capacity, group)
+            self.fast_paths = self.backend.fast_paths + ((PEER_REDUCTION,) if self._loaded.peers else ())
+            """Those that passed their check on this rank, and are in use."""
             self.backend.claim_thread()
             slots = spec.capacity.kv_pages * spec.capacity.page_size
             self._cache = KVCache(self.backend, self._loaded.weights.shapes, slots)
