@@ -16,7 +16,7 @@ SHEET_FLOPS_SHARE = 0.7
 """Of its stated arithmetic, what a large matrix product reaches."""
 STEP_EFFICIENCY = 0.8
 """Of those reachable rates, what a model's kernels get. It is this project's own aim for AR."""
-KERNELS_PER_LAYER = 8
+KERNELS_PER_LAYER = 7
 KERNEL_SECONDS = 2e-6
 """The fixed cost of a kernel in a replayed step."""
 
@@ -27,6 +27,8 @@ LINK_FIGURES = {
     "cpu": (100e-6, 3e9),
 }
 """Seconds for a small collective, and bytes per second into one rank."""
+ONE_SHOT_SECONDS = 5e-6
+"""For a small reduction through peer memory, which is assumed only over NVLink."""
 CORE_BANDWIDTH = 20e9
 SOCKET_BANDWIDTH = 100e9
 CORE_FLOPS = 100e9

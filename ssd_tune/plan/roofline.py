@@ -1,11 +1,14 @@
 """Predicted speed: a pass takes the longer of reading its weights and multiplying by them."""
 
+import math
 from dataclasses import dataclass
 
+from ssd_kernels.numerics import BYTES
 from ssd_runtime.hardware.binding import Assignment
 from ssd_runtime.hardware.key import link_class
 from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.hardware.memory import Resident
+from ssd_runtime.models.reduce_methods import Method, ReduceShape
 from ssd_runtime.policy import Mode, Strategy
 from ssd_tune.plan import figures as stated
 from ssd_tune.plan.figures import Figures
@@ -25,12 +28,29 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class RankLink:
+    """What joins the target's ranks."""
+
+    latency: float
+    bandwidth: float
+    reduction: ReduceShape
+
+    def reduce_seconds(self, rows: int) -> float:
+        method = self.reduction.default(rows)
+        fixed = {Method.ONE_SHOT: stated.ONE_SHOT_SECONDS, Method.SLICES: 2 * self.latency}
+        return fixed.get(method, self.latency) + self.reduction.received_bytes(method, rows) / self.bandwidth
+
+    def gather_seconds(self, floats: float) -> float:
+        return self.latency + 4 * floats * (self.reduction.ranks - 1) / self.bandwidth
+
+
+@dataclass(frozen=True)
 class ModelTimer:
     model: Resident
     rates: Rates
     traffic: Traffic
     ranks: int = 1
-    link: tuple[float, float] = (0.0, 1.0)
+    link: RankLink | None = None
 
     def seconds(self, rows_per_request: float) -> float:
         config, rows = self.model.config, rows_per_request * self.traffic.batch
@@ -43,11 +63,9 @@ class ModelTimer:
         multiplying = 2 * products * rows / self.rates.flops
         launching = config.layers * stated.KERNELS_PER_LAYER * stated.KERNEL_SECONDS
         seconds = max(reading, multiplying) / stated.STEP_EFFICIENCY + launching
-        if self.ranks > 1:
-            # Each rank gathers the others' fp32 sums twice a layer, and then their logits.
-            latency, bandwidth = self.link
-            floats = (2 * config.layers * config.hidden + shapes.head.outputs) * rows * (self.ranks - 1)
-            seconds += (2 * config.layers + 1) * latency + 4 * floats / bandwidth
+        if self.link:  # the ranks add their embeddings, their sums twice a layer, and gather their logits
+            seconds += (2 * config.layers + 1) * self.link.reduce_seconds(math.ceil(rows))
+            seconds += self.link.gather_seconds(shapes.head.outputs * rows)
         return seconds
 
 
@@ -58,7 +76,7 @@ def timers(
     placement = assignment.placement
     first_gpu = assignment.target_gpus[0] if assignment.target_gpus else None
     rates = _rates(assignment, first_gpu, placement.target_cores, figures)
-    link = _link(assignment, figures)
+    link = _link(assignment, target, figures) if placement.ranks > 1 else None
     verifier = ModelTimer(target, rates, traffic, placement.ranks, link) if rates else None
     if placement.draft_is_worker:
         rates = _rates(assignment, assignment.draft_gpu, placement.draft_cores, figures)
@@ -115,9 +133,12 @@ def _rates(assignment: Assignment, gpu: Gpu | None, cores: int, figures: Figures
     return Rates(bandwidth, flops) if bandwidth and flops else None
 
 
-def _link(assignment: Assignment, figures: Figures) -> tuple[float, float]:
+def _link(assignment: Assignment, target: Resident, figures: Figures) -> RankLink:
     kind = link_class(assignment) if assignment.target_gpus else "cpu"
     latency, bandwidth = stated.LINK_FIGURES.get(kind, stated.LINK_FIGURES["pcie"])
-    if assignment.nodes > 1:  # bring-up measures the links inside a node
-        return latency, bandwidth
-    return figures.all_reduce_seconds or latency, figures.link_bandwidth or bandwidth
+    if assignment.nodes == 1:  # bring-up measures the links inside a node
+        latency, bandwidth = figures.all_reduce_seconds or latency, figures.link_bandwidth or bandwidth
+    config, ranks = target.config, assignment.placement.ranks
+    normed_bytes = BYTES[config.dtype if assignment.target_gpus else "fp32"]
+    reduction = ReduceShape(config.hidden, ranks, normed_bytes, has_peer_memory=kind == "nvlink")
+    return RankLink(latency, bandwidth, reduction)

@@ -162,7 +162,7 @@ def test_an_unlisted_gpu_is_predicted_only_from_measured_figures(monkeypatch, cl
     (tmp_path / "bringup.json").write_text(json.dumps({"figures": vars(figures)}))
     options = named(cli("plan", "model=llama3-8b", f"bringup={tmp_path}", "json=true").json["options"])
     streamed = 2 * (8.03e9 - 128256 * 4096) + 512 * 2**17
-    assert options["1 GPU"]["speed"] == pytest.approx(1 / (streamed / 0.8e12 + 32 * 8 * 2e-6), rel=0.001)
+    assert options["1 GPU"]["speed"] == pytest.approx(1 / (streamed / 0.8e12 + 32 * 7 * 2e-6), rel=0.001)
 
 
 @pytest.mark.parametrize(
