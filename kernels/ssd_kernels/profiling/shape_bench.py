@@ -58,14 +58,18 @@ class ShapeBench(ABC):
     def check(self, rows: int, tile: Tile | None = None) -> Check:
         """Returns the op's error against the reference. No tile means the default.
 
-        Under deterministic numerics, a result must also have the bits of the default tile of its order.
+        Under deterministic numerics, a result must also have the bits of the default tile of its order. Where
+        tiles set an order, that is the default for one row, so that prefill is compared with decoding.
         """
         backend, call = self.backend, self._call(rows)
         tile, tolerance = tile or backend.default_tile(self.shape, rows), tolerance_for(backend, self.shape)
         if rows not in self._expected:
             self._expected[rows] = call.expected().to(backend.device)
         order = {name: tile[name] for name in backend.order_parameters(self.shape)}
-        key, plain = (rows, *order.values()), {**backend.default_tile(self.shape, rows), **order}
+        key, plain = (
+            (rows, *order.values()),
+            {**backend.default_tile(self.shape, 1 if order else rows), **order},
+        )
         is_first = backend.numerics.deterministic and key not in self._bits
         if is_first and tile != plain and not backend.tile_problem(self.shape, rows, plain):
             self.check(rows, plain)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ssd_kernels.operands import HeadNorm, LayerCache
+from ssd_kernels.profiling import open_bench
 from ssd_kernels.tiles import AttentionShape, LinearShape
 from ssd_kernels.triton.tiling import Merge
 from support.interpreter import make_cache, make_rows, order_products, same_bits
@@ -134,3 +135,24 @@ def test_a_tile_that_names_no_variant_runs_the_plain_one(backends, shape):
     assert ours.tile_problem(shape, 1024, released) is None
     first, *others = ours.launcher.record(lambda: ours._call_on_dummy_operands(shape, 1, released))
     assert first.grid[2] > 1 and len(others) == isinstance(shape, AttentionShape)
+
+
+def test_the_tile_check_compares_prefills_variant_with_decodings(backends, monkeypatch):
+    (ours, _), shape = backends(), LinearShape(512, 8, "fp32")
+    default, linear = ours.default_tile, ours.linear
+    monkeypatch.setattr(
+        ours, "default_tile", lambda shape, rows: {**default(shape, 1), "serial": int(rows > 1)}
+    )
+    assert open_bench(ours, shape, cold_bytes=1).check(2).ok
+
+    def miscompiled(x, weight, out, tile):
+        linear(x, weight, out, {**tile, "splits": 1} if tile["serial"] else tile)
+
+    monkeypatch.setattr(ours, "linear", miscompiled)
+    assert not open_bench(ours, shape, cold_bytes=1).check(2).ok
+
+
+def test_the_tile_check_runs_the_fused_kernel_that_a_model_would(backends, monkeypatch):
+    (ours, _), shape = backends("bf16"), LinearShape(32, 48, "bf16", heads=AttentionShape(1, 1, 16))
+    monkeypatch.setattr(ours, "linear", None)
+    assert open_bench(ours, shape, cold_bytes=1).check(3).ok
