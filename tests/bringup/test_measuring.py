@@ -2,6 +2,8 @@
 
 import os
 import signal
+from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -112,6 +114,53 @@ def test_a_link_that_corrupts_data_is_caught(monkeypatch):
     monkeypatch.setattr(link_worker, "open_file_store", lambda name: None)
     with pytest.raises(EngineError, match="not the data that was sent"):
         link_worker._time_group(LinkJob("cpu", 0, 2, "", 0.001, 10))
+
+
+@pytest.mark.parametrize("replays_run", [True, False])
+def test_a_gpu_s_collectives_are_timed_and_checked_inside_a_graph(monkeypatch, replays_run):
+    launchers = pytest.importorskip("ssd_kernels.triton.launcher")
+    node = SimpleNamespace(clock=0.0, call=50e-6, closed=[])  # a call from Python costs more than the link
+
+    class Pair:
+        def __init__(self, *arguments):
+            self.close = partial(node.closed.append, "group")
+
+        def all_reduce(self, part):
+            node.clock += node.call + 20e-6
+            part.mul_(2)
+
+        def all_gather(self, parts, part):
+            node.clock += node.call + 8e-6
+            parts[0], parts[1] = part, part + 1
+
+    class Graphs(launchers.DryLauncher):
+        def capture(self, step):
+            recorded = self.record(step)
+            recorded[0]()
+
+            def replay():
+                node.clock, node.call = node.clock + 10e-6, 0.0
+                for work in recorded if replays_run else ():
+                    work()
+                node.call = 50e-6
+
+            return replay
+
+        def close(self):
+            node.closed.append("graphs")
+
+    monkeypatch.setattr(link_worker, "Collectives", Pair)
+    monkeypatch.setattr(link_worker, "open_file_store", lambda name: None)
+    monkeypatch.setattr(link_worker, "_graph_launcher", lambda device: Graphs())
+    monkeypatch.setattr(link_worker, "time", SimpleNamespace(perf_counter=lambda: node.clock))
+    job = LinkJob("cpu", 0, 2, "", 0.001, 10)
+    if not replays_run:
+        with pytest.raises(EngineError, match="not the data that was sent"):
+            link_worker._time_group(job)
+        return
+    figures = link_worker._time_group(job)
+    assert (figures["latency"], figures["all_reduce"]) == pytest.approx((8.1e-6, 20.1e-6))
+    assert node.closed == ["graphs", "group"]
 
 
 @pytest.mark.parametrize(

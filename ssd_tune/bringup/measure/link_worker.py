@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -18,10 +19,14 @@ from ssd_runtime.workers.messages import from_json
 from ssd_runtime.workers.process import worker_main
 from ssd_tune.bringup.measure.protocol import ACKNOWLEDGE, FIGURES, LinkJob
 
+if TYPE_CHECKING:
+    from ssd_kernels.triton.launcher import Launcher
+
 SMALL, VERIFY = 16, 8 * 8192
 """Floats in a small message, and in the sums of eight rows of a 70B model."""
 LARGE = {"cuda": 2**24, "cpu": 2**20}
 _BATCHES = 5
+_CAPTURED_CALLS = 100
 
 
 def serve(link: Link) -> None:
@@ -41,6 +46,7 @@ def serve(link: Link) -> None:
 
 def _time_group(job: LinkJob) -> dict[str, float]:
     device = _claim(job.device)
+    launcher = _graph_launcher(device)
     options = Options(rank_timeout=job.timeout, load_timeout=job.timeout)
     group = Collectives(open_file_store(job.store), job.rank, job.size, device, LOOPBACK, options)
 
@@ -49,10 +55,18 @@ def _time_group(job: LinkJob) -> dict[str, float]:
         group.all_reduce(total)
         return float(total) / job.size
 
-    def gather_seconds(count: int) -> float:
+    def step_seconds(call: Callable[[], None], result: Tensor) -> float:
+        """Times a collective as a step runs it: on a GPU in a graph, which saves the cost of each call."""
+        count = _CAPTURED_CALLS if launcher else 1
+        if launcher:
+            call = launcher.capture(partial(_submit, launcher, call, count))
+        result.zero_()  # capturing ran it once, and what is checked must come from the replays
+        return _seconds(call, device, job.timing, agree) / count
+
+    def gather_seconds(count: int, in_step: bool) -> float:
         parts = torch.zeros(job.size, count, device=device)
         gather = partial(group.all_gather, parts, _pattern(count, device) + job.rank)
-        seconds = _seconds(gather, device, job.timing, agree)
+        seconds = step_seconds(gather, parts) if in_step else _seconds(gather, device, job.timing, agree)
         _expect(parts, _pattern(count, device) + torch.arange(job.size, device=device)[:, None])
         return seconds
 
@@ -60,12 +74,27 @@ def _time_group(job: LinkJob) -> dict[str, float]:
     group.all_reduce(summed)
     _expect(summed, _pattern(VERIFY, device) * job.size)
     figures = {
-        "latency": gather_seconds(SMALL),
-        "bandwidth": 4 * large * (job.size - 1) / gather_seconds(large),
-        "all_reduce": _seconds(partial(group.all_reduce, summed.zero_()), device, job.timing, agree),
+        "latency": gather_seconds(SMALL, in_step=True),
+        "bandwidth": 4 * large * (job.size - 1) / gather_seconds(large, in_step=False),
+        "all_reduce": step_seconds(partial(group.all_reduce, summed), summed),
     }
+    if launcher:
+        launcher.close()  # first, since NCCL waits for the graphs that hold its collectives
     group.close()
     return figures
+
+
+def _graph_launcher(device: torch.device) -> "Launcher | None":
+    if device.type != "cuda":
+        return None
+    from ssd_kernels.triton.cuda import CudaLauncher  # only a GPU needs Triton
+
+    return CudaLauncher(device)
+
+
+def _submit(launcher: "Launcher", call: Callable[[], None], count: int) -> None:
+    for _ in range(count):
+        launcher.submit(call)
 
 
 def _time_host_copies(job: LinkJob) -> dict[str, float]:
