@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import optuna
@@ -74,15 +74,23 @@ def run_study(
     tiles = [dict(key) for key in faster[:_FINALISTS]]
     timers = [baseline_timer, *(bench.timer(rows, tile) for tile in tiles)]
     # The trials' own samples chose the finalists, so only new ones can judge them.
-    base, *others = _time_in_turn(timers, start + seconds if tiles else -math.inf)
+    ranking = rank_tiles([baseline, *tiles], timers, start + seconds if tiles else -math.inf)
+    return replace(ranking, trials=len(ratios))
+
+
+def rank_tiles(
+    tiles: Sequence[Tile], timers: Sequence[Timer], deadline: float, most_rounds: int = _MOST_FINAL_ROUNDS
+) -> TileRanking:
+    """Times the tiles in turn, and judges each against the first."""
+    baseline, (base, *others) = tiles[0], _time_in_turn(timers, deadline, most=most_rounds)
     finalists = [TileFinalist(baseline, Interval(1.0), wins=False)]
-    for tile, times in zip(tiles, others, strict=True):
+    for tile, times in zip(tiles[1:], others, strict=True):
         speedups = _paired(base, times)
         speedup, losses = _median_interval(speedups), sum(each <= 1 for each in speedups)
         is_sure = bool(bdtr(losses, len(speedups), 0.5) <= _LUCK)  # a sign test
         finalists.append(TileFinalist(tile, speedup, is_sure and speedup.value > 1 + _LEAST_GAIN))
     finalists.sort(key=lambda each: (not each.wins, each.tile != baseline, -each.speedup.value))
-    return TileRanking(tuple(finalists), statistics.median(base), len(ratios))
+    return TileRanking(tuple(finalists), statistics.median(base), len(others))
 
 
 def speedup_over_default(bench: ShapeBench, rows: int, tile: Tile, rounds: int) -> Interval:
@@ -161,7 +169,10 @@ def _new_study(seed: int) -> optuna.Study:
 
 
 def _time_in_turn(
-    timers: Sequence[Timer], deadline: float = -math.inf, least: int = _TRIAL_ROUNDS
+    timers: Sequence[Timer],
+    deadline: float = -math.inf,
+    least: int = _TRIAL_ROUNDS,
+    most: int = _MOST_FINAL_ROUNDS,
 ) -> list[list[float]]:
     """Returns each timer's samples from `least` rounds, and from any more that end before the deadline."""
 
@@ -170,7 +181,7 @@ def _time_in_turn(
 
     timers[0]()  # wakes the device
     runs = {index: partial(sample, timer) for index, timer in enumerate(timers)}
-    samples = alternate(runs, _MOST_FINAL_ROUNDS, deadline=deadline, least=least, clock=time.monotonic)
+    samples = alternate(runs, most, deadline=deadline, least=least, clock=time.monotonic)
     return list(samples.values())
 
 

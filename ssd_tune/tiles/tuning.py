@@ -53,6 +53,10 @@ class TileResult:
     """Second choices, with the same order of sums."""
     gains: tuple[KernelGain, ...] = ()
 
+    def joined(self, other: "TileResult") -> "TileResult":
+        tables = {**self.table, **other.table}, {**self.runners_up, **other.runners_up}
+        return TileResult(*tables, self.gains + other.gains)
+
 
 @dataclass(frozen=True)
 class _CacheEntry:

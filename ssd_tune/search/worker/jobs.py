@@ -42,7 +42,8 @@ class Jobs:
         from ssd_tune.search.passes.tiles.tuning import tune_models  # Optuna is slow to import
 
         _share_triton_cache(spec)
-        return tune_models(spec, claim_cores(binding, shared=True), options, job, config_dir)
+        binding, engine = claim_cores(binding, shared=True), getattr(self, "engine", None)
+        return tune_models(spec, binding, options, job, config_dir, engine)
 
     def load(
         self,

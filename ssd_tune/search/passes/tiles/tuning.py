@@ -15,6 +15,7 @@ import torch
 from ssd_kernels.backend import Backend
 from ssd_kernels.tiles import Shape
 from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.engine import Engine
 from ssd_runtime.models.config import ModelShapes
 from ssd_runtime.placement import Binding
 from ssd_runtime.spec import EngineSpec, Options, Tiles
@@ -25,22 +26,35 @@ from ssd_tune.results.search_record import TileGain
 from ssd_tune.search.runner import TileJob, TunedTiles
 from ssd_tune.tiles import TileResult, tune_tiles
 from ssd_tune.tiles.compile_pool import CompilePool, spare_processes
+from ssd_tune.tiles.reduction import tune_reduction
 from ssd_tune.tiles.tuning import calls_per_pass, compile_ahead
 
 Result = TypeVar("Result")
 Opener = Callable[[], Backend]
-_DRAFT_SHARE, _FREE_ORDER_SHARE = 0.3, 0.15
+_DRAFT_SHARE, _FREE_ORDER_SHARE, _REDUCTION_SHARE = 0.3, 0.15, 0.2
 _LIKELY_ROWS = {"target": (8, 1), "draft": (12, 1)}  # other counts up to 15 mostly share these binaries
 
 
 def tune_models(
-    spec: EngineSpec, binding: Binding, options: Options, job: TileJob, folder: Path | None
+    spec: EngineSpec,
+    binding: Binding,
+    options: Options,
+    job: TileJob,
+    folder: Path | None,
+    engine: Engine | None = None,
 ) -> TunedTiles:
-    """Tunes the draft's tiles and the target's. `folder` may hold the user's own tile spaces."""
+    """Tunes the draft's tiles and the target's. `folder` may hold the user's own tile spaces.
+
+    The ranks' reduction is tuned too, if their `engine` is loaded.
+    """
+    deadline, reduction = time.monotonic() + job.seconds, TileResult()
+    if engine and spec.placement.ranks > 1:
+        reduction = tune_reduction(engine, job.target_rows, _REDUCTION_SHARE * job.seconds)
+    job = replace(job, seconds=deadline - time.monotonic())
     processes = spare_processes(spec.placement.gpus + 1)
     pool = CompilePool(max(1, processes // 2) if spec.placement.draft == "gpu" else processes)  # two jobs run
     with closing(pool):
-        return _tune_models(spec, binding, options, job, folder, pool)
+        return _tune_kernels(spec, binding, options, job, folder, pool, reduction)
 
 
 @contextmanager
@@ -63,8 +77,14 @@ def compiling_ahead(
         yield
 
 
-def _tune_models(
-    spec: EngineSpec, binding: Binding, options: Options, job: TileJob, folder: Path | None, pool: CompilePool
+def _tune_kernels(
+    spec: EngineSpec,
+    binding: Binding,
+    options: Options,
+    job: TileJob,
+    folder: Path | None,
+    pool: CompilePool,
+    reduction: TileResult,
 ) -> TunedTiles:
     tune_in_cache = partial(tune_tiles, cache=PassCache(options.cache_dir), config_dir=folder, pool=pool)
 
@@ -99,6 +119,7 @@ def _tune_models(
         gain = _free_order_gain(shapes, target, free)
     elif numerics.deterministic and spec.placement.ranks == 1:
         gain = 1.0
+    target = target.joined(reduction)
     results: dict[Literal["target", "draft"], TileResult] = {"target": target, "draft": draft}
     return TunedTiles(
         {"tuned": Tiles(target.table, draft.table), "runner_up": Tiles(target.runners_up, draft.runners_up)},
