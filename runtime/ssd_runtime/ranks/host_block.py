@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ssd_runtime.workers.shared_memory import anonymous_file
+
 
 class HostBlock:
     """A `Block` in a file with no name, which goes when its last process does. Linux only, as Triton is."""
@@ -16,7 +18,7 @@ class HostBlock:
         self._mapped: list[Tensor] = []
 
     def allocate(self, nbytes: int) -> tuple[Tensor, str]:
-        self._descriptor = os.memfd_create("ssd-peers")
+        self._descriptor = anonymous_file()
         os.ftruncate(self._descriptor, nbytes)
         return _mapping(self._descriptor), f"/proc/{os.getpid()}/fd/{self._descriptor}"
 
