@@ -36,6 +36,8 @@ class Scope:
     timed_target: ModelSource
     timed_draft: ModelSource
     search_seconds: int
+    tile_rows: tuple[int, ...]
+    """The row counts at which tiles are compared. The last is more than the tallest tile holds."""
 
     @property
     def on_gpu(self) -> bool:
@@ -45,11 +47,6 @@ class Scope:
     def cold_bytes(self) -> int | None:
         """The bytes that a timing cycles through. The CPU's run only exercises the code, so it is small."""
         return None if self.on_gpu else 1 << 20
-
-    @property
-    def tile_rows(self) -> tuple[int, ...]:
-        """The row counts at which tiles are compared. The last is more than the tallest tile holds."""
-        return (1, 17, 130) if self.on_gpu else (1, 5, 13)
 
     def require_device(self) -> None:
         if self.on_gpu and torch.device(self.device).index >= (count := torch.cuda.device_count()):
@@ -125,7 +122,15 @@ def scope_for(device: str) -> Scope:
     if device == "cpu":
         small, draft = llama("small", 2, 64, 128, 4, 2, 500), llama("draft", 1, 64, 128, 4, 2, 500)
         return Scope(
-            device, Numerics("cpu", "fp32", "bf16"), (), small, small, small, draft, search_seconds=10
+            device,
+            Numerics("cpu", "fp32", "bf16"),
+            (),
+            small,
+            small,
+            small,
+            draft,
+            search_seconds=10,
+            tile_rows=(1, 5, 13),
         )
     named = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", device)
     if named is None:
@@ -139,4 +144,5 @@ def scope_for(device: str) -> Scope:
         timed_target=llama("8B", 32, 4096, 14336, 32, 8, 128_256),
         timed_draft=llama("1B", 16, 2048, 8192, 32, 8, 128_256),
         search_seconds=100,
+        tile_rows=(1, 17, 130),
     )

@@ -19,7 +19,7 @@ _REQUESTS = (  # prompt length, settings
     (1, replace(_PLAIN, temperature=0.7, seed=1)),
     (61, replace(_PLAIN, temperature=1.0, top_k=40, top_p=0.9, seed=2)),
 )
-_STRATEGIES = {
+STRATEGIES = {
     "SD": Strategy("sd", 4),
     "SSD": Strategy("ssd", 3, sharpness=30),  # random weights give flat probabilities
     "SSD with the rejection rule": Strategy("ssd", 2, "geometric", acceptance="rejection", saguaro_c=0.5),
@@ -43,7 +43,7 @@ def _run(scope: Scope) -> Iterator[StageResult]:
         together = [output.token_ids for output in engine.generate(prompts, params)]
         yield pass_or_fail("AR in a batch equals AR alone", together == alone, _agreement(together, alone))
 
-        for name, strategy in _STRATEGIES.items():
+        for name, strategy in STRATEGIES.items():
             engine.reconfigure(Policy.always(strategy))
             outputs = engine.generate(prompts, params)
             # Under the rejection rule only greedy text is promised; sampled text has the same distribution.
