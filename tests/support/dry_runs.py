@@ -7,8 +7,12 @@ import torch
 
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.operands import HeadNorm
+from ssd_kernels.peers import PeerBuffers
 from ssd_kernels.triton.backend import TritonBackend
+from ssd_kernels.triton.launcher import DryLauncher, Launch
+from ssd_kernels.triton.resources import specialise
 from ssd_runtime.models.forward import LoadedModel
+from ssd_runtime.models.reduce_methods import peer_rows
 from ssd_runtime.models.weights import LayerWeights, ModelWeights
 from ssd_runtime.placement import Device, Placement
 from ssd_runtime.policy import Policy, PolicyEntry, Strategy
@@ -28,6 +32,38 @@ EVERY_STEP = Policy(
 """Between them, these strategies use every op."""
 
 
+def _traits(launch):
+    """All that Triton may specialise a launch on, and more. Asking Triton is far slower."""
+    variables = {each.name for each in launch.kernel.params if not each.is_constexpr}
+
+    def trait(name, value):
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.data_ptr() % 16
+        if name in variables and type(value) is int:
+            return value == 1, value % 16 == 0, value >> 31
+        return value
+
+    return id(launch.kernel), *(trait(*argument) for argument in launch.arguments.items())
+
+
+class Collector(DryLauncher):
+    """Keeps one launch for each binary, of those that are launched or captured."""
+
+    def __init__(self, device="meta"):
+        super().__init__()
+        self.device, self.launches, self._seen = torch.device(device), {}, set()
+
+    def execute(self, work):
+        if isinstance(work, Launch) and (traits := _traits(work)) not in self._seen:
+            self._seen.add(traits)
+            self.launches.setdefault(specialise(work, 90), work)
+
+    def capture(self, step):
+        for work in self.record(step):
+            self.execute(work)
+        return lambda: None
+
+
 class LoneRank:
     """Rank 0 of a group whose collectives only copy."""
 
@@ -37,7 +73,10 @@ class LoneRank:
         self.size = size
 
     def all_gather(self, parts, part):
-        parts.copy_(part)
+        parts.view(self.size, *part.shape).copy_(part)
+
+    def all_to_all(self, received, sent):
+        received.copy_(sent.view(received.shape))
 
     def all_reduce(self, part):
         part.mul_(self.size)
@@ -48,8 +87,16 @@ class LoneRank:
     def await_step(self):
         pass
 
+    def fail(self, message):
+        raise RuntimeError(message)
+
     def send(self, kind, *parts):
         pass
+
+
+def blank_peers(backend, hidden, ranks):
+    memory = backend.zeros((PeerBuffers.nbytes(peer_rows(hidden, ranks), hidden),), torch.uint8)
+    return PeerBuffers(0, memory, backend.zeros((ranks,), torch.int64), torch.zeros(1, dtype=torch.int32))
 
 
 def blank_model(config, backend, ranks=1, int8=False):
@@ -73,7 +120,8 @@ def blank_model(config, backend, ranks=1, int8=False):
     )
     weights = ModelWeights(config, shapes, head, (layer,), gain(), head)
     rope = backend.zeros((config.context, config.head_dim), torch.float32)
-    return LoadedModel(backend, weights, rope, config.vocabulary, LoneRank(ranks) if ranks > 1 else None)
+    group = (LoneRank(ranks), blank_peers(backend, config.hidden, ranks)) if ranks > 1 else ()
+    return LoadedModel(backend, weights, rope, config.vocabulary, *group)
 
 
 def _spec(config, capacity, deterministic):

@@ -1,4 +1,7 @@
-"""Compiles what the runtime would launch for each preset, for four generations of GPU, with no GPU."""
+"""Compiles what the runtime would launch for each preset, for four generations of GPU, with no GPU.
+
+This is a quick part of `python -m benchmarks.gpu compile`.
+"""
 
 import ast
 import inspect
@@ -7,39 +10,31 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from multiprocessing.pool import ThreadPool
+from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("triton")
 
+from benchmarks.gpu import counting, h100
+from benchmarks.gpu.compiling import binary_for, sweep
+from benchmarks.gpu.launches import Recording
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.tiles import AttentionShape, LinearShape
 from ssd_kernels.triton.backend import TritonBackend
-from ssd_kernels.triton.launcher import DryLauncher, Launch
+from ssd_kernels.triton.launcher import DryLauncher
 from ssd_kernels.triton.programs import attention, draw, fork, linear, merge, norm, rowwise, scores
-from ssd_kernels.triton.resources import resources, specialise
+from ssd_kernels.triton.resources import resources
 from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.models.reduce_methods import ReduceShape
 from ssd_runtime.spec import Capacity
 from ssd_tune.settings import ModelSettings, load_group
-from support.dry_runs import dry_draft, dry_target
+from support.dry_runs import Collector, dry_draft, dry_target
 
 RANKS = {"llama3-70b": 4, "llama3-8b": 1, "qwen3-32b": 2, "qwen2.5-72b": 4}
 CAPACITY = Capacity(max_batch=4, kv_pages=1 << 14)
 BF16 = Numerics("triton", "bf16", "bf16")
-
-
-class Collector(DryLauncher):
-    """Keeps one launch for each binary."""
-
-    def __init__(self):
-        super().__init__()
-        self.launches = {}
-
-    def capture(self, step):
-        for work in self.record(step):
-            if isinstance(work, Launch):
-                self.launches.setdefault(specialise(work, 90), work)
-        return step
 
 
 def preset(name):
@@ -69,7 +64,9 @@ def test_the_presets_launch_every_kernel(launches):
         for module in (attention, draw, fork, linear, merge, norm, rowwise, scores)
         for name in re.findall(r"@kernel\ndef (\w+)", inspect.getsource(module))
     }
-    assert {launch.kernel.__name__ for launch in launches} == written - {"merge_splits", "reduce_rms_norm"}
+    assert {launch.kernel.__name__ for launch in launches} == written - {
+        "merge_splits"
+    }  # only a tile asks for it
 
 
 @pytest.fixture
@@ -86,9 +83,9 @@ def compilers(monkeypatch):
         yield pool
 
 
-@pytest.mark.parametrize("architecture", [80, 89, 90, 100])
-def test_default_tiles_fit_and_do_not_spill(launches, compilers, architecture):
-    found = compilers.map(lambda launch: resources(launch, architecture).problem, launches)
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90+pdl", "sm_100+pdl"])
+def test_default_tiles_fit_and_do_not_spill(launches, compilers, target):
+    found = compilers.map(lambda launch: binary_for(launch, target).compile().problem, launches)
     constants = [
         {name: value for name, value in each.arguments.items() if name.isupper()} for each in launches
     ]
@@ -97,7 +94,7 @@ def test_default_tiles_fit_and_do_not_spill(launches, compilers, architecture):
 
 def test_hopper_streams_weights_and_keys_in_the_background_to_its_matrix_units(launches):
     for launch in launches:
-        ptx = resources(launch, 90).ptx
+        ptx = binary_for(launch, "sm_90+pdl").compile().ptx
         if launch.kernel in (linear.linear, attention.attend):
             assert re.search(r"cp\.async\.cg\.shared\.global .*, (0x10|16)", ptx)
         if launch.kernel is linear.linear:  # one kind of instruction at every row count
@@ -135,3 +132,28 @@ def test_tiles_that_overflow_or_spill_are_named():
     assert "spills" in hopper.tile_problem(
         heads, 1, {**ada.default_tile(heads, 1), "block_m": 64, "block_n": 64, "stages": 1}
     )
+
+
+def test_the_sweep_fails_for_a_launch_that_does_not_fit_unless_it_is_only_tried(monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_context", lambda _: SimpleNamespace(Pool=ThreadPool))
+    collector, shape = Collector(), LinearShape(4096, 4096, "bf16")
+    backend = TritonBackend(BF16, collector)
+    backend._call_on_dummy_operands(shape, 1, {**backend.default_tile(shape, 1), "block_k": 128, "stages": 8})
+    [failure] = sweep([Recording("deep", collector.launches)], "sm_89", jobs=1)
+    assert "shared memory" in failure and failure.endswith("in deep")
+    assert not sweep([Recording("deep", tried=collector.launches)], "sm_89", jobs=1)
+
+
+def test_a_steps_counts_agree_with_the_models_shapes_and_the_reductions():
+    config, ranks = replace(preset("llama3-70b")[0], layers=2), 4
+    steps, reduction = counting.steps(config, ranks), ReduceShape(config.hidden, ranks, 2, True, True)
+    shapes = config.shapes(ranks)
+    for rows, sampled in ((1, 1), (32, 32), (1024, 1)):
+        ops, logits = steps[rows], 4 * sampled * shapes.head.outputs * (ranks - 1)
+        assert sum(op.weights for op in ops) == shapes.streamed_bytes
+        assert (
+            sum(op.received for op in ops)
+            == 5 * reduction.received_bytes(reduction.default(rows), rows) + logits
+        )
+        assert any(op.spilled for op in ops) == (rows < 1024)
+        assert h100.device_seconds(ops, ranks, False) > shapes.streamed_bytes / h100.BANDWIDTH

@@ -1,0 +1,1 @@
+"""What can be shown about the GPU path without a GPU."""

@@ -1,0 +1,124 @@
+"""Lists the ops of whole steps, as JSON. It runs as a script on any commit's code."""
+
+import json
+import os
+import sys
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+from unittest.mock import patch
+
+from ssd_kernels.triton.launcher import DryLauncher, Launch
+from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.policy import MAX_DRAFT_LENGTH, Policy, Strategy
+from ssd_runtime.spec import Capacity, Tiles
+from ssd_runtime.torchrun import keep_nccl_on_loopback
+from ssd_tune.settings import ModelSettings, load_group
+from tests.support import dry_runs
+
+CONTEXT, PREFILL_ROWS, RANKS = 512, 1024, (4, 8)
+_CAPACITY = Capacity(max_batch=4, prefill_chunk=PREFILL_ROWS)
+_PREFILL, _VERIFY = 0, 1
+_ONE_PROGRAM = 2
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    """A kernel's, or "collective", or "torch" for any other call."""
+    dependent: bool = False
+    """Whether it is launched so that it may start while the kernel before it ends."""
+    weights: int = 0
+    spilled: int = 0
+    """Bytes of partial sums that are stored, to be read again."""
+    other: int = 0
+    """Bytes of keys and values, or of the residual stream."""
+    received: int = 0
+    """Bytes from other GPUs."""
+    operations: int = 0
+
+
+def kernel_op(launch: Launch, positions: list[int]) -> Op:
+    """Counts a launch's bytes from its own arguments. `positions` are those of one request's rows."""
+    given, name = launch.arguments, launch.kernel.__name__
+    op = Op(name, bool(given.get("launch_pdl")))
+    if name in ("linear", "linear_rope"):
+        sums, splits = given["rows"] * given["columns"], launch.grid[2]
+        spilled = 4 * splits * sums if splits > 1 else 0
+        return replace(
+            op, weights=given["weight"].nbytes, spilled=spilled, operations=2 * sums * given["inputs"]
+        )
+    if name == "attend":
+        requests, size = len(given["queries"]) // len(positions), given["DIM"]
+        pairs, whole = requests * given["heads"], given.get("MERGE") == _ONE_PROGRAM
+        splits = sum(min(launch.grid[2], position // given["BLOCK_N"] + 1) for position in positions)
+        keys = requests * given["kv_heads"] * (positions[-1] + 1) * size * given["keys"].itemsize
+        products = 3 if whole else 2  # one program finds the largest score first
+        operations = 2 * products * pairs * size * sum(position + 1 for position in positions)
+        spilled = 0 if whole else 4 * pairs * splits * (size + 2)
+        return replace(op, spilled=spilled, other=2 * keys, operations=operations)
+    if name in ("add_rms_norm", "reduce_rms_norm"):
+        part, peers = given["residual"].nbytes, given.get("RANKS", 1) - 1
+        return replace(
+            op, other=(given.get("part_count", 1) + 2) * part + given["out"].nbytes, received=peers * part
+        )
+    return op
+
+
+class CountingRank(dry_runs.LoneRank):
+    received = 0
+
+    def all_gather(self, parts: Any, part: Any) -> None:
+        self.received = (self.size - 1) * part.nbytes
+
+    def all_to_all(self, received: Any, sent: Any) -> None:
+        self.received = (self.size - 1) * sent.nbytes // self.size
+
+
+def steps(config: Any, ranks: int, int8: bool = False) -> dict[int, list[Op]]:
+    """Returns one rank's ops on sm_90, by row count: verifies of up to 32 rows, and a prefill."""
+    launcher, group, one_layer = DryLauncher(90), CountingRank(ranks), dry_runs.blank_model
+
+    def all_layers(*arguments: Any) -> Any:
+        loaded = one_layer(*arguments, int8=int8)
+        layers, shapes = loaded.weights.layers * config.layers, config.shapes(ranks, int8)
+        weights = replace(loaded.weights, config=config, shapes=shapes, layers=layers)
+        return replace(loaded, weights=weights, group=loaded.group and group)
+
+    def torch_op(call: Any) -> Op:
+        group.received = 0
+        call()
+        return Op("collective" if group.received else "torch", received=group.received)
+
+    def ops(kind: int, requests: int, width: int) -> list[Op]:
+        positions = [*range(width)] if kind == _PREFILL else [*range(CONTEXT - width, CONTEXT)]
+        recorded = launcher.record(runner.steps[kind, requests, width].replay)
+        return [
+            kernel_op(work, positions) if isinstance(work, Launch) else torch_op(work) for work in recorded
+        ]
+
+    with patch.object(dry_runs, "blank_model", all_layers):
+        runner = dry_runs.dry_target(config, launcher, _CAPACITY, ranks)
+    found = {PREFILL_ROWS: ops(_PREFILL, 1, PREFILL_ROWS)}
+    for length in range(MAX_DRAFT_LENGTH, 0, -1):
+        runner.configure(Policy.always(Strategy("sd", length)), Tiles())
+        found[length + 1] = ops(_VERIFY, 1, length + 1)
+        if length == 7:
+            found |= {8 * requests: ops(_VERIFY, requests, 8) for requests in (3, 4)}
+    return found | {1: ops(_VERIFY, 1, 1)}
+
+
+def main() -> None:
+    models = load_group(ModelSettings, "model", "llama3-70b").for_planning()
+    target, draft = read_config(models.target_source), read_config(models.draft_sources[0])
+    os.environ.pop("NCCL_GRAPH_MIXING_SUPPORT", None)
+    keep_nccl_on_loopback()  # as every command does
+    counts = {
+        "targets": {ranks: steps(target, ranks) for ranks in RANKS},
+        "draft": steps(draft, 1, int8=True),
+        "graph_mixing": os.environ.get("NCCL_GRAPH_MIXING_SUPPORT") != "0",
+    }
+    json.dump(counts, sys.stdout, default=asdict)
+
+
+if __name__ == "__main__":
+    main()
