@@ -4,6 +4,7 @@ import math
 import statistics
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -47,7 +48,8 @@ class Baselines:
         for kernel in _ATTENTION_KERNELS:
             for form in forms:
                 calls = [partial(attend, kernel, form, cache) for cache in caches]
-                if _runs(calls[0]):
+                # torch warns and raises if it lacks this kernel for the device or the shape.
+                with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
                     times.append((self._seconds(calls), kernel.name.lower()))
         return min(times)
 
@@ -66,13 +68,3 @@ class Baselines:
         step = self._backend.capture(partial(self._backend.call_torch, run_all))
         step()
         return statistics.median(time_step(self._backend, step) for _ in range(_SAMPLES)) / len(calls)
-
-
-def _runs(call: Callable[[], object]) -> bool:
-    """Tells whether torch has this kernel for the device and the shape."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            call()
-    except RuntimeError:
-        return False
-    return True
