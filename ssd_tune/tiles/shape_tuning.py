@@ -76,6 +76,8 @@ class ShapeTuner:
             deadline, baseline = share_end, survey.baseline
             grid = TileGrid(self._choices, baseline, held=order)
             ranking = run_study(self._bench, rows, grid, seconds, self._seed, self._compiled)
+            if self._compiled and not ranking.trials and grid.size > 1:
+                continue  # none was compiled in time, and the cache would keep the default as the best
             self.findings[rows] = self._conclude(rows, ranking, baseline, [n for n in missing if n != rows])
 
     def survey(self, rows: int) -> Survey:

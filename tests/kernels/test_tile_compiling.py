@@ -142,3 +142,8 @@ def test_a_simulated_h100_tries_many_more_tiles_with_the_pool():
     alone, cold, warm = tried(0, 0), tried(10, 0), tried(10, 60)
     assert median(alone.values()) <= 3 and median(cold.values()) >= 6 and median(warm.values()) >= 9
     assert len(warm) == 6 and min(warm.values()) >= 3 and warm[SHAPES.attention.key] >= 8
+
+
+def test_a_study_that_got_no_tile_in_time_leaves_nothing_to_cache():
+    gains = simulate(SHAPES, [8], 10, processes=1, load_seconds=0)[0].gains
+    assert len(gains) < 6 and all(gain.trials for gain in gains)
