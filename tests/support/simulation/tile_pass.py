@@ -21,7 +21,7 @@ from ssd_kernels.triton.resources import specialise
 from ssd_tune.tiles import tuning
 
 NUMERICS = Numerics("triton", "bf16", "bf16")
-COMPILE = {"linear": 0.6, "attention": 1.5}
+COMPILE = {"linear": 0.6, "attention": 2.3}
 CACHE_HIT, START = 0.01, 5.0  # to read a compiled binary; for a compiler's process to import torch
 OPEN_BENCH = {"linear": 0.4, "attention": 0.1}
 CHECK = 0.02  # with Optuna's time and the loading of the binary
