@@ -1,6 +1,6 @@
 """The choice of a reduction, on two real ranks over gloo. The clock moves only with their collectives."""
 
-import random
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
@@ -30,20 +30,20 @@ def engine(tiny_target, tiny_draft):
 
 @pytest.fixture
 def link(monkeypatch):
-    """A gather costs a second for each row that a rank sends, and an all-to-all costs `exchange`."""
-    link = SimpleNamespace(clock=0.0, exchange=2.0, noise=lambda: 1.0)
+    """A gather costs a second for each row that a rank sends, and an all-to-all the next of `exchanges`."""
+    link = SimpleNamespace(clock=0.0, exchanges=cycle([2]))
 
     def charged(name, cost):
         collective = getattr(Collectives, name)
 
         def call(group, received, sent):
-            link.clock += cost(sent) * link.noise()
+            link.clock += cost(sent)
             collective(group, received, sent)
 
         monkeypatch.setattr(Collectives, name, call)
 
     charged("all_gather", lambda sent: len(sent) * (sent.shape[-1] == 64))
-    charged("all_to_all", lambda sent: link.exchange)
+    charged("all_to_all", lambda sent: next(link.exchanges))
     for module in (reduction, study):
         clocks = SimpleNamespace(monotonic=lambda: link.clock, perf_counter=lambda: link.clock)
         monkeypatch.setattr(module, "time", clocks)
@@ -64,9 +64,9 @@ def test_the_tile_job_gives_each_row_count_its_fastest_method(engine, link, monk
     engine.reconfigure(tiles=spec.tiles)
 
 
-def test_the_default_stays_unless_another_method_clearly_wins(engine, link):
-    noise = random.Random(0)
-    link.exchange, link.noise = 3.8, lambda: noise.lognormvariate(0, 0.5)  # slices take 7.8, and gather 8
+@pytest.mark.parametrize("exchanges", [[3.95], [2, 2, 6]], ids=["barely faster", "only sometimes faster"])
+def test_the_default_stays_unless_another_method_clearly_wins(engine, link, exchanges):
+    link.exchanges = cycle([each for each in exchanges for _ in range(5)])  # a pass has five; 4 is a tie
     result = reduction.tune_reduction(engine, [8], 1e6)
     assert result.table == {} and [gain.speedup for gain in result.gains] == [None]
 
