@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Protocol, TypeVar
 
 from ssd_kernels.numerics import BYTES, WeightFormat
 
@@ -60,9 +60,15 @@ class AttentionShape:
 Shape = LinearShape | AttentionShape
 
 
-def find_tile(
-    table: TileTable, shape: Shape, rows: int, default: Callable[[Shape, int], Tile]
-) -> Tile | None:
+class _Keyed(Protocol):
+    @property
+    def key(self) -> str: ...
+
+
+S = TypeVar("S", bound=_Keyed)
+
+
+def find_tile(table: TileTable, shape: S, rows: int, default: Callable[[S, int], Tile]) -> Tile | None:
     """Returns the table's tile for `rows`, or None for the default.
 
     An unlisted count takes the tile of the next listed one, if that is under twice as large and has the same

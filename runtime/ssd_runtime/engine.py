@@ -17,6 +17,7 @@ from ssd_runtime.loop import startup
 from ssd_runtime.loop.core import Core
 from ssd_runtime.loop.startup import ModelLike, PathLike
 from ssd_runtime.loop.thread import EngineThread
+from ssd_runtime.models.reduce_methods import ReduceShape
 from ssd_runtime.outputs import Delta, Output, Status
 from ssd_runtime.placement import Binding
 from ssd_runtime.policy import Policy
@@ -196,6 +197,16 @@ class Engine:
     def backend_name(self) -> str:
         """The back end in use: the spec's, or the reference if the spec's could not run."""
         return self._thread.call(lambda core: core.target.backend.numerics.backend)
+
+    @property
+    def fast_paths(self) -> tuple[str, ...]:
+        """The GPU's fast paths that passed their check, and that the target uses."""
+        return self._thread.call(lambda core: core.target.fast_paths)
+
+    @property
+    def reduction(self) -> ReduceShape | None:
+        """The ways in which the target's ranks can add their partial sums. None on one rank."""
+        return self._thread.call(lambda core: core.target.tiling.reduction)
 
     @property
     def sum_order(self) -> str | None:

@@ -133,6 +133,10 @@ class Options:
     """Seconds that a step may wait for another rank before the engine fails."""
     load_timeout: float = 1800.0
     tuned_range: TunedRange | None = None
+    fast_paths: bool = True
+    """Whether a GPU may take the fast paths that pass their check."""
+    timed_paths: tuple[str, ...] = ()
+    """The fast paths that a frozen file was timed with. A missing one is warned of."""
 
     def __post_init__(self) -> None:
         if self.cache_dir is not None:

@@ -27,6 +27,8 @@ class ConfigSettings:
     """Where the draft model is now, if it has moved."""
     cache_dir: Path | None = None
     """The folder for compiled kernels. By default, the user's cache folder."""
+    fast_paths: bool = True
+    """false keeps a GPU to the plain paths, and skips the fast ones' checks."""
 
     def selection(self) -> dict[str, Any]:
         """Returns the keywords that `open_config` and `Engine.from_config` share."""
@@ -35,7 +37,7 @@ class ConfigSettings:
         return {"allow": allow, "model": self.model, "target": target, "draft": draft}
 
     def options(self) -> Options:
-        return Options(cache_dir=str(self.cache_dir) if self.cache_dir else None)
+        return Options(cache_dir=str(self.cache_dir) if self.cache_dir else None, fast_paths=self.fast_paths)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,4 +52,4 @@ class EngineSettings(ConfigSettings):
         from ssd_runtime.engine import Engine
 
         options |= {"mode": self.mode, "max_context": self.max_context, "cache_dir": self.cache_dir}
-        return Engine.from_config(self.config, **self.selection(), **options)
+        return Engine.from_config(self.config, **self.selection(), **options, fast_paths=self.fast_paths)

@@ -60,6 +60,7 @@ def _facts(config: FrozenConfig) -> dict[str, Any]:
         "workload": {"digest": config.workload_digest},
         "confirmed": config.confirmed,
         "tuned_range": asdict(config.tuned_range) if config.tuned_range else {},
+        "fast_paths": ", ".join(config.fast_paths) or "none",
         "tile_schema": config.tile_schema,
         **_setup_facts(config.tuned),
         "baselines": {role: str(setup.placement) for role, setup in config.baselines.items()},

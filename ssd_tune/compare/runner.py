@@ -1,5 +1,6 @@
 """Runs loads under several specs in this process, on as few engines as will do."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
@@ -81,7 +82,8 @@ class BenchRunner:
             short = [prompt[:_WARM_UP_TOKENS] for prompt in load.prompts[:1]]
             run_load(engine, Load(short, min(load.max_tokens, _WARM_UP_TOKENS), ignore_eos=True))
             self._warm[engine] = name
-        monitor = InterferenceMonitor(engine.binding, self._placed[name][1].gpus, len(self._pool.loaded))
+        ours = Counter(gpu for host in self._pool.loaded for gpu in self._placed[host][1].gpus)
+        monitor = InterferenceMonitor(engine.binding, self._placed[name][1].gpus, ours)
         return replace(run_load(engine, load), disturbance=monitor.disturbance())
 
     def close(self) -> None:

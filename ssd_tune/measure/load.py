@@ -93,4 +93,4 @@ def run_load(engine: Engine, load: Load) -> Sample:
     sample = Sample.of_outputs(in_order, load.concurrency, seconds, load.cold)
     if joules_before is not None and joules_after is not None and joules_after > joules_before:
         sample = replace(sample, joules=joules_after - joules_before)
-    return replace(sample, sum_order=engine.sum_order)
+    return replace(sample, sum_order=engine.sum_order, fast_paths=engine.fast_paths)

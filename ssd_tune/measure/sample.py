@@ -57,6 +57,7 @@ class Sample:
     """The middle of the decoding, by `time.perf_counter`."""
     stalled: float = 1.0
     """The share of the timed passes at which some request had no cache hit."""
+    fast_paths: tuple[str, ...] = ()
 
     @property
     def tokens_per_second(self) -> float:

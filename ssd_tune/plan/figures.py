@@ -33,9 +33,6 @@ CORE_BANDWIDTH = 20e9
 SOCKET_BANDWIDTH = 100e9
 CORE_FLOPS = 100e9
 
-MISS_SCALE, MISS_EXPONENT = 0.9, 0.7
-"""With a fan-out budget of B, a share of MISS_SCALE * B^-MISS_EXPONENT of the rounds miss."""
-
 
 @dataclass(frozen=True)
 class Figures:

@@ -10,6 +10,7 @@ from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.hardware.memory import Resident
 from ssd_runtime.models.reduce_methods import Method, ReduceShape
 from ssd_runtime.policy import Mode, Strategy
+from ssd_runtime.speculation.imposed import hit_rate
 from ssd_tune.plan import figures as stated
 from ssd_tune.plan.figures import Figures
 from ssd_tune.plan.rounds import RoundModel, RoundShape
@@ -100,10 +101,8 @@ def predict(
     speeds: dict[Mode, float] = {}
     for each in strategies:
         tokens = sum(traffic.acceptance**n for n in range(each.lookahead + 1))
-        hit_rate = 1 - stated.MISS_SCALE * each.fan_out_budget**-stated.MISS_EXPONENT
-        speed = (
-            traffic.batch * tokens / float(rounds.parts(RoundShape.of(each, traffic.batch, hit_rate)).seconds)
-        )
+        shape = RoundShape.of(each, traffic.batch, hit_rate(each.fan_out_budget))
+        speed = traffic.batch * tokens / float(rounds.parts(shape).seconds)
         speeds[each.mode] = max(speeds.get(each.mode, 0.0), speed)
     return speeds
 

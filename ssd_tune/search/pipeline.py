@@ -69,7 +69,7 @@ def open_resources(
 ) -> Iterator[Resources]:
     with write_errors(settings.out):
         settings.out.mkdir(parents=True, exist_ok=True)
-    runner = SubprocessRunner(settings.trial_timeout, settings.cache_dir, config_dir)
+    runner = SubprocessRunner(settings.trial_timeout, settings.cache_dir, config_dir, settings.fast_paths)
     budget, cache = Budget(settings.budget, runner.now, spent), PassCache(settings.cache_dir)
     hardware = {str(each.placement): str(each.hardware) for each in problem.deployments}
     names, shared = [each.name for each in problem.deployments], settings.storage is not None

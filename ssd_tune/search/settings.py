@@ -43,6 +43,8 @@ class SearchSettings:
     """Changes nothing: the sampler draws nothing at random. workload.seed picks other prompts."""
     cache_dir: Path | None = None
     """For compiled kernels and the results of passes. By default, the user's cache folder."""
+    fast_paths: bool = True
+    """false keeps a GPU to the plain paths, and skips the fast ones' checks."""
 
     def __post_init__(self) -> None:
         check_number("max_batch", self.max_batch, 1, 1024, whole=True)

@@ -6,7 +6,6 @@ from pydantic import TypeAdapter
 
 from ssd_kernels.triton.backend import TritonBackend
 from ssd_kernels.triton.launcher import DryLauncher
-from ssd_kernels.triton.source_hashes import hash_sources
 from ssd_runtime.workers.link import Link
 from ssd_runtime.workers.process import worker_main
 from ssd_tune.tiles.compile_pool import CompileJob
@@ -15,7 +14,6 @@ _BATCH = TypeAdapter(list[tuple[int, int, CompileJob]])  # each job after its pr
 
 
 def serve(link: Link) -> None:
-    hash_sources()
     queue: list[tuple[int, int, CompileJob]] = []
     while True:
         while not queue or link.readable():

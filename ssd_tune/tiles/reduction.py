@@ -24,8 +24,7 @@ def tune_reduction(engine: Engine, row_counts: Sequence[int], seconds: float) ->
     The engine must be idle, and keeps its policy and tiles. A gain is that of a whole pass, and its seconds
     are the pass's divided by the number of its reductions.
     """
-    deadline, spec = time.monotonic() + seconds, engine.spec
-    shape = engine._thread.call(lambda core: core.target.tiling.reduction)
+    deadline, spec, shape = time.monotonic() + seconds, engine.spec, engine.reduction
     if shape is None:
         return TileResult()
     passes, reductions = _Passes(engine, shape), 2 * read_config(spec.target).layers + 1

@@ -80,6 +80,15 @@ def test_capacity_digest_and_tuned_range(loaded):
         engine.generate([[1] * 200], PARAMS)
 
 
+def test_a_fast_path_that_was_timed_and_is_missing_is_named(loaded, tmp_path, caplog):
+    engine, path, _ = loaded
+    write_frozen(freeze(engine.spec, fast_paths=["dependent_launch"]), tmp_path / "timed.json")
+    for file, warned in ((path, False), (tmp_path / "timed.json", True)):
+        with Engine.from_config(file, mode="ar") as plain:
+            assert plain.fast_paths == ()
+        assert ("timed with dependent_launch" in caplog.text) == warned
+
+
 def test_mode_ar_starts_no_draft_and_gives_the_same_tokens(loaded):
     engine, path, _ = loaded
     with Engine.from_config(path, mode="ar") as plain:

@@ -8,9 +8,7 @@ from dataclasses import replace
 import pytest
 
 from ssd_runtime import Engine, InputError, ModelSource, Placement, Policy, Strategy
-from ssd_runtime.speculation.imposed import hit_rate
 from ssd_runtime.speculation.trace import imposed_trace
-from ssd_tune.plan import figures
 from ssd_tune.search.passes.predict.replay import Replayer
 from support.decoding import AR, exactly, ids, under
 from support.sketches import TINY_CONFIG
@@ -92,10 +90,6 @@ def test_the_kv_is_that_of_the_tokens_that_were_kept(imposed):
     (afresh,) = under(imposed, AR).generate(text, params)
     assert cached.stats.cached_tokens > 90 and not afresh.stats.cached_tokens
     assert (ids([cached]), cached.logprobs) == (ids([afresh]), afresh.logprobs)
-
-
-def test_the_planner_assumes_the_same_hit_rate():
-    assert all(hit_rate(b) == 1 - figures.MISS_SCALE * b**-figures.MISS_EXPONENT for b in (2, 48))
 
 
 @pytest.mark.parametrize(

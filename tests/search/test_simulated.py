@@ -5,6 +5,7 @@
 
 from dataclasses import replace
 from statistics import median
+from unittest.mock import Mock
 
 import optuna
 import pytest
@@ -13,6 +14,7 @@ from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Strategy
 from ssd_tune.cache import PassCache
 from ssd_tune.search.candidates import Candidate
+from ssd_tune.search.passes.freeze import config
 from ssd_tune.search.passes.freeze.summary import contenders, cost_model_error, importances, trial_records
 from ssd_tune.search.passes.freeze.verdict import verdict
 from ssd_tune.search.passes.optimize import optimize
@@ -215,6 +217,18 @@ def test_a_queued_trial_outside_the_space_is_skipped_by_name(stray):
     warning = f"The queued trial 0 was skipped: {name}={value!r} is not in the search space."
     assert warning in measured.findings.warnings and study.trials[0].state.name == "PRUNED"
     assert measured.ranking.confirmed and not measured.history.failures
+
+
+def test_the_frozen_file_gets_the_fast_paths_that_its_winner_ran_with(monkeypatch):
+    plain_run = SimulatedRunner.run
+
+    def with_paths(self, candidate, load):
+        return replace(plain_run(self, candidate, load), fast_paths=(candidate.deployment.name,))
+
+    monkeypatch.setattr(SimulatedRunner, "run", with_paths)
+    monkeypatch.setattr(config, "freeze", lambda *_, fast_paths, **__: fast_paths)
+    found = run()
+    assert config.frozen_config(found.measured, Mock(), None) == (winner_of(found).deployment.name,)
 
 
 def test_a_deployment_that_cannot_load_is_left_alone():

@@ -191,6 +191,11 @@ def test_closing_releases_graphs_that_are_still_referenced(cuda, backend):
     assert replay.graph not in cuda.graphs
 
 
+def test_a_gpu_launches_with_the_paths_that_passed_unless_they_are_switched_off(cuda):
+    assert "dependent_launch" in open_backend(NUMERICS, "cuda:1").fast_paths
+    assert open_backend(NUMERICS, "cuda:1", fast_paths=False).fast_paths == ()
+
+
 def test_a_launch_that_the_driver_refuses_is_an_invalid_tile(backend):
     def too_large():
         raise triton.runtime.errors.OutOfResources(2, 1, "shared memory")

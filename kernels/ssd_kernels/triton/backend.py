@@ -14,6 +14,9 @@ from ssd_kernels.triton.launcher import DryLauncher, Launch, Launcher
 from ssd_kernels.triton.layers import TritonLayers
 from ssd_kernels.triton.resources import resources
 from ssd_kernels.triton.sampling import TritonSampling
+from ssd_kernels.triton.source_hashes import hash_sources
+
+hash_sources()
 
 
 class TritonBackend(TritonLayers, TritonSampling):

@@ -20,6 +20,7 @@ from ssd_kernels.triton.tiling import Merge, completed, operand_type
 
 _TRITON_TYPES = {"fp32": tl.float32, "bf16": tl.bfloat16, "fp16": tl.float16}
 _PIECE_ROWS = 512
+_MOST_REGISTERS = 255  # given no limit, the assembler may spill to fit one more program
 
 
 def _interleave(halves: Tensor, out: Tensor) -> Tensor:
@@ -156,7 +157,8 @@ class TritonLayers(Backend):
             span=span, splits=splits, ACTIVATION=_TRITON_TYPES[self.numerics.activations],
             OPERAND=_TRITON_TYPES[operand_type(shape, self.numerics)],
             BLOCK_M=tile["block_m"], BLOCK_N=tile["block_n"], BLOCK_K=tile["block_k"], SERIAL=serial,
-            PREFETCH=tile["prefetch"], num_warps=tile["warps"], num_stages=tile["stages"], **arguments,
+            PREFETCH=tile["prefetch"], num_warps=tile["warps"], num_stages=tile["stages"],
+            maxnreg=_MOST_REGISTERS, **arguments,
         )  # fmt: skip
 
     def _bias_arguments(self, weight: Weight) -> dict[str, Any]:
@@ -232,7 +234,7 @@ class TritonLayers(Backend):
             head_stride=cache.keys.stride(0), **slot_arguments(layout), **common,
             OPERAND=_TRITON_TYPES[operand_type(shape, self.numerics)], BLOCK_M=tile["block_m"],
             MERGE=tile["merge"], num_warps=tile["warps"], num_stages=tile["stages"],
-            maxnreg=255,  # or the assembler may spill to fit one more program
+            maxnreg=_MOST_REGISTERS,
         )  # fmt: skip
         if tile["merge"] == Merge.SECOND_KERNEL:
             self.launcher.launch(

@@ -9,7 +9,7 @@ from ssd_kernels.triton import programs
 
 
 def hash_sources() -> None:
-    """Hashes every kernel's source, in a fixed order. Call it before the process compiles any.
+    """Hashes every kernel's source, in a fixed order, before the process compiles any.
 
     Triton adds a callee's constants to its caller's hash only if the callee was hashed before. So a kernel's
     key would depend on which kernels had run.

@@ -43,7 +43,12 @@ def working_paths(open_launcher: Opener, offered: Sequence[str]) -> tuple[str, .
         except Exception as error:
             fault = _cause(error)
         if fault:
-            log.warning("The fast path %s failed its check (%s). Using the plain path.", path, fault)
+            log.warning(
+                "The fast path %s failed its check (%s). Using the plain path. If the GPU now fails, start "
+                "again with fast_paths=false.",
+                path,
+                fault,
+            )
         else:
             paths += (path,)
     return paths

@@ -1,6 +1,6 @@
 """Turns a spec into a config that holds on other machines."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cache
@@ -26,6 +26,7 @@ def freeze(
     workload_digest: str | None = None,
     confirmed: bool = True,
     tuned_range: TunedRange | None = None,
+    fast_paths: Sequence[str] = (),
     baselines: Mapping[str, EngineSpec] | None = None,
     evidence: Mapping[str, Any] | None = None,
 ) -> FrozenConfig:
@@ -48,6 +49,7 @@ def freeze(
         workload_digest=workload_digest,
         confirmed=confirmed,
         tuned_range=tuned_range,
+        fast_paths=tuple(fast_paths),
         capacity=spec.capacity,
         placement=spec.placement,
         numerics=spec.numerics,

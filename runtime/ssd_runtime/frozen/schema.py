@@ -84,6 +84,8 @@ class FrozenConfig:
     workload_digest: str | None = None
     confirmed: bool
     tuned_range: TunedRange | None = None
+    fast_paths: tuple[str, ...] = ()
+    """Those that the target used while the winner was timed."""
     capacity: Capacity
     placement: Placement
     numerics: Numerics

@@ -1,5 +1,6 @@
 """The loaded models with their scheduler and decode loop. Only the engine's thread touches it."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -17,6 +18,8 @@ from ssd_runtime.steps.loading import memory_errors, with_runnable_tiles
 from ssd_runtime.steps.rank_group import RankGroup
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import Span, TimelineRecorder
+
+log = logging.getLogger(__name__)
 
 
 class Core:
@@ -39,6 +42,8 @@ class Core:
             resources.callback(self.target.backend.close)
             self.proposer.load(self.target.backend)
             self.close = resources.pop_all().close
+        if missing := [path for path in options.timed_paths if path not in self.target.fast_paths]:
+            log.warning("This config was timed with %s, and may be slower without.", " and ".join(missing))
         self.scheduler = Scheduler(spec.capacity, options.prefix_cache, self.proposer.release)
         self.loop = DecodeLoop(self.target, self.proposer, self.scheduler, spec.policy, timeline, drift)
 

@@ -42,6 +42,7 @@ def arguments_from_config(path: PathLike, **settings: Any) -> tuple[EngineSpec, 
     own, options = _sort_keywords(settings, _CONFIG_KEYWORDS, _names(Options))
     opened = open_config(path, **own)
     options.setdefault("tuned_range", opened.tuned_range)
+    options.setdefault("timed_paths", opened.config.fast_paths)
     return opened.spec, _Assigned(**vars(opened.binding)), Options(**options), opened.digest
 
 

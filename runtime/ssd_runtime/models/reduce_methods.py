@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import cast
 
-from ssd_kernels.tiles import Shape, Tile, TileTable, find_tile
+from ssd_kernels.tiles import TileTable, find_tile
 from ssd_runtime.errors import InputError
 
 PEER_REDUCTION = "peer_reduction"
@@ -74,11 +73,7 @@ class ReduceShape:
 
     def choose(self, table: TileTable, rows: int) -> Method:
         """Returns the table's method. One-shot gives way to the default where it cannot run."""
-
-        def default_tile(_: Shape, count: int) -> Tile:
-            return {"method": self.default(count)}
-
-        tile = find_tile(table, cast(Shape, self), rows, default_tile)  # it reads only the key
+        tile = find_tile(table, self, rows, lambda _, count: {"method": self.default(count)})
         usable = self.methods(rows)
         if tile is None or (tile == {"method": Method.ONE_SHOT} and Method.ONE_SHOT not in usable):
             return self.default(rows)

@@ -34,7 +34,8 @@ class Follower:
     def __init__(self, link: Link, rank_spec: RankSpec, open_store: Callable[[str], Store]) -> None:
         self.rank, self.size = rank_spec.rank, rank_spec.spec.placement.ranks
         self._link, self._rank_spec, self._open_store = link, rank_spec, open_store
-        self._connected, self._memory = False, PeerMemory(self, rank_spec.one_machine)
+        self._connected = False
+        self._memory = PeerMemory(self, rank_spec.one_machine and rank_spec.options.fast_paths)
         self._sending, self._closed = threading.Lock(), threading.Event()
 
     def serve(self) -> None:

@@ -37,7 +37,7 @@ class Leader:
         self._followers, self._device, self._options = followers, torch.device(device.name), options
         self._cores = device.cores if device.pin else ()
         self._collectives: Collectives | None = None
-        self._barriers, self._memory = 0, PeerMemory(self, followers.one_machine)
+        self._barriers, self._memory = 0, PeerMemory(self, followers.one_machine and options.fast_paths)
         self._monitor = RankMonitor(followers.handles, options, self._abort)
 
     def connect(self, backend: Backend, hidden: int) -> PeerBuffers | None:

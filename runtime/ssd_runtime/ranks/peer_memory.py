@@ -45,8 +45,8 @@ class _Unusable(Exception):
 class PeerMemory:
     """To release it, every rank calls `unmap`, and only then may any call `free`."""
 
-    def __init__(self, group: RankGroup, one_machine: bool) -> None:
-        self._group, self._one_machine = group, one_machine
+    def __init__(self, group: RankGroup, wanted: bool) -> None:
+        self._group, self._wanted = group, wanted
         self._block: Block | None = None
         self._stop_word: Tensor | None = None
 
@@ -57,7 +57,7 @@ class PeerMemory:
     def open(self, backend: Backend, hidden: int) -> PeerBuffers | None:
         """Returns checked buffers on every rank, or None on every rank."""
         group = self._group
-        if not (self._one_machine and backend.reads_peer_memory):
+        if not (self._wanted and backend.reads_peer_memory):
             return None
         late = f"The target ranks did not share their memory within {_SETUP_SECONDS:g} s."
         with failing_after(_SETUP_SECONDS, group, late + remedy(backend.device)):

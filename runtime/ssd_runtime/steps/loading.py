@@ -34,7 +34,10 @@ _CUDA_MEMORY = re.compile(r".*(cuda.*out of memory|cuda calloc|cublas_status_all
 def open_device(numerics: Numerics, device: Device, options: Options) -> Backend:
     cache_dir = _cache_dir(options)
     try:
-        return open_backend(numerics, device.name, cores=device.cores, pin=device.pin, cache_dir=cache_dir)
+        return open_backend(
+            numerics, device.name, cores=device.cores, pin=device.pin, cache_dir=cache_dir,
+            fast_paths=options.fast_paths,
+        )  # fmt: skip
     except BackendUnavailable as error:
         if device.name != "cpu":  # a rank that fell back alone would hang the others
             raise

@@ -63,11 +63,15 @@ class SubprocessRunner:
     module = "ssd_tune.search.worker.jobs"
 
     def __init__(
-        self, patience: float, cache_dir: Path | None = None, config_dir: Path | None = None
+        self,
+        patience: float,
+        cache_dir: Path | None = None,
+        config_dir: Path | None = None,
+        fast_paths: bool = True,
     ) -> None:
         self._patience = patience
         self._config_dir = str(config_dir) if config_dir else None
-        self._options = Options(cache_dir=str(cache_dir) if cache_dir else None)
+        self._options = Options(cache_dir=str(cache_dir) if cache_dir else None, fast_paths=fast_paths)
         self._pool: EnginePool[Deployment, _Worker] = EnginePool(
             _shares, lambda _: self._start(), _Worker.stop
         )

@@ -24,7 +24,10 @@ from ssd_tune.search.runner import TileJob, TunedTiles
 
 _REPORTED_LOGGERS = (
     "ssd_kernels.cpu",
+    "ssd_kernels.triton",
     "ssd_runtime.hardware.claims",
+    "ssd_runtime.ranks.peer_memory",
+    "ssd_runtime.workers.shared_memory",
     "ssd_tune.cache",
     "ssd_tune.tiles.compile_pool",
 )
@@ -41,7 +44,6 @@ class Jobs:
     ) -> TunedTiles:
         from ssd_tune.search.passes.tiles.tuning import tune_models  # Optuna is slow to import
 
-        _share_triton_cache(spec)
         binding, engine = claim_cores(binding, shared=True), getattr(self, "engine", None)
         return tune_models(spec, binding, options, job, config_dir, engine)
 
@@ -55,7 +57,7 @@ class Jobs:
     ) -> tuple[str, Binding]:
         """Returns the back end and the devices that the engine got. GPU tiles are compiled meanwhile."""
         with ExitStack() as meanwhile:
-            if _share_triton_cache(spec):
+            if spec.numerics.backend == "triton" and find_spec("triton"):
                 from ssd_tune.search.passes.tiles.tuning import compiling_ahead
 
                 meanwhile.enter_context(compiling_ahead(spec, architectures, config_dir))
@@ -85,16 +87,6 @@ class Jobs:
 
     def score_gap(self, load: Load, difference: Difference) -> float:
         return score_gap(self.engine, load, difference)
-
-
-def _share_triton_cache(spec: EngineSpec) -> bool:
-    """Lets this process find what the pool compiles. Tells whether the spec's kernels are Triton's."""
-    if spec.numerics.backend != "triton" or not find_spec("triton"):
-        return False
-    from ssd_kernels.triton.source_hashes import hash_sources
-
-    hash_sources()
-    return True
 
 
 def serve(link: Link, jobs: Jobs | None = None) -> None:

@@ -17,6 +17,7 @@ from ssd_runtime.ranks import peer_memory
 from ssd_runtime.ranks.collectives import Collectives
 from ssd_runtime.ranks.host_block import HostBlock
 from ssd_runtime.spec import Tiles
+from ssd_tune.measure import Load, run_load
 from support import faulty_rank
 from support.checkpoints import make_checkpoint
 from support.decoding import exactly
@@ -74,6 +75,13 @@ def test_a_fault_on_one_rank_ends_in_the_plain_path(model, by_method, monkeypatc
     with target_runner(model, BF16, ranks=2) as runner:
         assert runner.fast_paths == () and cause in caplog.text
         np.testing.assert_array_equal(logits(runner), by_method[Method.GATHER][0])
+
+
+@pytest.mark.parametrize(("wanted", "paths"), [(True, ("peer_reduction",)), (False, ())])
+def test_a_timed_sample_names_the_paths_that_the_switch_left(model, wanted, paths):
+    settings = {"placement": Placement(ranks=2), "numerics": BF16, "max_batch": 1, "prefill_chunk": 2}
+    with Engine.from_models(model, **settings, fast_paths=wanted) as engine:
+        assert run_load(engine, Load([[5]], max_tokens=1)).fast_paths == paths
 
 
 def test_every_rank_unmaps_before_one_frees(model, monkeypatch, tmp_path):

@@ -31,6 +31,7 @@ def frozen_config(measured: Measurements, evidence: Evidence, preset: str | None
         workload_digest=evidence.workload.digest,
         confirmed=evidence.confirmed,
         tuned_range=TunedRange(concurrency[0], concurrency[-1], acceptance),
+        fast_paths=measured.findings.fast_paths.get(winner.deployment, ()),
         baselines={role: spec_of(each, measured) for role, each in roles.items() if "winner" not in role},
         evidence=evidence.to_json(),
     )

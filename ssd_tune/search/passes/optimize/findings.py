@@ -24,6 +24,8 @@ class Findings:
     requests: Mapping[Work, Sequence[Sample]] = field(default_factory=dict)
     """Runs on held-out prompts from an empty prefix cache, which give the latencies."""
     outputs: Mapping[Work, Agreement] = field(default_factory=dict)
+    fast_paths: Mapping[Deployment, tuple[str, ...]] = field(default_factory=dict)
+    """Those of each deployment's latest run."""
     warnings: tuple[str, ...] = ()
     interrupted: bool = False
 

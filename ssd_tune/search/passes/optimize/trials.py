@@ -196,6 +196,7 @@ class Trials:
     def _run(self, candidate: Candidate, load: Load) -> Sample:
         findings, deployment = self.findings, candidate.deployment
         sample = self._runner.run(candidate, load)
+        self.update(fast_paths={**findings.fast_paths, deployment: sample.fast_paths})
         if load.cold:
             self._drafted = {each for each in self._drafted if each[0] != deployment}
             if all(each.tokens for each in sample.requests):

@@ -83,6 +83,8 @@ def plan(inputs: Inputs) -> Problem:
     }
     if model.acceptance is not None:  # only then, so that other studies keep their names
         common["acceptance"] = [model.acceptance, MISS_SCALE, MISS_EXPONENT]
+    if not settings.fast_paths:
+        common["fast_paths"] = []
     return Problem(
         deployments,
         prompts,
