@@ -124,5 +124,7 @@ def _without_operands(recording: Recording) -> Recording:
 
 
 def _constants(launch: Launch) -> str:
-    shown = (name for name in launch.arguments if name.isupper() or name.startswith("num_"))
-    return " ".join(f"{name}={launch.arguments[name]}" for name in shown if name != "PDL")
+    given = launch.arguments
+    words = [f"{name}={given[name]}" for name in given if name.isupper() or name.startswith("num_")]
+    product = [f"{given['inputs']} inputs", f"{given['weight'].dtype} weights"] if "inputs" in given else []
+    return " ".join(word for word in (*product, *words) if not word.startswith("PDL="))
