@@ -19,7 +19,6 @@ from ssd_kernels.triton.fast_paths import (
 )
 from ssd_kernels.triton.launcher import Launch
 from ssd_kernels.triton.resources import Specialisation, specialise
-from ssd_kernels.triton.source_hashes import hash_sources
 
 TARGETS = {
     "sm_90+pdl+newer": (90, (NEWER_ASSEMBLER, DEPENDENT_LAUNCH)),
@@ -46,7 +45,6 @@ class Outcome:
 
 def run(arguments: argparse.Namespace) -> int:
     torch.set_num_threads(1)
-    hash_sources()
     recordings = []
     for source in arguments.sources:
         recordings += map(_without_operands, record(source))

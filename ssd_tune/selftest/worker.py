@@ -47,12 +47,8 @@ class _Output(logging.Handler):
 def main(stage: str, device: str, share: str, shares: str) -> None:
     if device == "cpu":
         torch.set_num_threads(1)  # as many as the back end has
-    else:
-        from ssd_kernels.triton.source_hashes import hash_sources
-
-        hash_sources()  # so that what one process compiles serves the others
-        if not STAGES[stage].timed:
-            torch.set_num_threads(min(torch.get_num_threads(), _SHARED_THREADS))
+    elif not STAGES[stage].timed:
+        torch.set_num_threads(min(torch.get_num_threads(), _SHARED_THREADS))
     output = _Output(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)  # whatever a library prints stays out of the findings
     for package in ("ssd_kernels", "ssd_runtime"):
