@@ -199,6 +199,19 @@ def test_splits_in_turn_each_start_from_zero_on_the_same_instruction():
     assert "atom." not in ptx and "fma." not in ptx
 
 
+@pytest.mark.parametrize("rows", [1, 1024])
+def test_a_product_that_reads_weights_from_registers_ends_before_they_are_overwritten(rows):
+    [launch] = op(dry(), LinearShape(8192, 2048, "int8"), rows)
+    assert set(re.findall(r"wgmma\.wait_group\.sync\.aligned (\d)", compiled(launch).ptx)) == {"0"}
+
+
+def test_a_triton_without_the_newer_assembler_still_opens_hopper(monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        triton.knobs.nvidia.knob_descriptors["ptxas_blackwell"], "default_path", str(tmp_path / "no")
+    )
+    assert offered_paths(90) == (DEPENDENT_LAUNCH,) and not fast_paths.has_newer_assembler()
+
+
 @pytest.mark.parametrize(
     ("architecture", "driver", "own_assembler", "expected"),
     [

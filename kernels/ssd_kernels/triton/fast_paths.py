@@ -28,7 +28,10 @@ def offered_paths(architecture: int) -> tuple[str, ...]:
 
 
 def has_newer_assembler() -> bool:
-    return int(knobs.nvidia.ptxas_blackwell.version.partition(".")[0]) >= 13
+    try:
+        return int(knobs.nvidia.ptxas_blackwell.version.partition(".")[0]) >= 13
+    except RuntimeError:  # some distributions' builds of Triton leave it out
+        return False
 
 
 def launch_options(paths: Sequence[str]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from ssd_kernels.triton.tiling import Merge, completed, operand_type
 _TRITON_TYPES = {"fp32": tl.float32, "bf16": tl.bfloat16, "fp16": tl.float16}
 _PIECE_ROWS = 512
 _MOST_REGISTERS = 255  # given no limit, the assembler may spill to fit one more program
+_REDUCE_REGISTERS = 64  # given no limit, it uses too few to have eight ranks' loads in flight
 
 
 def _interleave(halves: Tensor, out: Tensor) -> Tensor:
@@ -112,6 +113,7 @@ class TritonLayers(Backend):
             arrivals=self.launcher.workspace("arrivals", rows, torch.int32), rank=peers.rank, slot=slot,
             part_offset=peers.offset(slot, rows, hidden), RANKS=len(peers.addresses), THREADS=threads,
             CHUNK=chunk, **arguments,
+            maxnreg=_REDUCE_REGISTERS,
         )  # fmt: skip
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:

@@ -1,4 +1,4 @@
-"""Checks that a GPU runs the kernels at all, and that each fast path gives the plain path's bits."""
+"""Checks that a GPU runs the kernels rightly, and that each fast path gives the plain path's bits."""
 
 import logging
 import threading
@@ -9,24 +9,36 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
+from ssd_kernels.backend import Backend
 from ssd_kernels.errors import BackendUnavailable
 from ssd_kernels.numerics import Numerics
+from ssd_kernels.reference import ReferenceBackend
 from ssd_kernels.tiles import LinearShape
 from ssd_kernels.triton.backend import TritonBackend
+from ssd_kernels.triton.fast_paths import NEWER_ASSEMBLER
 from ssd_kernels.triton.launcher import Launcher
 
 log = logging.getLogger(__name__)
 DEADLINE = 90.0
 """Seconds for each path, compiling included."""
 _HIDDEN, _ROWS, _LAYERS, _REPLAYS = 1024, 8, 32, 4
+_NUMERICS = Numerics("triton", "bf16", "bf16")
+_TOLERANCE = 0.05  # other orders of the same sums differ by less than a tenth of this
 
 Opener = Callable[[Sequence[str]], Launcher]
 
 
 def working_paths(open_launcher: Opener, offered: Sequence[str]) -> tuple[str, ...]:
     """Returns the offered paths that pass, each on top of those before it. Warns of the others."""
+    paths: tuple[str, ...] = ()
     try:
-        expected = _within_deadline(open_launcher, ())
+        defined = _run_layers(ReferenceBackend(_NUMERICS), replays=1)
+        expected = _within_deadline(open_launcher, paths)
+        if NEWER_ASSEMBLER in offered and not _is_near(expected, defined):  # the fault that it is there for
+            paths = (NEWER_ASSEMBLER,)
+            expected = _within_deadline(open_launcher, paths)
+        if not _is_near(expected, defined):
+            raise ArithmeticError("their results are not the reference's")
     except (BackendUnavailable, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -35,8 +47,9 @@ def working_paths(open_launcher: Opener, offered: Sequence[str]) -> tuple[str, .
             "Triton's cache folder can be written, that a C compiler and Python's headers are installed, and "
             "that the driver supports this build of torch."
         ) from error
-    paths: tuple[str, ...] = ()
     for path in offered:
+        if path in paths:
+            continue
         try:
             same = torch.equal(_within_deadline(open_launcher, (*paths, path)), expected)
             fault = None if same else "its results differ from the plain path's"
@@ -54,6 +67,10 @@ def working_paths(open_launcher: Opener, offered: Sequence[str]) -> tuple[str, .
     return paths
 
 
+def _is_near(found: Tensor, expected: Tensor) -> bool:
+    return bool((found[: len(expected)] - expected).norm() <= _TOLERANCE * expected.norm())
+
+
 def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
 
@@ -64,9 +81,9 @@ def _within_deadline(open_launcher: Opener, paths: Sequence[str]) -> Tensor:
 
     def run() -> None:
         try:
-            with closing(TritonBackend(Numerics("triton", "bf16", "bf16"), open_launcher(paths))) as backend:
+            with closing(TritonBackend(_NUMERICS, open_launcher(paths))) as backend:
                 backend.claim_thread()
-                states = _run_layers(backend)
+                states = _run_layers(backend, _REPLAYS)
             result.set_result(states)
         except Exception as error:
             result.set_exception(error)
@@ -79,7 +96,7 @@ def _within_deadline(open_launcher: Opener, paths: Sequence[str]) -> Tensor:
     return result.result()
 
 
-def _run_layers(backend: TritonBackend) -> Tensor:
+def _run_layers(backend: Backend, replays: int) -> Tensor:
     """Replays norms and split products that each read the one before, on new inputs every time."""
     shape, generator = LinearShape(_HIDDEN, _HIDDEN, "bf16"), torch.Generator().manual_seed(0)
 
@@ -97,7 +114,7 @@ def _run_layers(backend: TritonBackend) -> Tensor:
             backend.linear(x, weight, part, tile)
 
     replay, states = backend.capture(step), []
-    for _ in range(_REPLAYS):
+    for _ in range(replays):
         part.copy_(normal(_ROWS, _HIDDEN))
         replay()
         states.append(residual.to("cpu", copy=True))

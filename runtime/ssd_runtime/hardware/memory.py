@@ -15,6 +15,8 @@ HEADROOM = 0.05
 """The share of free memory that stays free."""
 PROCESS_BYTES = {"gpu": 3 * GIB // 2, "cpu": GIB // 3}
 """An allowance for a process: its CUDA context, NCCL buffers and graphs, or its Python and torch."""
+PEER_BYTES = {"gpu": GIB * 45 // 100, "cpu": 0}
+"""For each other rank: the buffers that NCCL adds at its first all-to-all."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ def memory_needs(
         working = step_bytes(model.config, ranks, capacity, policy) + scratch * slot
         return Footprint(shapes.weight_bytes, working, slot * capacity.page_size)
 
-    rank = footprint(target, placement.ranks, 0) + Footprint(working=PROCESS_BYTES[placement.target])
+    process = PROCESS_BYTES[placement.target] + (placement.ranks - 1) * PEER_BYTES[placement.target]
+    rank = footprint(target, placement.ranks, 0) + Footprint(working=process)
     ranks, worker = [rank] * placement.ranks, None
     if draft is not None and placement.draft != "none":
         drafting = footprint(draft, 1, scratch_slots(policy, capacity))

@@ -10,12 +10,12 @@ from ssd_runtime.steps.rank_group import RankGroup
 
 CHECK_SECONDS = 60.0
 _BYTES = {"cuda": (32 << 10, 32 << 20), "cpu": (4 << 10,)}  # NCCL picks its protocol by the size
-_REPLAYS = 2
+_REPLAYS, _READ = 2, 256
 _PERIOD = 251  # whole numbers below it are exact in every float type
 _GPU_REMEDY = (
     " Run with NCCL_DEBUG=INFO, and run `ssd-tune bringup`. Likely causes are PCIe ACS or the IOMMU (try "
     "NCCL_P2P_DISABLE=1), a stopped nvidia-fabricmanager (try NCCL_NVLS_ENABLE=0), a small /dev/shm, and "
-    "between nodes a wrong NCCL_SOCKET_IFNAME."
+    "between nodes a wrong NCCL_SOCKET_IFNAME. fast_paths=false rules out our own fast paths."
 )
 _CPU_REMEDY = " Check that the ranks can reach each other on every TCP port, and run `ssd-tune bringup`."
 
@@ -45,7 +45,15 @@ def _check_size(group: RankGroup, backend: Backend, nbytes: int) -> None:
         group.all_gather(all_rows, own_rows)
         group.all_reduce(summed)
 
-    replay = backend.capture(lambda: backend.call_torch(collectives))
+    # A kernel reads the last collective's last values, since under dependent launch it may start early.
+    tail, gain = summed.view(1, 1, -1)[..., -_READ:], backend.zeros((_READ,), torch.float32)
+    read, normed = (backend.zeros((1, _READ), each) for each in (torch.float32, backend.buffer_type))
+
+    def step() -> None:
+        backend.call_torch(collectives)
+        backend.add_rms_norm(tail, read, gain, 1.0, normed, first=True)
+
+    replay = backend.capture(step)
     places = torch.arange(sent.numel(), dtype=torch.int32, device=backend.device).view(shape)
 
     def values(sender: int, turn: int) -> Tensor:
@@ -62,6 +70,7 @@ def _check_size(group: RankGroup, backend: Backend, nbytes: int) -> None:
             ("all-gather", all_rows.float(), everyone[:, 0]),
             ("all-to-all", exchanged, everyone[:, rank]),
             ("all-reduce", summed, everyone.sum(0)),
+            ("all-reduce", read, tail[0]),
         ]
         for name, result, expected in results:
             if not torch.equal(result, expected):

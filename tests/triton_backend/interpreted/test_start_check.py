@@ -31,7 +31,9 @@ class Faulty(InterpreterLauncher):
             self.released.wait()
             raise RuntimeError("released")
         work = self.record(step)
-        if "early" in self.faults:  # a kernel runs before the one whose result it reads
+        if (
+            "early" in self.faults and "newer_assembler" not in self.faults
+        ):  # a kernel runs before its input is written
             work[1], work[2] = work[2], work[1]
         return lambda: [self.execute(each) for each in work]
 
@@ -44,11 +46,12 @@ def test_paths_that_fail_are_named_and_the_others_are_kept(caplog):
 
 
 def test_a_path_that_hangs_is_given_up_at_the_deadline(caplog, monkeypatch):
-    def offered():  # the plain path has run by now, however slowly
+    def plain_path_has_run(*_):  # however slowly
         monkeypatch.setattr(start_check, "DEADLINE", 0.2)
-        yield "hangs"
+        return True
 
-    assert start_check.working_paths(Faulty, offered()) == ()
+    monkeypatch.setattr(start_check, "_is_near", plain_path_has_run)
+    assert start_check.working_paths(Faulty, ["hangs"]) == ()
     assert "no result after 0.2 s" in caplog.text
     Faulty.released.set()
 
@@ -56,3 +59,15 @@ def test_a_path_that_hangs_is_given_up_at_the_deadline(caplog, monkeypatch):
 def test_a_gpu_that_cannot_run_the_plain_path_is_an_error():
     with pytest.raises(BackendUnavailable, match=r"cannot build or run.*kernel image is invalid.*C compiler"):
         start_check.working_paths(lambda _: Faulty(["refused"]), ["sound"])
+
+
+def test_a_plain_path_with_wrong_values_is_an_error_unless_the_newer_assembler_mends_it():
+    def miscompiled(paths):
+        return Faulty(["early", *paths])
+
+    assert start_check.working_paths(miscompiled, ["newer_assembler", "sound"]) == (
+        "newer_assembler",
+        "sound",
+    )
+    with pytest.raises(BackendUnavailable, match="not the reference's"):
+        start_check.working_paths(miscompiled, ["sound"])

@@ -41,6 +41,12 @@ def _sum_span(
         if values.dtype.element_ty != ACTIVATION:
             a = convert(a, ACTIVATION)
         sums = dot(w, a, sums, OPERAND)
+        if not INTERPRETED and lines.dtype.element_ty == tl.int8:
+            # Widened weights stay in registers, which Hopper's next turn would overwrite while the product
+            # still reads them. A use of the sums makes the compiler wait for it.
+            sums = tl.inline_asm_elementwise(
+                "mov.b32 $0, $1;", "=r,r", [sums], tl.float32, is_pure=True, pack=1
+            )
     return sums
 
 
