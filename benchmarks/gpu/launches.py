@@ -102,7 +102,7 @@ def _selftest() -> Iterator[Recording]:
             yield _record_part(f"selftest {stage.__name__.rpartition('.')[2]} {number}", part)
 
     collector = Collector("cpu")
-    start_check._run_layers(TritonBackend(Numerics("triton", "bf16", "bf16"), collector))
+    start_check._run_layers(TritonBackend(Numerics("triton", "bf16", "bf16"), collector), replays=1)
     yield Recording("selftest machine", collector.launches)
 
     # The other stages start engines in other processes, so their models' steps are captured here.

@@ -141,6 +141,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.cache_dir is not None:
             object.__setattr__(self, "cache_dir", os.fspath(self.cache_dir))
+        if not isinstance(self.fast_paths, bool):
+            raise InputError(f"fast_paths must be True or False, not {self.fast_paths!r}.", "fast_paths")
         if self.max_queue is not None:
             check_number("max_queue", self.max_queue, 0, whole=True)
         for name in ("draft_timeout", "rank_timeout", "load_timeout"):

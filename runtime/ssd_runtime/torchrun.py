@@ -13,7 +13,7 @@ def share_job() -> None:
         join_job(job)
 
 
-def keep_nccl_on_loopback() -> None:
+def set_nccl_defaults() -> None:
     """Sets NCCL's default interface to loopback, unless the job spans machines, and turns off graph mixing.
 
     Only for a program that owns its process: NCCL reads the environment once, for all of its users.

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ssd_kernels.processor import is_full_disk
 from ssd_runtime.errors import EngineError, InputError
-from ssd_runtime.torchrun import keep_nccl_on_loopback, share_job
+from ssd_runtime.torchrun import set_nccl_defaults, share_job
 from ssd_runtime.validation import did_you_mean
 from ssd_tune.cli.commands import COMMANDS, TORCHRUN_COMMANDS
 from ssd_tune.cli.help import command_help, overview
@@ -84,7 +84,7 @@ def _dispatch(words: list[str]) -> int:
     if name == "selftest" and find_spec("pydantic") is None:
         from ssd_tune.selftest.__main__ import main as run_selftest  # it reads its few settings itself
 
-        keep_nccl_on_loopback()
+        set_nccl_defaults()
         share_job()
         return run_selftest(words)
     shared = [word for word in words if word.lstrip("+").partition("=")[0] in settings_of(CommonSettings)]
@@ -95,7 +95,7 @@ def _dispatch(words: list[str]) -> int:
     # Whatever a library prints must not land among the results.
     with terminal.plain_warnings(), showing_workload(terminal), redirect_stdout(sys.stderr):
         if name in TORCHRUN_COMMANDS:
-            keep_nccl_on_loopback()
+            set_nccl_defaults()
             share_job()
         status: int = command.run(settings, terminal)
     return status

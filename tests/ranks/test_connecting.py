@@ -16,7 +16,7 @@ from ssd_runtime.ranks.follower import Follower
 from ssd_runtime.ranks.protocol import RankSpec
 from ssd_runtime.spec import EngineSpec, ModelSource, Options
 from ssd_runtime.steps import loading, target
-from ssd_runtime.torchrun import keep_nccl_on_loopback
+from ssd_runtime.torchrun import set_nccl_defaults
 from ssd_runtime.workers.link import Link
 from support import faulty_rank
 from support.decoding import AR
@@ -81,5 +81,5 @@ def test_a_rank_that_waits_for_its_device_is_freed_when_rank_0_goes(tiny_target,
 @pytest.mark.parametrize(("given", "used"), [({}, "0"), ({"NCCL_GRAPH_MIXING_SUPPORT": "1"}, "1")])
 def test_a_command_turns_graph_mixing_off_unless_the_user_chose(monkeypatch, given, used):
     monkeypatch.setattr(os, "environ", dict(given))
-    keep_nccl_on_loopback()
+    set_nccl_defaults()
     assert os.environ["NCCL_GRAPH_MIXING_SUPPORT"] == used

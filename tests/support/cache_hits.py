@@ -14,7 +14,6 @@ from ssd_kernels.profiling import open_bench
 from ssd_kernels.triton.backend import TritonBackend
 from ssd_kernels.triton.fast_paths import assembler_for
 from ssd_kernels.triton.launcher import DryLauncher
-from ssd_tune.search.worker.jobs import _share_triton_cache
 from ssd_tune.tiles.compile_pool import CompileJob
 
 
@@ -45,5 +44,4 @@ def hits_of(job):
 
 if __name__ == "__main__":
     jobs = TypeAdapter(list[CompileJob]).validate_json(sys.argv[1])
-    _share_triton_cache(jobs[0])
     print(json.dumps(list(map(hits_of, jobs))))

@@ -121,6 +121,16 @@ def test_other_types_fit_and_avoid_tf32(dtype, op):
         assert "tf32" not in resources(launch, 89).ptx
 
 
+def test_a_default_tile_that_another_triton_spills_is_still_accepted(monkeypatch):
+    monkeypatch.setattr("ssd_kernels.triton.backend.resources", lambda *_: SimpleNamespace(problem="spills"))
+    backend, shape = TritonBackend(BF16, DryLauncher(90)), AttentionShape(32, 8, 128)
+    default = backend.default_tile(shape, 1)
+    assert [backend.tile_problem(shape, 1, each) for each in (default, {**default, "stages": 1})] == [
+        None,
+        "spills",
+    ]
+
+
 def test_tiles_that_overflow_or_spill_are_named():
     shape = LinearShape(4096, 4096, "bf16")
     ada, hopper = (TritonBackend(BF16, DryLauncher(architecture)) for architecture in (89, 90))

@@ -66,7 +66,8 @@ class TritonBackend(TritonLayers, TritonSampling):
         dry = TritonBackend(self.numerics, DryLauncher(architecture, self.fast_paths))
         for work in dry.launcher.record(lambda: dry._call_on_dummy_operands(shape, rows, tile)):
             if isinstance(work, Launch) and (problem := resources(work, architecture).problem):
-                return problem
+                # The default runs anyway, though another Triton may spill a few bytes of it.
+                return None if tile == self.default_tile(shape, rows) else problem
         return None
 
     def _call_on_dummy_operands(self, shape: Shape, rows: int, tile: Tile) -> None:

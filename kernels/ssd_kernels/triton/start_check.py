@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import closing
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,8 +13,9 @@ from torch import Tensor
 from ssd_kernels.backend import Backend
 from ssd_kernels.errors import BackendUnavailable
 from ssd_kernels.numerics import Numerics
+from ssd_kernels.operands import BatchLayout, LayerCache, Weight
 from ssd_kernels.reference import ReferenceBackend
-from ssd_kernels.tiles import LinearShape
+from ssd_kernels.tiles import AttentionShape, LinearShape
 from ssd_kernels.triton.backend import TritonBackend
 from ssd_kernels.triton.fast_paths import NEWER_ASSEMBLER
 from ssd_kernels.triton.launcher import Launcher
@@ -21,7 +23,7 @@ from ssd_kernels.triton.launcher import Launcher
 log = logging.getLogger(__name__)
 DEADLINE = 90.0
 """Seconds for each path, compiling included."""
-_HIDDEN, _ROWS, _LAYERS, _REPLAYS = 1024, 8, 32, 4
+_HEADS, _KEYS, _ROWS, _LAYERS, _REPLAYS = AttentionShape(8, 2, 128), 208, 8, 8, 8
 _NUMERICS = Numerics("triton", "bf16", "bf16")
 _TOLERANCE = 0.05  # other orders of the same sums differ by less than a tenth of this
 
@@ -57,8 +59,8 @@ def working_paths(open_launcher: Opener, offered: Sequence[str]) -> tuple[str, .
             fault = _cause(error)
         if fault:
             log.warning(
-                "The fast path %s failed its check (%s). Using the plain path. If the GPU now fails, start "
-                "again with fast_paths=false.",
+                "The fast path %s failed its check (%s). Using the plain path. If the engine now fails, load "
+                "it with fast_paths=false.",
                 path,
                 fault,
             )
@@ -97,25 +99,40 @@ def _within_deadline(open_launcher: Opener, paths: Sequence[str]) -> Tensor:
 
 
 def _run_layers(backend: Backend, replays: int) -> Tensor:
-    """Replays norms and split products that each read the one before, on new inputs every time."""
-    shape, generator = LinearShape(_HIDDEN, _HIDDEN, "bf16"), torch.Generator().manual_seed(0)
+    """Replays attention layers, in which each kernel reads the one before, on new inputs every time."""
+    generator, zeros, hidden = torch.Generator().manual_seed(0), backend.zeros, _HEADS.heads * _HEADS.head_dim
 
     def normal(*size: int) -> Tensor:
         return torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
 
-    weight, tile = backend.pack(shape, normal(_HIDDEN, _HIDDEN) / 32), backend.default_tile(shape, _ROWS)
-    gain = backend.zeros((_HIDDEN,), torch.float32).fill_(1)
-    part, residual = (backend.zeros((_ROWS, _HIDDEN), torch.float32) for _ in range(2))
-    x = backend.zeros((_ROWS, _HIDDEN), backend.buffer_type)
+    def packed(outputs: int) -> Weight:
+        return backend.pack(LinearShape(hidden, outputs, "bf16"), normal(outputs, hidden) * hidden**-0.5)
+
+    into, back = packed(hidden + 2 * _HEADS.kv_heads * _HEADS.head_dim), packed(hidden)
+    pool = normal(2, _HEADS.kv_heads, _KEYS, _HEADS.head_dim)
+    cache = LayerCache(*zeros(pool.shape, torch.bfloat16).copy_(pool))
+    cache.values.mul_(8)  # a mean of many values would hardly move the residual
+    positions, pages = (
+        torch.arange(*span, dtype=torch.int32, device=backend.device)
+        for span in ((_KEYS - _ROWS, _KEYS), (_KEYS // 16,))
+    )
+    layout = BatchLayout(_ROWS, positions, pages[None], page_size=16)
+    rope, gain = zeros((_KEYS, _HEADS.head_dim), torch.float32), zeros((hidden,), torch.float32).fill_(1)
+    rope.copy_(normal(*rope.shape).sign() * 0.5**0.5)
+    part, residual = (zeros((_ROWS, hidden), torch.float32) for _ in range(2))
+    x, qkv = (zeros((_ROWS, size), backend.buffer_type) for size in (hidden, into.shape.outputs))
 
     def step() -> None:
+        tile = partial(backend.default_tile, rows=_ROWS)
         for layer in range(_LAYERS):
             backend.add_rms_norm(part[None], residual, gain, 1e-5, x, first=layer == 0)
-            backend.linear(x, weight, part, tile)
+            backend.linear_rope(x, into, qkv, tile(into.shape), _HEADS, layout, rope, cache)
+            backend.attention(_HEADS, qkv[:, :hidden], layout, cache, x, tile(_HEADS))
+            backend.linear(x, back, part, tile(back.shape))
 
     replay, states = backend.capture(step), []
     for _ in range(replays):
-        part.copy_(normal(_ROWS, _HIDDEN))
+        part.copy_(normal(_ROWS, hidden))
         replay()
         states.append(residual.to("cpu", copy=True))
     return torch.stack(states)

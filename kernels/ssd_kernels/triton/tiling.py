@@ -11,7 +11,7 @@ _SPLITS = (1, 2, 4, 8, 16)
 _FULL_GRID = 256  # programs that keep a large GPU's memory system busy
 _MOST_SPLIT_PROGRAMS = 1024  # beyond this a split only costs workspace
 _SHORTEST_SPAN = 256
-_FULL_UNSPLIT_GRID = 64  # large tiles that keep a GPU busy enough to do without a program for each split
+_FULL_UNSPLIT_GRID = 64  # programs of 64 rows or more that keep a GPU busy with no split
 
 
 class Merge(IntEnum):
@@ -35,6 +35,10 @@ def operand_type(shape: Shape, numerics: Numerics) -> FloatType:
 
 def _programs(shape: LinearShape, splits: int) -> int:
     return math.ceil(shape.weight_rows / 64) * splits
+
+
+def _fills_unsplit(shape: LinearShape, rows: int, block_m: int, block_n: int) -> bool:
+    return math.ceil(rows / block_m) * math.ceil(shape.weight_rows / block_n) >= _FULL_UNSPLIT_GRID
 
 
 def choices(shape: Shape, numerics: Numerics) -> Mapping[str, Sequence[int]]:
@@ -74,8 +78,9 @@ def default(shape: Shape, rows: int, numerics: Numerics) -> Tile:
     wide = operand_type(shape, numerics) == "fp32"
     if isinstance(shape, LinearShape):
         tile = _default_linear(shape, rows, wide)
-        programs = math.ceil(rows / tile["block_m"]) * math.ceil(shape.weight_rows / tile["block_n"])
-        serial = rows > 64 and tile["splits"] > 1 and programs >= _FULL_UNSPLIT_GRID
+        serial = (
+            rows > 64 and tile["splits"] > 1 and _fills_unsplit(shape, rows, tile["block_m"], tile["block_n"])
+        )
         return {**tile, "serial": int(serial), "prefetch": 512 if rows <= 64 else 0}
     tile = _default_attention(shape, wide, numerics.deterministic)
     merge = Merge.ONE_PROGRAM if rows * shape.heads >= _FULL_GRID * 32 else Merge.LAST_PROGRAM
@@ -99,6 +104,6 @@ def _default_linear(shape: LinearShape, rows: int, wide: bool) -> Tile:
         return {**tile, "block_m": 16 if rows <= 16 else 32, "block_k": 16, "stages": 3}
     if rows <= 16:  # a program keeps several 8 KiB loads in flight, yet four programs share a multiprocessor
         return {**tile, "block_m": 16, "stages": 5}
-    if rows <= 64 or shape.format == "int8":
+    if rows <= 64 or shape.format == "int8" or not _fills_unsplit(shape, rows, 128, 128):
         return {**tile, "block_m": 64, "stages": 4}
     return {**tile, "block_m": 128, "block_n": 128, "warps": 8, "stages": 3}

@@ -16,7 +16,7 @@ from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.ranks import start_ranks
 from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_runtime.steps.target import TargetRunner
-from ssd_runtime.torchrun import keep_nccl_on_loopback
+from ssd_runtime.torchrun import set_nccl_defaults
 from ssd_tune.selftest.result import Part, StageResult, pass_or_fail
 from ssd_tune.selftest.scope import Scope, differing_bits
 from ssd_tune.selftest.timing import PREFILL_ROWS, TIMED_CAPACITY, median_seconds, segment
@@ -73,7 +73,7 @@ def _methods(target: TargetRunner, layers: int, alone: Mapping[int, Tensor]) -> 
 
 @contextmanager
 def _target(scope: Scope, *devices: str) -> Iterator[TargetRunner]:
-    keep_nccl_on_loopback()
+    set_nccl_defaults()
     placement = Placement("gpu" if scope.on_gpu else "cpu", len(devices))
     spec = EngineSpec(scope.wide, None, placement, scope.numerics, _POLICY, TIMED_CAPACITY)
     binding, group = Binding(tuple(map(Device, devices))), None

@@ -5,13 +5,15 @@ import threading
 import pytest
 
 from ssd_kernels.errors import BackendUnavailable
+from ssd_kernels.tiles import AttentionShape
 from ssd_kernels.triton import start_check
 from ssd_kernels.triton.launcher import InterpreterLauncher
 
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    for name, value in {"_HIDDEN": 64, "_ROWS": 1, "_LAYERS": 2, "_REPLAYS": 2}.items():
+    sizes = {"_HEADS": AttentionShape(2, 1, 16), "_KEYS": 16, "_ROWS": 1, "_LAYERS": 2, "_REPLAYS": 1}
+    for name, value in sizes.items():
         monkeypatch.setattr(start_check, name, value)
 
 

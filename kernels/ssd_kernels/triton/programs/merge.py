@@ -45,6 +45,7 @@ def merge_stored(
     filled = every * BLOCK_N <= position[:, None]
     top = tl.max(tl.load(row_max + part[:, None] + every, mask=filled, other=FLOOR, cache_modifier=".cg"), 1)
     whole, merged = no_splits(PAIRS, BLOCK_D, SPLITS)
+    # As many splits' loads are in flight as the registers hold.
     AT_ONCE: tl.constexpr = 8 if PAIRS * BLOCK_D <= 1024 else 4 if PAIRS * BLOCK_D <= 4096 else 1
     for first in range(0, used, AT_ONCE):
         for ahead in tl.static_range(AT_ONCE):
