@@ -8,10 +8,10 @@ from typing import Any
 from unittest.mock import patch
 
 from ssd_kernels.triton.launcher import DryLauncher, Launch
+from ssd_runtime import torchrun
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.policy import MAX_DRAFT_LENGTH, Policy, Strategy
 from ssd_runtime.spec import Capacity, Tiles
-from ssd_runtime.torchrun import set_nccl_defaults
 from ssd_tune.settings import ModelSettings, load_group
 from tests.support import dry_runs
 
@@ -111,7 +111,8 @@ def main() -> None:
     models = load_group(ModelSettings, "model", "llama3-70b").for_planning()
     target, draft = read_config(models.target_source), read_config(models.draft_sources[0])
     os.environ.pop("NCCL_GRAPH_MIXING_SUPPORT", None)
-    set_nccl_defaults()  # as every command does
+    if hasattr(torchrun, "set_nccl_defaults"):  # the first release left graph mixing on
+        torchrun.set_nccl_defaults()
     counts = {
         "targets": {ranks: steps(target, ranks) for ranks in RANKS},
         "draft": steps(draft, 1, int8=True),
