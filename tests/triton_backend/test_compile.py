@@ -64,9 +64,8 @@ def test_the_presets_launch_every_kernel(launches):
         for module in (attention, draw, fork, linear, merge, norm, rowwise, scores)
         for name in re.findall(r"@kernel\ndef (\w+)", inspect.getsource(module))
     }
-    assert {launch.kernel.__name__ for launch in launches} == written - {
-        "merge_splits"
-    }  # only a tile asks for it
+    only_by_a_tile = {"merge_splits"}
+    assert {launch.kernel.__name__ for launch in launches} == written - only_by_a_tile
 
 
 @pytest.fixture

@@ -74,7 +74,8 @@ def check_ops(backend: Backend, formats: Sequence[WeightFormat] | None = None, s
 
     exact = _TOLERANCES[torch.float32]
     for form in formats or (backend.numerics.activations, "int8"):
-        plain, gated = LinearShape(328, 200, form), LinearShape(328, 72, form, gated=True)
+        # The sizes fill no tile, but are aligned as a model's are: a GPU's unaligned loads would spill.
+        plain, gated = LinearShape(336, 208, form), LinearShape(336, 72, form, gated=True)
         add(f"embed {form}", exact, partial(layers.embed, shape=plain))
         add(
             f"linear {form}",

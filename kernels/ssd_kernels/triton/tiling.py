@@ -78,9 +78,8 @@ def default(shape: Shape, rows: int, numerics: Numerics) -> Tile:
     wide = operand_type(shape, numerics) == "fp32"
     if isinstance(shape, LinearShape):
         tile = _default_linear(shape, rows, wide)
-        serial = (
-            rows > 64 and tile["splits"] > 1 and _fills_unsplit(shape, rows, tile["block_m"], tile["block_n"])
-        )
+        fills = _fills_unsplit(shape, rows, tile["block_m"], tile["block_n"])
+        serial = rows > 64 and tile["splits"] > 1 and fills
         return {**tile, "serial": int(serial), "prefetch": 512 if rows <= 64 else 0}
     tile = _default_attention(shape, wide, numerics.deterministic)
     merge = Merge.ONE_PROGRAM if rows * shape.heads >= _FULL_GRID * 32 else Merge.LAST_PROGRAM
@@ -104,6 +103,7 @@ def _default_linear(shape: LinearShape, rows: int, wide: bool) -> Tile:
         return {**tile, "block_m": 16 if rows <= 16 else 32, "block_k": 16, "stages": 3}
     if rows <= 16:  # a program keeps several 8 KiB loads in flight, yet four programs share a multiprocessor
         return {**tile, "block_m": 16, "stages": 5}
-    if rows <= 64 or shape.format == "int8" or not _fills_unsplit(shape, rows, 128, 128):
+    spills = shape.format == "int8" or (shape.heads and shape.heads.head_dim < 128)  # in the large tile
+    if rows <= 64 or spills or not _fills_unsplit(shape, rows, 128, 128):
         return {**tile, "block_m": 64, "stages": 4}
     return {**tile, "block_m": 128, "block_n": 128, "warps": 8, "stages": 3}
