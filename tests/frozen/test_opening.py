@@ -179,7 +179,7 @@ def test_the_pool_follows_free_memory_and_max_context(node, file, spec, caplog):
     assert open_config(file, max_context=65536).spec.capacity.kv_pages == 65536 // 16
     assert open_config(file, max_context=64).spec.capacity.kv_pages == 8 * 4
     for gpu in node.gpus:
-        gpu.processes = {7: gpu.memory - 38 * GIB}
+        gpu.processes = {7: gpu.memory - 40 * GIB}
     assert 4096 // 16 <= open_config(file).spec.capacity.kv_pages < spec.capacity.kv_pages
     assert "not the tuned 2048" in caplog.text
     for gpu in node.gpus:
