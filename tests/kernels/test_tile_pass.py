@@ -3,7 +3,6 @@
 import itertools
 import random
 import statistics
-import time
 
 import optuna
 import pytest
@@ -18,6 +17,7 @@ from ssd_tune.cache import PassCache
 from ssd_tune.measure import Interval
 from ssd_tune.tiles import study, tune_tiles, tuning
 from ssd_tune.tiles.space import load_space
+from support.clocks import tile_clock
 from support.cpu_backends import cpu_backend
 
 SHAPES = ModelConfig("llama", 2, 8, 8, 1, 1, 8, 8, 64, 1e-5, Rope(1e4), "fp32").shapes()
@@ -72,8 +72,8 @@ def tune(tmp_path, monkeypatch):
         return backend.clock - start
 
     def run(backend, rows=(1, 4), seconds=1e4, hardware="box", **more):
-        monkeypatch.setattr(time, "monotonic", lambda: backend.clock)
-        return tune_tiles(backend, SHAPES, rows, seconds, hardware=hardware, config_dir=tmp_path, **more)
+        with tile_clock(lambda: backend.clock):
+            return tune_tiles(backend, SHAPES, rows, seconds, hardware=hardware, config_dir=tmp_path, **more)
 
     monkeypatch.setattr(shape_bench, "time_step", simulated_time)
     monkeypatch.setattr(Roofline, "seconds", lambda _, bench, rows: 1e-3 * bench.backend.roofline(rows))

@@ -6,7 +6,6 @@ Tiles share a binary when Triton's own key says so. Every cost is an assumption:
 import heapq
 import math
 import random
-import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -19,6 +18,7 @@ from ssd_kernels.triton import backend as triton_backend
 from ssd_kernels.triton.launcher import DryLauncher
 from ssd_kernels.triton.resources import specialise
 from ssd_tune.tiles import tuning
+from support.clocks import tile_clock
 
 NUMERICS = Numerics("triton", "bf16", "bf16")
 COMPILE = {"linear": 0.6, "attention": 2.3}
@@ -76,7 +76,7 @@ class Node(triton_backend.TritonBackend):
     def installed(self):
         roofline = SimpleNamespace(seconds=lambda bench, rows: bench.nbytes / BANDWIDTH * 0.9)
         with ExitStack() as patches:
-            patches.enter_context(patch.object(time, "monotonic", lambda: self.clock))
+            patches.enter_context(tile_clock(lambda: self.clock))
             patches.enter_context(patch.multiple(tuning, open_bench=Bench, Roofline=lambda _: roofline))
             yield
 
