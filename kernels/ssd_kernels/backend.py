@@ -20,6 +20,15 @@ from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
 
 Step = Callable[[], None]
 NO_TOKEN = -1
+MAX_TOP_TOKENS = 32
+
+
+def top_count(tokens: Tensor, logprobs: Tensor) -> int:
+    """Returns how many tokens of each row `top_tokens` is asked for, after checking its outputs' shapes."""
+    if tokens.shape != logprobs.shape or not 1 <= tokens.shape[1] <= MAX_TOP_TOKENS:
+        shapes = f"{tuple(tokens.shape)} and {tuple(logprobs.shape)}"
+        raise ValueError(f"expected tokens and logprobs of [rows, 1 to {MAX_TOP_TOKENS}], not {shapes}")
+    return tokens.shape[1]
 
 
 class Backend(ABC):
@@ -172,6 +181,14 @@ class Backend(ABC):
         The bits do not depend on whether a key lies in a page or in a scratch slot. Padding gets zeros.
         """
 
+    @abstractmethod
+    def copy_slots(self, storage: Tensor, history: Tensor, sources: Tensor, destinations: Tensor) -> None:
+        """Copies slot `sources[i]` to `destinations[i]` (int32), in `history` and every plane of `storage`.
+
+        `storage` is [planes, slots, head_dim], contiguous, of the KV type. A negative source is padding. No
+        destination is a source, or is repeated.
+        """
+
     # Sampling. A row at position p chooses the token for position p + 1. Logits and scores are fp32
     # [rows, vocabulary]; `settings` is int32 [requests, SETTINGS_WIDTH]. Temperature 0 means greedy.
 
@@ -220,6 +237,15 @@ class Backend(ABC):
         """Sets tokens[r] to NO_TOKEN where row r holds a NaN or an infinity."""
 
     @abstractmethod
+    def top_tokens(self, scores: Tensor, layout: BatchLayout, tokens: Tensor, logprobs: Tensor) -> None:
+        """Writes each row's best tokens, best first (the lowest on a tie), and their log-softmax.
+
+        `tokens` and `logprobs` (fp32) are [rows, count], contiguous, with count up to MAX_TOP_TOKENS. The
+        bits do not depend on count. A place with no finite candidate gets token 0 and -inf. A row with NaNs
+        still gets tokens inside the vocabulary. Padding may be left unwritten.
+        """
+
+    @abstractmethod
     def fork(
         self,
         scores: Tensor,
@@ -236,5 +262,6 @@ class Backend(ABC):
         offers every token but the one drafted after it. With `counts` (int32 [K + 1], summing to the
         budget), row k gives its `counts[k]` best. Without, the outcomes are the best by P(reach k) *
         P(token), under softmax(sharpness * scores). `guesses` and `positions` are int32 [requests * budget],
-        in any order within a request; a place with no finite candidate gets position -1.
+        in any order within a request; a place with no finite candidate gets position -1. The layout may not
+        be packed.
         """

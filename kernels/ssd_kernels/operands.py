@@ -22,10 +22,34 @@ class Weight:
 
 @dataclass(frozen=True)
 class Scratch:
-    """Where branch rows keep their own keys: row r owns `stride` slots from `first_slot + r * stride`."""
+    """Where rows keep the positions that are not in their request's pages: a branch, or a path in a tree.
 
-    first_slot: int
-    stride: int
+    Row r finds position p >= `forks[r]` in slot `slots[r, p - forks[r]]`. It has 0 to `stride` such
+    positions; with none, it lies wholly in pages. Rows may share slots, and read those that other rows of the
+    step write. Entries past a row's own position, and a padding row's fork and entries, may hold anything.
+    """
+
+    forks: Tensor  # int32 [rows], contiguous
+    slots: Tensor  # int32 [rows, stride], contiguous
+
+    @property
+    def stride(self) -> int:
+        return self.slots.shape[1]
+
+    @classmethod
+    def consecutive(cls, forks: Tensor, first_slot: int, stride: int) -> "Scratch":
+        """Gives row r `stride` slots of its own, from `first_slot + r * stride`."""
+        end = first_slot + len(forks) * stride
+        slots = torch.arange(first_slot, end, dtype=torch.int32, device=forks.device)
+        return cls(forks, slots.view(len(forks), stride))
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Whose rows are whose, where requests differ in their number of rows. A request may have none."""
+
+    requests: Tensor  # int32 [rows], contiguous: each row's request, also for padding
+    starts: Tensor  # int32 [requests + 1], contiguous: request i has rows starts[i] to starts[i + 1]
 
 
 @dataclass(frozen=True)
@@ -34,8 +58,8 @@ class BatchLayout:
 
     Row r belongs to request `r // width` and stands at position `positions[r] + offset`. It sees every
     position up to its own. Position p lives in slot `block_tables[request, p // page_size] * page_size +
-    p % page_size`. With `scratch`, rows are branches that forked at `positions[r]`: positions from there on
-    live in the row's scratch slots.
+    p % page_size`, unless `scratch` moves it. A request's rows are in no order. With `packing`, `width` is
+    only the most rows, padding included, that a request may have.
 
     A negative `positions[r]` marks padding, anywhere in the step. Padding writes no slot and reads no table.
     Its activations must stay finite and its tokens inside the vocabulary; their values are not used.
@@ -47,6 +71,15 @@ class BatchLayout:
     page_size: int  # any positive number
     offset: int = 0
     scratch: Scratch | None = None
+    packing: Packing | None = None
+
+    def request_count(self, rows: int) -> int:
+        """Returns how many requests a step of `rows` rows has."""
+        return len(self.block_tables) if self.packing else rows // self.width
+
+    def refuse_packing(self, op: str) -> None:
+        if self.packing:
+            raise ValueError(f"{op} needs the same number of rows for each request, not a packed step")
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,15 @@ def test_attention_matches_the_reference(instructions, kv):
         {"positions": [[*range(50, 69), -1]], "page_size": 7},
         {"positions": [[3, 4]], "page_size": 1, "offset": 3},
         {"positions": [[-1, -1]]},
-        {"positions": [[0, 63, -1, 60, 64], [5, 5, 6, 8, 7]], "page_size": 2, "offset": 4, "branches": True},
-        {"positions": [[0, 0]], "offset": 70, "branches": True},
+        {
+            "positions": [[0, 63, -1, 60, 64], [5, 5, 6, 8, 7]],
+            "page_size": 2,
+            "offset": 4,
+            "paths": "branches",
+        },
+        {"positions": [[0, 0]], "offset": 70, "paths": "branches"},
+        {"positions": layer_cases.PACKED},
+        {"positions": layer_cases.PACKED, "page_size": 3, "offset": 1, "paths": "tree"},
     ]
     for shape, layout in itertools.product(SHAPES, layouts):
         assert check_case(backend, partial(layer_cases.attention, shape=shape, **layout)) < 5e-6, (
@@ -47,8 +54,8 @@ def test_attention_matches_the_reference(instructions, kv):
 @every_kv_type
 def test_rope_matches_the_reference(instructions, kv):
     backend, last_place = cpu_backend(instructions, kv=kv), {"fp32": 1e-6, "bf16": 2**-7, "fp16": 2**-10}[kv]
-    for shape, norm, branches in itertools.product(SHAPES, (False, True), (False, True)):
-        case = partial(layer_cases.rope_write, shape=shape, norm=norm, branches=branches)
+    for shape, norm, paths in itertools.product(SHAPES, (False, True), ("pages", "branches", "tree")):
+        case = partial(layer_cases.rope_write, shape=shape, norm=norm, paths=paths)
         assert check_case(backend, case) < last_place, shape
 
 
@@ -88,7 +95,8 @@ def test_a_branch_has_the_bits_of_the_same_keys_in_pages(instructions, kv, offse
     )
     inputs, table = CaseInputs(backend, torch.float32, seed=1), torch.arange(8, dtype=torch.int32)[None]
     cache, queries = layer_cases.random_cache(inputs, shape, 128 + 6 * 20), inputs.normal(6, 384)
-    branches = BatchLayout(6, torch.tensor(forks, dtype=torch.int32), table, 16, offset, Scratch(128, 20))
+    starts = torch.tensor(forks, dtype=torch.int32)
+    branches = BatchLayout(6, starts, table, 16, offset, Scratch.consecutive(starts, 128, 20))
     together = attend(backend, shape, queries, branches, cache)
     for row, fork in enumerate(forks):
         paged = LayerCache(cache.keys.clone(), cache.values.clone())

@@ -41,13 +41,15 @@ def test_every_op_matches_the_reference(instructions, vocabulary):
     backend = cpu_backend(instructions)
     ops = [
         cases.process_logits,
-        partial(cases.process_logits, branches=True),
+        partial(cases.process_logits, paths="branches"),
+        partial(cases.process_logits, paths="tree"),
         cases.damp_top,
         partial(cases.damp_top, top=64),
         cases.softmax,
         cases.reject,
         cases.sample,
-        partial(cases.sample, private=True),
+        partial(cases.sample, paths="branches"),
+        partial(cases.top_tokens, count=32),
         cases.mark_nonfinite,
         cases.fork,
         partial(cases.fork, counts=(7, 0, 2)),

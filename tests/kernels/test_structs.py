@@ -40,7 +40,7 @@ def attend(backend, out):
 
 def test_a_field_added_to_a_nested_c_struct_is_refused(edited_backend):
     backend, out = edited_backend("layout.h", "BatchLayout"), torch.zeros(1, 32)
-    with pytest.raises(StructMismatch, match=r"184 bytes for the struct of `attention`.* read 192"):
+    with pytest.raises(StructMismatch, match=r"216 bytes for the struct of `attention`.* read 224"):
         attend(backend, out)
     assert not out.any()
     with pytest.raises(StructMismatch):

@@ -47,10 +47,13 @@ def make_rows(guarded, positions, page_size, offset=0, branches=False):
     )
     ends = starts.amax(1) + (0 if branches else offset + 1)
     block_tables[torch.arange(PAGES) * page_size >= ends[:, None]] = 0
-    scratch = Scratch((1 + REQUESTS * PAGES) * page_size, 4) if branches else None
-    return BatchLayout(
-        starts.shape[1], guarded(starts.flatten()), guarded(block_tables), page_size, offset, scratch
-    )
+    placed = guarded(starts.flatten())
+    scratch = own_slots(guarded, placed, (1 + REQUESTS * PAGES) * page_size, 4) if branches else None
+    return BatchLayout(starts.shape[1], placed, guarded(block_tables), page_size, offset, scratch)
+
+
+def own_slots(guarded, forks, first_slot, stride):
+    return Scratch(forks, guarded(Scratch.consecutive(forks, first_slot, stride).slots))
 
 
 def make_cache(guarded, shape, rows, kv):

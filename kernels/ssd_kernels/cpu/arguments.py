@@ -65,19 +65,24 @@ def packed(weight: Weight) -> StructFields:
 
 
 def layout_fields(layout: BatchLayout, count: int) -> StructFields:
-    pages, scratch = layout.block_tables.shape[1], layout.scratch
-    if count % layout.width:
+    pages, scratch, packing = layout.block_tables.shape[1], layout.scratch, layout.packing
+    requests = layout.request_count(count)
+    if count > requests * layout.width:
         raise ValueError(f"{count} rows are not whole requests of {layout.width}")
     return (
         dense(layout.positions, torch.int32, count),
-        dense(layout.block_tables, torch.int32, count // layout.width * pages),
+        dense(layout.block_tables, torch.int32, requests * pages),
         count,
+        requests,
         layout.width,
         pages,
         layout.page_size,
         layout.offset,
-        -1 if scratch is None else scratch.first_slot,
+        0 if scratch is None else dense(scratch.forks, torch.int32, count),
+        0 if scratch is None else dense(scratch.slots, torch.int32, count * scratch.stride),
         0 if scratch is None else scratch.stride,
+        0 if packing is None else dense(packing.requests, torch.int32, count),
+        0 if packing is None else dense(packing.starts, torch.int32, requests + 1),
     )
 
 
@@ -92,7 +97,7 @@ def score_rows_fields(scores: Tensor, layout: BatchLayout, settings: Tensor) -> 
     count, vocabulary = scores.shape
     return (
         *layout_fields(layout, count),
-        dense(settings, torch.int32, count // layout.width * SETTINGS_WIDTH),
+        dense(settings, torch.int32, layout.request_count(count) * SETTINGS_WIDTH),
         *matrix(scores, count, vocabulary),
         vocabulary,
     )

@@ -119,3 +119,16 @@ class CpuLayers(CpuTiling):
             *fields.matrix(out, count, columns),
             *(tile["queries"], tile["values"], tile["prefetch"]),
         )
+
+    def copy_slots(self, storage: Tensor, history: Tensor, sources: Tensor, destinations: Tensor) -> None:
+        (planes, slots, size), count = storage.shape, len(sources)
+        self._call(
+            self._op("copy_slots"),
+            (storage, history, sources, destinations),
+            dense(storage, TORCH_TYPES[self.numerics.kv], 0),
+            *(planes, slots, size * storage.itemsize),
+            dense(history, torch.int32, slots),
+            dense(sources, torch.int32, count),
+            dense(destinations, torch.int32, count),
+            count,
+        )

@@ -19,7 +19,7 @@ from ssd_kernels.cpu.pool import Op, Pool, Program, check_struct_size, struct_si
 from ssd_kernels.numerics import Numerics, WeightFormat
 from ssd_kernels.settings import SETTINGS_WIDTH
 
-_LAYER_FILES = ("packing.c", "norm_rope.c", "attention.c")
+_LAYER_FILES = ("packing.c", "norm_rope.c", "attention.c", "copy_slots.c")
 _SAMPLING_FILES = ("logits.c", "sampling.c", "fork.c")
 _CORE_FILES = ("pool.c", *_LAYER_FILES, *_SAMPLING_FILES, "streaming.c")
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ssd_kernels.backend import top_count
 from ssd_kernels.cpu.arguments import dense, double, layout_fields, matrix, score_rows_fields
 from ssd_kernels.cpu.running import CpuRunner
 from ssd_kernels.operands import BatchLayout
@@ -65,6 +66,19 @@ class CpuSampling(CpuRunner):
         fields = *matrix(logits, *size), *size, dense(tokens, torch.int32, size[0])
         self._call(self._op("mark_nonfinite"), (logits, tokens), *fields)
 
+    def top_tokens(self, scores: Tensor, layout: BatchLayout, tokens: Tensor, logprobs: Tensor) -> None:
+        (rows, vocabulary), count = scores.shape, top_count(tokens, logprobs)
+        self._call(
+            self._op("top_tokens"),
+            (scores, layout, tokens, logprobs),
+            *layout_fields(layout, rows),
+            *matrix(scores, rows, vocabulary),
+            vocabulary,
+            dense(tokens, torch.int32, rows * count),
+            dense(logprobs, torch.float32, rows * count),
+            count,
+        )
+
     def fork(
         self,
         scores: Tensor,
@@ -75,6 +89,7 @@ class CpuSampling(CpuRunner):
         guesses: Tensor,
         positions: Tensor,
     ) -> None:
+        layout.refuse_packing("fork")
         (count, vocabulary), places = scores.shape, guesses.shape[0]
         self._call(
             self._op("fork_outcomes"),

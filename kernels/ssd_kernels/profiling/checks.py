@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from ssd_kernels.numerics import WeightFormat
 from ssd_kernels.operands import TORCH_TYPES
 from ssd_kernels.profiling import layer_cases as layers
 from ssd_kernels.profiling import sampling_cases as sampling
-from ssd_kernels.profiling.inputs import CaseInputs
+from ssd_kernels.profiling.inputs import CaseInputs, Paths
 from ssd_kernels.reference import ReferenceBackend
 from ssd_kernels.tiles import AttentionShape, LinearShape, Shape
 
@@ -65,6 +66,10 @@ def check_case(backend: Backend, case: Case, seed: int = 0) -> float:
     return max(errors) if tested.canaries_alive() else WRONG
 
 
+def _on_a_tree(case: Callable[..., Sequence[Tensor]]) -> Case:
+    return partial(case, positions=layers.PACKED, paths="tree")
+
+
 def check_ops(backend: Backend, formats: Sequence[WeightFormat] | None = None, seed: int = 0) -> list[Check]:
     """Checks every op on small ragged operands. `formats` defaults to the activations' type and int8."""
     checks: list[Check] = []
@@ -88,16 +93,20 @@ def check_ops(backend: Backend, formats: Sequence[WeightFormat] | None = None, s
     add("add_rms_norm", tolerance_for(backend), partial(norm, parts=1, first=True), partial(norm, parts=3))
     heads = AttentionShape(6, 2, 64)
     rope, attention = partial(layers.rope_write, shape=heads), partial(layers.attention, shape=heads)
-    add("rope_write", tolerance_for(backend, heads), rope, partial(rope, norm=True, branches=True))
-    fused = partial(rope, hidden=520)
-    add("linear_rope", tolerance_for(backend, heads), fused, partial(fused, branches=True))
-    add("attention", tolerance_for(backend, heads), attention, partial(attention, offset=2, branches=True))
+    fused, kv = partial(rope, hidden=520), tolerance_for(backend, heads)
+    add("rope_write", kv, rope, partial(rope, norm=True, paths="branches"), _on_a_tree(rope))
+    add("linear_rope", kv, fused, partial(fused, paths="branches"), _on_a_tree(fused))
+    add("attention", kv, attention, partial(attention, offset=2, paths="branches"), _on_a_tree(attention))
+    add("copy_slots", 0, partial(layers.copy_slots, head_dim=heads.head_dim))
 
-    add("record_tokens", exact, sampling.record_tokens, partial(sampling.record_tokens, branches=True))
-    for op in (sampling.process_logits, sampling.damp_top, sampling.softmax, sampling.reject):
-        add(op.__name__, exact, partial(op, vocabulary=_VOCABULARY))
+    add("record_tokens", exact, *(partial(sampling.record_tokens, paths=paths) for paths in get_args(Paths)))
+    for op in (sampling.process_logits, sampling.damp_top, sampling.reject, sampling.sample):
+        add(
+            op.__name__, exact, *(partial(op, vocabulary=_VOCABULARY, paths=each) for each in get_args(Paths))
+        )
+    add("softmax", exact, partial(sampling.softmax, vocabulary=_VOCABULARY))
     add("mark_nonfinite", exact, partial(sampling.mark_nonfinite, vocabulary=_VOCABULARY))
-    sample, fork = (partial(op, vocabulary=_VOCABULARY) for op in (sampling.sample, sampling.fork))
-    add("sample", exact, sample, partial(sample, private=True))
+    top, fork = (partial(op, vocabulary=_VOCABULARY) for op in (sampling.top_tokens, sampling.fork))
+    add("top_tokens", exact, partial(top, count=1), partial(top, count=5))
     add("fork", exact, fork, partial(fork, counts=(4, 0, 3)))
     return checks

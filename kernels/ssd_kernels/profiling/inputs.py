@@ -1,15 +1,21 @@
 """Seeded operands, equal for the back end under test and the reference, with canary values around them."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.operands import BatchLayout, Scratch
+from ssd_kernels.operands import BatchLayout, Packing, Scratch
 
 _FENCE = 64  # elements before and after each operand, and between a matrix's rows
 _INT_CANARY = -12345
+_STALE = 2**30  # where a table holds nothing of use: far outside any buffer
+_TREE_DEPTH = 4
+
+Paths = Literal["pages", "branches", "tree"]
+"""Where the last positions of a step's rows lie."""
 
 
 class CaseInputs:
@@ -44,18 +50,39 @@ class CaseInputs:
         return self.place(values.to(self.backend.buffer_type), strided=True)
 
     def layout(
-        self, positions: list[list[int]], page_size: int, offset: int = 0, branches: bool = False
+        self, positions: list[list[int]], page_size: int, offset: int = 0, paths: Paths = "pages"
     ) -> tuple[BatchLayout, int]:
-        """Returns a layout of each request's positions on shuffled pages, and its number of slots."""
-        flat = [position for request in positions for position in request]
-        pages = (max(0, *flat) + offset) // page_size + 1
+        """Returns a layout of each request's positions on shuffled pages, and its number of slots.
+
+        The step is packed if the requests differ in their number of rows.
+        """
+        flat = torch.tensor([position for request in positions for position in request], dtype=torch.int32)
+        pages = (max(0, int(flat.max())) + offset) // page_size + 1
         order = torch.randperm(len(positions) * pages, generator=self._generator)
-        block_tables = self.place(order.int().view(len(positions), pages))
-        paged, stride = len(order) * page_size, offset + 2
-        scratch = Scratch(paged, stride) if branches else None
-        placed = self.place(torch.tensor(flat, dtype=torch.int32))
-        layout = BatchLayout(len(positions[0]), placed, block_tables, page_size, offset, scratch)
-        return layout, paged + (len(flat) * stride if branches else 0)
+        block_tables, placed = self.place(order.int().view(len(positions), pages)), self.place(flat)
+        slots, scratch = len(order) * page_size, None
+        if paths == "branches":
+            scratch = Scratch.consecutive(placed, slots, offset + 2)
+        elif paths == "tree":
+            scratch = self._tree(flat, offset, slots)
+        widths = torch.tensor([len(request) for request in positions])
+        width, packing = int(widths.max()), None
+        if widths.min() < width:
+            starts = torch.cat([widths.new_zeros(1), widths.cumsum(0)])
+            packing = Packing(self.place(torch.repeat_interleave(widths).int()), self.place(starts.int()))
+        layout = BatchLayout(width, placed, block_tables, page_size, offset, scratch, packing)
+        return layout, slots + (scratch.slots.numel() if scratch else 0)
+
+    def _tree(self, positions: Tensor, offset: int, first_slot: int) -> Scratch:
+        """Gives rows paths of every length. Each ends in a slot of its own, after some of other rows'."""
+        rows, column = len(positions), torch.arange(_TREE_DEPTH)
+        lengths = positions + offset + 1
+        depths = torch.minimum((torch.arange(rows) * 3 + 1) % (_TREE_DEPTH + 1), lengths)
+        own = first_slot + torch.randperm(rows * _TREE_DEPTH, generator=self._generator)[:rows]
+        slots = own[self.integers(rows, rows, _TREE_DEPTH)].where(column < depths[:, None] - 1, own[:, None])
+        real = positions >= 0
+        slots = slots.where(real[:, None] & (column < depths[:, None]), _STALE)
+        return Scratch(self.place((lengths - depths).where(real, -_STALE).int()), self.place(slots.int()))
 
     def canaries_alive(self) -> bool:
         for whole, inner in self._fenced:

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.operands import TORCH_TYPES, HeadNorm, LayerCache
-from ssd_kernels.profiling.inputs import CaseInputs
+from ssd_kernels.profiling.inputs import CaseInputs, Paths
 from ssd_kernels.tiles import AttentionShape, LinearShape, Tile
 
-_RAGGED = [[0, 1, 2], [-1, -1, -1], [15, 16, -1], [-1, 130, 131]]
+_PADDED = [[0, 1, 2], [-1, -1, -1], [15, 16, -1], [-1, 130, 131]]
+PACKED = [[2, 0, 1], [], [-1], [66, 63, 64, -1, 65, 62, 67, 17], [130], [], [129, 128, -1]]
 
 
 def embed(inputs: CaseInputs, shape: LinearShape) -> list[Tensor]:
@@ -46,10 +47,15 @@ def random_cache(inputs: CaseInputs, shape: AttentionShape, slots: int) -> Layer
 
 
 def rope_write(
-    inputs: CaseInputs, shape: AttentionShape, norm: bool = False, branches: bool = False, hidden: int = 0
+    inputs: CaseInputs,
+    shape: AttentionShape,
+    positions: list[list[int]] = _PADDED,
+    norm: bool = False,
+    paths: Paths = "pages",
+    hidden: int = 0,
 ) -> list[Tensor]:
     """With `hidden`, the rows come from a product of that many inputs, by `linear_rope`."""
-    layout, slots = inputs.layout(_RAGGED, 16, 2 if branches else 0, branches)
+    layout, slots = inputs.layout(positions, 16, 2 if paths == "branches" else 0, paths)
     cache, size = random_cache(inputs, shape, slots), shape.head_dim
     qkv = inputs.buffer(len(layout.positions), (shape.heads + 2 * shape.kv_heads) * size)
     angles = 3 * inputs.normal(140, size // 2)
@@ -69,15 +75,24 @@ def rope_write(
 def attention(
     inputs: CaseInputs,
     shape: AttentionShape,
-    positions: list[list[int]] = _RAGGED,
+    positions: list[list[int]] = _PADDED,
     page_size: int = 16,
     offset: int = 0,
-    branches: bool = False,
+    paths: Paths = "pages",
     tile: Tile | None = None,
 ) -> list[Tensor]:
-    layout, slots = inputs.layout(positions, page_size, offset, branches)
+    layout, slots = inputs.layout(positions, page_size, offset, paths)
     size = len(layout.positions), shape.heads * shape.head_dim
     cache, queries, out = random_cache(inputs, shape, slots), inputs.buffer(*size), inputs.buffer(*size)
     tile = tile or inputs.backend.default_tile(shape, size[0])
     inputs.backend.attention(shape, queries, layout, cache, out, tile)
     return [out]
+
+
+def copy_slots(inputs: CaseInputs, head_dim: int, planes: int = 37) -> list[Tensor]:
+    kv = TORCH_TYPES[inputs.backend.numerics.kv]
+    storage = inputs.place(inputs.normal(planes, 12, head_dim).to(kv))
+    history = inputs.place(inputs.integers(999, 12))
+    moves = torch.tensor([[11, -1, 0, 7, 7, -1], [3, 4, 10, 1, 2, 2**30]], dtype=torch.int32)
+    inputs.backend.copy_slots(storage, history, inputs.place(moves[0]), inputs.place(moves[1]))
+    return [storage, history]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.operands import BatchLayout
-from ssd_kernels.profiling.inputs import CaseInputs
+from ssd_kernels.profiling.inputs import CaseInputs, Paths
 from ssd_kernels.settings import pack_settings
 
 _WIDTH = 3
@@ -22,7 +22,8 @@ class _Operands:
     real: Tensor
 
 
-def _operands(inputs: CaseInputs, vocabulary: int, branches: bool = False) -> _Operands:
+def _operands(inputs: CaseInputs, vocabulary: int, paths: Paths = "pages") -> _Operands:
+    """Returns a step with every kind of request. A tree's step is also packed."""
     requests = [
         pack_settings(),
         pack_settings(repetition=1.3, presence=0.4, frequency=0.2, prompt_length=4),
@@ -35,29 +36,32 @@ def _operands(inputs: CaseInputs, vocabulary: int, branches: bool = False) -> _O
     positions = [[7 * request + depth for depth in range(_WIDTH)] for request in range(len(requests))]
     positions.insert(2, [-1] * _WIDTH)
     requests.insert(2, pack_settings(temperature=1.0))
-    layout, slots = inputs.layout(positions, 4, 1 if branches else 0, branches)
+    if paths == "tree":
+        positions = [[], *(rows[request % 2 :][::-1] for request, rows in enumerate(positions))]
+        requests.insert(0, pack_settings(temperature=0.1, top_k=1))
+    layout, slots = inputs.layout(positions, 4, 1 if paths == "branches" else 0, paths)
     settings = torch.frombuffer(bytearray().join(requests), dtype=torch.int32).view(len(requests), -1)
     history = inputs.place(inputs.integers(min(vocabulary, 30), slots))
     scores = inputs.matrix(len(layout.positions), vocabulary, scale=3)
     return _Operands(layout, inputs.place(settings), history, scores, layout.positions >= 0)
 
 
-def record_tokens(inputs: CaseInputs, branches: bool = False) -> list[Tensor]:
-    step = _operands(inputs, 50, branches)
+def record_tokens(inputs: CaseInputs, paths: Paths = "pages") -> list[Tensor]:
+    step = _operands(inputs, 50, paths)
     tokens = inputs.place(inputs.integers(999, len(step.real)))
     inputs.backend.record_tokens(tokens, step.layout, step.history)
     return [step.history]
 
 
-def process_logits(inputs: CaseInputs, vocabulary: int, branches: bool = False) -> list[Tensor]:
-    step = _operands(inputs, vocabulary, branches)
+def process_logits(inputs: CaseInputs, vocabulary: int, paths: Paths = "pages") -> list[Tensor]:
+    step = _operands(inputs, vocabulary, paths)
     out = inputs.matrix(*step.scores.shape)
     inputs.backend.process_logits(step.scores, step.layout, step.settings, step.history, out)
     return [out[step.real], step.scores]
 
 
-def damp_top(inputs: CaseInputs, vocabulary: int, top: int = 4) -> list[Tensor]:
-    step = _operands(inputs, vocabulary)
+def damp_top(inputs: CaseInputs, vocabulary: int, top: int = 4, paths: Paths = "pages") -> list[Tensor]:
+    step = _operands(inputs, vocabulary, paths)
     inputs.backend.damp_top(step.scores, step.layout, step.settings, top, 0.3)
     return [step.scores[step.real]]
 
@@ -69,8 +73,8 @@ def softmax(inputs: CaseInputs, vocabulary: int) -> list[Tensor]:
     return [out]
 
 
-def reject(inputs: CaseInputs, vocabulary: int) -> list[Tensor]:
-    step = _operands(inputs, vocabulary)
+def reject(inputs: CaseInputs, vocabulary: int, paths: Paths = "pages") -> list[Tensor]:
+    step = _operands(inputs, vocabulary, paths)
     count, columns = len(step.real), vocabulary - 3
     q = (step.scores[:, :columns].cpu() + inputs.normal(count, columns)).softmax(-1)
     drafted = q.argmax(-1).int()
@@ -82,8 +86,8 @@ def reject(inputs: CaseInputs, vocabulary: int) -> list[Tensor]:
     return list(step.scores[step.real].softmax(-1))
 
 
-def sample(inputs: CaseInputs, vocabulary: int, private: bool = False) -> list[Tensor]:
-    step = _operands(inputs, vocabulary, branches=private)
+def sample(inputs: CaseInputs, vocabulary: int, paths: Paths = "pages") -> list[Tensor]:
+    step, private = _operands(inputs, vocabulary, paths), paths == "branches"
     step.scores[:, 1::3] = -torch.inf
     step.scores[0, [2, vocabulary - 1]] = 20  # a tie
     tokens = inputs.place(inputs.integers(vocabulary, len(step.real)))
@@ -98,6 +102,18 @@ def mark_nonfinite(inputs: CaseInputs, vocabulary: int) -> list[Tensor]:
     logits[5] = torch.nan
     inputs.backend.mark_nonfinite(logits, tokens)
     return [tokens]
+
+
+def top_tokens(inputs: CaseInputs, vocabulary: int, count: int) -> list[Tensor]:
+    step = _operands(inputs, vocabulary, "tree")
+    step.scores[0, [2, vocabulary // 2, vocabulary - 1]] = 20  # a tie
+    step.scores[1, 1:-1] = step.scores[2] = -torch.inf  # two candidates, and none
+    step.scores[3, ::2] = step.scores[4] = torch.nan
+    size = len(step.real), count
+    tokens, logprobs = inputs.place(inputs.integers(vocabulary, *size)), inputs.place(inputs.normal(*size))
+    inputs.backend.top_tokens(step.scores, step.layout, tokens, logprobs)
+    sound = step.real & ~step.scores.isnan().any(-1)
+    return [tokens[sound], logprobs[sound], ((tokens >= 0) & (tokens < vocabulary)).int()]
 
 
 def fork(inputs: CaseInputs, vocabulary: int, counts: Sequence[int] | None = None) -> list[Tensor]:

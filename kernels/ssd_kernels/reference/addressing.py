@@ -15,13 +15,14 @@ def live_rows(layout: BatchLayout) -> Iterator[tuple[int, int]]:
             yield row, start + layout.offset
 
 
+def request_of(layout: BatchLayout, row: int) -> int:
+    return int(layout.packing.requests[row]) if layout.packing else row // layout.width
+
+
 def visible_slots(layout: BatchLayout, row: int) -> Tensor:
     """Returns the slot of every position up to the row's own, in position order."""
-    start, device = int(layout.positions[row]), layout.positions.device
-    paged = torch.arange(start if layout.scratch else start + layout.offset + 1, device=device)
-    pages = layout.block_tables[row // layout.width, paged // layout.page_size].long()
+    length, scratch = int(layout.positions[row]) + layout.offset + 1, layout.scratch
+    paged = torch.arange(int(scratch.forks[row]) if scratch else length, device=layout.positions.device)
+    pages = layout.block_tables[request_of(layout, row), paged // layout.page_size].long()
     slots = pages * layout.page_size + paged % layout.page_size
-    if layout.scratch is None:
-        return slots
-    own = layout.scratch.first_slot + row * layout.scratch.stride
-    return torch.cat([slots, own + torch.arange(layout.offset + 1, device=device)])
+    return torch.cat([slots, scratch.slots[row, : length - len(paged)]]) if scratch else slots

@@ -92,3 +92,8 @@ class ReferenceLayers(Backend):
             q = queries[row].double().view(shape.kv_heads, -1, shape.head_dim)  # [kv_heads, group, head_dim]
             scores = q @ cache.keys[:, slots].double().mT * shape.head_dim**-0.5
             out[row] = (scores.softmax(-1) @ cache.values[:, slots].double()).flatten()
+
+    def copy_slots(self, storage: Tensor, history: Tensor, sources: Tensor, destinations: Tensor) -> None:
+        real = sources >= 0
+        storage[:, destinations[real]] = storage[:, sources[real]]
+        history[destinations[real]] = history[sources[real]]

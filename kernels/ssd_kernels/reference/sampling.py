@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ssd_kernels.backend import NO_TOKEN, Backend
+from ssd_kernels.backend import NO_TOKEN, Backend, top_count
 from ssd_kernels.operands import BatchLayout
 from ssd_kernels.reference import noise
-from ssd_kernels.reference.addressing import live_rows, visible_slots
+from ssd_kernels.reference.addressing import live_rows, request_of, visible_slots
 from ssd_kernels.settings import Column
 
 
@@ -35,7 +35,8 @@ class _Choice:
 def _choices(layout: BatchLayout, settings: Tensor) -> Iterator[_Choice]:
     ints, floats = settings.tolist(), settings.view(torch.float32).tolist()
     for row, position in live_rows(layout):
-        yield _Choice(row, position + 1, ints[row // layout.width], floats[row // layout.width])
+        request = request_of(layout, row)
+        yield _Choice(row, position + 1, ints[request], floats[request])
 
 
 def _ban(scores: Tensor, choice: _Choice) -> None:
@@ -139,6 +140,14 @@ class ReferenceSampling(Backend):
     def mark_nonfinite(self, logits: Tensor, tokens: Tensor) -> None:
         tokens.masked_fill_(~logits.isfinite().all(-1), NO_TOKEN)
 
+    def top_tokens(self, scores: Tensor, layout: BatchLayout, tokens: Tensor, logprobs: Tensor) -> None:
+        count = top_count(tokens, logprobs)
+        for row, _ in live_rows(layout):
+            best = _best(scores[row], count)
+            tokens[row], logprobs[row] = 0, -math.inf
+            tokens[row, : len(best)] = tokens.new_tensor(best)
+            logprobs[row, : len(best)] = scores[row].double().log_softmax(0)[best]
+
     def fork(
         self,
         scores: Tensor,
@@ -149,6 +158,7 @@ class ReferenceSampling(Backend):
         guesses: Tensor,
         positions: Tensor,
     ) -> None:
+        layout.refuse_packing("fork")
         width, vocabulary = layout.width, scores.shape[1]
         budget = len(guesses) // len(layout.block_tables)
         guesses.zero_()

@@ -13,7 +13,7 @@ from ssd_kernels.errors import InvalidTile
 from ssd_kernels.operands import TORCH_TYPES, BatchLayout, HeadNorm, LayerCache, Weight, quantize_int8
 from ssd_kernels.peers import PeerBuffers
 from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
-from ssd_kernels.triton.addressing import slot_arguments
+from ssd_kernels.triton.addressing import attention_arguments, slot_arguments
 from ssd_kernels.triton.launcher import Launcher
 from ssd_kernels.triton.programs import attention, linear, merge, norm, rowwise
 from ssd_kernels.triton.tiling import Merge, completed, operand_type
@@ -225,7 +225,8 @@ class TritonLayers(Backend):
             "BLOCK_D": max(16, next_power_of_2(shape.head_dim)),
             "SPLITS": tile["splits"],
         }
-        tiles = count // layout.width * cdiv(layout.width * shape.heads // shape.kv_heads, tile["block_m"])
+        request_pairs = layout.width * shape.heads // shape.kv_heads
+        tiles = layout.request_count(count) * cdiv(request_pairs, tile["block_m"])
         scratch_slots = layout.scratch.stride if layout.scratch else 0
         blocks = cdiv(layout.block_tables.shape[1] * layout.page_size + scratch_slots, tile["block_n"])
         self.launcher.launch(
@@ -233,7 +234,7 @@ class TritonLayers(Backend):
             queries=queries, keys=cache.keys, values=cache.values, kv_heads=shape.kv_heads,
             arrivals=self.launcher.workspace("arrivals", tiles * shape.kv_heads, torch.int32),
             scale=shape.head_dim**-0.5 * math.log2(math.e), query_stride=queries.stride(0),
-            head_stride=cache.keys.stride(0), **slot_arguments(layout), **common,
+            head_stride=cache.keys.stride(0), **attention_arguments(layout), **common,
             OPERAND=_TRITON_TYPES[operand_type(shape, self.numerics)], BLOCK_M=tile["block_m"],
             MERGE=tile["merge"], num_warps=tile["warps"], num_stages=tile["stages"],
             maxnreg=_MOST_REGISTERS,
@@ -243,6 +244,14 @@ class TritonLayers(Backend):
                 merge.merge_splits, (count, cdiv(shape.heads, 4)),
                 positions=layout.positions, offset=layout.offset, **common, BLOCK_HEADS=4,
             )  # fmt: skip
+
+    def copy_slots(self, storage: Tensor, history: Tensor, sources: Tensor, destinations: Tensor) -> None:
+        (planes, slots, size), block_planes = storage.shape, 32
+        self.launcher.launch(
+            rowwise.copy_slots, (len(sources), cdiv(planes, block_planes)),
+            storage=storage, history=history, sources=sources, destinations=destinations, planes=planes,
+            slots=slots, DIM=size, BLOCK_PLANES=block_planes, BLOCK_D=next_power_of_2(size),
+        )  # fmt: skip
 
     def _checked(self, shape: Shape, rows: int, tile: Tile) -> Tile:
         tile = completed(shape, tile)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from ssd_kernels.backend import Backend
+from ssd_kernels.backend import Backend, top_count
 from ssd_kernels.operands import BatchLayout
-from ssd_kernels.triton.addressing import slot_arguments
+from ssd_kernels.triton.addressing import request_arguments, slot_arguments
 from ssd_kernels.triton.launcher import Launcher
 from ssd_kernels.triton.programs import draw, fork, rowwise
 from ssd_kernels.triton.programs import scores as scoring
@@ -33,13 +33,8 @@ class _Chunks:
         self.arguments = {**self.matrix, "CHUNK": _CHUNK, "num_warps": 8, "maxnreg": 128}
 
 
-def _request_arguments(layout: BatchLayout, settings: Tensor) -> dict[str, object]:
-    return {
-        "settings": settings,
-        "settings_stride": settings.stride(0),
-        "positions": layout.positions,
-        "width": layout.width,
-    }
+def _settings_arguments(layout: BatchLayout, settings: Tensor) -> dict[str, object]:
+    return {"settings": settings, "settings_stride": settings.stride(0), **request_arguments(layout)}
 
 
 class TritonSampling(Backend):
@@ -63,7 +58,7 @@ class TritonSampling(Backend):
         )  # fmt: skip
         self.launcher.launch(
             scoring.truncate, (len(scores),),
-            **_request_arguments(layout, settings), **chunks.matrix, **_WHOLE_ROW,
+            **_settings_arguments(layout, settings), **chunks.matrix, **_WHOLE_ROW,
         )  # fmt: skip
 
     def damp_top(
@@ -71,8 +66,8 @@ class TritonSampling(Backend):
     ) -> None:
         self.launcher.launch(
             scoring.damp_top, (len(scores),),
-            top=top, shift=math.log(factor), **_request_arguments(layout, settings), **_Chunks(scores).matrix,
-            **_WHOLE_ROW,
+            top=top, shift=math.log(factor), **_settings_arguments(layout, settings),
+            **_Chunks(scores).matrix, **_WHOLE_ROW,
         )  # fmt: skip
 
     def softmax(self, scores: Tensor, out: Tensor) -> None:
@@ -93,7 +88,7 @@ class TritonSampling(Backend):
             self.launcher.launch(
                 draw.reject, chunks.grid,
                 q=q, q_columns=q.shape[1], q_stride=q.stride(0), verdicts=verdicts, tokens=drafted,
-                offset=layout.offset, **_request_arguments(layout, settings), **stats, **chunks.arguments,
+                offset=layout.offset, **_settings_arguments(layout, settings), **stats, **chunks.arguments,
                 REWRITE=rewrite, CHUNKS=chunks.padded_count,
             )  # fmt: skip
 
@@ -107,7 +102,7 @@ class TritonSampling(Backend):
         }
         self.launcher.launch(
             draw.perturb, chunks.grid,
-            offset=layout.offset, private=int(private), **_request_arguments(layout, settings), **best,
+            offset=layout.offset, private=int(private), **_settings_arguments(layout, settings), **best,
             **chunks.arguments,
         )  # fmt: skip
         self.launcher.launch(
@@ -120,6 +115,18 @@ class TritonSampling(Backend):
         chunks = _Chunks(logits)
         self.launcher.launch(draw.mark_nonfinite, chunks.grid, tokens=tokens, **chunks.arguments)
 
+    def top_tokens(self, scores: Tensor, layout: BatchLayout, tokens: Tensor, logprobs: Tensor) -> None:
+        chunks, count = _Chunks(scores), top_count(tokens, logprobs)
+        common = {"tokens": tokens, "positions": layout.positions, **self._shortlists(chunks, count)}
+        stats = self._softmax_stats(chunks)
+        # At a width of 1 no row has a drafted token to leave out, so `tokens` is not read.
+        self.launcher.launch(fork.shortlist, chunks.grid, counts=None, width=1, **common, **chunks.arguments)
+        self.launcher.launch(
+            fork.merge_row, (len(scores),),
+            logprobs=logprobs, chunks=chunks.count, **common, **stats, CHUNKS=chunks.padded_count,
+            num_warps=1,
+        )  # fmt: skip
+
     def fork(
         self,
         scores: Tensor,
@@ -130,16 +137,14 @@ class TritonSampling(Backend):
         guesses: Tensor,
         positions: Tensor,
     ) -> None:
+        layout.refuse_packing("fork")
         chunks, requests = _Chunks(scores), len(layout.block_tables)
-        budget = len(guesses) // requests
         common = {
             "tokens": tokens,
             "counts": counts,
             "positions": layout.positions,
             "width": layout.width,
-            "budget": budget,
-            "listed_scores": self.launcher.workspace("sums", chunks.programs * budget),
-            "listed_tokens": self.launcher.workspace("marks", chunks.programs * budget, torch.int32),
+            **self._shortlists(chunks, len(guesses) // requests),
         }
         stats = self._softmax_stats(chunks, sharpness) if counts is None else dict.fromkeys(_STATS)
         self.launcher.launch(fork.shortlist, chunks.grid, **common, **chunks.arguments)
@@ -149,6 +154,14 @@ class TritonSampling(Backend):
             chunks=chunks.count, **common, **stats, **chunks.matrix,
             DEPTHS=max(8, next_power_of_2(layout.width)), CHUNKS=chunks.padded_count,
         )  # fmt: skip
+
+    def _shortlists(self, chunks: _Chunks, budget: int) -> dict[str, object]:
+        """Returns room for each chunk's `budget` best tokens."""
+        return {
+            "budget": budget,
+            "listed_scores": self.launcher.workspace("sums", chunks.programs * budget),
+            "listed_tokens": self.launcher.workspace("marks", chunks.programs * budget, torch.int32),
+        }
 
     def _softmax_stats(self, chunks: _Chunks, sharpness: float = 1.0) -> Mapping[str, Tensor | None]:
         """Finds each chunk's largest scaled score, and its sum of exp(sharpness * score - that largest)."""

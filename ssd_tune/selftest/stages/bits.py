@@ -78,8 +78,10 @@ def _batches(scope: Scope) -> Iterator[StageResult]:
         text = _Text(scope.small_model(backend))
         for count in _ROW_COUNTS:
             yield _equal(f"logits of {count} rows against {MOST_ROWS}", text.differences(text.model, count))
-        depths, scratch = 3, Scratch(_PAGES * CAPACITY.page_size, 3)
+        depths = 3
         forks = range(_LENGTH - depths - 5, _LENGTH - depths + 1)
+        placed = torch.tensor(forks, dtype=torch.int32, device=backend.device)
+        scratch = Scratch.consecutive(placed, _PAGES * CAPACITY.page_size, depths)
         on_branches = [text.logits(text.model, forks, depth, scratch) for depth in range(depths)][-1]
         yield _equal(
             "logits on branches against pages", differing_bits(on_branches, text.expected[-len(forks) :])

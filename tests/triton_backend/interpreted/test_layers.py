@@ -5,9 +5,9 @@ import torch
 from torch.testing import assert_close
 
 from ssd_kernels.errors import InvalidTile
-from ssd_kernels.operands import BatchLayout, HeadNorm, LayerCache, Scratch
+from ssd_kernels.operands import BatchLayout, HeadNorm, LayerCache
 from ssd_kernels.tiles import AttentionShape, LinearShape
-from support.interpreter import make_cache, make_rows, order_products
+from support.interpreter import make_cache, make_rows, order_products, own_slots
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
@@ -174,9 +174,10 @@ def test_a_row_gets_the_same_bits_in_decode_in_prefill_and_on_a_branch(backends,
     decode = replace(prefill, width=1, positions=prefill.positions[5:6])
     assert torch.equal(attend(ours, guarded, shape, queries[5:6], decode, cache, SMALL)[0], expected)
 
-    scratch = Scratch(cache.keys.shape[1] - 8, 4)
+    forks = guarded(torch.tensor([20, 47], dtype=torch.int32))
+    scratch = own_slots(guarded, forks, cache.keys.shape[1] - 8, 4)
     paged = [int(prefill.block_tables[0, position // 16]) * 16 + position % 16 for position in (47, 48, 49)]
     for pool in (cache.keys, cache.values):
         pool[:, -4:-1], pool[:, paged] = pool[:, paged], 50.0
-    branch = BatchLayout(2, torch.tensor([20, 47], dtype=torch.int32), prefill.block_tables, 16, 2, scratch)
+    branch = BatchLayout(2, forks, prefill.block_tables, 16, 2, scratch)
     assert torch.equal(attend(ours, guarded, shape, queries[4:6], branch, cache, SMALL)[1], expected)

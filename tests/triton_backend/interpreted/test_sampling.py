@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 from torch.testing import assert_close
 
-from ssd_kernels.operands import BatchLayout, Scratch
+from ssd_kernels.operands import BatchLayout
 from ssd_kernels.reference import noise
 from ssd_kernels.settings import pack_settings
 from ssd_kernels.triton.programs.settings import gumbels, random_words
+from support.interpreter import own_slots
 
 VOCABULARY = 2 * 4096 + 37  # three chunks, and two blocks of a one-program pass
 SEED = 0xFEDCBA9876543210
@@ -24,11 +25,11 @@ def make_settings(guarded, *requests):
     return guarded(torch.frombuffer(packed, dtype=torch.int32).view(len(requests), -1), 2)
 
 
-def make_rows(guarded, positions, offset=0, scratch=None):
+def make_rows(guarded, positions, offset=0, branches=False):
     block_tables = torch.randperm(3 * len(positions), dtype=torch.int32).view(-1, 3)
-    return BatchLayout(
-        len(positions[0]), guarded(int32(positions).flatten()), guarded(block_tables), 400, offset, scratch
-    )
+    placed = guarded(int32(positions).flatten())
+    scratch = own_slots(guarded, placed, 9000, 3) if branches else None
+    return BatchLayout(len(positions[0]), placed, guarded(block_tables), 400, offset, scratch)
 
 
 def make_scores(count, vocabulary=VOCABULARY):
@@ -62,8 +63,8 @@ def test_the_noise_is_the_references_word_for_word(guarded, seed, position, stre
     assert_close(noises, noise.gumbels(expected), rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("scratch", [None, Scratch(9000, 3)])
-def test_bans_and_penalties(backends, guarded, scratch):
+@pytest.mark.parametrize("branches", [False, True])
+def test_bans_and_penalties(backends, guarded, branches):
     ours, oracle = backends()
     banned = {"ban_until": 402, "banned": [5, 4096, VOCABULARY - 1, VOCABULARY + 3]}
     settings = make_settings(
@@ -72,12 +73,12 @@ def test_bans_and_penalties(backends, guarded, scratch):
         {"frequency": -0.2, "prompt_length": 401, "top_k": 2, **banned},
         {"repetition": 0.8, "prompt_length": 9},
     )
-    rows = make_rows(guarded, [[1100, -1], [399, 400], [0, 3]], 1, scratch)
+    rows = make_rows(guarded, [[1100, -1], [399, 400], [0, 3]], 1, branches)
     history = guarded(int32([0, 1, 4095, 4096, 8200, VOCABULARY - 1, VOCABULARY + 1]).repeat(1300))
     history[::3] = torch.randint(VOCABULARY, history[::3].shape)
     logits, expected = guarded(make_scores(6), 3), torch.empty(6, VOCABULARY)
     oracle.process_logits(logits, rows, settings, history, expected)
-    scores = logits if scratch else guarded.output(6, VOCABULARY, gap=1)
+    scores = logits if branches else guarded.output(6, VOCABULARY, gap=1)
     ours.process_logits(logits, rows, settings, history, scores)
     same_scores(scores, expected)
 

@@ -1,4 +1,4 @@
-// Paged grouped-query attention, with branches.
+// Paged grouped-query attention, with branches and trees.
 //
 // A task takes one KV head and some rows of one request, so that all their queries share each key and value
 // that it widens. It finds every score first and then takes an exact softmax. A score is one chain of sums
@@ -152,9 +152,10 @@ static void sum_values(const Job *job, const Workspace *s, KeyRun values, const 
 static KeyRun locate(const Job *job, const char **slots, i64 head, i64 row, i64 first, i64 count) {
     const Attention *a = job->a;
     const i64 bytes = a->cache.head_dim * type_bytes(a->cache.type);
+    const i64 adjacent = first < paged_count(&a->layout, row) ? a->layout.page_size : 1;
     for (i64 i = 0; i < count;) {
         const char *key = a->cache.keys + (head * a->cache.slots + slot_of(&a->layout, row, first + i)) * bytes;
-        for (i64 end = least(count, i + a->layout.page_size); i < end; i++, key += bytes) slots[i] = key;
+        for (i64 end = least(count, i + adjacent); i < end; i++, key += bytes) slots[i] = key;
     }
     for (i64 i = count; count && i < count + LANES + a->prefetch; i++) slots[i] = slots[count - 1];
     return (KeyRun){slots, count, a->cache.values - a->cache.keys};
@@ -166,7 +167,7 @@ static i64 plan_workspace(const Job *job, void *own, Workspace *s) {
     const i64 queries = job->task_rows * job->group;
     float **parts[] = {&s->queries, &s->sums, &s->scores, &s->branch_weights, &s->row_sum, &s->widened};
     const i64 sizes[] = {queries * job->dim, queries * job->dim, queries * job->length,
-                         queries * scratch_count(&a->layout), queries, most(STRIP, a->tile_values) * job->dim};
+                         queries * a->layout.scratch_stride, queries, most(STRIP, a->tile_values) * job->dim};
     i64 used = 0;
     for (int i = 0; i < 6; used += round_up(sizes[i++] * sizeof(float), LINE))
         *parts[i] = (float *)((uintptr_t)own + used);
@@ -176,12 +177,14 @@ static i64 plan_workspace(const Job *job, void *own, Workspace *s) {
 
 // Turns a query's scores into weights. Those of scratch keys move aside, and paged keys that only other
 // rows see get zero, which leaves a sum as it was.
-static void softmax_scores(const Job *job, const Workspace *s, i64 query, i64 own_paged, i64 all_paged) {
-    const i64 branch = scratch_count(&job->a->layout), seen = round_up(own_paged + branch, LANES);
+static void softmax_scores(const Job *job, const Workspace *s, i64 query, i64 row, i64 all_paged) {
+    const BatchLayout *layout = &job->a->layout;
+    const i64 own_paged = paged_count(layout, row), branch = scratch_count(layout, row);
+    const i64 seen = round_up(own_paged + branch, LANES);
     float *scores = s->scores + query * job->length, scale = 1 / sqrt(job->a->cache.head_dim);
     store(scores + own_paged + branch, splat(-INFINITY));
     s->row_sum[query] = exponential_sum(scores, seen, line_max(scores, seen), scale, scores);
-    memcpy(s->branch_weights + query * branch, scores + own_paged, branch * sizeof(float));
+    memcpy(s->branch_weights + query * layout->scratch_stride, scores + own_paged, branch * sizeof(float));
     memset(scores + own_paged, 0, (all_paged - own_paged) * sizeof(float));
 }
 
@@ -189,12 +192,12 @@ static void attend(const void *shared, i64 task, void *own) {
     const Job *job = shared;
     const Attention *a = job->a;
     const BatchLayout *layout = &a->layout;
-    const i64 group = job->group, size = a->cache.head_dim, branch = scratch_count(layout);
+    const i64 group = job->group, size = a->cache.head_dim, stride = layout->scratch_stride;
     // Heads come first, so that each thread's range has its share of the long and the short contexts.
-    const i64 head_tasks = layout->count / layout->width * job->request_tasks, head = task / head_tasks;
+    const i64 head_tasks = layout->request_count * job->request_tasks, head = task / head_tasks;
     const i64 request = task % head_tasks / job->request_tasks;
-    const i64 first = request * layout->width + task % job->request_tasks * job->task_rows;
-    const i64 end = least(first + job->task_rows, (request + 1) * layout->width);
+    const i64 first = first_row_of(layout, request) + task % job->request_tasks * job->task_rows;
+    const i64 end = least(first + job->task_rows, first_row_of(layout, request + 1));
     Workspace s;
     plan_workspace(job, own, &s);
 
@@ -218,16 +221,17 @@ static void attend(const void *shared, i64 task, void *own) {
     for (i64 i = 0; i < least(a->prefetch, paged); i++)
         prefetch_head(pages.slots[i] + pages.shift, size * type_bytes(a->cache.type));
     for (i64 i = 0; i < count; i++) {
-        i64 fork = paged_count(layout, live[i]);
+        const i64 fork = paged_count(layout, live[i]), branch = scratch_count(layout, live[i]);
         score(job, &s, locate(job, branch_slots, head, live[i], fork, branch), i * group, group, fork);
-        for (i64 g = 0; g < group; g++) softmax_scores(job, &s, i * group + g, fork, paged);
+        for (i64 g = 0; g < group; g++) softmax_scores(job, &s, i * group + g, live[i], paged);
     }
 
     memset(s.sums, 0, count * group * job->dim * sizeof(float));
     sum_values(job, &s, pages, s.scores, job->length, 0, count * group);
     for (i64 i = 0; i < count; i++) {
-        KeyRun values = locate(job, branch_slots, head, live[i], paged_count(layout, live[i]), branch);
-        sum_values(job, &s, values, s.branch_weights + i * group * branch, branch, i * group, group);
+        const i64 fork = paged_count(layout, live[i]), branch = scratch_count(layout, live[i]);
+        KeyRun values = locate(job, branch_slots, head, live[i], fork, branch);
+        sum_values(job, &s, values, s.branch_weights + i * group * stride, stride, i * group, group);
         float *out = a->out + live[i] * a->out_stride + head * group * size;
         for (i64 query = i * group; query < (i + 1) * group; query++, out += size)
             for (i64 at = 0; at < size; at += LANES)
@@ -244,7 +248,7 @@ EXPORT_OP(attention, Attention) {
     for (i64 row = 0; row < layout->count; row++) longest = most(longest, position_of(layout, row) + 1);
     job.length = round_up(longest + STRIP, 32) + 16;  // an odd number of cache lines spreads over the sets
     if (team->reserve(team, 0, plan_workspace(&job, NULL, &(Workspace){0}))) return NO_MEMORY;
-    i64 tasks = a->cache.kv_heads * (layout->count / layout->width) * job.request_tasks;
+    i64 tasks = a->cache.kv_heads * layout->request_count * job.request_tasks;
     team->run(team, attend, &job, tasks, layout->count * a->cache.heads * longest * a->cache.head_dim);
     return 0;
 }

@@ -1,7 +1,35 @@
-// Guesses the outcomes of a round: each row lists its best tokens, and a request merges its rows' lists.
+// Each row's best tokens, and the likeliest outcomes of a round, for which a request merges its rows' lists.
 #include "exponential.h"
 #include "sampling.h"
 #include "team.h"
+
+typedef struct {
+    BatchLayout layout;
+    const float *scores;
+    i64 stride, vocabulary;
+    int32_t *tokens;
+    float *logprobs;
+    i64 count;
+} TopTokens;
+
+static void top_of_row(const void *job, i64 row, void *own) {
+    const TopTokens *a = job;
+    if (is_padding(&a->layout, row)) return;
+    const float *line = a->scores + row * a->stride;
+    ScoredToken *best = own;
+    list_best(line, a->vocabulary, -1, best, a->count);
+    const double top = best->score, log_sum = log(exponential_sum(line, a->vocabulary, top, 1, NULL));
+    for (i64 i = 0; i < a->count; i++) {
+        a->tokens[row * a->count + i] = best[i].token;
+        a->logprobs[row * a->count + i] = best[i].score > -INFINITY ? best[i].score - top - log_sum : -INFINITY;
+    }
+}
+
+EXPORT_OP(top_tokens, TopTokens) {
+    if (team->reserve(team, 0, a->count * sizeof(ScoredToken))) return NO_MEMORY;
+    team->run(team, top_of_row, a, a->layout.count, a->layout.count * a->vocabulary);
+    return 0;
+}
 
 typedef struct {
     BatchLayout layout;
@@ -35,12 +63,7 @@ static void fill_shortlist(const void *shared, i64 row, void *own) {
     const i64 depth = row % a->layout.width, drafted = depth + 1 < a->layout.width ? a->tokens[row + 1] : -1;
     Shortlist *list = list_of(shared, row);
     *list = (Shortlist){.count = a->counts ? least(a->counts[depth], a->budget) : a->budget};
-    select_best(line, a->vocabulary, drafted, list->best, list->count);
-    for (i64 size = list->count - 1; size > 0; size--) {
-        ScoredToken worst = list->best[0];
-        replace_worst(list->best, size, list->best[size]);
-        list->best[size] = worst;
-    }
+    list_best(line, a->vocabulary, drafted, list->best, list->count);
     if (a->counts) return;
     const float top = line_max(line, a->vocabulary);
     list->shift = -top * a->sharpness - log(exponential_sum(line, a->vocabulary, top, a->sharpness, NULL));

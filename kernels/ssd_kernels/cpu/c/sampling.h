@@ -19,7 +19,7 @@ typedef struct {
     i64 stride, vocabulary;
 } ScoreRows;
 
-INLINE const Settings *settings_of(const ScoreRows *c, i64 row) { return c->settings + row / c->layout.width; }
+INLINE const Settings *settings_of(const ScoreRows *c, i64 row) { return c->settings + request_of(&c->layout, row); }
 
 INLINE int is_sampled(const ScoreRows *c, i64 row) {
     return !is_padding(&c->layout, row) && settings_of(c, row)->temperature > 0;
@@ -55,5 +55,15 @@ static inline void select_best(const float *line, i64 count, i64 skipped, Scored
             if (token != skipped && line[token] > heap->score)
                 replace_worst(heap, size, (ScoredToken){line[token], token});
         }
+    }
+}
+
+// Does `select_best`, and puts the best first.
+static inline void list_best(const float *line, i64 count, i64 skipped, ScoredToken *list, i64 size) {
+    select_best(line, count, skipped, list, size);
+    while (--size > 0) {
+        ScoredToken worst = list[0];
+        replace_worst(list, size, list[size]);
+        list[size] = worst;
     }
 }

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
-"""Paged grouped-query attention for prefill, decode, verify and branches alike.
+"""Paged grouped-query attention for prefill, decode, verify, branches and trees alike.
 
 Keys come in blocks that start at multiples of BLOCK_N, and split s takes blocks s, s + splits, and so on.
 So the order of a row's sums follows from its position alone, and the splits stay even at any length.
@@ -8,12 +8,32 @@ So the order of a row's sums follows from its position alone, and the splits sta
 import triton
 import triton.language as tl
 
-from ssd_kernels.triton.programs.language import NEG_INF, NO_POSITION, convert, dot, kernel
+from ssd_kernels.triton.programs.language import NEG_INF, NO_POSITION, convert, dot, fork_of, kernel, slot_of
 from ssd_kernels.triton.programs.merge import FLOOR, add_split, merge_stored, no_splits, store_merged
 from ssd_kernels.triton.programs.ordering import arrives_last, start_kernel
 from ssd_kernels.triton.tiling import Merge
 
 _LAST_PROGRAM, _ONE_PROGRAM = tl.constexpr(Merge.LAST_PROGRAM.value), tl.constexpr(Merge.ONE_PROGRAM.value)
+
+
+@triton.jit
+def _plan_passes(row, position, last, forks, scratch_stride, BLOCK_N: tl.constexpr):
+    """Divides the blocks between shared passes, which read pages alone, and the passes of single rows.
+
+    Returns the last position that each pair sees in shared passes, the last that any does, the first block
+    that holds a scratch key, and the first row and number of rows among which are all that have such keys.
+    """
+    shared_reach, shared_last, first_late = position, last, last // BLOCK_N + 1
+    first_owner, owners = 0, 0
+    if scratch_stride > 0:
+        fork = fork_of(row, position >= 0, forks, scratch_stride)
+        branch = fork <= position
+        first_late = tl.minimum(tl.min(tl.where(branch, fork, NO_POSITION), 0) // BLOCK_N, first_late)
+        shared_reach = tl.where(branch, first_late * BLOCK_N - 1, position)
+        shared_last = tl.max(shared_reach, 0)
+        first_owner = tl.min(tl.where(branch, row, NO_POSITION), 0)
+        owners = tl.maximum(tl.max(tl.where(branch, row, -1), 0) - first_owner + 1, 0)
+    return shared_reach, shared_last, first_late, first_owner, owners
 
 
 @triton.jit
@@ -23,41 +43,39 @@ def _attend_split(
 ):  # fmt: skip
     """Returns each pair's largest score in a split, its sum of weights, and its weighted sum of values.
 
-    A block that lies before every fork is loaded once for all the pairs. A later one differs between
-    branches, so it is loaded once for each row, its `owner`, and hidden from the others. Either way a key
-    stands at the same place in the same product, which keeps the bits equal.
+    A block is loaded once for all the pairs that find it in pages. From the first fork on, blocks differ
+    between branches, so each is loaded again for every branch row, its `owner`, and hidden from the others.
+    Either way a key stands at the same place in the same product, which keeps the bits equal.
     """
-    q, row, position, last, first_fork, first_owner, owners = pairs
-    keys, values, positions, table, offset, scratch_slot, scratch_stride = context
-    paged_end = tl.where(scratch_stride > 0, last - offset, last + 1)
-    blocks = last // BLOCK_N + 1
-    common = (tl.where(scratch_stride > 0, first_fork // BLOCK_N, blocks) - split + splits - 1) // splits
-    forked = (blocks - split + splits - 1) // splits - common
+    q, row, last, passes = pairs
+    shared_reach, shared_last, first_late, first_owner, owners = passes
+    keys, values, positions, table, offset, forks, scratch_slots, scratch_stride = context
+    shared_steps = ((shared_last + BLOCK_N) // BLOCK_N - split + splits - 1) // splits
+    early = (first_late - split + splits - 1) // splits
+    late_blocks = (last // BLOCK_N - split + splits) // splits - early
     d = tl.arange(0, q.shape[1])[None, :]
     score_max = tl.full((q.shape[0],), FLOOR, tl.float32)
     exp_sum = tl.full((q.shape[0],), 0, tl.float32)
     total = tl.full(q.shape, 0, tl.float32)
-    for step in range(common + forked * owners):
-        shared = step < common
-        late = tl.maximum(step - common, 0)
-        owner = first_owner + late % owners
-        block = tl.where(shared, step, common + late // owners) * splits + split
+    for step in range(shared_steps + late_blocks * owners):
+        shared = step < shared_steps
+        late, turns = tl.maximum(step - shared_steps, 0), tl.maximum(owners, 1)
+        owner = first_owner + late % turns
+        block = tl.where(shared, step, early + late // turns) * splits + split
         key = block * BLOCK_N + tl.arange(0, BLOCK_N)
-        owner_start = tl.load(positions + owner)
-        fork = tl.where(shared, NO_POSITION, owner_start)
-        end = tl.where(shared, last, tl.where(owner_start >= 0, owner_start + offset, -1))
-        page = tl.load(table + key // PAGE, mask=key < paged_end, other=0)
-        slot = tl.where(
-            key < fork, page * PAGE + key % PAGE, scratch_slot + owner * scratch_stride + key - fork
-        )
-        place = slot.to(tl.int64)[:, None] * DIM + d
+        owner_start = tl.load(positions + owner, mask=step >= shared_steps, other=-1)
+        fork = tl.load(forks + owner, mask=step >= shared_steps, other=NO_POSITION)
+        is_branch = (owner_start >= 0) & (fork <= owner_start + offset)
+        end = tl.where(shared, shared_last, tl.where(is_branch, owner_start + offset, -1))
+        slot = slot_of(key, key <= end, owner, fork, table, scratch_slots, scratch_stride, PAGE)
+        place = slot[:, None] * DIM + d
         present = (key <= end)[:, None] & (d < DIM)
         k = tl.load(keys + place, mask=present, other=0.0)
         if not MAX_ONLY:
             v = tl.load(values + place, mask=present, other=0.0)
 
         scores = dot(q, tl.trans(k), tl.full((q.shape[0], BLOCK_N), 0, tl.float32), OPERAND) * scale
-        reach = tl.where(shared, position, tl.where(row == owner, position, -1))
+        reach = tl.where(shared, shared_reach, tl.where(row == owner, end, -1))
         scores = tl.where(key[None, :] <= reach[:, None], scores, NEG_INF)
         new_max = tl.maximum(score_max, tl.max(scores, 1))
         if not MAX_ONLY:
@@ -72,10 +90,10 @@ def _attend_split(
 @kernel
 def attend(
     queries, keys, values, sums, row_max, row_sum, arrivals, out, scale, heads, kv_heads, query_stride,
-    head_stride, out_stride, positions, block_tables, width, offset, pages, scratch_slot, scratch_stride,
-    PAGE: tl.constexpr, DIM: tl.constexpr, OPERAND: tl.constexpr, BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, SPLITS: tl.constexpr, MERGE: tl.constexpr,
-    PDL: tl.constexpr,
+    head_stride, out_stride, positions, starts, packed, width, block_tables, offset, pages, forks,
+    scratch_slots, scratch_stride, PAGE: tl.constexpr, DIM: tl.constexpr, OPERAND: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, SPLITS: tl.constexpr,
+    MERGE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Attends for BLOCK_M (row, head) pairs that share a request and a KV head: to one split, or to all."""
     start_kernel(PDL)
@@ -84,8 +102,10 @@ def attend(
     request, first_pair = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK_M
     kv_head, split = tl.program_id(1), tl.program_id(2)
     pair = first_pair + tl.arange(0, BLOCK_M)
-    row, head = request * width + pair // group, kv_head * group + pair % group
-    exists = pair < width * group
+    first_row = tl.load(starts + request, mask=packed != 0, other=request * width)
+    end_row = tl.load(starts + request + 1, mask=packed != 0, other=(request + 1) * width)
+    row, head = first_row + pair // group, kv_head * group + pair % group
+    exists = row < end_row
     start = tl.load(positions + row, mask=exists, other=-1)
     live = start >= 0
     position = tl.where(live, start + offset, -1)
@@ -96,11 +116,9 @@ def attend(
     if split < used:
         source = queries + row.to(tl.int64)[:, None] * query_stride + head[:, None] * DIM + d
         q = tl.load(source, mask=live[:, None] & (d < DIM), other=0.0)
-        first_fork = tl.min(tl.where(live, start, NO_POSITION), 0)
-        owners = (tl.minimum(first_pair + BLOCK_M, width * group) - 1) // group - first_pair // group + 1
-        pairs = q, row, position, last, first_fork, request * width + first_pair // group, owners
+        pairs = q, row, last, _plan_passes(row, position, last, forks, scratch_stride, BLOCK_N)
         pool, table = kv_head.to(tl.int64) * head_stride, block_tables + request * pages
-        context = keys + pool, values + pool, positions, table, offset, scratch_slot, scratch_stride
+        context = keys + pool, values + pool, positions, table, offset, forks, scratch_slots, scratch_stride
         if MERGE == _ONE_PROGRAM:
             # A split's weight needs the largest score of all, so that is found first.
             top, _, _ = _attend_split(0, 1, pairs, context, scale, PAGE, DIM, OPERAND, BLOCK_N, True)

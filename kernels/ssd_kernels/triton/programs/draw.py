@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ssd_kernels.backend import NO_TOKEN
-from ssd_kernels.triton.programs.language import NEG_INF, kernel
+from ssd_kernels.triton.programs.language import NEG_INF, kernel, request_of
 from ssd_kernels.triton.programs.ordering import start_kernel
 from ssd_kernels.triton.programs.settings import (
     ACCEPT_STREAM,
@@ -59,12 +59,18 @@ def softmax_stats(
 
 
 @triton.jit
-def _probabilities(line, row_max, row_sum, CHUNKS: tl.constexpr):
+def row_stats(row_max, row_sum, chunks, CHUNKS: tl.constexpr):
+    """Joins `softmax_stats` of this program's row: its largest score, and its sum of exp(score - that)."""
     chunk = tl.arange(0, CHUNKS)
-    part, inside = tl.program_id(0) * tl.num_programs(1) + chunk, chunk < tl.num_programs(1)
+    part, inside = tl.program_id(0) * chunks + chunk, chunk < chunks
     chunk_max = tl.load(row_max + part, mask=inside, other=NEG_INF)
     top = tl.max(chunk_max, 0)
-    exp_sum = tl.sum(tl.load(row_sum + part, mask=inside, other=0.0) * tl.exp(chunk_max - top), 0)
+    return top, tl.sum(tl.load(row_sum + part, mask=inside, other=0.0) * tl.exp(chunk_max - top), 0)
+
+
+@triton.jit
+def _probabilities(line, row_max, row_sum, CHUNKS: tl.constexpr):
+    top, exp_sum = row_stats(row_max, row_sum, tl.num_programs(1), CHUNKS)
     return tl.div_rn(tl.exp(line - top), exp_sum)
 
 
@@ -82,14 +88,14 @@ def softmax(
 
 @kernel
 def perturb(
-    scores, row_max, winners, settings, positions, width, offset, private, vocabulary, score_stride,
-    settings_stride, CHUNK: tl.constexpr, PDL: tl.constexpr,
+    scores, row_max, winners, settings, positions, requests, packed, width, offset, private, vocabulary,
+    score_stride, settings_stride, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Adds the noise and finds each chunk's best token."""
     start_kernel(PDL)
     row = tl.program_id(0)
     token, line, part = load_chunk(scores, score_stride, vocabulary, CHUNK)
-    own = settings + (row // width) * settings_stride
+    own = settings + request_of(row, True, requests, packed, width) * settings_stride
     start = tl.load(positions + row)
     if (start >= 0) & (load_float(own, TEMPERATURE) > 0):
         stream = tl.where(private != 0, start + PRIVATE_STREAM, SHARED_STREAM)
@@ -122,14 +128,14 @@ def mark_nonfinite(scores, tokens, vocabulary, score_stride, CHUNK: tl.constexpr
 
 @kernel
 def reject(
-    scores, q, row_max, row_sum, verdicts, tokens, settings, positions, width, offset, vocabulary, q_columns,
-    score_stride, q_stride, settings_stride, REWRITE: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
-    PDL: tl.constexpr,
+    scores, q, row_max, row_sum, verdicts, tokens, settings, positions, requests, packed, width, offset,
+    vocabulary, q_columns, score_stride, q_stride, settings_stride, REWRITE: tl.constexpr,
+    CHUNK: tl.constexpr, CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Applies the rejection rule in two launches: each chunk stores a verdict, then all rewrite the row."""
     start_kernel(PDL)
     row = tl.program_id(0)
-    own = settings + (row // width) * settings_stride
+    own = settings + request_of(row, True, requests, packed, width) * settings_stride
     start, drafted = tl.load(positions + row), tl.load(tokens + row)
     if (start >= 0) & (drafted >= 0) & (load_float(own, TEMPERATURE) > 0):
         token, line, part = load_chunk(scores, score_stride, vocabulary, CHUNK)

@@ -1,9 +1,9 @@
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
-"""A request's likeliest outcomes: each chunk lists its best tokens, and one program merges the lists."""
+"""A row's best tokens, or a request's likeliest outcomes: each chunk lists its best, and a program merges."""
 
 import triton.language as tl
 
-from ssd_kernels.triton.programs.draw import best_of, load_chunk
+from ssd_kernels.triton.programs.draw import best_of, load_chunk, row_stats
 from ssd_kernels.triton.programs.language import NEG_INF, kernel
 from ssd_kernels.triton.programs.ordering import start_kernel
 
@@ -28,6 +28,27 @@ def shortlist(
             tl.store(listed_scores + part * budget + rank, best)
             tl.store(listed_tokens + part * budget + rank, winner)
             line = tl.where(token == winner, NEG_INF, line)
+
+
+@kernel
+def merge_row(
+    positions, listed_scores, listed_tokens, row_max, row_sum, tokens, logprobs, budget, chunks,
+    CHUNKS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Merges a row's shortlists into its `budget` best tokens and their log-softmax."""
+    start_kernel(PDL)
+    row, chunk = tl.program_id(0), tl.arange(0, CHUNKS)
+    if tl.load(positions + row) >= 0:
+        top, exp_sum = row_stats(row_max, row_sum, chunks, CHUNKS)
+        log_sum, lists = tl.log(exp_sum), row * chunks * budget
+        head = chunk * budget  # where each list's best remaining token is
+        for place in range(row * budget, (row + 1) * budget):
+            offered = tl.load(listed_scores + lists + head, mask=chunk < chunks, other=NEG_INF)
+            best, winner = best_of(offered, head, chunks * budget)
+            found = best > NEG_INF
+            tl.store(tokens + place, tl.load(listed_tokens + lists + winner, mask=found, other=0))
+            tl.store(logprobs + place, tl.where(found, best - top - log_sum, NEG_INF))
+            head += (head == winner).to(tl.int32)
 
 
 @kernel

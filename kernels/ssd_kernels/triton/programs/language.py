@@ -14,10 +14,11 @@ NO_POSITION = tl.constexpr(2**30)  # a position that no token has
 # Arguments that change from step to step. Triton would build another binary whenever one of them is 1, a
 # multiple of 16 or aligned; one binary for every step compiles less and cannot differ in its bits.
 _GENERAL = {
-    *("rows", "positions", "block_tables", "width", "offset", "pages", "scratch_slot", "scratch_stride"),
+    *("rows", "positions", "block_tables", "width", "offset", "pages", "requests", "starts", "packed"),
+    *("forks", "scratch_slots", "scratch_stride", "sources", "destinations", "logprobs"),
     *("settings", "tokens", "counts", "guesses", "guess_positions", "budget", "top", "first_token"),
     *("heads", "kv_heads", "splits", "part_count", "first", "private", "table_rows"),
-    *("biased", "rank", "slot"),
+    *("biased", "rank", "slot", "planes", "slots"),
 }
 
 
@@ -46,9 +47,21 @@ def dot(a, b, total, OPERAND: tl.constexpr):
 
 
 @triton.jit
-def slot_of(position, wanted, row, start, table, scratch_slot, scratch_stride, PAGE: tl.constexpr):
-    """Returns `row`'s slot for `position`. With scratch slots, it forked at `start`: see `BatchLayout`."""
-    own = position >= tl.where(scratch_stride > 0, start, NO_POSITION)
+def request_of(row, exists, requests, packed, width):
+    """Returns the row's request. An unpacked step reads no memory for it."""
+    return tl.load(requests + row, mask=exists & (packed != 0), other=row // width)
+
+
+@triton.jit
+def fork_of(row, live, forks, scratch_stride):
+    """Returns the first position that the row keeps in a scratch slot, or one past its own."""
+    return tl.load(forks + row, mask=live & (scratch_stride > 0), other=NO_POSITION)
+
+
+@triton.jit
+def slot_of(position, wanted, row, fork, table, scratch_slots, scratch_stride, PAGE: tl.constexpr):
+    """Returns the row's slot for `position`: see `BatchLayout` and `Scratch`."""
+    own = position >= fork
     page = tl.load(table + position // PAGE, mask=wanted & ~own, other=0)
-    paged = page.to(tl.int64) * PAGE + position % PAGE
-    return tl.where(own, (scratch_slot + row * scratch_stride + position - start).to(tl.int64), paged)
+    moved = tl.load(scratch_slots + row * scratch_stride + (position - fork), mask=wanted & own, other=0)
+    return tl.where(own, moved.to(tl.int64), page.to(tl.int64) * PAGE + position % PAGE)

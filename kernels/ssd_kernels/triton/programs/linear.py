@@ -4,7 +4,15 @@
 import triton
 import triton.language as tl
 
-from ssd_kernels.triton.programs.language import INTERPRETED, convert, dot, kernel, slot_of
+from ssd_kernels.triton.programs.language import (
+    INTERPRETED,
+    convert,
+    dot,
+    fork_of,
+    kernel,
+    request_of,
+    slot_of,
+)
 from ssd_kernels.triton.programs.ordering import arrives_last, await_previous, launch_next, start_kernel
 
 _FETCH_BYTES = tl.constexpr(64)
@@ -143,10 +151,10 @@ def linear(
 @kernel
 def linear_rope(
     x, weight, scale, bias, biased, out, partials, arrivals, rows, inputs, columns, x_stride, out_stride,
-    span, splits, rope, keys, values, heads, kv_heads, head_stride, positions, block_tables, width, offset,
-    pages, scratch_slot, scratch_stride, PAGE: tl.constexpr, HALF: tl.constexpr, ACTIVATION: tl.constexpr,
-    OPERAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SERIAL: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
+    span, splits, rope, keys, values, heads, kv_heads, head_stride, positions, requests, packed, width,
+    block_tables, offset, pages, forks, scratch_slots, scratch_stride, PAGE: tl.constexpr, HALF: tl.constexpr,
+    ACTIVATION: tl.constexpr, OPERAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, SERIAL: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Does `linear`, then `rope_write`. Weight rows are read in the pairs that RoPE turns together."""
     column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -176,8 +184,9 @@ def linear_rope(
         where = out + row.to(tl.int64)[:, None] * out_stride + head * (2 * HALF) + i
         tl.store(where, convert(low, TYPE), mask=(row < rows)[:, None] & exists)
         tl.store(where + HALF, convert(high, TYPE), mask=(row < rows)[:, None] & exists)
-        table = block_tables + (row // width) * pages
-        slot = slot_of(start + offset, start >= 0, row, start, table, scratch_slot, scratch_stride, PAGE)
+        table = block_tables + request_of(row, row < rows, requests, packed, width) * pages
+        fork = fork_of(row, row < rows, forks, scratch_stride)
+        slot = slot_of(start + offset, start >= 0, row, fork, table, scratch_slots, scratch_stride, PAGE)
         kv_head = head - tl.where(is_value, heads + kv_heads, heads)
         pool = tl.where(is_value, values, keys) + kv_head.to(tl.int64) * head_stride
         place, kept = pool + slot[:, None] * (2 * HALF) + i, live & exists & (head >= heads)

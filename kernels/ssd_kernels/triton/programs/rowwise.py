@@ -1,9 +1,9 @@
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
-"""Embedding, RoPE and the KV write, and the token history: kernels that treat each row alone."""
+"""Embedding, RoPE and the KV write, the token history and slot copies: kernels that treat each row alone."""
 
 import triton.language as tl
 
-from ssd_kernels.triton.programs.language import convert, kernel, slot_of
+from ssd_kernels.triton.programs.language import convert, fork_of, kernel, request_of, slot_of
 from ssd_kernels.triton.programs.ordering import start_kernel
 
 
@@ -26,8 +26,9 @@ def embed(
 @kernel
 def rope_write(
     qkv, rope, keys, values, query_weight, key_weight, eps, heads, kv_heads, qkv_stride, head_stride,
-    positions, block_tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
-    HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, PDL: tl.constexpr,
+    positions, requests, packed, width, block_tables, offset, pages, forks, scratch_slots, scratch_stride,
+    PAGE: tl.constexpr, HALF: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Rotates a row's queries and keys, and stores its KV. Heads run queries, keys, values, as in `qkv`."""
     start_kernel(PDL)
@@ -35,8 +36,9 @@ def rope_write(
     start = tl.load(positions + row)
     if start >= 0:
         position = start + offset
-        table = block_tables + (row // width) * pages
-        slot = slot_of(position, start >= 0, row, start, table, scratch_slot, scratch_stride, PAGE)
+        table = block_tables + request_of(row, True, requests, packed, width) * pages
+        fork = fork_of(row, True, forks, scratch_stride)
+        slot = slot_of(position, True, row, fork, table, scratch_slots, scratch_stride, PAGE)
         head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
         i = tl.arange(0, BLOCK_HALF)[None, :]
         inside = (head < heads + 2 * kv_heads) & (i < HALF)
@@ -75,12 +77,31 @@ def rope_write(
 
 @kernel
 def record_tokens(
-    tokens, history, rows, positions, block_tables, width, offset, pages, scratch_slot, scratch_stride,
-    PAGE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    tokens, history, rows, positions, requests, packed, width, block_tables, offset, pages, forks,
+    scratch_slots, scratch_stride, PAGE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     start_kernel(PDL)
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     start = tl.load(positions + row, mask=row < rows, other=-1)
-    table = block_tables + (row // width) * pages
-    slot = slot_of(start + offset, start >= 0, row, start, table, scratch_slot, scratch_stride, PAGE)
+    table = block_tables + request_of(row, row < rows, requests, packed, width) * pages
+    fork = fork_of(row, row < rows, forks, scratch_stride)
+    slot = slot_of(start + offset, start >= 0, row, fork, table, scratch_slots, scratch_stride, PAGE)
     tl.store(history + slot, tl.load(tokens + row, mask=start >= 0), mask=start >= 0)
+
+
+@kernel
+def copy_slots(
+    storage, history, sources, destinations, planes, slots, DIM: tl.constexpr, BLOCK_PLANES: tl.constexpr,
+    BLOCK_D: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Copies one slot in BLOCK_PLANES planes. The program of the first planes copies its token too."""
+    start_kernel(PDL)
+    source, destination = tl.load(sources + tl.program_id(0)), tl.load(destinations + tl.program_id(0))
+    if source >= 0:
+        plane = (tl.program_id(1) * BLOCK_PLANES + tl.arange(0, BLOCK_PLANES))[:, None]
+        d = tl.arange(0, BLOCK_D)[None, :]
+        first, inside = plane.to(tl.int64) * slots, (plane < planes) & (d < DIM)
+        held = tl.load(storage + (first + source) * DIM + d, mask=inside)
+        tl.store(storage + (first + destination) * DIM + d, held, mask=inside)
+        if tl.program_id(1) == 0:
+            tl.store(history + destination, tl.load(history + source))

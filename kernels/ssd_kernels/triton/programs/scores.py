@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from ssd_kernels.triton.programs.language import NEG_INF, kernel, slot_of
+from ssd_kernels.triton.programs.language import NEG_INF, fork_of, kernel, request_of, slot_of
 from ssd_kernels.triton.programs.ordering import start_kernel
 from ssd_kernels.triton.programs.settings import (
     BAN_UNTIL,
@@ -28,8 +28,8 @@ _TEXT_BLOCK = tl.constexpr(1024)
 @kernel
 def adjust(
     logits, scores, tallies, history, settings, vocabulary, logit_stride, score_stride, settings_stride,
-    positions, block_tables, width, offset, pages, scratch_slot, scratch_stride, PAGE: tl.constexpr,
-    CHUNK: tl.constexpr, PDL: tl.constexpr,
+    positions, requests, packed, width, block_tables, offset, pages, forks, scratch_slots, scratch_stride,
+    PAGE: tl.constexpr, CHUNK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Applies bans, penalties and temperature to one chunk of a row.
 
@@ -42,8 +42,9 @@ def adjust(
     inside = token < vocabulary
     line = tl.load(logits + row.to(tl.int64) * logit_stride + token, mask=inside, other=0.0)
     start = tl.load(positions + row)
+    request = request_of(row, True, requests, packed, width)
     if start >= 0:
-        own = settings + (row // width) * settings_stride
+        own = settings + request * settings_stride
         length = start + offset + 1
         if length < tl.load(own + BAN_UNTIL):
             for index in range(tl.load(own + BANNED_COUNT)):
@@ -56,14 +57,14 @@ def adjust(
         )
         if (repetition != 1) | (presence != 0) | (frequency != 0):
             tally = tallies + row.to(tl.int64) * score_stride
-            table = block_tables + (row // width) * pages
+            table, fork = block_tables + request * pages, fork_of(row, True, forks, scratch_stride)
             prompt_length = tl.load(own + PROMPT_LENGTH)
             tl.debug_barrier()
             tl.store(tally + token, 0, mask=inside)
             tl.debug_barrier()
             for begin in range(0, length, _TEXT_BLOCK):
                 at = begin + tl.arange(0, _TEXT_BLOCK)
-                slot = slot_of(at, at < length, row, start, table, scratch_slot, scratch_stride, PAGE)
+                slot = slot_of(at, at < length, row, fork, table, scratch_slots, scratch_stride, PAGE)
                 used = tl.load(history + slot, mask=at < length, other=-1)
                 here = (used >= lowest) & (used < tl.minimum(lowest + CHUNK, vocabulary))
                 ones = tl.full((_TEXT_BLOCK,), 1, tl.int32)
@@ -120,13 +121,13 @@ def _threshold(line, vocabulary, low, score_max, wanted, BY_MASS: tl.constexpr, 
 
 @kernel
 def truncate(
-    scores, settings, positions, width, vocabulary, score_stride, settings_stride, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    scores, settings, positions, requests, packed, width, vocabulary, score_stride, settings_stride,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Applies min-p, top-k and top-p, one program for each row. Greedy and unfiltered rows are skipped."""
     start_kernel(PDL)
     row = tl.program_id(0)
-    own = settings + (row // width) * settings_stride
+    own = settings + request_of(row, True, requests, packed, width) * settings_stride
     min_p, top_k, top_p = load_float(own, MIN_P), tl.load(own + TOP_K), load_float(own, TOP_P)
     sampled = (tl.load(positions + row) >= 0) & (load_float(own, TEMPERATURE) > 0)
     if sampled & ((min_p > 0) | (top_k > 0) | (top_p < 1)):
@@ -147,12 +148,12 @@ def truncate(
 
 @kernel
 def damp_top(
-    scores, settings, positions, top, shift, width, vocabulary, score_stride, settings_stride,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    scores, settings, positions, requests, packed, width, top, shift, vocabulary, score_stride,
+    settings_stride, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     start_kernel(PDL)
     row = tl.program_id(0)
-    own = settings + (row // width) * settings_stride
+    own = settings + request_of(row, True, requests, packed, width) * settings_stride
     if (tl.load(positions + row) >= 0) & (load_float(own, TEMPERATURE) > 0):
         line = scores + row.to(tl.int64) * score_stride
         _, _, score_max = _scan_row(line, vocabulary, -NEG_INF, 0.0, False, BLOCK)

@@ -28,11 +28,12 @@ class BranchStep:
         model, capacity = shared.model, shared.capacity
         self._model, self._strategy = model, strategy
         self.sampler = DraftSampler(model, strategy, requests * strategy.branches, shared.branch_q)
-        self._scratch = Scratch(capacity.kv_pages * capacity.page_size, strategy.draft_length)
         counts, ops = strategy.fan_out_counts, model.backend
         self._counts = None if counts is None else torch.tensor(counts, dtype=torch.int32, device=ops.device)
-        self.inputs = StepInputs(ops, capacity, requests, strategy.draft_length + 1)
         self._result = ops.zeros((2 + strategy.draft_length, requests * strategy.branches), torch.int32)
+        paged = capacity.kv_pages * capacity.page_size
+        self._scratch = Scratch.consecutive(self._result[0], paged, strategy.draft_length)
+        self.inputs = StepInputs(ops, capacity, requests, strategy.draft_length + 1)
         self.replay = ops.capture(self._run)
 
     def _run(self) -> None:
