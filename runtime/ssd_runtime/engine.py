@@ -75,7 +75,7 @@ class Engine:
 
     @classmethod
     def from_models(cls, target: ModelLike, draft: ModelLike | None = None, **settings: Any) -> Self:
-        """Loads an untuned engine, by default in mode "ssd" with a draft and "ar" without.
+        """Loads an untuned engine, by default in mode "ssd" with a draft, "ar" without, and "sd" for lookup.
 
         Keywords are the fields of `Strategy`, `Capacity` and `Options`, and `policy`, `placement`,
         `binding`, `numerics`, `tiles` and `int8_draft`.

@@ -16,6 +16,8 @@ class Round:
     drafted: int
     accepted: int
     hit: bool | None  # None if the speculation cache was not asked
+    rejected: bool = False  # whether tokens were proposed after the last accepted one
+    copied: bool = False  # whether lookup made the proposal
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,11 @@ Mode = Literal["ar", "sd", "ssd"]
 FanOutName = Literal["uniform", "geometric", "adaptive"]
 Acceptance = Literal["coupled", "rejection"]
 Fallback = Literal["draft", "ngram"]
+ProposerName = Literal["model", "lookup", "both"]
 
 MAX_DRAFT_LENGTH = 16
 MAX_FAN_OUT_BUDGET = 128
+MAX_TREE_NODES = 127
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,20 @@ class Strategy:
     saguaro_c: float = 1.0
     """Under `rejection`, the draft's `saguaro_top` likeliest tokens are made this much less likely."""
     saguaro_top: int = 3
+    proposer: ProposerName = "model"
+    """`lookup` copies from the request's own text, with no draft. `both` takes the likelier each round."""
+    min_confidence: float = 0.0
+    """Drafting stops once the product of the draft's top probabilities falls below this."""
+    tree_nodes: int = 0
+    """Above 0, the draft proposes a tree of at most this many tokens, `draft_length` deep."""
 
     def __post_init__(self) -> None:
         check_choice("mode", self.mode, get_args(Mode))
         check_choice("acceptance", self.acceptance, get_args(Acceptance))
         check_choice("fallback", self.fallback, get_args(Fallback))
+        check_choice("proposer", self.proposer, get_args(ProposerName))
+        check_number("min_confidence", self.min_confidence, 0, 1)
+        check_number("tree_nodes", self.tree_nodes, 0, MAX_TREE_NODES, whole=True)
         check_number("draft_length", self.draft_length, 1, MAX_DRAFT_LENGTH, whole=True)
         check_number("geometric_a", self.geometric_a, 0, 0.999, above=True)
         check_number("geometric_r", self.geometric_r, 0, above=True)
@@ -55,6 +66,17 @@ class Strategy:
         for name, value in list(vars(self).items()):
             if isinstance(value, Real):  # NumPy's numbers cannot be sent to a worker or frozen
                 object.__setattr__(self, name, int(value) if isinstance(value, Integral) else float(value))
+        if self.mode == "ssd" and self.proposer == "lookup":
+            raise InputError(
+                'proposer="lookup" has no draft to run beside the target. Use mode="sd", or proposer="both".',
+                "proposer",
+            )
+        if self.is_tree and self.acceptance == "rejection":
+            raise InputError(
+                'acceptance="rejection" needs tokens drawn at random, and with tree_nodes the likeliest are '
+                'taken, so it would not be exact. Use acceptance="coupled".',
+                "tree_nodes",
+            )
 
     def _adopt_list(self, counts: tuple[int, ...]) -> None:
         if len(counts) != self.draft_length + 1:
@@ -74,8 +96,31 @@ class Strategy:
 
     @property
     def lookahead(self) -> int:
-        """Tokens drafted in a round."""
-        return 0 if self.mode == "ar" else self.draft_length
+        """The most positions that a proposal reaches ahead."""
+        return 0 if self.mode == "ar" else min(self.draft_length, self.tree_nodes or self.draft_length)
+
+    @property
+    def most_drafted(self) -> int:
+        """The most tokens in a proposal."""
+        return self.tree_nodes if self.is_tree else self.lookahead
+
+    @property
+    def uses_draft(self) -> bool:
+        return self.mode != "ar" and self.proposer != "lookup"
+
+    @property
+    def is_tree(self) -> bool:
+        return self.uses_draft and self.tree_nodes > 0
+
+    @property
+    def is_grown(self) -> bool:
+        """Whether the draft's confidence shapes its proposals, which then grow one pass at a time."""
+        return self.uses_draft and bool(self.tree_nodes or self.min_confidence)
+
+    @property
+    def varies(self) -> bool:
+        """Whether proposals vary in size, and so a verify in its rows."""
+        return self.is_grown or (self.mode != "ar" and self.proposer != "model")
 
     @property
     def branches(self) -> int:
@@ -83,11 +128,22 @@ class Strategy:
         return self.fan_out_budget if self.mode == "ssd" else 0
 
     @property
+    def branch_rows(self) -> int:
+        """The most rows that a request has in one of the draft's passes over SSD's branches."""
+        return self.branches and self.branches + 2 * self.tree_nodes
+
+    @property
     def label(self) -> str:
         """A short name such as "SSD K=3 adaptive 12". Defaults are left out."""
         if self.mode == "ar":
             return "AR"
         words = [self.mode.upper(), f"K={self.draft_length}"]
+        if self.proposer != "model":
+            words.append(self.proposer)
+        if self.tree_nodes:
+            words.append(f"tree={self.tree_nodes}")
+        if self.min_confidence:
+            words.append(f"confidence={self.min_confidence:g}")
         if self.mode == "ssd":
             named = isinstance(self.fan_out, str)
             words.append(f"{self.fan_out} {self.fan_out_budget}" if named else str(list(self.fan_out)))
@@ -157,4 +213,4 @@ class Policy:
 
     @property
     def needs_draft(self) -> bool:
-        return self.modes != {"ar"}
+        return any(entry.strategy.uses_draft for entry in self.entries)

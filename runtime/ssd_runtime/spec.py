@@ -90,10 +90,19 @@ class EngineSpec:
             raise InputError(
                 'An imposed acceptance is for the draft model alone. Use fallback="draft".', "fallback"
             )
+        if self.target.acceptance is not None and any(s.varies for s in strategies):
+            raise InputError(
+                "An imposed acceptance is for the draft model's chains of a fixed length. Leave out "
+                "proposer, min_confidence and tree_nodes.",
+                "acceptance",
+            )
         if (self.draft is None) != (self.placement.draft == "none"):
             raise InputError("Give a draft model and a place for it together, or neither.", "draft")
         if self.draft is None and self.policy.needs_draft:
-            raise InputError('Modes "sd" and "ssd" need a draft model. Give one, or use mode="ar".', "draft")
+            raise InputError(
+                'Modes "sd" and "ssd" need a draft model. Give one, or use proposer="lookup" or mode="ar".',
+                "draft",
+            )
         if "ssd" in self.policy.modes and not self.placement.draft_is_worker:
             raise InputError(
                 f'Mode "ssd" needs a device for the draft alone, but the placement is "{self.placement}". '

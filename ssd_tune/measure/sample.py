@@ -99,7 +99,7 @@ class Sample:
             rounds=len(history),
             drafted=sum(each.drafted for each in history),
             accepted=sum(each.accepted for each in history),
-            rejections=sum(each.accepted < each.drafted for each in history),
+            rejections=sum(each.rejected for each in history),
             cache_lookups=sum(stat.cache_lookups for stat in stats),
             cache_hits=sum(stat.cache_hits for stat in stats),
             hit_and_miss_seconds=_hit_and_miss_seconds(stats) if concurrency == 1 else None,

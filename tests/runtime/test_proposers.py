@@ -10,7 +10,7 @@ from ssd_runtime import Device, Engine, Options, Policy, Strategy
 from ssd_runtime.loop import core
 from ssd_runtime.speculation.draft_model.runner import LocalDraft, load_draft, open_draft_device
 from ssd_runtime.speculation.draft_model.wire import Query
-from ssd_runtime.speculation.ngram import NgramIndex
+from ssd_runtime.speculation.matching import Matcher
 from ssd_runtime.speculation.proposer import Proposal, Proposer
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.timeline import TimelineRecorder
@@ -32,11 +32,12 @@ class LookupProposer(Proposer):
         self.indexes = {}
 
     def prefill(self, request, end, strategy):
-        self.indexes.setdefault(request, NgramIndex())
+        self.indexes.setdefault(request, Matcher(3))
 
     def propose(self, batch, strategy):
         lengths = {request: len(request.tokens) % (strategy.lookahead + 1) for request in batch}
-        return {each: Proposal(self.indexes[each].continuation(each.tokens, lengths[each])) for each in batch}
+        matches = {each: self.indexes[each].match(each.tokens) for each in batch}
+        return {each: Proposal(matches[each].copy(each.tokens, lengths[each])) for each in batch}
 
     def release(self, request):
         self.indexes.pop(request, None)

@@ -8,7 +8,7 @@ from benchmarks.runtime import waiting_share
 from ssd_runtime import Engine
 from ssd_runtime.policy import Policy, PolicyEntry, Strategy
 from ssd_runtime.speculation.draft_model.client import RemoteDraft
-from ssd_runtime.speculation.ngram import NgramIndex
+from ssd_runtime.speculation.matching import LONGEST_NGRAM, Matcher
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import WAIT, Span, perfetto_json
 from support.checkpoints import make_checkpoint
@@ -20,6 +20,10 @@ PARAMS = [
     exactly(60, temperature=1, seed=1, top_k=20, top_p=0.9, presence_penalty=1),
     exactly(60, temperature=0.8, seed=2, min_p=0.02, min_tokens=60, stop_token_ids=range(30)),
 ]
+
+
+def ngram_proposal(text, count):
+    return Matcher(LONGEST_NGRAM).match(text).copy(text, count)
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +139,7 @@ def test_the_ngram_fallback_answers_a_miss_from_the_text(engine, proposals):
     misses = [(query, each) for query, each in proposals if each.hit is False]
     assert misses
     for query, proposal in misses:
-        assert list(proposal.tokens) == NgramIndex().continuation(text[: query.segment.end], 3)
+        assert list(proposal.tokens) == ngram_proposal(text[: query.segment.end], 3)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +152,7 @@ def test_the_ngram_fallback_answers_a_miss_from_the_text(engine, proposals):
     ],
 )
 def test_ngram_proposals(text, expected):
-    assert NgramIndex().continuation(text, 3) == expected
+    assert ngram_proposal(text, 3) == expected
 
 
 def test_fan_out_counts():

@@ -8,7 +8,7 @@ import pytest
 from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.speculation.draft_model.tracer import DraftTracer
-from ssd_runtime.speculation.ngram import ngram_matches
+from ssd_runtime.speculation.trace import text_trace
 from ssd_tune.search.passes.predict.geometric import assumed_trace, fit_geometric
 from ssd_tune.search.passes.predict.replay import Replayer, is_exact
 
@@ -91,4 +91,4 @@ def test_a_and_r_are_recovered_from_a_trace(a, r):
 
 
 def test_ngram_matches_count_the_tokens_that_a_repeat_gets_right():
-    assert ngram_matches([1, 2, 3, 1], [2, 3, 1, 9]) == [3, 2, 1, 0]
+    assert text_trace([1, 2, 3, 1], [2, 3, 1, 9]).ngram_matches == [3, 2, 1, 0]

@@ -96,7 +96,7 @@ class DecodeLoop:
             accepted = proposal.count_accepted(chosen)
             kept = self._append(request, index, [*proposal.tokens[:accepted], chosen[accepted]], len(chosen))
             drafted = len(proposal.tokens) if kept > accepted else kept  # nothing counts past the end
-            rounds.append(Round(now, kept, drafted, min(accepted, kept), proposal.hit))
+            rounds.append(Round(now, kept, drafted, min(accepted, kept), proposal.hit, accepted < drafted))
             request.output.rounds.append(rounds[-1])
             request.computed += kept
             self.proposer.commit(request, strategy, len(proposal.tokens), kept - 1)
@@ -184,8 +184,7 @@ class DecodeLoop:
         for each in rounds:
             accepted += each.accepted
             counts["drafted"] += each.drafted
-            if each.accepted < each.drafted:
-                rejections += 1
+            rejections += each.rejected
             if each.hit is not None:
                 counts["cache_lookups"] += 1
             if each.hit:

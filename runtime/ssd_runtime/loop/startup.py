@@ -14,7 +14,7 @@ from ssd_runtime.hardware.claims import claim_cores
 from ssd_runtime.hardware.defaults import assign_spec, default_spec
 from ssd_runtime.hardware.job import job_for
 from ssd_runtime.placement import Binding, Placement
-from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.policy import Mode, Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
 from ssd_runtime.torchrun import share_job
 from ssd_runtime.validation import did_you_mean
@@ -54,7 +54,7 @@ def arguments_from_models(
     check_types(**own)
     if strategy and own.get("policy"):
         raise InputError(f"Give either policy or {', '.join(strategy)}, which a policy already holds.")
-    policy = own.get("policy") or Policy.always(Strategy(**{"mode": "ssd" if draft else "ar", **strategy}))
+    policy = own.get("policy") or Policy.always(Strategy(**{"mode": _mode(draft, strategy), **strategy}))
     placement, numerics = own.get("placement"), own.get("numerics")
     draft_source = None
     if draft is not None and (placement.draft != "none" if placement else policy.needs_draft):
@@ -65,6 +65,14 @@ def arguments_from_models(
     if _download(spec):  # the stored tensors' type sets the default numerics
         return arguments_from_models(target, draft, **settings)
     return replace(spec, tiles=own.get("tiles") or Tiles()), own.get("binding"), Options(**options)
+
+
+def _mode(draft: ModelLike | None, strategy: Mapping[str, Any]) -> Mode:
+    """Returns the default mode. A `proposer` that needs a missing draft gets one in which it is refused."""
+    proposer = strategy.get("proposer", "model")
+    if draft and proposer != "lookup":
+        return "ssd"
+    return "ar" if proposer == "model" else "sd"
 
 
 def check_types(**settings: object) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ssd_runtime.speculation.imposed import Draws
+from ssd_runtime.speculation.matching import LONGEST_MATCH, LONGEST_NGRAM, traced_matches
 
 TOP = 32
 UNREACHABLE = 2**30
@@ -22,6 +23,17 @@ class DraftTrace:
     """How many tokens from here on an n-gram proposal gets right."""
     hit_draws: Sequence[float] = ()
     """Under imposed acceptance, the draws that decide SSD's hits in place of the ranks."""
+    match_lengths: Sequence[int] = ()
+    """The length of lookup's match before each token."""
+    lookup_matches: Sequence[int] = ()
+    """How many tokens from here on a copy after that match gets right."""
+
+
+def text_trace(prompt: Sequence[int], answer: Sequence[int]) -> DraftTrace:
+    """Returns the trace of an answer with no draft: what copying would get right."""
+    lengths, rights = traced_matches(prompt, answer, LONGEST_MATCH)
+    ngrams = traced_matches(prompt, answer, LONGEST_NGRAM)[1]
+    return DraftTrace([UNREACHABLE] * len(answer), (), ngrams, (), lengths, rights)
 
 
 def imposed_trace(prompt: Sequence[int], seed: int, length: int, acceptance: float) -> DraftTrace:

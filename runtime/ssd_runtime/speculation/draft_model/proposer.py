@@ -12,7 +12,7 @@ from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_runtime.speculation.draft_model.client import RemoteDraft
 from ssd_runtime.speculation.draft_model.runner import LocalDraft, draft_source, load_draft
 from ssd_runtime.speculation.draft_model.wire import QUERY_TOKENS, Query
-from ssd_runtime.speculation.ngram import NgramIndex
+from ssd_runtime.speculation.matching import LONGEST_NGRAM, Matcher
 from ssd_runtime.speculation.proposer import Proposal, Proposer, ProposerStatus
 from ssd_runtime.steps.sizes import draft_chunk
 from ssd_runtime.timeline import WAIT, Span, TimelineRecorder
@@ -28,7 +28,7 @@ class _Progress:
     """Those of them that the draft had filled too."""
     outcome: tuple[Strategy, int] | None = None
     """The latest round's strategy and accepted count, if SSD drafted branches for that round."""
-    ngrams: NgramIndex = field(default_factory=NgramIndex)
+    ngrams: Matcher = field(default_factory=lambda: Matcher(LONGEST_NGRAM))
 
 
 class DraftModelProposer(Proposer):
@@ -143,15 +143,15 @@ class DraftModelProposer(Proposer):
         return eligible
 
     def _query(self, request: Request, strategy: Strategy) -> Query:
-        progress = self._progress[request]
+        progress, tokens = self._progress[request], request.tokens
         accepted = progress.outcome[1] if progress.outcome and progress.outcome[0] == strategy else None
         by_ngram = accepted is not None and strategy.fallback == "ngram"
         return Query(
             request.id,
-            request.segment(progress.computed, len(request.tokens)),
+            request.segment(progress.computed, len(tokens)),
             accepted,
             wants_q=request.sampled and strategy.acceptance == "rejection",
-            ngram=progress.ngrams.continuation(request.tokens, strategy.lookahead) if by_ngram else (),
+            ngram=progress.ngrams.match(tokens).copy(tokens, strategy.lookahead) if by_ngram else (),
         )
 
     def _track_pages(self, request: Request, target_computed: int) -> None:

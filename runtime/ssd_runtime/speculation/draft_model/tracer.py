@@ -16,8 +16,7 @@ from ssd_runtime.requests.inputs import InputProcessor
 from ssd_runtime.sampling_params import SamplingParams
 from ssd_runtime.spec import EngineSpec, Options
 from ssd_runtime.speculation.draft_model.runner import PrefillStep, load_draft, open_draft_device
-from ssd_runtime.speculation.ngram import ngram_matches
-from ssd_runtime.speculation.trace import TOP, UNREACHABLE, DraftTrace
+from ssd_runtime.speculation.trace import TOP, UNREACHABLE, DraftTrace, text_trace
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import memory_errors
 from ssd_runtime.steps.segment import Segment
@@ -87,7 +86,7 @@ class DraftTracer:
             for scores, token in zip(rows, tokens[segment.start + 1 :], strict=False):
                 ranks.append(_rank(scores, token))
                 top_logprobs.append(_top_logprobs(scores))
-        return DraftTrace(ranks, top_logprobs, ngram_matches(tokens[:prompt], tokens[prompt:]))
+        return replace(text_trace(tokens[:prompt], tokens[prompt:]), ranks=ranks, top_logprobs=top_logprobs)
 
 
 def _rank(scores: NDArray[np.float32], token: int) -> int:
