@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from ssd_runtime.policy import Mode
+from ssd_runtime.policy import Mode, ProposerName
 from ssd_runtime.spec import Options
 from ssd_tune.settings import Positional
 from ssd_tune.settings.model import expand_home
@@ -46,10 +46,17 @@ class EngineSettings(ConfigSettings):
     """Decode in this mode, whatever was tuned. ar is the switch for an incident."""
     max_context: int | None = None
     """The longest prompt plus output, in tokens, if not the tuned one."""
+    proposer: ProposerName | None = None
+    """What proposes tokens, whatever was tuned. lookup copies from the text, and loads no draft."""
+    min_confidence: float | None = None
+    """The confidence below which drafting stops, whatever was tuned. 0 never stops."""
+    tree_nodes: int | None = None
+    """The most tokens in a drafted tree, whatever was tuned. 0 drafts a chain."""
 
     def open_engine(self, **options: Any) -> "Engine":
         """Starts an engine from the frozen file. `options` are further fields of `Options`."""
         from ssd_runtime.engine import Engine
 
         options |= {"mode": self.mode, "max_context": self.max_context, "cache_dir": self.cache_dir}
+        options |= {name: getattr(self, name) for name in ("proposer", "min_confidence", "tree_nodes")}
         return Engine.from_config(self.config, **self.selection(), **options, fast_paths=self.fast_paths)

@@ -7,6 +7,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from ssd_tune.cli.terminal import table_of
+from ssd_tune.plan.presets import draft_advice
 from ssd_tune.report.outcomes import Outcome, cautions, derivations, lengths, limits_untimed, outcomes
 from ssd_tune.report.rows import Row
 from ssd_tune.results.search_record import SearchRecord
@@ -95,6 +96,8 @@ def _conclusion(outcome: Outcome) -> list[str]:
     if winner.limits:
         details = filter(None, [*map(winner.against_limit, result.latencies), winner.requests])
         lines.append(f"  Limits {winner.limits}: {'; '.join(details)}".removesuffix(": ") + ".")
+    if outcome.chain_gain:
+        lines.append(f"  Over the best fixed chain: {outcome.chain_gain}.")
     return [*lines, f"  Wall clock: {outcome.wall_clock}.", f"  Gain from tiles: {outcome.tile_gain}."]
 
 
@@ -117,6 +120,10 @@ def next_steps(record: SearchRecord, report: Path) -> list[str]:
         lines.append(f"Predicted with deterministic=false: {record.nondeterministic_gain:.2f}× this speed.")
     if record.vllm_flags:
         lines.append(f"The equivalent in vLLM (not measured): {record.vllm_flags}")
+    if record.vllm_difference:
+        lines.append(record.vllm_difference)
     if record.vllm_obstacle:
         lines.append(f"vLLM has no equivalent: {record.vllm_obstacle}.")
+    if record.suggested_draft:
+        lines.append(draft_advice(record.suggested_draft))
     return lines

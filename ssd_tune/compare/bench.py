@@ -8,6 +8,7 @@ from functools import partial
 from ssd_runtime.errors import InputError, OutOfMemory
 from ssd_runtime.frozen import Opened
 from ssd_runtime.frozen.opening import in_mode, locate_model
+from ssd_runtime.frozen.schema import Setup
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Mode
 from ssd_runtime.spec import EngineSpec, Options, Tiles
@@ -20,7 +21,7 @@ from ssd_tune.measure.estimate import Estimates, estimate_samples
 from ssd_tune.measure.openai_client import RemoteServer
 from ssd_tune.measure.statistics import summarize_with
 
-TUNED, OUTSIDE = "tuned", "against"
+TUNED, CHAIN, OUTSIDE = "tuned", "chain", "against"
 BASELINES: tuple[Mode, ...] = ("ar", "sd", "ssd")
 Progress = Callable[[str, float], None]
 Runner = Callable[[PromptBatch], Sample]
@@ -57,10 +58,12 @@ class BenchResult:
 
 def baseline_spec(opened: Opened, mode: Mode, draft: str | None, allow: Collection[str]) -> EngineSpec:
     """Returns the search's best for this mode, or else the tuned config in this mode. Raises InputError."""
+    setup = opened.config.baselines.get(mode)
+    return _located(opened, setup, draft, allow) if setup else in_mode(opened.spec, mode)
+
+
+def _located(opened: Opened, setup: Setup, draft: str | None, allow: Collection[str]) -> EngineSpec:
     config = opened.config
-    setup = config.baselines.get(mode)
-    if setup is None:
-        return in_mode(opened.spec, mode)
     spec = setup.spec(opened.spec.target)
     if setup.draft is not None:
         tuned_draft = config.models.draft or setup.draft
@@ -90,12 +93,17 @@ def bench(
     loads = [batch.load for each in planned for batch in each]
     tuned = sized_for(opened.spec, loads)
     placed = {TUNED: (tuned, place(tuned, machine, opened.config.hardware))}
-    for mode in BASELINES:
+    baselines: dict[str, partial[EngineSpec]] = {
+        mode: partial(baseline_spec, opened, mode) for mode in BASELINES
+    }
+    if chain := opened.config.baselines.get(CHAIN):
+        baselines[CHAIN] = partial(_located, opened, chain)
+    for name, locate in baselines.items():
         try:
-            spec = sized_for(baseline_spec(opened, mode, draft, allow), loads)
-            placed[mode] = spec, place(spec, machine)
+            spec = sized_for(locate(draft, allow), loads)
+            placed[name] = spec, place(spec, machine)
         except (InputError, OutOfMemory) as error:
-            notes.append(f"{mode.upper()} was not measured. {error}")
+            notes.append(f"{name.upper()} was not measured. {error}")
     if max(workload.concurrency) > opened.spec.capacity.max_batch:
         notes.append(
             f"The config holds a batch of {opened.spec.capacity.max_batch}; this run raised that limit."

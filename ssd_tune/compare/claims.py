@@ -28,9 +28,12 @@ def limits_of(result: Result, objective: str) -> Sequence[Latency]:
     return result.latencies or [Latency(name, float(p), float(ms) / 1000, None) for p, name, ms in found]
 
 
-def judge_speed(samples: Sequence[Sample], recorded: Speed, tolerance: float, same_text: bool) -> Answer:
+def judge_speed(
+    samples: Sequence[Sample], recorded: Speed, tolerance: float, same_text: bool, varies: bool = False
+) -> Answer:
     """Compares the time of a round, which the prompts hardly change.
 
+    Where a proposal's size `varies` they do, so a longer round passes if it gives the recorded speed.
     `same_text` says that the draft should be accepted as often as recorded. A clear loss there fails too.
     """
     found, batch = estimate_samples({"tuned": samples}), recorded.concurrency
@@ -40,10 +43,14 @@ def judge_speed(samples: Sequence[Sample], recorded: Speed, tolerance: float, sa
     then = recorded.seconds_per_round or Interval(batch * per_round / claimed.value)
     now, speed = found.round_seconds("tuned"), found.speed("tuned")
     ratio = replace(now, log=math.log(then.value) - now.log).interval
+    by_speed = varies and speed.value / claimed.value > ratio.value
+    if by_speed:
+        ratio = replace(speed, log=speed.log - math.log(claimed.value)).interval
     log_tokens = speed.log + now.log - math.log(batch)
     tokens = Estimate(log_tokens, speed.prompt_error, 0.0, speed.prompts, math.inf).interval
     detail = (
-        f"a round takes {duration(now.value)} against {duration(then.value)}, which is {ratio.text(2, '×')} "
+        f"a round takes {duration(now.value)} against {duration(then.value)}, which "
+        f"{'with its tokens ' * by_speed}is {ratio.text(2, '×')} "
         f"the recorded speed. These prompts gave {speed.interval.text(1, ' tok/s')}, at {tokens.value:.2f} "
         f"tokens a round against {per_round:.2f} ({counts_of(summarize_with(found, 'tuned', samples))})."
     )

@@ -10,6 +10,7 @@ from ssd_tune.report.rows import Row, rows_at
 from ssd_tune.results.evidence import Evidence
 
 _OF_SSD = ("fan_out", "fan_out_budget", "fallback", "geometric_a", "geometric_r", "sharpness")
+_OF_DRAFTS = ("acceptance", "saguaro_c", "saguaro_top", "tree_nodes")
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,8 @@ def _strategy_facts(strategy: Strategy) -> dict[str, Any]:
     """Returns the settings that the strategy's mode reads."""
     if strategy.mode == "ar":
         return {"mode": "ar"}
-    return {
-        name: value for name, value in asdict(strategy).items() if strategy.branches or name not in _OF_SSD
-    }
+    unread = (*(() if strategy.branches else _OF_SSD), *(() if strategy.uses_draft else _OF_DRAFTS))
+    return {name: value for name, value in asdict(strategy).items() if name not in unread}
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -5,12 +5,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from ssd_runtime import Delta, Engine, EngineError, InputError, Output, SamplingParams
+from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.frozen import Opened
+from ssd_runtime.frozen.opening import changed
 from ssd_runtime.hardware.defaults import default_spec
-from ssd_runtime.policy import Mode, Policy
+from ssd_runtime.policy import Mode, Policy, Strategy
 from ssd_runtime.spec import EngineSpec
 from ssd_runtime.timeline import Span
 from ssd_tune.compare.bench import baseline_spec
+
+_LOOKUP = Strategy("sd", 8, proposer="lookup")
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,10 @@ class Snapshot:
     hits: int
     misses: int
     rounds: int = 0
+    copied: int = 0
+    """The tokens that lookup proposed and the target kept."""
+    copied_text: tuple[tuple[int, int], ...] = ()
+    """The start and end of each stretch of them in `text`."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -37,20 +45,26 @@ class Run:
     token_ids: Sequence[int]
     snapshots: Sequence[Snapshot]
     spans: Sequence[Span]
+    copies: bool = False
 
     def at(self, seconds: float) -> Snapshot:
         return next(snapshot for snapshot in reversed(self.snapshots) if snapshot.seconds <= seconds)
 
 
 def racing_spec(opened: Opened, mode: Mode, draft: str | None, allow: Collection[str]) -> EngineSpec:
-    """Returns the search's best for this mode, or else the tuned draft on a default placement."""
+    """Returns the search's best for this mode, or else the tuned draft on a default placement.
+
+    With no draft, SD is lookup.
+    """
     try:
         return baseline_spec(opened, mode, draft, allow)
     except InputError:
         tuned = opened.spec
+        if tuned.draft is None and mode == "sd" and mode not in opened.config.baselines:
+            return replace(tuned, policy=Policy.always(_LOOKUP))
         if tuned.draft is None:
             raise
-        policy = Policy.always(replace(tuned.policy.at(1), mode=mode))
+        policy = Policy.always(changed(tuned.policy.at(1), mode))
         context = tuned.capacity.max_context
         return default_spec(tuned.target, tuned.draft, policy, numerics=tuned.numerics, max_context=context)
 
@@ -63,11 +77,12 @@ def run_mode(engine: Engine, mode: Mode, prompt: Sequence[int], params: Sampling
     output = deltas[-1].output
     if output is None:
         raise EngineError("The engine stopped before the answer was complete.")
-    setting, placement = engine.spec.policy.at(1).label, str(engine.spec.placement)
-    return Run(mode, setting, placement, output.token_ids, _snapshots(deltas, output), spans)
+    strategy, snapshots = engine.spec.policy.at(1), _snapshots(deltas, output, engine.tokenizer)
+    copies = mode != "ar" and strategy.proposer != "model"
+    return Run(mode, strategy.label, str(engine.spec.placement), output.token_ids, snapshots, spans, copies)
 
 
-def _snapshots(deltas: Sequence[Delta], output: Output) -> list[Snapshot]:
+def _snapshots(deltas: Sequence[Delta], output: Output, tokenizer: Tokenizer | None) -> list[Snapshot]:
     """Returns a snapshot for the prompt's pass, which gives the first delta, and one for each round."""
     start = output.stats.first_token_time or output.stats.arrival
     snapshots = [Snapshot(0.0, deltas[0].text, 1, 0, 0)]
@@ -76,7 +91,10 @@ def _snapshots(deltas: Sequence[Delta], output: Output) -> list[Snapshot]:
         last = snapshots[-1]
         lookups[each.hit] += 1
         text, tokens = last.text + delta.text, last.tokens + each.tokens
-        snapshots.append(
-            Snapshot(each.time - start, text, tokens, lookups[True], lookups[False], last.rounds + 1)
-        )
+        copied, stretches = each.accepted if each.copied else 0, last.copied_text
+        if copied and tokenizer:
+            bonus = tokenizer.decode(delta.token_ids[copied:])
+            stretches += ((len(last.text), len(last.text + delta.text.removesuffix(bonus))),)
+        counts = lookups[True], lookups[False], last.rounds + 1, last.copied + copied
+        snapshots.append(Snapshot(each.time - start, text, tokens, *counts, stretches))
     return snapshots

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from ssd_tune.compare.race import Run
 
+_COPIED = "underline cyan"
 _FRAME = 1 / 30
 _FRAME_LINES = 13  # of a table, beside its text
 
@@ -27,8 +28,13 @@ def columns(runs: Sequence[Run], seconds: float, console: Console, lines: int | 
         clock = f"{_count(snapshot.tokens, 'token')} in {min(seconds, run.snapshots[-1].seconds):.1f} s"
         lookups = f"{_count(snapshot.hits, 'hit')}, {_count(snapshot.misses, 'miss', 'es')}"
         cache = lookups if run.mode == "ssd" else "no speculation cache"
-        figures.append(Text.assemble(figure, f"\n{clock}\n{_count(snapshot.rounds, 'round')}\n{cache}"))
+        figure = Text.assemble(figure, f"\n{clock}\n{_count(snapshot.rounds, 'round')}")
+        if run.copies:
+            figure = Text.assemble(figure, ", ", (f"{snapshot.copied} copied", _COPIED))
+        figures.append(Text.assemble(figure, f"\n{cache}"))
         answer = Text("".join(c if c.isprintable() or c in "\n\t" else "�" for c in snapshot.text))
+        for start, end in snapshot.copied_text:
+            answer.stylize(_COPIED, start, end)
         if lines is not None:
             answer = Text("\n").join(answer.wrap(console, max(1, console.width // len(runs) - 4))[-lines:])
         answers.append(answer)

@@ -53,6 +53,7 @@ class _Claim:
     result: Result
     limits: Sequence[Latency]
     loads: Sequence[Load]
+    varies: bool
 
 
 def check_machine(path: Any, **selection: Any) -> tuple[VerifyCheck, Opened | None]:
@@ -100,7 +101,10 @@ def check_running(
     batches, most = PromptBatches(workload, spec.target), max(effort.runs, _MOST_RUNS)
     claims = [
         _Claim(
-            each, own if limits_apply else (), [b.load for b in batches.take(each.speed.concurrency, most)]
+            each,
+            own if limits_apply else (),
+            [batch.load for batch in batches.take(each.speed.concurrency, most)],
+            spec.policy.at(each.speed.concurrency).varies,
         )
         for each, own in zip(results, limits, strict=True)
     ]
@@ -145,7 +149,7 @@ def _check_claims(
                 samples[index].append(runner.run("tuned", claims[index].loads[number]))
         for index in undecided:
             claim, runs = claims[index], samples[index]
-            answers[index] = [judge_speed(runs, claim.result.speed, tolerance, same_text)]
+            answers[index] = [judge_speed(runs, claim.result.speed, tolerance, same_text, claim.varies)]
             answers[index] += [judge_limit(runs, limit) for limit in claim.limits]
         undecided = [at for at in undecided if any(status == "cannot tell" for status, _ in answers[at])]
         if wanted >= _MOST_RUNS:

@@ -1,6 +1,6 @@
 """Sorts the placements into those that fit, with their predicted speed, and those that do not."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.hardware.binding import Assignment, assign
@@ -14,7 +14,8 @@ from ssd_runtime.spec import Capacity
 from ssd_runtime.validation import check_number
 from ssd_tune.plan.figures import Figures
 from ssd_tune.plan.placements import possible_placements
-from ssd_tune.plan.roofline import DRAFT_LENGTHS, FAN_OUT_BUDGETS, Traffic, predict
+from ssd_tune.plan.proposals import Kind, Prediction, predict_proposals
+from ssd_tune.plan.roofline import DRAFT_LENGTHS, FAN_OUT_BUDGETS, Traffic, predict, timers
 
 TYPICAL_CONTEXT = 512
 _MODES: dict[str, tuple[Mode, ...]] = {"none": ("ar",), "shared": ("ar", "sd")}
@@ -30,11 +31,14 @@ class Demand:
     """The batch size that speeds are predicted for."""
     acceptance: float = 0.75
     """The assumed chance that the target keeps a drafted token. Only a search measures it."""
+    copied: float = 0.3
+    """The assumed share of an answer's tokens that lookup gets right. It depends wholly on the text."""
 
     def __post_init__(self) -> None:
         check_number("concurrency", self.concurrency, 1, whole=True)
         check_number("max_batch", self.max_batch, 1, whole=True)
         check_number("acceptance", self.acceptance, 0, 1)
+        check_number("copied", self.copied, 0, 0.9)
         if self.max_devices is not None:
             check_number("max_devices", self.max_devices, 1, whole=True)
 
@@ -63,6 +67,8 @@ class Option:
     replicas: int
     idle_gpus: int
     """On this node, with all replicas running."""
+    proposals: dict[Kind, Prediction] = field(default_factory=dict)
+    """SD with other proposals than a fixed chain. Empty where the draft has a device of its own."""
 
     @property
     def mode(self) -> Mode:
@@ -117,7 +123,8 @@ def make_plan(
     demand, figures = demand or Demand(), figures or Figures()
     chunk = PREFILL_CHUNKS["gpu" if machine.gpus else "cpu"]
     capacity = Capacity(max(demand.max_batch, demand.concurrency), demand.max_context, prefill_chunk=chunk)
-    traffic = Traffic(demand.concurrency, min(TYPICAL_CONTEXT, demand.max_context), demand.acceptance)
+    context = min(TYPICAL_CONTEXT, demand.max_context)
+    traffic = Traffic(demand.concurrency, context, demand.acceptance, demand.copied)
     options, rejected = [], []
     for placement in possible_placements(target, draft is not None, machine, demand.max_devices):
         modes = _MODES.get(placement.draft, ("ar", "sd", "ssd"))
@@ -129,6 +136,7 @@ def make_plan(
             rejected.append(Rejected(placement, shortage))
             continue
         pages, replicas = min(needs.most_pages, assignment.pages(needs)), _replicas(assignment, needs)
+        timer, draft_timer = timers(assignment, verifier, drafter, traffic, figures)
         option = Option(
             placement=placement,
             gpus=tuple(gpu.index for gpu in assignment.gpus),
@@ -138,6 +146,9 @@ def make_plan(
             speeds=predict(assignment, verifier, drafter, traffic, figures),
             replicas=replicas,
             idle_gpus=len(machine.gpus) - replicas * len(assignment.gpus),
+            proposals=predict_proposals(timer, draft_timer)
+            if timer and not placement.draft_is_worker
+            else {},
         )
         options.append(option)
     options.sort(key=lambda option: -(option.speed or 0))

@@ -1,5 +1,6 @@
 """Plans for models by their settings, and the refusal of a machine that is too small."""
 
+from functools import cache
 from pathlib import Path
 
 from ssd_runtime.checkpoint.locate import read_config
@@ -23,9 +24,35 @@ def plan_models(
 def plan_presets(
     machine: Machine, figures: Figures | None = None, demand: Demand | None = None
 ) -> dict[str, Plan]:
+    return {name: plan_models(model, machine, demand, figures) for name, model in _presets().items()}
+
+
+def suggested_draft(model: ModelSettings) -> str | None:
+    """Returns, for a target with no draft, the much smaller one of a preset of its family and vocabulary."""
+    if model.draft:
+        return None
+    target = read_config(model.for_planning().target_source)
+    for preset in map(ModelSettings.for_planning, _presets().values()):
+        theirs, draft = read_config(preset.target_source), read_config(preset.draft_sources[0])
+        is_alike = target.family == theirs.family and target.vocabulary in (
+            theirs.vocabulary,
+            draft.vocabulary,
+        )
+        if is_alike and 2 * draft.shapes().weight_bytes < target.shapes().weight_bytes:
+            return preset.draft[0]
+    return None
+
+
+def draft_advice(draft: str) -> str:
+    return (
+        f"A draft may be faster, and one suits this family and vocabulary. To try it, add model.draft={draft}"
+    )
+
+
+@cache
+def _presets() -> dict[str, ModelSettings]:
     files: list[Path] = sorted((packaged("conf") / "model").glob("[!_]*.yaml"))
-    models = {file.stem: load_group(ModelSettings, "model", str(file)) for file in files}
-    return {name: plan_models(model, machine, demand, figures) for name, model in models.items()}
+    return {file.stem: load_group(ModelSettings, "model", str(file)) for file in files}
 
 
 def require_fit(plan: Plan, name: str) -> None:

@@ -26,6 +26,8 @@ class Traffic:
     context: int
     """Tokens that each request has in its KV cache."""
     acceptance: float
+    copied: float = 0.0
+    """The share of an answer's tokens that lookup gets right."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def timers(
 def predict(
     assignment: Assignment, target: Resident, draft: Resident | None, traffic: Traffic, figures: Figures
 ) -> dict[Mode, float]:
-    """Returns the tokens per second over all streams of each mode, at its best K and budget."""
+    """Returns the tokens per second over all streams of each mode's fixed chain, at its best K and budget."""
     verifier, drafter = timers(assignment, target, draft, traffic, figures)
     if verifier is None:
         return {}

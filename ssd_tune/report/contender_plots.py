@@ -16,7 +16,7 @@ from ssd_tune.wording import duration, number, times
 
 _COLOURS: dict[Role, str] = {
     **{"ar": figures.GREY, "sd": figures.ORANGE, "ssd": figures.BLUE, "winner": figures.GREEN},
-    **{"hand_set_ssd": "#8db4e6"},
+    **{"chain": figures.PURPLE, "hand_set_ssd": "#8db4e6"},
 }
 _WIDEST_INTERVAL = 3.0
 """Intervals are cut at this multiple of the longest bar, so that one noisy contender shrinks no bar."""

@@ -87,6 +87,13 @@ class Outcome:
             return "none" if gain.value <= 1 else f"{times(gain.value)}, with no interval"
         return gain.text(2, "×") if gain.low > 1 else f"none, at {gain.text(2, '×')}"
 
+    @property
+    def chain_gain(self) -> str | None:
+        """What the winner gains over the best fixed chain. None if it is one, or none was timed."""
+        if (gain := self.winner.result.over_chain) is None:
+            return None
+        return gain.text(2, "×") + ("" if (gain.low or 0) > 1 else ", which is no clear gain")
+
     def reason(self, row: Row) -> str | None:
         """Returns why a row that is faster than the winner did not win."""
         ours, theirs = self.winner, row
@@ -125,9 +132,10 @@ class Outcome:
     def _overall(self, contender: Contender) -> float:
         return geometric_mean(max(self._score(each), 1e-12) for each in contender.results)
 
-    def _complexity(self, contender: Contender) -> tuple[int, int, int]:
+    def _complexity(self, contender: Contender) -> tuple[int, ...]:
         strategy = contender.policy.at(self.concurrency)
-        return get_args(Mode).index(strategy.mode), contender.placement.devices, strategy.lookahead
+        mode = get_args(Mode).index(strategy.mode)
+        return mode, contender.placement.devices, strategy.varies, strategy.lookahead
 
 
 def _speed(result: Result) -> float:

@@ -81,7 +81,7 @@ def rows_at(evidence: Evidence, concurrency: int) -> list[Row]:
     rows: list[Row] = []
     for contender in evidence.contenders:
         strategy = contender.policy.at(concurrency)
-        setting, draft = strategy.label, contender.draft if strategy.lookahead else None
+        setting, draft = strategy.label, contender.draft if strategy.uses_draft else None
         if draft and drafts_differ:
             setting += f", {draft.rpartition('/')[2]}"
         elif draft and draft.endswith(INT8_SUFFIX):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.hardware.machine import counted
+from ssd_tune.plan.presets import draft_advice
 from ssd_tune.report import contender_plots, figures, search_plots
 from ssd_tune.report.outcomes import cautions, derivations, lengths, limits_untimed, outcomes
 from ssd_tune.report.page import render
@@ -73,6 +74,7 @@ def search_page(record: SearchRecord) -> str:
         cautions=[*cautions(record), *evidence.warnings],
         candidates=len(search_plots.by_candidate(record.trials)),
         load_lines=_load_lines(record),
+        advice=record.suggested_draft and draft_advice(record.suggested_draft),
         topology=placed_on(record.machine, record.binding, winner.placement if winner else None),
         machine=machine_in_brief(record.machine),
         winner=winner,

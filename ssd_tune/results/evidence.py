@@ -12,11 +12,12 @@ from ssd_runtime.policy import Policy
 from ssd_tune.measure import Interval, Speed
 from ssd_tune.measure.equality import Agreement as Agreement
 
-Role = Literal["ar", "sd", "ssd", "hand_set_ssd", "winner_default_tiles", "winner"]
+Role = Literal["ar", "sd", "ssd", "chain", "hand_set_ssd", "winner_default_tiles", "winner"]
 ROLE_NAMES: dict[Role, str] = {
     "ar": "AR",
     "sd": "Best SD",
     "ssd": "Best SSD",
+    "chain": "Best fixed chain",
     "hand_set_ssd": "Hand-set SSD",
     "winner_default_tiles": "Winner, default tiles",
     "winner": "Winner",
@@ -74,6 +75,8 @@ class Result:
     shared_with: Role | None = None
     """An earlier row with the same setting here, whose figures these are."""
     wall_clock: WallClock | None = None
+    over_chain: Interval | None = None
+    """For a winner whose proposals vary in size: its speed over the best fixed chain's."""
 
 
 @dataclass(frozen=True)

@@ -140,12 +140,16 @@ class SearchRecord:
     """The predicted ratio of speeds with deterministic=false; 1.0 where it frees nothing."""
     pass_seconds: dict[str, float] = field(default_factory=dict)
     vllm_flags: str | None = None
-    """The equivalent of an AR or SD winner. Not measured."""
+    """The nearest equivalent of an AR or SD winner. Not measured."""
     format: int = FORMAT
     vllm_obstacle: str | None = None
     """Why there is no equivalent."""
     acceptance: float | None = None
     """The rate that was imposed on random weights."""
+    vllm_difference: str | None = None
+    """How `vllm_flags` differs from the winner."""
+    suggested_draft: str | None = None
+    """For a search with no draft: one that a preset pairs with such a target."""
 
 
 def record_json(record: SearchRecord) -> str:

@@ -20,7 +20,7 @@ class ModelSettings:
     target: str
     """A Hugging Face id or a folder."""
     draft: tuple[str, ...] = ()
-    """A Hugging Face id or a folder. [A,B] tries both; null leaves plain decoding only."""
+    """A Hugging Face id or a folder. [A,B] tries both. With none, lookup is the only speculation."""
     weights: Literal["checkpoint", "random"] = "checkpoint"
     """random times the true shapes with no download; its result cannot be served."""
     acceptance: float | None = None
@@ -39,7 +39,8 @@ class ModelSettings:
         if self.acceptance is not None:
             check_acceptance("model.acceptance", self.acceptance, self.weights)
         drafts = (self.draft,) if isinstance(self.draft, str) else self.draft
-        object.__setattr__(self, "draft", tuple(dict.fromkeys(drafts)))
+        named = (name for name in drafts if name.lower() != "none")
+        object.__setattr__(self, "draft", tuple(dict.fromkeys(named)))
         models = (self.target, *self.draft)
         for name, revision in self.revisions.items():
             key = f"model.revisions.{name}"

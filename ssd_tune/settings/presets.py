@@ -9,7 +9,7 @@ from ssd_runtime.validation import did_you_mean
 SUFFIXES = (".yaml", ".yml")
 _PACKAGE = Path(__file__).resolve().parents[1]
 _WITHOUT_A_PRESET = {
-    "model": " For any other model use model.target=ID_OR_DIR model.draft=ID_OR_DIR.",
+    "model": " For any other model use model.target=ID_OR_DIR, and model.draft=ID_OR_DIR if it has a draft.",
     "workload": " For your own prompts use workload.path=FILE.",
 }
 

@@ -71,3 +71,8 @@ def test_limits_come_from_the_result_or_else_the_objectives_text():
     assert limits_of(result, text) == [Latency("TTFT", 99.9, 3, None), Latency("TPOT", 99.9, 0.0125, None)]
     own = (Latency("TTFT", 50, 1, 0.5),)
     assert limits_of(replace(result, latencies=own), text) == own
+
+
+@pytest.mark.parametrize(("tokens", "expected"), [(5, "pass"), (3, "fail")])
+def test_where_proposals_vary_a_longer_round_must_give_more_tokens(tokens, expected):
+    assert judge_speed(runs([0.045], [tokens]), RECORDED, 0.15, False, varies=True)[0] == expected

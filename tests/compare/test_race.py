@@ -37,15 +37,15 @@ def test_three_modes_give_one_answer_and_a_timeline(cli, tmp_path, tiny_target, 
     assert names.count("verify") == ssd["hits"] + ssd["misses"] + 1
 
 
-def test_a_file_with_no_draft_races_alone_and_says_why(cli, tmp_path, tiny_target):
+def test_a_file_with_no_draft_races_lookup_and_says_why_not_ssd(cli, tmp_path, tiny_target):
     config = frozen(tmp_path / "tuned.json", tiny_target, None, Strategy())
     result = cli("race", config, "prompt=hi", f"timeline={tmp_path / 'timeline.json'}")
     assert result.status == 0
     assert "tok/s" in result.out
     assert "\x1b" not in result.out
     assert "SSD does not run" in result.err
-    assert "The AR timeline" in result.err
-    assert "The answers" not in result.out
+    assert "The SD timeline" in result.err
+    assert "SD K=8 lookup" in result.out and "The answers are the same" in result.out
 
 
 @pytest.mark.parametrize("setting", ["prompt=", "timeline=/no/such/folder/t.json", "max_tokens=0"])

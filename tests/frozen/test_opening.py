@@ -9,7 +9,7 @@ from ssd_runtime.frozen import freeze, open_config, read_frozen, write_frozen
 from ssd_runtime.hardware.defaults import default_spec
 from ssd_runtime.hardware.machine import GIB
 from ssd_runtime.placement import Placement
-from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.policy import Policy, PolicyEntry, Strategy
 from ssd_runtime.spec import Capacity, Tiles, TunedRange
 from support.nvml import FakeGpu, FakeNvml, h100_node, install, install_host, l40s_node, no_driver
 from support.sketches import preset_sources, sketch_checkpoint
@@ -225,3 +225,42 @@ def test_an_edited_file_in_a_folder_is_refused_not_passed_over(file):
     file.write_text(file.read_text().replace('"draft_length": 5', '"draft_length": 6'))
     with pytest.raises(InputError, match="in: policy"):
         open_config(file.parent)
+
+
+def with_policy(file, spec, *strategies):
+    policy = Policy(tuple(PolicyEntry(batch, each) for batch, each in enumerate(strategies, 1)))
+    write_frozen(freeze(replace(spec, policy=policy), tuned_range=TunedRange(1, 4, 0.8)), file)
+
+
+def labels(file, **changes):
+    return [entry.strategy.label for entry in open_config(file, **changes).spec.policy.entries]
+
+
+def test_a_policy_mixes_kinds_of_proposal_and_each_can_be_replaced(file, spec):
+    tree, lookup = Strategy("ssd", 6, tree_nodes=31, min_confidence=0.1), Strategy("sd", 8, proposer="lookup")
+    with_policy(file, spec, tree, lookup, Strategy("ar"))
+    assert [each.strategy for each in open_config(file).spec.policy.entries[:2]] == [tree, lookup]
+    assert labels(file, mode="ssd")[1:] == ["SSD K=8 both adaptive 12", "SSD K=3 adaptive 12"]
+    assert labels(file, tree_nodes=0, min_confidence=0) == ["SSD K=6 adaptive 12", "SD K=8 lookup", "AR"]
+    assert open_config(file).tuned_range.acceptance == 0.8
+    assert open_config(file, tree_nodes=7).tuned_range == TunedRange(1, 4, None)
+
+
+def test_lookup_needs_neither_the_draft_nor_its_gpu(monkeypatch, file, spec):
+    with_policy(file, spec, Strategy("ssd", 6, tree_nodes=4), Strategy("ar"))
+    shutil.rmtree(spec.draft.name)
+    install(monkeypatch, h100_node(4))
+    assert labels(file, proposer="lookup") == ["SD K=6 lookup", "AR"]
+    assert open_config(file, proposer="lookup").spec.placement == Placement("gpu", 4)
+
+
+def test_the_modes_of_a_file_with_no_draft(file, spec):
+    with_policy(file, spec.without_draft(), Strategy("sd", 8, proposer="lookup"), Strategy("ar"))
+    assert labels(file, mode="sd") == ["SD K=8 lookup", "SD K=3 lookup"]
+    for changes in ({"mode": "ssd"}, {"proposer": "both"}):
+        with pytest.raises(InputError, match="need a draft model"):
+            open_config(file, **changes)
+    with_policy(file, spec.without_draft(), Strategy("ar"))
+    with pytest.raises(InputError, match='For proposer, add mode="sd"'):
+        open_config(file, proposer="lookup")
+    assert labels(file, mode="sd", proposer="lookup") == ["SD K=3 lookup"]

@@ -11,8 +11,12 @@ from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.hardware.machine import GIB
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.models.families import parse_config
+from ssd_runtime.policy import Strategy
 from ssd_tune.plan import Demand, Figures, make_plan
+from ssd_tune.plan.presets import suggested_draft
+from ssd_tune.plan.proposals import grown_round
 from ssd_tune.plan.sheets import gpu_sheet
+from ssd_tune.settings import ModelSettings
 from support.nvml import FakeGpu, FakeNvml, h100_node, install, install_host, mig_node, no_driver
 from support.sketches import preset_sources
 
@@ -105,6 +109,7 @@ def test_a_machine_that_is_too_small(cli):
         (["max_devices=0"], "max_devices must be"),
         (["max_context=0"], "max_context must be"),
         (["acceptance=75"], "at most 1"),
+        (["copied=1"], "at most 0.9"),
         (["bringup=absent.json"], "absent.json"),
     ],
 )
@@ -218,3 +223,45 @@ def test_smollm2_presets_hold_the_hubs_dimensions(preset):
         if not isinstance(path := try_to_load_from_cache(source.name, "config.json"), str):
             pytest.skip(f"{source.name} is not downloaded")
         assert read_config(source) == parse_config(json.loads(Path(path).read_text()), source.name)
+
+
+def test_a_tree_leads_where_rows_are_cheap_and_not_where_they_are_dear(monkeypatch):
+    on_cores = plan_for("smollm2", concurrency=8, max_devices=2)["2 cores, shared"]
+    assert on_cores.proposals["tree"].speed < on_cores.speeds["sd"]
+    install(monkeypatch, h100_node())
+    on_gpus = plan_for("llama3-70b")["4 GPUs, shared"]
+    assert on_gpus.proposals["tree"].speed > on_gpus.proposals["confidence"].speed > on_gpus.speeds["sd"]
+    assert on_gpus.proposals["tree"].rows_per_round > on_cores.proposals["tree"].rows_per_round
+
+
+@pytest.mark.parametrize("acceptance", [0, 0.5, 0.8, 1])
+def test_a_grown_chain_that_never_stops_is_the_fixed_chain(acceptance):
+    tokens, rows, passes = grown_round(Strategy("sd", 5), acceptance)
+    assert tokens == pytest.approx(sum(acceptance**depth for depth in range(6)), rel=0.03)
+    assert (rows, passes) == (6, ((1, 1),) * 5)
+
+
+def test_with_no_draft_the_plan_is_lookup_against_ar_and_names_a_draft(cli):
+    words = "plan", "model=llama3-8b", "model.draft=none", "hardware=1xh100", "copied=0.5"
+    plan, text = cli(*words, "json=true").json, " ".join(cli(*words).out.split())
+    (option,) = plan["options"]
+    assert (plan["draft"], option["mode"], list(option["proposals"])) == (None, "ar", ["lookup"])
+    assert option["proposals"]["lookup"]["speed"] == pytest.approx(2 * option["speed"])
+    assert "AR Lookup" in text and "assumed to copy 50%" in text
+    assert "add model.draft=meta-llama/Llama-3.2-1B-Instruct" in text
+    assert cli("plan", "model=llama3-8b", "hardware=1xh100", "json=true").json["suggested_draft"] is None
+
+
+@pytest.mark.parametrize(
+    ("like", "changes", "expected"),
+    [
+        (0, {"num_hidden_layers": 20}, "Qwen/Qwen2.5-0.5B-Instruct"),
+        (0, {"vocab_size": 151936}, "Qwen/Qwen2.5-0.5B-Instruct"),
+        (0, {"vocab_size": 32000}, None),
+        (0, {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}, None),
+        (1, {}, None),
+    ],
+)
+def test_a_draft_is_named_only_for_a_larger_target_of_its_family_and_vocabulary(like, changes, expected):
+    config = json.loads(preset_sources("qwen2.5-72b")[like].config_json) | changes
+    assert suggested_draft(ModelSettings(target="ours", dimensions={"ours": config})) == expected

@@ -61,11 +61,19 @@ def test_tuned_json_opens_whole():
     assert lost(document, read_frozen(RELEASED / "tuned.json")) == []
 
 
-def test_tuned_json_is_written_back_whole(tmp_path):
+def test_tuned_json_is_written_back_with_its_digest_and_no_key_that_its_release_would_refuse(tmp_path):
     write_frozen(read_frozen(RELEASED / "tuned.json"), tmp_path / "tuned.json")
-    document = stored("tuned.json")
-    del document["digest"], document["section_digests"]  # a field that a later release adds changes these
-    assert lost(document, json.loads((tmp_path / "tuned.json").read_text())) == []
+    assert json.loads((tmp_path / "tuned.json").read_text()) == stored("tuned.json")
+
+
+def test_tuned_json_still_means_fixed_chains_from_its_draft():
+    config = read_frozen(RELEASED / "tuned.json")
+    strategies = [
+        entry.strategy for setup in (config.tuned, *config.baselines.values()) for entry in setup.policy
+    ]
+    assert {each.mode for each in strategies} == {"ar", "sd", "ssd"}
+    for each in strategies:
+        assert not each.varies and each.most_drafted == (each.draft_length if each.mode != "ar" else 0)
 
 
 def test_the_evidence_in_tuned_json_opens_whole():

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from ssd_runtime import Capacity, EngineSpec, Numerics, Placement, Policy, PolicyEntry, Strategy
-from ssd_tune.search.passes.freeze.vllm import vllm_flags, vllm_obstacle
+from ssd_tune.search.passes.freeze.vllm import nearest_in_vllm, vllm_flags, vllm_obstacle
 from ssd_tune.settings import ModelSettings, load_group
 
 SD = Policy.always(Strategy("sd", 5))
@@ -70,3 +70,29 @@ def test_ssd_has_no_equivalent():
     placement = Placement("gpu", 1, draft="gpu")
     spec = replace(spec_of("llama3-8b", 1), placement=placement, policy=Policy.always(Strategy("ssd")))
     assert (vllm_flags(spec), vllm_obstacle(spec)) == (None, "it has no SSD")
+
+
+def test_lookup_is_the_ngram_method_and_the_difference_is_stated():
+    lookup = Policy.always(Strategy("sd", 8, proposer="lookup"))
+    spec = replace(spec_of("qwen2.5-72b", 4).without_draft(), policy=lookup)
+    matches = {"prompt_lookup_min": 3, "prompt_lookup_max": 32}
+    assert speculation(spec) == {"method": "ngram", "num_speculative_tokens": 8, **matches}
+    assert "fixed number of tokens" in nearest_in_vllm(spec, None).difference
+    assert nearest_in_vllm(spec.without_draft(), None).difference is None
+
+
+@pytest.mark.parametrize(
+    ("setting", "obstacle"),
+    [
+        ({"tree_nodes": 15}, "no tree"),
+        ({"min_confidence": 0.4}, "do not stop"),
+        ({"proposer": "both"}, "take turns"),
+        ({"proposer": "lookup"}, "take turns"),
+    ],
+)
+def test_for_a_proposal_that_vllm_lacks_the_best_fixed_chain_stands_in(setting, obstacle):
+    chain = spec_of("llama3-8b", 1)
+    spec = replace(chain, policy=Policy((*SD.entries, PolicyEntry(4, Strategy("sd", 9, **setting)))))
+    alone, beside = nearest_in_vllm(spec, None), nearest_in_vllm(spec, chain)
+    assert alone.flags is None and obstacle in alone.obstacle
+    assert beside.flags == vllm_flags(chain) and obstacle in beside.difference

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from ssd_kernels.tiles import TILE_SCHEMA
 from ssd_runtime.checkpoint.locate import identify
@@ -21,7 +21,7 @@ from ssd_runtime.hardware.key import HardwareKey
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.placement import Binding
-from ssd_runtime.policy import Mode, Policy
+from ssd_runtime.policy import Mode, Policy, ProposerName, Strategy
 from ssd_runtime.spec import EngineSpec, ModelSource, Tiles, TunedRange
 from ssd_runtime.validation import check_choice
 
@@ -49,13 +49,19 @@ def open_config(
     draft: Location | None = None,
     mode: Mode | None = None,
     max_context: int | None = None,
+    proposer: ProposerName | None = None,
+    min_confidence: float | None = None,
+    tree_nodes: int | None = None,
 ) -> Opened:
     """Checks a frozen file against this machine and its models, and returns its spec and devices.
 
     `path` is a file or a folder of them. `target` and `draft` say where models that have moved are now.
-    Checks that need no download come first.
+    The last three replace the tuned values wherever the policy speculates. Checks that need no download
+    come first.
     """
-    allow, machine, drafted = parse_waivers(allow), probe_machine(), mode != "ar"
+    allow, machine, drafted = parse_waivers(allow), probe_machine(), mode != "ar" and proposer != "lookup"
+    given = {"proposer": proposer, "min_confidence": min_confidence, "tree_nodes": tree_nodes}
+    changes = {name: value for name, value in given.items() if value is not None}
     if mode is not None:
         check_choice("mode", mode, get_args(Mode))
     file = Path(path).expanduser()
@@ -66,7 +72,7 @@ def open_config(
     if differences := hardware_differences(config, machine, drafted):
         problem = f"{file} is for other hardware: {'; '.join(differences)}."
         refuse_unless_allowed("hardware", allow, problem, _RETUNE)
-    spec = in_mode(_with_usable_tiles(config, file, allow), mode)
+    spec = in_mode(_with_usable_tiles(config, file, allow), mode, **changes)
     placement, key = wanted_hardware(config, drafted)
     assign(placement, machine)  # no waiver makes up for missing GPUs
     spec = replace(spec, target=locate_model("target", config.models.target, target, allow))
@@ -74,17 +80,41 @@ def open_config(
         spec = replace(spec, draft=locate_model("draft", config.models.draft, draft, allow))
     spec, binding = _fit_to_memory(spec, machine, key, max_context)
     _warn_if_unconfirmed_or_stale(config, file, machine)
-    return Opened(spec, binding, config.digest, config.tuned_range, config, file)
+    tuned = config.tuned_range
+    if tuned and changes:  # other proposals are accepted at another rate
+        tuned = replace(tuned, acceptance=None)
+    return Opened(spec, binding, config.digest, tuned, config, file)
 
 
-def in_mode(spec: EngineSpec, mode: Mode | None) -> EngineSpec:
-    """Returns the spec with one mode at every batch size. Devices, numerics and draft lengths stay."""
-    if mode is None:
-        return spec
+def in_mode(spec: EngineSpec, mode: Mode | None, **changes: Any) -> EngineSpec:
+    """Returns the spec with one mode at every batch size, and with `changes` wherever it speculates.
+
+    Numerics and draft lengths stay. So do the devices, but for those of a draft that is no longer used.
+    """
     if mode == "ar":
         return spec.without_draft()
-    entries = (replace(entry, strategy=replace(entry.strategy, mode=mode)) for entry in spec.policy.entries)
-    return replace(spec, policy=Policy(tuple(entries)))
+    if mode is None and not changes:
+        return spec
+    if mode is None and spec.policy.modes == {"ar"}:
+        raise InputError(f'This config decodes plainly. For {", ".join(changes)}, add mode="sd".', "mode")
+    if spec.draft is None and "sd" in spec.policy.modes and mode != "ssd":
+        changes = {"proposer": "lookup", **changes}  # also for the entries that were AR
+    entries = (
+        replace(each, strategy=changed(each.strategy, mode, **changes)) for each in spec.policy.entries
+    )
+    policy = Policy(tuple(entries))
+    return replace(spec if policy.needs_draft else spec.without_draft(), policy=policy)
+
+
+def changed(strategy: Strategy, mode: Mode | None, **changes: Any) -> Strategy:
+    """Returns the strategy in this mode, with these changes. What they rule out gives way."""
+    if mode is None and strategy.mode == "ar":
+        return strategy
+    if changes.get("proposer") == "lookup":
+        return replace(strategy, **{"mode": mode or "sd", "tree_nodes": 0, **changes})
+    if mode == "ssd" and strategy.proposer == "lookup":
+        changes = {"proposer": "both", **changes}
+    return replace(strategy, mode=mode or strategy.mode, **changes)
 
 
 def locate_model(

@@ -23,12 +23,26 @@ _DECODER = StrictDecoder(max_depth=32)
 _LINE_WIDTH = 110
 _ADAPTER = TypeAdapter(FrozenConfig)
 _ENVELOPE = ("kind", "format", "section_digests")
+_LATER_FIELDS: dict[str, Any] = {
+    "fast_paths": [],
+    "acceptance": None,
+    "proposer": "model",
+    "min_confidence": 0,
+    "tree_nodes": 0,
+}
+"""Added since the first release, which refuses unknown keys. At these defaults they are left out."""
 
 
 def to_document(config: FrozenConfig) -> dict[str, Any]:
     """Returns the file's JSON, with fresh digests."""
-    document: dict[str, Any] = {"kind": KIND, "format": FORMAT} | json.loads(_ADAPTER.dump_json(config))
+    values = json.loads(_ADAPTER.dump_json(config, exclude={"evidence"}), object_hook=_without_later_defaults)
+    values |= json.loads(_ADAPTER.dump_json(config, include={"evidence"}))
+    document: dict[str, Any] = {"kind": KIND, "format": FORMAT} | values
     return document | {"digest": digest_of(document), "section_digests": section_digests(document)}
+
+
+def _without_later_defaults(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if (key, value) not in _LATER_FIELDS.items()}
 
 
 def write_frozen(config: FrozenConfig, path: str | os.PathLike[str]) -> None:

@@ -93,13 +93,20 @@ def _speed(output: Output) -> float | None:
     return output.stats.decode_tokens / output.stats.decode_seconds if output.stats.decode_seconds else None
 
 
+def _copied(output: Output) -> int:
+    return sum(each.accepted for each in output.stats.history if each.copied)
+
+
 def _summary(output: Output) -> str:
     stats, count = output.stats, len(output.token_ids)
     parts = ["1 token" if count == 1 else f"{count} tokens"]
     if speed := _speed(output):
         parts.append(f"{speed:.1f} tok/s")
     if stats.drafted:
+        parts.append(f"{stats.decode_tokens / stats.rounds:.2f} tokens a round")
         parts.append(f"{stats.accepted} of {stats.drafted} drafted tokens accepted")
+    if copied := _copied(output):
+        parts.append(f"{copied} of them copied")
     if stats.cache_lookups:
         parts.append(f"{stats.cache_hits} of {stats.cache_lookups} speculation lookups hit")
     if output.finish_reason == "length":
@@ -110,4 +117,4 @@ def _summary(output: Output) -> str:
 def _document(output: Output) -> dict[str, object]:
     counters = ("rounds", "drafted", "accepted", "cache_lookups", "cache_hits", "time_to_first_token")
     stats = {name: getattr(output.stats, name) for name in counters} | {"tokens_per_second": _speed(output)}
-    return vars(output) | {"stats": stats}
+    return vars(output) | {"stats": stats | {"copied": _copied(output)}}

@@ -2,9 +2,10 @@
 
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from rich import box
+from rich.console import RenderableType
 from rich.table import Table
 
 from ssd_runtime.errors import InputError
@@ -14,7 +15,17 @@ from ssd_tune.cli.terminal import Terminal, table_of
 from ssd_tune.plan import Demand, Option, Plan, plan_models, require_fit
 from ssd_tune.plan.figures import Figures, assumptions, read_figures
 from ssd_tune.plan.hardware import HardwareSettings
+from ssd_tune.plan.presets import draft_advice, suggested_draft
 from ssd_tune.settings import Group, ModelSettings
+
+_KINDS = {
+    "ar": "AR",
+    "sd": "Fixed chain",
+    "confidence": "Stops when unsure",
+    "tree": "Tree",
+    "lookup": "Lookup",
+}
+_LOOK: dict[str, Any] = {"box": box.SIMPLE_HEAD, "collapse_padding": True, "pad_edge": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +44,8 @@ class Settings:
     """A cap on GPUs, or on cores where there is no GPU."""
     acceptance: float = Demand.acceptance
     """The assumed chance that the target keeps a drafted token. model.acceptance sets it too."""
+    copied: float = Demand.copied
+    """The assumed share of an answer's tokens that lookup copies right."""
     bringup: Path | None = None
     """A bringup.json, whose measured rates replace the stated ones."""
 
@@ -48,8 +61,10 @@ def run(settings: Settings, terminal: Terminal) -> int:
     plan = plan_models(model, machine, demand, figures)
     require_fit(plan, model.name or model.target)
     basis = assumptions(machine, figures, demand.acceptance)
-    if imposed is not None:
-        basis.append(imposed_rates(imposed))
+    basis.append(
+        _proposal_assumptions(demand, bool(model.draft)) if imposed is None else imposed_rates(imposed)
+    )
+    suggested = suggested_draft(model)
     draft = model.draft[0] if model.draft else None
     terminal.show(
         f"{model.target}, drafted by {draft}" if model.draft else model.target,
@@ -58,8 +73,10 @@ def run(settings: Settings, terminal: Terminal) -> int:
         "",
         f"Predictions at concurrency {demand.concurrency}, not measurements. `ssd-tune search` measures.",
         _table(plan),
+        *(_proposals(plan) if imposed is None else ()),
         *_rejections(plan),
         *basis,
+        *([draft_advice(suggested)] if suggested else ()),
     )
     options = [
         asdict(each)
@@ -68,7 +85,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
     ]
     rejected = [asdict(each) | {"name": str(each.placement)} for each in plan.rejected]
     inputs = {"target": model.target, "draft": draft, "machine": machine, "demand": demand}
-    results = {"assumptions": basis, "options": options, "rejected": rejected}
+    results = {"assumptions": basis, "options": options, "rejected": rejected, "suggested_draft": suggested}
     terminal.document({"predicted": True, **inputs, **results})
     return 0
 
@@ -87,7 +104,36 @@ def _table(plan: Plan) -> Table:
         }
         for option in plan.options
     ]
-    return table_of(rows, left=["Placement"], box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    return table_of(rows, left=["Placement"], **_LOOK)
+
+
+def _proposals(plan: Plan) -> list[RenderableType]:
+    """Returns a table of SD's speed by kind of proposal, with a row for each placement of the target."""
+    drafts_first = sorted(plan.options, key=lambda each: each.placement.draft == "none")
+    rows: dict[str, dict[str, str | None]] = {}
+    for option in (each for each in drafts_first if each.proposals):
+        speeds: dict[Any, float] = {
+            **option.speeds,
+            **{kind: each.speed for kind, each in option.proposals.items()},
+        }
+        cells = {title: f"{speeds[kind]:.0f}" if kind in speeds else None for kind, title in _KINDS.items()}
+        target = str(replace(option.placement, draft="none"))
+        rows.setdefault(target, {"Target on": target, **cells})
+    if not rows:
+        return []
+    return [
+        "Predicted tok/s in SD, by what is proposed:",
+        table_of(list(rows.values()), ["Target on"], **_LOOK),
+    ]
+
+
+def _proposal_assumptions(demand: Demand, drafted: bool) -> str:
+    lookup = (
+        f"Lookup is assumed to copy {demand.copied:.0%} of the answer, which depends wholly on the text. Set "
+        "copied= to about 0.15 for chat, or 0.8 for edits."
+    )
+    draft = " The draft's probabilities are assumed to be true chances. Only a search prices these under SSD."
+    return lookup + draft * drafted
 
 
 def _rejections(plan: Plan) -> list[str]:

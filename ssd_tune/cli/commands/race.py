@@ -33,9 +33,9 @@ class Settings(ConfigSettings):
     temperature: float = 0.0
     """0 always takes the likeliest token."""
     seed: int | None = None
-    """All three modes use this seed, or else one random one."""
+    """All modes use this seed, or else one random one."""
     timeline: Path | None = None
-    """Write the SSD run's target and draft work to this file, for ui.perfetto.dev."""
+    """Write the last run's work, SSD's if it runs, to this file, for ui.perfetto.dev."""
 
 
 def run(settings: Settings, terminal: Terminal) -> int:

@@ -30,7 +30,7 @@ def _earlier_models(settings: SearchSettings, earlier: FrozenConfig | None) -> M
     if earlier is None:
         raise InputError(
             "model is required. Add model=NAME (`ssd-tune search --help` lists the presets), or "
-            "model.target=ID_OR_DIR model.draft=ID_OR_DIR.",
+            "model.target=ID_OR_DIR, with model.draft=ID_OR_DIR if it has a draft.",
             "model",
         )
     if earlier.models.random:

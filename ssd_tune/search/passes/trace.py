@@ -1,11 +1,11 @@
 """The trace pass: the target answers prompts, and each draft ranks those answers. Later passes add to it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from statistics import fmean
 
 from ssd_runtime.policy import Strategy
-from ssd_runtime.speculation.trace import DraftTrace, imposed_trace
+from ssd_runtime.speculation.trace import DraftTrace, imposed_trace, text_trace
 from ssd_tune.measure.prompts import Ids
 from ssd_tune.search import budget as shares
 from ssd_tune.search.candidates import Candidate, Deployment
@@ -35,6 +35,7 @@ class Trace:
     answers: Mapping[int, Answer] = field(default_factory=dict)
     """AR's text. The cache keeps none, so a cached prompt may have no answer."""
     drafts: Mapping[str, Mapping[int, DraftTrace]] = field(default_factory=dict)
+    """By draft. A deployment with none has the name "", and a trace of what lookup would copy."""
 
     @property
     def numbers(self) -> list[int]:
@@ -98,9 +99,7 @@ class Tracer:
             known = {**self._cached(deployment, trace.length), **trace.drafts.get(name, {})}
             if missing := [each for each in dict.fromkeys(numbers) if each not in known]:
                 trace = self._answered(trace, [each for each in missing if each not in trace.answers], None)
-                load = self.problem.prompts.load(missing, trace.length)
-                answers = [trace.answers[each].token_ids for each in missing]
-                known |= zip(missing, self.resources.runner.trace(deployment, load, answers), strict=True)
+                known |= zip(missing, self._traced(deployment, trace, missing), strict=True)
                 self.resources.cache.put("trace", self._key(deployment), _Cached(trace.length, known))
             trace = replace(trace, drafts={**trace.drafts, name: {each: known[each] for each in numbers}})
         return trace
@@ -139,6 +138,13 @@ class Tracer:
         answers = {number: Answer(each.token_ids, sample.sum_order) for number, each in pairs if each.tokens}
         return replace(trace, answers={**trace.answers, **answers})
 
+    def _traced(self, deployment: Deployment, trace: Trace, numbers: Sequence[int]) -> list[DraftTrace]:
+        load = self.problem.prompts.load(numbers, trace.length)
+        answers = [trace.answers[each].token_ids for each in numbers]
+        if deployment.draft is None:
+            return list(map(text_trace, load.prompts, answers))
+        return self.resources.runner.trace(deployment, load, answers)
+
     def _cached(self, deployment: Deployment, length: int) -> Mapping[int, DraftTrace]:
         cached: _Cached | None = self.resources.cache.get("trace", self._key(deployment), _Cached)
         return cached.outputs if cached and cached.length == length else {}
@@ -147,4 +153,5 @@ class Tracer:
         return set.intersection(*(set(self._cached(each, trace.length)) for each in deployments))
 
     def _key(self, deployment: Deployment) -> object:
-        return [self.problem.trace_keys.get(deployment.draft or ""), self.host.spec.numerics]
+        recorded = [each.name for each in fields(DraftTrace)]  # an older release's trace lacks some
+        return [self.problem.trace_keys.get(deployment.draft or ""), self.host.spec.numerics, recorded]

@@ -22,7 +22,7 @@ _REGRET_WEIGHT = 12.0
 """A winner that is 1% slower is as bad as this many percent more on its interval."""
 _DOUBTFUL_PROMPTS = 20  # so few may agree by chance, and would then seem to be enough
 _NOTHING_TO_LEARN = 0.006
-_FEWEST_TRIALS = 3  # undisturbed, of the winner and of AR
+_FEWEST_TRIALS = 3  # undisturbed, of the winner and of the rows that its gains are over
 _ROW_ERROR = 0.03  # a baseline is timed until the clock adds no more than this to its error
 _COUNT_LESS = "Those count for a tenth."
 
@@ -107,6 +107,7 @@ class _Confirmation:
             trials.load(leading)
             return True
         claimed = [*roles["winner"].candidates, *roles["ar"].candidates]
+        claimed += roles["chain"].candidates if "chain" in roles and roles["winner"].varies else ()
         rows = [each for each in rows_of(roles) if self._can_time(each, each in claimed)]
         gains = trials.standings.gains(held)
         challengers = {each: gain for each, gain in gains.by_trials.items() if each.deployment in held}

@@ -29,6 +29,8 @@ class Ranking:
     wall_clocks: Mapping[Candidate, WallClock] = field(default_factory=dict)
     outputs: Mapping[Role, Agreement] = field(default_factory=dict)
     tile_gains: tuple[Interval, ...] | None = None
+    over_chain: Mapping[Candidate, Interval] = field(default_factory=dict)
+    """The winner's speed over the best fixed chain's, where its proposals vary."""
     confirmed: bool = False
     timeline: Timeline | None = None
 
@@ -41,7 +43,10 @@ def assign_roles(findings: Findings, standings: Standings, among: Sequence[Candi
     timed = [each for each in standings.timed if among is None or each in among]
     selector = Selector(timed, standings.scores.__getitem__)
     found: dict[Role, CandidateConfig | None] = {mode: selector.best([mode]) for mode in ("ar", "sd", "ssd")}
-    configs = filter(None, [selector.winner(), *found.values()])
+    leader = selector.winner()
+    if any(each and each.varies for each in (leader, *found.values())):  # else it is the best SD or SSD
+        found["chain"] = selector.best_chain()
+    configs = filter(None, [leader, *found.values()])
     if not (finalists := list(dict.fromkeys(each for config in configs for each in config.candidates))):
         return {}
     own = findings.predictor.estimate(finalists, own=True)
@@ -76,6 +81,8 @@ def rank(findings: Findings, roles: Roles) -> Ranking:
         gains = tuple(
             own.speed(*pair).interval for pair in zip(winner.candidates, default.candidates, strict=True)
         )
+    chain = {each.concurrency: each for each in roles["chain"].candidates} if "chain" in roles else {}
+    varying = [each for each in winner.candidates if each.strategy.varies and chain]
     clocks = {each: wall_clock(findings, each) for each in winner.candidates}
     clocks |= {each: wall_clock(findings, each) for each in rows if each.work in predictor.by_clock}
     bases = {each: plain[each.concurrency] for each in rows if plain}
@@ -90,6 +97,7 @@ def rank(findings: Findings, roles: Roles) -> Ranking:
             role: worst(_agreement(findings, each) for each in roles[role].candidates) for role in roles
         },
         tile_gains=gains,
+        over_chain={each: own.speed(each, over=chain[each.concurrency]).interval for each in varying},
     )
 
 

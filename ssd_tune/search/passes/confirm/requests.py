@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ssd_tune.measure import Load
+from ssd_tune.results.evidence import Role
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.passes.confirm.ranking import Roles, assign_roles, rows_of, wall_clock
 from ssd_tune.search.passes.optimize.trials import Trials
@@ -13,6 +14,7 @@ from ssd_tune.search.runner import RunFailed
 _SHORT_ANSWER = 12  # for a row that cannot win by the limits, and so needs only its time to first token
 _ENOUGH_ROUNDS, _MOST_ROUNDS = 4, 24
 _TO_OVERRULE = 2  # rounds that disagree, since the machine may have changed during one
+_RIVALS: tuple[Role, ...] = ("ar", "sd", "ssd", "chain")
 
 
 class RequestChecks:
@@ -53,6 +55,10 @@ class RequestChecks:
         finalists += roles["ar"].candidates if "ar" in roles and not self._has_limits else ()
         if not (final := assign_roles(trials.findings, trials.standings, finalists)):
             return roles
+        chain = roles.get("chain")
+        if chain and final["winner"].varies and all(each in checked for each in chain.candidates):
+            with_chain = assign_roles(trials.findings, trials.standings, [*finalists, *chain.candidates])
+            final = final if with_chain["winner"].varies else with_chain
         return {**{role: each for role, each in roles.items() if role != "winner_default_tiles"}, **final}
 
     def _round(self, roles: Roles) -> bool:
@@ -60,7 +66,7 @@ class RequestChecks:
         findings, winner = self._trials.findings, roles["winner"].candidates
         history, done = self._resources.studies.history, self._rounds
         # Time may run out, so those come first that would win if the winner missed a limit.
-        rivals = [each for mode in ("ar", "sd", "ssd") if mode in roles for each in roles[mode].candidates]
+        rivals = [each for role in _RIVALS if role in roles for each in roles[role].candidates]
         rivals.sort(key=findings.predictor.speed, reverse=True)
         rows = [
             each

@@ -38,12 +38,16 @@ class CandidateConfig:
         return max(self.policy.modes, key=_MODES.index)
 
     @property
+    def varies(self) -> bool:
+        return any(each.strategy.varies for each in self.candidates)
+
+    @property
     def placement(self) -> Placement:
-        return self.deployment.ar_placement if self.mode == "ar" else self.deployment.placement
+        return self.deployment.placement if self.draft else self.deployment.ar_placement
 
     @property
     def draft(self) -> str | None:
-        return None if self.mode == "ar" else self.deployment.draft
+        return self.deployment.draft if self.policy.needs_draft else None
 
     @property
     def label(self) -> str:
@@ -52,8 +56,8 @@ class CandidateConfig:
         return "; ".join([first.strategy.label, *parts])
 
     @property
-    def complexity(self) -> tuple[int, int]:
-        return _MODES.index(self.mode), self.placement.devices
+    def complexity(self) -> tuple[int, int, bool]:
+        return _MODES.index(self.mode), self.placement.devices, self.varies
 
     def on_default_tiles(self) -> "CandidateConfig":
         candidates = tuple(replace(each, tiles="default") for each in self.candidates)
@@ -71,6 +75,10 @@ class Selector:
     def best(self, modes: Collection[Mode] = _MODES) -> CandidateConfig | None:
         return self._choose(self.configs(modes))
 
+    def best_chain(self) -> CandidateConfig | None:
+        """Returns the best config whose draft proposes a chain of a fixed length at every concurrency."""
+        return self._choose(self.configs(("sd", "ssd"), only_fixed=True))
+
     def winner(self) -> CandidateConfig | None:
         """Returns the best config that is no worse than AR at any concurrency."""
         plain = self.best(["ar"])
@@ -83,13 +91,15 @@ class Selector:
 
         return self._choose([plain, *filter(keeps_up, self.configs())])
 
-    def configs(self, modes: Collection[Mode] = _MODES) -> list[CandidateConfig]:
+    def configs(self, modes: Collection[Mode] = _MODES, only_fixed: bool = False) -> list[CandidateConfig]:
         """Returns the best config of each deployment and tile set that was timed at every concurrency."""
         allowed = [each for each in self.candidates if each.strategy.mode in modes]
+        allowed = [each for each in allowed if not (only_fixed and each.strategy.varies)]
         concurrencies, found = sorted({each.concurrency for each in self.candidates}), []
         for deployment, tiles in dict.fromkeys((each.deployment, each.tiles) for each in allowed):
             own = [each for each in allowed if (each.deployment, each.tiles) == (deployment, tiles)]
-            plain = [each for each in allowed if each.placement == deployment.ar_placement]
+            plain = [each for each in allowed if each.strategy.mode == "ar"]
+            plain = [each for each in plain if each.placement == deployment.ar_placement]
             picks: list[Candidate] = []
             for concurrency in concurrencies:
                 here = [each for each in own if each.concurrency == concurrency]

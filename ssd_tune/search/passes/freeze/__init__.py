@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 from statistics import median
 
 from ssd_runtime.errors import EngineError
+from ssd_runtime.frozen import FrozenConfig
 from ssd_runtime.placement import Binding
-from ssd_runtime.spec import EngineSpec
+from ssd_tune.plan.presets import suggested_draft
 from ssd_tune.results.evidence import ROLE_NAMES, Evidence, WorkloadSummary
 from ssd_tune.results.search_record import SearchRecord
 from ssd_tune.search.passes.freeze import summary
@@ -14,7 +15,7 @@ from ssd_tune.search.passes.freeze.config import frozen_config
 from ssd_tune.search.passes.freeze.files import config_path, write_results
 from ssd_tune.search.passes.freeze.measurements import Measurements
 from ssd_tune.search.passes.freeze.verdict import verdict
-from ssd_tune.search.passes.freeze.vllm import vllm_flags, vllm_obstacle
+from ssd_tune.search.passes.freeze.vllm import nearest_in_vllm
 from ssd_tune.search.passes.probe import Inputs
 from ssd_tune.search.runner import TunedTiles
 
@@ -46,11 +47,12 @@ def freeze(inputs: Inputs, measured: Measurements, command: str) -> SearchRecord
         surface=summary.surface_points(measured),
         timeline=measured.ranking.timeline,
         pass_seconds={name: seconds for name, seconds in measured.pass_seconds.items() if seconds},
+        suggested_draft=suggested_draft(inputs.model),
     )
     config, out = None, inputs.settings.out
     if failure is None:
         config = frozen_config(measured, record.evidence, inputs.model.name)
-        record = _with_winner(record, measured, config.spec)
+        record = _with_winner(record, measured, config)
         record = replace(record, config_path=str(config_path(out, record)))
     report = write_results(out, record, config)
     if failure and not measured.findings.interrupted:
@@ -101,17 +103,20 @@ def _evidence(inputs: Inputs, measured: Measurements, failure: str | None) -> Ev
     )
 
 
-def _with_winner(record: SearchRecord, measured: Measurements, spec: EngineSpec) -> SearchRecord:
+def _with_winner(record: SearchRecord, measured: Measurements, config: FrozenConfig) -> SearchRecord:
     """Returns the record with the winner's details."""
     winner, evidence = measured.ranking.roles["winner"], record.evidence
     limits_met = next(each.meets_limits for each in evidence.contenders if each.role == "winner")
     tiles, binding = measured.findings.tiles.get(winner.deployment, TunedTiles()), winner.deployment.binding
+    chain = config.baselines.get("chain")
+    vllm = nearest_in_vllm(config.spec, chain.spec(config.spec.target) if chain else None)
     return replace(
         record,
         binding=binding if winner.draft else Binding(binding.ranks),
         limits_met=limits_met,
         tile_gains=tuple(each for each in tiles.gains if winner.draft or each.model == "target"),
         nondeterministic_gain=tiles.nondeterministic_gain,
-        vllm_flags=vllm_flags(spec),
-        vllm_obstacle=vllm_obstacle(spec),
+        vllm_flags=vllm.flags,
+        vllm_obstacle=vllm.obstacle,
+        vllm_difference=vllm.difference,
     )

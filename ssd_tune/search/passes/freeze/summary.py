@@ -35,6 +35,7 @@ def contenders(measured: Measurements) -> tuple[Contender, ...]:
                 latencies=latencies(measured, each),
                 shared_with=None if owner == role else owner,
                 wall_clock=ranking.wall_clocks.get(each),
+                over_chain=ranking.over_chain.get(each) if role == "winner" else None,
             )
             results.append(result)
         met = {latency.met for result in results for latency in result.latencies}
@@ -141,7 +142,7 @@ def importances(measured: Measurements) -> dict[str, float]:
 
 def trace_summary(measured: Measurements) -> TraceSummary | None:
     roles = measured.ranking.roles
-    configs = (roles.get("winner"), roles.get("ssd"), roles.get("sd"))
+    configs = (roles.get("winner"), roles.get("ssd"), roles.get("sd"), roles.get("chain"))
     config = next((each for each in configs if each and each.draft), None)
     traces = measured.findings.predictor.drafts
     if config is None or config.draft is None or config.draft not in traces:
@@ -149,7 +150,8 @@ def trace_summary(measured: Measurements) -> TraceSummary | None:
     if measured.problem.acceptance is not None:  # the draws show nothing of the draft
         return None
     replayer = traces[config.draft].replayer
-    length = roles.get("ssd", config).candidates[0].strategy.draft_length
+    shown = roles.get("ssd", config)
+    length = (roles.get("chain", shown) if shown.varies else shown).candidates[0].strategy.draft_length
     a, r = fit_geometric(replayer.outputs)
     curves = []
     for name in _FAN_OUTS:

@@ -3,9 +3,30 @@
 import json
 import shlex
 from itertools import groupby
+from typing import NamedTuple
 
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.spec import EngineSpec, ModelSource
+from ssd_runtime.spec import EngineSpec
+from ssd_runtime.speculation.matching import LONGEST_MATCH
+
+_SHORTEST_MATCH = 3  # the shortest after which a copied token is more often right than wrong
+
+
+class Nearest(NamedTuple):
+    flags: str | None
+    obstacle: str | None = None
+    difference: str | None = None
+
+
+def nearest_in_vllm(winner: EngineSpec, chain: EngineSpec | None) -> Nearest:
+    """Returns the winner's command. If vLLM lacks its kind of proposal, the best fixed chain's stands in."""
+    if obstacle := vllm_obstacle(winner):
+        if chain and (flags := vllm_flags(chain)):
+            return Nearest(flags, difference=f"vLLM gets the best fixed chain, since {obstacle}.")
+        return Nearest(None, obstacle)
+    copies = winner.draft is None and "sd" in winner.policy.modes
+    difference = "vLLM's ngram method copies a fixed number of tokens, however short the match."
+    return Nearest(vllm_flags(winner), difference=difference if copies else None)
 
 
 def vllm_obstacle(spec: EngineSpec) -> str | None:
@@ -14,6 +35,13 @@ def vllm_obstacle(spec: EngineSpec) -> str | None:
         return "it has no SSD"
     if spec.draft is None:
         return None
+    strategies = [entry.strategy for entry in spec.policy.entries if entry.strategy.lookahead]
+    if any(each.is_tree for each in strategies):
+        return "it verifies no tree from a draft model"
+    if any(each.proposer != "model" for each in strategies):
+        return "it cannot take turns between a draft model and lookup"
+    if any(each.min_confidence for each in strategies):
+        return "its draft models do not stop when unsure"
     ranks, draft, target = spec.placement.ranks, read_config(spec.draft), read_config(spec.target)
     if not draft.splits_over(ranks):
         return (
@@ -36,24 +64,25 @@ def vllm_flags(spec: EngineSpec) -> str | None:
     words += ["--max-num-seqs", str(spec.capacity.max_batch)]
     words += ["--max-model-len", str(min(spec.capacity.max_context, read_config(spec.target).context))]
     words += ["--generation-config", "vllm"]  # it would apply the model's own sampling defaults
-    if spec.draft and "sd" in spec.policy.modes:
-        words += ["--speculative-config", json.dumps(_speculative_config(spec, spec.draft))]
+    if "sd" in spec.policy.modes:
+        words += ["--speculative-config", json.dumps(_speculative_config(spec))]
     return shlex.join(words)
 
 
-def _speculative_config(spec: EngineSpec, draft: ModelSource) -> dict[str, object]:
+def _speculative_config(spec: EngineSpec) -> dict[str, object]:
     schedule = []  # first batch size, last batch size, draft length
     sizes = range(1, spec.capacity.max_batch + 1)
     for length, group in groupby(sizes, lambda size: spec.policy.at(size).lookahead):
         batches = list(group)
         schedule.append((batches[0], batches[-1], length))
-    config: dict[str, object] = {
-        "method": "draft_model",
-        "model": draft.name,
-        "num_speculative_tokens": max(entry.strategy.lookahead for entry in spec.policy.entries),
-    }
+    config: dict[str, object]
+    if draft := spec.draft:
+        config = {"method": "draft_model", "model": draft.name}
+    else:
+        config = {"method": "ngram", "prompt_lookup_min": _SHORTEST_MATCH, "prompt_lookup_max": LONGEST_MATCH}
+    config["num_speculative_tokens"] = max(entry.strategy.lookahead for entry in spec.policy.entries)
     if len(schedule) > 1:
         config["num_speculative_tokens_per_batch_size"] = schedule
-    if draft.revision:
+    if draft and draft.revision:
         config["revision"] = draft.revision
     return config

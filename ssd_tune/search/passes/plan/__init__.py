@@ -39,7 +39,7 @@ class Problem:
     study_key: Mapping[str, object]
     """All that a trial's result depends on, but for the space and the hardware."""
     trace_keys: Mapping[str, object]
-    """By draft, all that its trace depends on, but for the numerics."""
+    """By draft, all that its trace depends on, but for the numerics. With no draft, the name is empty."""
     random_weights: bool = False
     earlier: FrozenConfig | None = None
     download_seconds: float = 0.0
@@ -55,7 +55,9 @@ class Problem:
     def earlier_strategies(self) -> list[Strategy]:
         setups = [self.earlier.tuned, *self.earlier.baselines.values()] if self.earlier else []
         strategies = [entry.strategy for setup in setups for entry in setup.policy]
-        return [each for each in strategies if self.acceptance is None or each.fallback == "draft"]
+        if self.acceptance is None:
+            return strategies
+        return [each for each in strategies if each.fallback == "draft" and not each.varies]
 
 
 def plan(inputs: Inputs) -> Problem:
@@ -95,7 +97,8 @@ def plan(inputs: Inputs) -> Problem:
             each.draft: [common, drafts[each.spec.draft.name], each.spec.draft.int8]
             for each in deployments
             if each.draft and each.spec.draft
-        },
+        }
+        | {"": [common]},
         random_weights=model.weights == "random",
         earlier=inputs.earlier,
         download_seconds=download_seconds,
