@@ -67,8 +67,8 @@ class Engine:
         """Loads a frozen file, or from a folder the one for this hardware and `model=`.
 
         `allow=["hardware"]` and its like waive a check, `mode="ar"` loads no draft, `target=` and `draft=`
-        name models that have moved, and `max_context=` sets the longest request. Other keywords are the
-        fields of `Options`.
+        name models that have moved, and `max_context=` sets the longest request. `proposer=`,
+        `min_confidence=` and `tree_nodes=` replace the tuned ones. Other keywords are fields of `Options`.
         """
         spec, binding, options, digest = startup.arguments_from_config(path, **settings)
         return cls(spec, binding=binding, options=options, digest=digest)
