@@ -58,6 +58,8 @@ class Sample:
     stalled: float = 1.0
     """The share of the timed passes at which some request had no cache hit."""
     fast_paths: tuple[str, ...] = ()
+    copied_tokens: int = 0
+    """Of `accepted`, those that lookup proposed."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -100,6 +102,7 @@ class Sample:
             drafted=sum(each.drafted for each in history),
             accepted=sum(each.accepted for each in history),
             rejections=sum(each.rejected for each in history),
+            copied_tokens=sum(each.accepted for each in history if each.copied),
             cache_lookups=sum(stat.cache_lookups for stat in stats),
             cache_hits=sum(stat.cache_hits for stat in stats),
             hit_and_miss_seconds=_hit_and_miss_seconds(stats) if concurrency == 1 else None,

@@ -55,6 +55,10 @@ class Speed:
     basis: Literal["clock", "replay", "predicted"] = "clock"
     """`clock`: its own tokens over its own seconds. `replay`: its own seconds per round, with tokens per
     round replayed from the trace that all contenders share. `predicted`: it was not timed."""
+    rows_per_round: float | None = None
+    """Of one request in the target's pass: its proposal, and the token before."""
+    copied: float | None = None
+    """The share of the decoded tokens that lookup proposed."""
 
 
 def percentile(values: Sequence[float], share: float) -> float:
@@ -78,6 +82,7 @@ def summarize_with(estimates: Estimates[Key], key: Key, samples: Sequence[Sample
     requests = [request for sample in samples for request in sample.requests]
     streamed = sum(max(0, request.tokens - 1) for request in requests)
     accepted = sum(sample.accepted for sample in samples)
+    rounds = sum(sample.rounds for sample in samples)
     metered = [sample for sample in samples if sample.joules is not None]
     speed = Speed(
         concurrency=samples[0].concurrency,
@@ -86,7 +91,9 @@ def summarize_with(estimates: Estimates[Key], key: Key, samples: Sequence[Sample
         stream_tokens_per_second=_share(streamed, sum(r.decode_seconds for r in requests)) or 0.0,
         ttft=Percentiles.of([r.first_token_seconds for r in requests if not r.cached]),
         tpot=Percentiles.of([r.seconds_per_token for r in requests if r.seconds_per_token is not None]),
-        tokens_per_round=_share(streamed, sum(sample.rounds for sample in samples)),
+        tokens_per_round=_share(streamed, rounds),
+        rows_per_round=_share(rounds + sum(sample.drafted for sample in samples), rounds),
+        copied=_share(sum(sample.copied_tokens for sample in samples), streamed),
         acceptance=_share(accepted, accepted + sum(sample.rejections for sample in samples)),
         hit_rate=_share(sum(s.cache_hits for s in samples), sum(s.cache_lookups for s in samples)),
         joules_per_token=_share(
