@@ -62,6 +62,6 @@ def fork_of(row, live, forks, scratch_stride):
 def slot_of(position, wanted, row, fork, table, scratch_slots, scratch_stride, PAGE: tl.constexpr):
     """Returns the row's slot for `position`: see `BatchLayout` and `Scratch`."""
     own = position >= fork
-    page = tl.load(table + position // PAGE, mask=wanted & ~own, other=0)
-    moved = tl.load(scratch_slots + row * scratch_stride + (position - fork), mask=wanted & own, other=0)
-    return tl.where(own, moved.to(tl.int64), page.to(tl.int64) * PAGE + position % PAGE)
+    source = tl.where(own, scratch_slots + (row * scratch_stride + position - fork), table + position // PAGE)
+    entry = tl.load(source, mask=wanted, other=0)  # one load for both tables, which saves attention registers
+    return tl.where(own, entry, entry * PAGE + position % PAGE).to(tl.int64)
