@@ -4,6 +4,7 @@ import time
 from collections.abc import Container, Sequence
 
 from ssd_kernels.backend import Backend
+from ssd_kernels.profiling.shape_bench import plain_tile
 from ssd_kernels.tiles import Shape, Tile
 from ssd_tune.tiles.compile_pool import CompileJob, CompilePool
 from ssd_tune.tiles.space import Choices, TileGrid, TileKey
@@ -69,9 +70,9 @@ class CompiledTiles:
         return self._pool.finished[self._asked[rows][tile][0]]
 
     def _ask(self, rows: int, tile: TileKey) -> list[CompileJob]:
-        """Returns the tile's job, then those of the default tiles in its order of sums.
+        """Returns the jobs of the tile, of its `plain_tile`, and of each row count's default in its order.
 
-        The tile's bits are checked against the one for `rows`, and its order is timed on the others.
+        The tile's bits are checked against the second, and its order of sums is timed on the others.
         """
         backend, order = self._backend, {name: value for name, value in tile if name in self._order_names}
 
@@ -81,6 +82,6 @@ class CompiledTiles:
                 self._architecture, backend.fast_paths, backend.numerics, self._shape, count, key
             )
 
-        plain = {n: job(n, {**backend.default_tile(self._shape, n), **order}) for n in self._row_counts}
-        self._asked[rows][tile] = job(rows, dict(tile)), plain[rows]
-        return [self._asked[rows][tile][0], *plain.values()]
+        own = job(rows, dict(tile)), job(rows, plain_tile(backend, self._shape, rows, dict(tile)))
+        self._asked[rows][tile] = own
+        return [*own, *(job(n, {**backend.default_tile(self._shape, n), **order}) for n in self._row_counts)]

@@ -35,6 +35,17 @@ class _Call:
     expected: Callable[[], Tensor]
 
 
+def plain_tile(backend: Backend, shape: Shape, rows: int, tile: Tile) -> Tile:
+    """Returns the tile whose bits `tile` must give: the default in its order, or itself without determinism.
+
+    Where tiles set an order, that is the default for one row, so that prefill is compared with decoding.
+    """
+    if not backend.numerics.deterministic:
+        return tile
+    order = {name: tile[name] for name in backend.order_parameters(shape)}
+    return {**backend.default_tile(shape, 1 if order else rows), **order}
+
+
 class ShapeBench(ABC):
     """Holds copies of a shape's weights or KV and reads them in turn, as a model reads its layers."""
 
@@ -58,20 +69,15 @@ class ShapeBench(ABC):
     def check(self, rows: int, tile: Tile | None = None) -> Check:
         """Returns the op's error against the reference. No tile means the default.
 
-        Under deterministic numerics, a result must also have the bits of the default tile of its order. Where
-        tiles set an order, that is the default for one row, so that prefill is compared with decoding.
+        Under deterministic numerics, a result must also have the bits of its `plain_tile`.
         """
         backend, call = self.backend, self._call(rows)
         tile, tolerance = tile or backend.default_tile(self.shape, rows), tolerance_for(backend, self.shape)
         if rows not in self._expected:
             self._expected[rows] = call.expected().to(backend.device)
-        order = {name: tile[name] for name in backend.order_parameters(self.shape)}
-        key, plain = (
-            (rows, *order.values()),
-            {**backend.default_tile(self.shape, 1 if order else rows), **order},
-        )
-        is_first = backend.numerics.deterministic and key not in self._bits
-        if is_first and tile != plain and not backend.tile_problem(self.shape, rows, plain):
+        key = rows, *(tile[name] for name in backend.order_parameters(self.shape))
+        plain = plain_tile(backend, self.shape, rows, tile)
+        if key not in self._bits and tile != plain and not backend.tile_problem(self.shape, rows, plain):
             self.check(rows, plain)
         for _ in range(1 if call.out.is_cpu else _GPU_CHECKS):
             call.out.fill_(torch.nan)

@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 from ssd_kernels.backend import Backend
 from ssd_kernels.numerics import Numerics
+from ssd_kernels.profiling.shape_bench import plain_tile
 from ssd_kernels.triton import backend as triton_backend
 from ssd_kernels.triton.launcher import DryLauncher
 from ssd_kernels.triton.resources import specialise
@@ -89,8 +90,7 @@ class Bench:
         backend.spend(shape, OPEN_BENCH[shape.op])
 
     def check(self, rows, tile):
-        order = {name: tile[name] for name in self.backend.order_parameters(self.shape)}
-        self.backend.tile_problem(self.shape, rows, {**self.backend.default_tile(self.shape, rows), **order})
+        self.backend.tile_problem(self.shape, rows, plain_tile(self.backend, self.shape, rows, tile))
         self.backend.spend(self.shape, CHECK)
         return SimpleNamespace(ok=True)
 
