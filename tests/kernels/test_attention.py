@@ -12,6 +12,7 @@ from ssd_kernels.profiling import check_case, layer_cases
 from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.tiles import AttentionShape
 from support.cpu_backends import cpu_backend, every_instruction_set
+from support.trees import CHAINS, TREES, Forest
 
 every_kv_type = pytest.mark.parametrize("kv", ["fp32", "bf16", "fp16"])
 SHAPES = [AttentionShape(*sizes) for sizes in ((1, 1, 2), (4, 4, 64), (7, 1, 22), (6, 2, 80), (16, 2, 128))]
@@ -104,6 +105,36 @@ def test_a_branch_has_the_bits_of_the_same_keys_in_pages(instructions, kv, offse
             part[:, fork : fork + offset + 1] = part[:, 128 + 20 * row :][:, : offset + 1]
         plain = BatchLayout(1, torch.tensor([fork + offset], dtype=torch.int32), table, 16)
         assert torch.equal(attend(backend, shape, queries[row, None], plain, paged)[0], together[row])
+
+
+@every_instruction_set
+@pytest.mark.parametrize("requests", [TREES, CHAINS], ids=["trees", "chains"])
+def test_a_packed_step_has_the_bits_of_its_paths_in_pages(instructions, requests):
+    backend, shape = cpu_backend(instructions, kv="bf16"), AttentionShape(6, 2, 22)
+    expected = Forest(backend, shape, requests).in_pages()
+    for queries in backend.tile_choices(shape)["queries"]:
+        tile = {**backend.default_tile(shape, 1), "queries": queries}
+        assert Forest(backend, shape, requests, tile).packed() == expected
+
+
+def test_a_packed_step_whose_tables_are_too_short_is_refused():
+    backend, shape = cpu_backend(), SHAPES[0]
+    inputs = CaseInputs(backend, torch.float32, seed=0)
+    layout, slots = inputs.layout(layer_cases.PACKED, 16, paths="tree")
+    cache, queries = layer_cases.random_cache(inputs, shape, slots), inputs.normal(len(layout.positions), 2)
+    for fault in (
+        {"width": 2},
+        {"packing": replace(layout.packing, starts=layout.packing.starts[1:])},
+        {"scratch": replace(layout.scratch, slots=layout.scratch.slots[1:])},
+    ):
+        with pytest.raises(ValueError, match=r"expected|whole requests"):
+            attend(backend, shape, queries, replace(layout, **fault), cache)
+
+
+@every_kv_type
+def test_copied_slots_match_the_reference(kv):
+    case = partial(layer_cases.copy_slots, head_dim=22, planes=700)  # enough for several threads
+    assert check_case(cpu_backend(kv=kv), case) == 0
 
 
 @every_instruction_set

@@ -9,6 +9,7 @@ from scipy import stats
 from ssd_kernels.operands import BatchLayout
 from ssd_kernels.profiling import check_case
 from ssd_kernels.profiling import sampling_cases as cases
+from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.reference import ReferenceBackend, noise
 from ssd_kernels.settings import pack_settings
 from support.cpu_backends import cpu_backend, every_instruction_set
@@ -49,7 +50,7 @@ def test_every_op_matches_the_reference(instructions, vocabulary):
         cases.reject,
         cases.sample,
         partial(cases.sample, paths="branches"),
-        partial(cases.top_tokens, count=32),
+        cases.top_tokens,
         cases.mark_nonfinite,
         cases.fork,
         partial(cases.fork, counts=(7, 0, 2)),
@@ -139,3 +140,35 @@ def test_the_reference_noise_is_uniform_and_unrelated_between_neighbours():
     others = [noise.uniforms(noise.random_words(*key, tokens)) for key in neighbours]
     for other in (first.roll(1), *others):
         assert abs(stats.pearsonr(first, other).statistic) < 0.02
+
+
+def top_tokens(backend, scores, count):
+    tokens, logprobs = torch.empty(len(scores), count, dtype=torch.int32), torch.empty(len(scores), count)
+    backend.top_tokens(scores, one_request([0] * len(scores))[0], tokens, logprobs)
+    return tokens, logprobs
+
+
+@every_instruction_set
+def test_top_tokens_depend_on_neither_count_nor_rows_nor_threads(instructions):
+    alone, team = (cpu_backend(instructions, threads=n) for n in (1, 4))
+    scores = (4 * torch.randn(9, 20_001, generator=torch.Generator().manual_seed(0))).round()  # with ties
+    tokens, logprobs = top_tokens(team, scores, 32)
+    assert torch.equal(tokens, scores.sort(descending=True, stable=True).indices[:, :32].int())
+    assert torch.equal(tokens[:, 0], sampled(team, scores, [0] * 9))
+    for row, count in enumerate((1, 2, 31), 3):
+        few, their_logprobs = top_tokens(alone, scores[row, None].clone(), count)
+        assert torch.equal(few[0], tokens[row, :count])
+        assert torch.equal(their_logprobs[0], logprobs[row, :count])
+
+
+@pytest.mark.parametrize("count", [0, 33])
+def test_a_count_of_top_tokens_out_of_range_is_refused(count):
+    with pytest.raises(ValueError, match="1 to 32"):
+        top_tokens(cpu_backend(), torch.zeros(1, 50), count)
+
+
+def test_fork_refuses_a_packed_step():
+    inputs = CaseInputs(cpu_backend(), torch.float32, seed=0)
+    (layout, _), tokens = inputs.layout([[0, 1], [0]], 16), inputs.integers(5, 3)
+    with pytest.raises(ValueError, match="packed"):
+        inputs.backend.fork(torch.zeros(3, 5), layout, tokens, None, 1.0, tokens[:2], tokens[:2])

@@ -2,10 +2,11 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import numpy as np
 import torch
-from triton.runtime.interpreter import interpreter_builder
+from triton.runtime.interpreter import GridExecutor, InterpretedFunction, interpreter_builder
 
 from ssd_kernels.operands import TORCH_TYPES, BatchLayout, LayerCache, Scratch
 
@@ -28,6 +29,30 @@ def shuffle_programs(monkeypatch, seed, before_each=lambda: None):
 
     monkeypatch.setattr(interpreter_builder, "set_grid_dim", start_launch)
     monkeypatch.setattr(interpreter_builder, "set_grid_idx", start_program)
+
+
+def skip_wasted_work(monkeypatch):
+    """Saves about half of the interpreter's time.
+
+    It patches Triton's language again at every call of a device function, though once for each module in a
+    launch is enough. It also repeats integer arithmetic in 64 bits, for assertions that only `debug` makes.
+    """
+    launch, call, patched = GridExecutor.__call__, InterpretedFunction.__call__, set()
+
+    def start_launch(executor, *arguments, **options):
+        patched.clear()
+        return launch(executor, *arguments, **options)
+
+    def call_patched_once(function, *arguments, **options):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*arguments, **options)
+        patched.add(function.fn.__module__)
+        return call(function, *arguments, **options)
+
+    monkeypatch.setattr(GridExecutor, "__call__", start_launch)
+    monkeypatch.setattr(InterpretedFunction, "__call__", call_patched_once)
+    options = interpreter_builder.options
+    monkeypatch.setattr(interpreter_builder, "options", replace(options, sanitize_overflow=options.debug))
 
 
 def order_products(monkeypatch):

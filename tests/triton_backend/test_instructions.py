@@ -90,6 +90,8 @@ def every_kernel():
         backend.sample(rows, layout, settings, token)
         backend.mark_nonfinite(rows, token)
         backend.fork(rows, layout, token, None, 1.0, token, token)
+        backend.top_tokens(rows, layout, token[None], rows[:, :1])
+        backend.copy_slots(cache.keys, token, token, token)
 
     found = [*launches(backend, others), *norms(backend), *op(backend, QKV), *op(backend, QKV, cublas=1)]
     found += [*op(backend, DOWN), *op(backend, DOWN, 1024)]

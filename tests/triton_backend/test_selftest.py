@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import distribution
 from itertools import combinations, product
@@ -189,6 +190,19 @@ class RowCountMatters(ReferenceBackend):
             out.copy_(torch.nextafter(out, out + 1))
 
 
+class IgnoresPacking(ReferenceBackend):
+    def attention(self, shape, queries, layout, *others):
+        super().attention(shape, queries, replace(layout, packing=None), *others)
+
+
+class TakesScratchSlotsAsAdjacent(ReferenceBackend):
+    def attention(self, shape, queries, layout, *others):
+        if scratch := layout.scratch:
+            slots = scratch.slots[:, :1] + torch.arange(scratch.stride)
+            layout = replace(layout, scratch=replace(scratch, slots=slots))
+        super().attention(shape, queries, layout, *others)
+
+
 class ReplaySkipsSampling(ReferenceBackend):
     replaying = False
 
@@ -241,6 +255,8 @@ class OnePairOfValuesMatters(ReferenceBackend):
     ("stage", "part", "faulty", "failure"),
     [
         (bits, 6, RowCountMatters, "logits of 17 rows"),
+        (bits, 6, IgnoresPacking, "logits of a packed step"),
+        (bits, 6, TakesScratchSlotsAsAdjacent, "logits in a tree"),
         (bits, 4, OnePairOfValuesMatters, "linear/bf16/64x128/gated under {'a': 1, 'b': 1}"),
         (bits, 7, FastPathMatters, "1 rows replayed with fast paths (quick)"),
         (bits, 8, FusedRopeRoundsLess, "linear_rope at 1 rows"),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ssd_kernels.backend import MAX_TOP_TOKENS
 from ssd_kernels.operands import BatchLayout
 from ssd_kernels.profiling.inputs import CaseInputs, Paths
 from ssd_kernels.settings import pack_settings
@@ -104,7 +105,7 @@ def mark_nonfinite(inputs: CaseInputs, vocabulary: int) -> list[Tensor]:
     return [tokens]
 
 
-def top_tokens(inputs: CaseInputs, vocabulary: int, count: int) -> list[Tensor]:
+def top_tokens(inputs: CaseInputs, vocabulary: int, count: int = MAX_TOP_TOKENS) -> list[Tensor]:
     step = _operands(inputs, vocabulary, "tree")
     step.scores[0, [2, vocabulary // 2, vocabulary - 1]] = 20  # a tie
     step.scores[1, 1:-1] = step.scores[2] = -torch.inf  # two candidates, and none

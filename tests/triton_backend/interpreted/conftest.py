@@ -5,7 +5,7 @@ import torch
 
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.registry import open_backend
-from support.interpreter import shuffle_programs
+from support.interpreter import shuffle_programs, skip_wasted_work
 
 GUARD = 1 << 14
 
@@ -39,6 +39,7 @@ class Guards:
 @pytest.fixture(autouse=True)
 def shuffled(monkeypatch):
     shuffle_programs(monkeypatch, seed=0)
+    skip_wasted_work(monkeypatch)
 
 
 @pytest.fixture
