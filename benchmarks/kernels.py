@@ -160,7 +160,7 @@ def print_passes(
 def print_draft_step(profiler: OpProfiler, model: Model, length: int = 4) -> None:
     """Prints the time to draft: filling the inputs, K passes with their sampling, and reading the tokens."""
     no_q, steps = torch.empty(0), StepCache(model.backend, layers=0)
-    shared = DraftResources(model, _CAPACITY, steps, TimelineRecorder(), no_q, no_q)
+    shared = DraftResources(model, _CAPACITY, steps, TimelineRecorder(), no_q, no_q, no_q)
     drafter = SdDrafter(shared, Strategy("sd", draft_length=length), 1)
     queries = [Query(0, segment) for segment in PassSize(width=2).segments()]
 

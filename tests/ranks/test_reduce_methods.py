@@ -18,7 +18,7 @@ from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy
 from ssd_runtime.ranks.collectives import Collectives
 from ssd_runtime.spec import Capacity, ModelSource, Tiles
-from ssd_runtime.steps.sizes import step_bytes
+from ssd_runtime.steps.sizes import step_bytes, target_sizes
 from ssd_tune.plan.roofline import RankLink
 from support.decoding import AR, exactly
 
@@ -78,7 +78,8 @@ def test_a_frozen_file_keeps_its_methods(tiny_target, tmp_path, monkeypatch):
 
 def test_the_memory_plan_counts_peer_memory():
     capacity, policy = Capacity(1, prefill_chunk=1), Policy.always(AR)
-    more = step_bytes(CONFIG, 4, capacity, policy) - step_bytes(CONFIG, 1, capacity, policy)
+    sizes = target_sizes(policy, capacity)
+    more = step_bytes(CONFIG, 4, capacity, sizes) - step_bytes(CONFIG, 1, capacity, sizes)
     assert more >= PeerBuffers.nbytes(peer_rows(8192, 4), 8192)
 
 

@@ -86,5 +86,5 @@ def test_four_ranks_give_equal_logits_across_row_counts_and_methods(tmp_path):
                 np.testing.assert_array_equal(our_logits(runner, TOKENS, width, requests), alone)
             for count in (16, 5):  # of five rows, one rank gets a row and padding, and one only padding
                 runner.prefill(segment(TOKENS[:count], 0))
-                np.testing.assert_array_equal(runner.logits(0, 1), alone[count - 1 : count])
+                np.testing.assert_array_equal(runner.logits(0, [-1]), alone[count - 1 : count])
     np.testing.assert_allclose(alone, whole, atol=1e-4, rtol=0)

@@ -70,7 +70,7 @@ def truth(engine):
 
     def spy(self, segment):
         token = prefill(self, segment)
-        logits["latest"] = self.logits(0, 1)[0].astype(float)
+        logits["latest"] = self.logits(0, [-1])[0].astype(float)
         return token
 
     def after(output):
@@ -166,10 +166,10 @@ def rewrite_verdicts(monkeypatch, rewrite):
     """`rewrite(segment, logits, chosen, has q)` may change the target's tokens in place."""
     verify = TargetRunner.verify
 
-    def planted(self, segments, strategy, q):
-        verdicts = verify(self, segments, strategy, q)
+    def planted(self, segments, strategy, q, trees):
+        verdicts = verify(self, segments, strategy, q, trees)
         for index, (segment, chosen) in enumerate(zip(segments, verdicts, strict=True)):
-            rewrite(segment, self.logits(index, len(chosen)), chosen, index in q)
+            rewrite(segment, self.logits(index, range(len(chosen))), chosen, index in q)
         return verdicts
 
     monkeypatch.setattr(TargetRunner, "verify", planted)

@@ -49,7 +49,7 @@ def test_a_worker_gives_the_tokens_of_a_draft_in_this_process(remote, tiny_targe
             assert 0 < ours[0].stats.accepted < ours[0].stats.drafted
 
 
-def test_a_reply_holds_only_the_tokens_and_two_numbers(remote, monkeypatch):
+def test_a_reply_holds_only_the_tokens_and_three_numbers(remote, monkeypatch):
     sizes, receive = set(), Link.receive
 
     def spy(link, timeout=None):
@@ -59,7 +59,7 @@ def test_a_reply_holds_only_the_tokens_and_two_numbers(remote, monkeypatch):
 
     monkeypatch.setattr(Link, "receive", spy)
     assert under(remote, SSD).generate(PROMPTS, PARAMS)[0].stats.cache_hits
-    assert sizes == {4 * (2 + SSD.draft_length)}
+    assert sizes == {4 * (3 + SSD.draft_length)}
 
 
 def test_a_worker_that_dies_after_its_reply_spoils_nothing_and_its_memory_goes(remote, monkeypatch):

@@ -27,9 +27,8 @@ def ids(outputs):
 
 
 def shortened(proposal, length):
-    return replace(
-        proposal, tokens=proposal.tokens[:length], q=None if proposal.q is None else proposal.q[:length]
-    )
+    q = None if proposal.q is None else proposal.q[:length]
+    return replace(proposal, tokens=proposal.tokens[:length], q=q, tree=proposal.tree[:length])
 
 
 def cut_proposals(monkeypatch, lengths):

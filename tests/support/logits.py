@@ -41,7 +41,7 @@ def our_logits(runner, tokens, width=8, requests=1):
         piece = tokens[start : start + width]
         others = [segment([request + 1] * len(piece), start, request) for request in range(1, requests)]
         runner.verify([*others, segment(piece, start)], strategy, {})
-        rows.append(runner.logits(requests - 1, len(piece)).copy())
+        rows.append(runner.logits(requests - 1, range(len(piece))))
     return np.concatenate(rows)
 
 

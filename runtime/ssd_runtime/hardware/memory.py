@@ -9,7 +9,7 @@ from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import Capacity
-from ssd_runtime.steps.sizes import scratch_slots, step_bytes
+from ssd_runtime.steps.sizes import BufferSizes, draft_sizes, step_bytes, target_sizes
 
 HEADROOM = 0.05
 """The share of free memory that stays free."""
@@ -25,7 +25,7 @@ class Footprint:
 
     weights: int = 0
     working: int = 0
-    """Step buffers, branch scratch slots and the process itself."""
+    """Step buffers, scratch slots and the process itself."""
     page: int = 0
     """One page of the KV pool."""
 
@@ -69,17 +69,17 @@ def memory_needs(
 ) -> Needs:
     """Returns each role's memory, whatever `capacity.kv_pages` is. Both KV pools have as many pages."""
 
-    def footprint(model: Resident, ranks: int, scratch: int) -> Footprint:
+    def footprint(model: Resident, ranks: int, sizes: BufferSizes) -> Footprint:
         shapes = model.config.shapes(ranks, model.int8)
         slot = shapes.kv_bytes_per_token(model.kv)
-        working = step_bytes(model.config, ranks, capacity, policy) + scratch * slot
+        working = step_bytes(model.config, ranks, capacity, sizes) + sizes.scratch * slot
         return Footprint(shapes.weight_bytes, working, slot * capacity.page_size)
 
     process = PROCESS_BYTES[placement.target] + (placement.ranks - 1) * PEER_BYTES[placement.target]
-    rank = footprint(target, placement.ranks, 0) + Footprint(working=process)
+    rank = footprint(target, placement.ranks, target_sizes(policy, capacity)) + Footprint(working=process)
     ranks, worker = [rank] * placement.ranks, None
     if draft is not None and placement.draft != "none":
-        drafting = footprint(draft, 1, scratch_slots(policy, capacity))
+        drafting = footprint(draft, 1, draft_sizes(policy, capacity))
         if placement.draft_is_worker:
             worker = drafting + Footprint(working=PROCESS_BYTES[placement.draft])
         else:

@@ -65,13 +65,12 @@ class Core:
         return replace(self.spec, policy=policy or self.spec.policy, tiles=tiles or self.spec.tiles)
 
     def reconfigure(self, spec: EngineSpec) -> None:
-        sum_order = self.target.tiling.sum_order
         with memory_errors("engine"):
             tiles = with_runnable_tiles(spec, self._options).tiles
             self.proposer.configure(spec.policy, tiles)  # first, so that a worker captures meanwhile
-            self.target.configure(spec.policy, tiles)
+            kv_holds = self.target.configure(spec.policy, tiles)
             self.proposer.await_configured()
-        if self.target.tiling.sum_order != sum_order:
+        if not kv_holds:
             self.scheduler.clear_prefix_cache()
         self.spec, self.loop.policy = spec, spec.policy
 

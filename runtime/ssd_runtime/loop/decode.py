@@ -14,13 +14,13 @@ from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.requests.outputs import token_logprobs
 from ssd_runtime.requests.request import Request
 from ssd_runtime.scheduling.scheduler import Scheduler
-from ssd_runtime.speculation.proposer import Proposal, Proposer
+from ssd_runtime.speculation.proposer import NOTHING, Proposal, Proposer
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import TimelineRecorder
 
 log = logging.getLogger(__name__)
-_PLAIN, _NOTHING = Strategy("ar"), Proposal(())
+_PLAIN = Strategy("ar")
 _PREFILLS_PER_STEP = 8  # a pass reads every weight, however short its prompt
 _COUNTS = (
     *("prompt_tokens", "cached_tokens", "generated_tokens", "steps", "rounds"),
@@ -65,7 +65,7 @@ class DecodeLoop:
             self._fail_nonfinite(request)
             return
         request.decoding = True
-        self._append(request, 0, [token], 1)
+        self._append(request, 0, [token], [0])
         if request.output.first_token_time is None:
             request.output.first_token_time = time.perf_counter()
             self.counts["prompt_tokens"] += segment.end
@@ -82,34 +82,41 @@ class DecodeLoop:
             # A drafted token's NaN can reach the rows before it, so those requests run again with no
             # proposal. Under `rejection` that would bias the output, so there the request fails.
             proposals = [
-                _NOTHING if NO_TOKEN in chosen and proposal.q is None else proposal
+                NOTHING if NO_TOKEN in chosen and proposal.q is None else proposal
                 for proposal, chosen in zip(proposals, samples, strict=True)
             ]
             samples = self._verify(batch, proposals, strategy)
 
+        paths = [each.accepted_path(chosen) for each, chosen in zip(proposals, samples, strict=True)]
+        self.target.keep([path[-1] for path in paths])
+
         now, load = time.perf_counter(), len(self.scheduler.running) + len(self.scheduler.waiting)
         rounds = []
-        for index, (request, proposal, chosen) in enumerate(zip(batch, proposals, samples, strict=True)):
+        for index, request in enumerate(batch):
+            proposal, chosen, path = proposals[index], samples[index], paths[index]
             if NO_TOKEN in chosen:
                 self._fail_nonfinite(request)
                 continue
-            accepted = proposal.count_accepted(chosen)
-            kept = self._append(request, index, [*proposal.tokens[:accepted], chosen[accepted]], len(chosen))
-            drafted = len(proposal.tokens) if kept > accepted else kept  # nothing counts past the end
-            rounds.append(Round(now, kept, drafted, min(accepted, kept), proposal.hit, accepted < drafted))
+            accepted = [proposal.tokens[node - 1] for node in path[1:]]
+            kept = self._append(request, index, [*accepted, chosen[path[-1]]], path)
+            if kept > len(accepted):
+                counts = len(proposal.tokens), len(accepted), proposal.hit, proposal.goes_on_after(path[-1])
+            else:  # nothing counts past the output's end
+                counts = kept, kept, proposal.hit, False
+            rounds.append(Round(now, kept, *counts, proposal.copied))
             request.output.rounds.append(rounds[-1])
             request.computed += kept
-            self.proposer.commit(request, strategy, len(proposal.tokens), kept - 1)
+            self.proposer.commit(request, strategy, proposal, path[:kept])
             self._report(request)
         self._tally(rounds, load)
 
     def _propose(self, batch: Sequence[Request], strategy: Strategy) -> list[Proposal]:
         """Returns a proposal for each request. It is empty where pages or context are too short for one."""
         if not (lookahead := strategy.lookahead):
-            return [_NOTHING] * len(batch)
+            return [NOTHING] * len(batch)
         with_room = [each for each in batch if self.scheduler.reserve(each, len(each.tokens) + lookahead)]
         offered = self.proposer.propose(with_room, strategy)
-        return [offered.get(request, _NOTHING) for request in batch]
+        return [offered.get(request, NOTHING) for request in batch]
 
     def _verify(
         self, batch: Sequence[Request], proposals: Sequence[Proposal], strategy: Strategy
@@ -119,9 +126,11 @@ class DecodeLoop:
             Segment([each.tokens[-1], *proposal.tokens], each.computed, each.block_table, each.settings)
             for each, proposal in zip(batch, proposals, strict=True)
         ]
-        q = {index: proposal.q for index, proposal in enumerate(proposals) if proposal.q is not None}
-        with self.timeline.span("target", "verify" if speculating else "decode", requests=len(batch)):
-            return self.target.verify(segments, strategy if speculating else _PLAIN, q)
+        q = {index: each.q for index, each in enumerate(proposals) if each.tokens and each.q is not None}
+        trees = {index: each.tree for index, each in enumerate(proposals) if each.tree and strategy.is_tree}
+        name, rows = "verify" if speculating else "decode", sum(len(each.tokens) for each in segments)
+        with self.timeline.span("target", name, requests=len(batch), rows=rows):
+            return self.target.verify(segments, strategy if speculating else _PLAIN, q, trees)
 
     def cancel(self, request: Request) -> None:
         if self.scheduler.remove(request):
@@ -143,8 +152,8 @@ class DecodeLoop:
                     log.warning("A request is dropped because its receiver raised %r.", error)
                     self.scheduler.remove(request)
 
-    def _append(self, request: Request, index: int, tokens: Sequence[int], rows: int) -> int:
-        """Appends tokens until the output ends, and returns how many were kept."""
+    def _append(self, request: Request, index: int, tokens: Sequence[int], rows: Sequence[int]) -> int:
+        """Appends the tokens that follow these rows until the output ends, and returns how many were kept."""
         output, alternatives = request.output, request.output.alternatives
         logits = () if alternatives is None else self.target.logits(index, rows)
         kept = 0

@@ -13,6 +13,7 @@ class KVCache:
         size = (shapes.layers, 2, shapes.attention.kv_heads, slots, shapes.attention.head_dim)
         self._storage = backend.lazy_zeros(size, TORCH_TYPES[backend.numerics.kv])
         self.layers = [LayerCache(layer[0], layer[1]) for layer in self._storage]
+        self.planes = self._storage.view(-1, *size[-2:])
         self.history = backend.zeros((slots,), torch.int32)
         """The token in each slot, so that penalties see a row's text just as attention does."""
 

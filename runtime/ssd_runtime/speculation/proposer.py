@@ -1,36 +1,53 @@
 """The interface between the decode loop and a way of drafting tokens."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
-
-from torch import Tensor
 
 from ssd_kernels.backend import Backend
 from ssd_runtime.outputs import DraftState
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.requests.request import Request
 from ssd_runtime.spec import Tiles
+from ssd_runtime.steps.copying import Rows
 from ssd_runtime.timeline import Span
 
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
+    """A tree of tokens. Node 0 is its root, the request's last token, and node n is `tokens[n - 1]`."""
+
     tokens: Sequence[int]
-    """From none up to the strategy's `lookahead`."""
+    """From none up to the strategy's `most_drafted`, and no deeper than its `lookahead`."""
     hit: bool | None = None
     """Whether SSD's speculation cache held the tokens. None if it was not asked."""
-    q: Tensor | None = None
-    """[len(tokens), vocabulary]: what the tokens were drawn from, valid until the next `propose`.
+    q: Rows | None = None
+    """[len(tokens), vocabulary]: what a chain's tokens were drawn from, valid until the next `propose`.
 
     Without it, a token is accepted when the target's own sample equals it. For a proposal that was not
     random, that is the rejection rule with q = 1.
     """
+    tree: Sequence[int] = ()
+    """Each token's parent, which comes before it. A chain needs none."""
+    copied: bool = False
 
-    def count_accepted(self, chosen: Sequence[int]) -> int:
-        """Counts the leading tokens that the target chose too. The target's next is the bonus."""
-        differing = (depth for depth, token in enumerate(self.tokens) if token != chosen[depth])
-        return next(differing, len(self.tokens))
+    @property
+    def parents(self) -> Sequence[int]:
+        return self.tree or range(len(self.tokens))
+
+    def accepted_path(self, chosen: Sequence[int]) -> list[int]:
+        """Follows, from the root, the child that the target chose too. Its choice at the end is the bonus."""
+        path = [0]
+        for node, (token, parent) in enumerate(zip(self.tokens, self.parents, strict=True), 1):
+            if parent == path[-1] and token == chosen[parent]:
+                path.append(node)
+        return path
+
+    def goes_on_after(self, node: int) -> bool:
+        return node in self.parents
+
+
+NOTHING = Proposal(())
 
 
 class ProposerStatus(NamedTuple):
@@ -51,15 +68,15 @@ class Proposer:
     def prefill(self, request: Request, end: int, strategy: Strategy) -> None:
         """Prepares for the request's tokens from `request.computed` to `end`, before the target runs them."""
 
-    def propose(self, batch: Sequence[Request], strategy: Strategy) -> Mapping[Request, Proposal]:
+    def propose(self, batch: Sequence[Request], strategy: Strategy) -> dict[Request, Proposal]:
         """Returns this round's proposals. A request that is left out decodes plainly.
 
         Each request has KV pages, and room in the context, for `strategy.lookahead` more tokens.
         """
         return {}
 
-    def commit(self, request: Request, strategy: Strategy, proposed: int, accepted: int) -> None:
-        """Takes note of a round's result, once the accepted tokens and the bonus are in `request.tokens`."""
+    def commit(self, request: Request, strategy: Strategy, proposal: Proposal, path: Sequence[int]) -> None:
+        """Takes note of the nodes that a round accepted, once they and the bonus are in `request.tokens`."""
 
     def release(self, request: Request) -> None:
         """Forgets a request that has lost its pages. If it was preempted, it is prefilled again later."""

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import astuple, dataclass
+from functools import reduce
+from itertools import starmap
 
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.models.reduce_methods import peer_rows
@@ -10,6 +12,8 @@ from ssd_runtime.spec import Capacity
 
 SPARE_STEP_BYTES = 256 << 20
 """The most that a model keeps in captured steps which its policy and tiles no longer use."""
+QUERY_TOKENS = 2
+"""The most tokens that a chain's draft has no KV for: the last drafted, if it was accepted, and the bonus."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,9 @@ class BufferSizes:
     branch_q: int = 0
     """The same for SSD's branches."""
     scratch: int = 0
-    """KV slots for branches."""
+    """KV slots for branches, and for the nodes of trees."""
+    pass_q: int = 0
+    """Rows of probabilities in one pass of proposals that grow."""
 
     def covering(self, other: "BufferSizes") -> "BufferSizes":
         return BufferSizes(*map(max, astuple(self), astuple(other)))
@@ -60,37 +66,52 @@ def _largest_batches(policy: Policy, capacity: Capacity) -> list[tuple[Strategy,
     return [(strategy, bucket(high, capacity.max_batch)) for strategy, (_, high) in ranges.items()]
 
 
+def query_tokens(strategy: Strategy) -> int:
+    """Returns the most tokens that the draft lacks as a round starts. Of a tree it keeps only the trunk."""
+    return strategy.lookahead + 1 if strategy.is_tree else QUERY_TOKENS
+
+
+def growing_width(strategy: Strategy) -> int:
+    """Returns the most rows that a request has in a pass which grows its proposals."""
+    return max(query_tokens(strategy), strategy.tree_nodes, strategy.branch_rows)
+
+
+def _target_needs(strategy: Strategy, batch: int) -> BufferSizes:
+    rows, rejects = batch * (strategy.most_drafted + 1), strategy.acceptance == "rejection"
+    scratch = strategy.is_tree * batch * strategy.tree_nodes
+    return BufferSizes(rows, (rejects and strategy.uses_draft) * rows, scratch=scratch)
+
+
+def _draft_needs(strategy: Strategy, batch: int) -> BufferSizes:
+    if not strategy.uses_draft:
+        return BufferSizes(batch)
+    depth, branches, rejects = strategy.lookahead, strategy.branches, strategy.acceptance == "rejection"
+    if not strategy.is_grown:
+        q = rejects * batch * depth
+        return BufferSizes(batch * max(depth + 1, branches), q, q * branches, batch * depth * branches)
+    rows, verified = batch * growing_width(strategy), batch * (query_tokens(strategy) + strategy.most_drafted)
+    q = rejects * depth * rows  # each pass's is kept whole
+    chain_q = min(
+        q, 2 * batch * (depth + 1)
+    )  # a request has two rows, then one; padding less than doubles it
+    most_rows = max(rows, verified) if branches else rows
+    return BufferSizes(most_rows, chain_q, q if branches else 0, verified + depth * rows, rejects * rows)
+
+
 def target_sizes(policy: Policy, capacity: Capacity) -> BufferSizes:
-    rows = {each: batch * (each.lookahead + 1) for each, batch in _largest_batches(policy, capacity)}
-    q = [count for each, count in rows.items() if each.lookahead and each.acceptance == "rejection"]
-    return BufferSizes(max(rows.values()), max(q, default=0))
+    return reduce(BufferSizes.covering, starmap(_target_needs, _largest_batches(policy, capacity)))
 
 
 def draft_sizes(policy: Policy, capacity: Capacity) -> BufferSizes:
-    sizes = BufferSizes()
-    for each, batch in _largest_batches(policy, capacity):
-        rows, drafted = batch * max(each.lookahead + 1, each.branches), batch * each.lookahead
-        q = drafted if each.acceptance == "rejection" else 0
-        sizes = sizes.covering(BufferSizes(rows, q, q * each.branches, drafted * each.branches))
-    return sizes
+    return reduce(BufferSizes.covering, starmap(_draft_needs, _largest_batches(policy, capacity)))
 
 
-def scratch_slots(policy: Policy, capacity: Capacity) -> int:
-    """Returns the number of KV slots that the draft needs for branches, beyond its pages."""
-    return draft_sizes(policy, capacity).scratch
-
-
-def step_bytes(config: ModelConfig, ranks: int, capacity: Capacity, policy: Policy) -> int:
-    """Returns an upper bound on one rank's buffers and spare steps, as target or as draft."""
-    logit_rows = draft_sizes(policy, capacity).rows
-    rows, shapes = max(logit_rows, draft_chunk(capacity)), config.shapes(ranks)
+def step_bytes(config: ModelConfig, ranks: int, capacity: Capacity, sizes: BufferSizes) -> int:
+    """Returns an upper bound on one rank's buffers and spare steps."""
+    rows, shapes = max(sizes.rows, draft_chunk(capacity)), config.shapes(ranks)
     activations = (3 + ranks) * config.hidden + shapes.qkv.outputs + shapes.output.inputs + shapes.down.inputs
-    probabilities = sum(
-        batch * (each.lookahead + 1) * (each.branches + 2)
-        for each, batch in _largest_batches(policy, capacity)
-        if each.acceptance == "rejection"
-    )
-    logits = (2 if ranks == 1 else 4) * logit_rows + probabilities
+    probabilities = 2 * sizes.chain_q + sizes.branch_q + sizes.pass_q  # a worker shares a copy of the first
+    logits = (2 if ranks == 1 else 4) * sizes.rows + probabilities
     rope = min(capacity.max_context, config.context) * config.head_dim
     # Slices pad two buffers to whole shares and add one share. Peer memory has three slots.
     reducing = 2 * ranks + math.ceil(rows / ranks) + 3 * peer_rows(config.hidden, ranks) if ranks > 1 else 0

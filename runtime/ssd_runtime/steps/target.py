@@ -1,9 +1,11 @@
 """The target's steps: a chunk of prefill, and a pass that verifies a batch (plain decoding is width 1)."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +20,12 @@ from ssd_runtime.models.reduce_methods import PEER_REDUCTION
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, Options, Tiles
+from ssd_runtime.steps.copying import Rows, copy_rows
 from ssd_runtime.steps.deadlines import failing_after
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model, open_device
+from ssd_runtime.steps.moves import Move, MoveStep, path_moves
+from ssd_runtime.steps.places import tree_places
 from ssd_runtime.steps.rank_group import RankGroup
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.sizes import BufferSizes, batch_ranges, bucket, buckets, target_sizes
@@ -32,9 +37,10 @@ class Pass(IntEnum):
     PREFILL = 0  # samples after the last row only
     VERIFY = 1  # samples after every row
     REJECTION = 2  # and first applies the rejection rule
+    TREE = 3  # verifies rows that may lie in scratch slots
 
 
-_CONFIGURE = len(Pass)  # the one message to other ranks that is not a pass
+_CONFIGURE, _MOVE = len(Pass), len(Pass) + 1  # the messages to other ranks that are not passes
 _CAPTURE_SECONDS = 300.0  # for one step, which may have to compile its kernels
 
 
@@ -42,11 +48,17 @@ class StepShape(NamedTuple):
     kind: Pass
     requests: int
     width: int
+    packed_rows: int = 0
+    """If above 0, the requests share this many rows."""
+
+    @property
+    def rows(self) -> int:
+        return self.packed_rows or self.requests * self.width
 
     @property
     def sampled(self) -> int:
         """The rows that get logits."""
-        return self.requests * (1 if self.kind is Pass.PREFILL else self.width)
+        return self.requests if self.kind is Pass.PREFILL else self.rows
 
 
 class TargetStep:
@@ -56,7 +68,7 @@ class TargetStep:
 
     def __init__(self, model: Model, capacity: Capacity, shape: StepShape, q: Tensor) -> None:
         self._model, self._kind = model, shape.kind
-        self.inputs = StepInputs(model.backend, capacity, shape.requests, shape.width)
+        self.inputs = StepInputs(model.backend, capacity, *shape[1:], trees=shape.kind is Pass.TREE)
         self.tokens = model.backend.zeros((shape.sampled,), torch.int32)
         self.q = q[: shape.sampled]
         self.replay = model.backend.capture(self._run)
@@ -75,8 +87,16 @@ class TargetStep:
 
 
 def _verify_shape(strategy: Strategy, requests: int) -> StepShape:
-    rejects = strategy.lookahead and strategy.acceptance == "rejection"
-    return StepShape(Pass.REJECTION if rejects else Pass.VERIFY, requests, strategy.lookahead + 1)
+    rejects = strategy.uses_draft and strategy.acceptance == "rejection"
+    kind = Pass.TREE if strategy.is_tree else Pass.REJECTION if rejects else Pass.VERIFY
+    return StepShape(kind, requests, strategy.most_drafted + 1)
+
+
+def _packed_shape(strategy: Strategy, requests: int, rows: int) -> StepShape:
+    """Returns the shape for proposals that vary, which are packed so that short ones cost less."""
+    kind, _, width, _ = _verify_shape(strategy, requests)
+    rows = bucket(rows, requests * width)
+    return StepShape(kind, requests, min(width, rows), rows)
 
 
 class TargetRunner:
@@ -87,6 +107,8 @@ class TargetRunner:
 
     _model: Model
     _q: Tensor
+    _cache: KVCache
+    _move: MoveStep | None
 
     def __init__(self, spec: EngineSpec, device: Device, options: Options, group: RankGroup | None = None):
         self._capacity, self._group = spec.capacity, group
@@ -97,8 +119,7 @@ class TargetRunner:
             self.fast_paths = self.backend.fast_paths + ((PEER_REDUCTION,) if self._loaded.peers else ())
             """Those that passed their check on this rank, and are in use."""
             self.backend.claim_thread()
-            slots = spec.capacity.kv_pages * spec.capacity.page_size
-            self._cache = KVCache(self.backend, self._loaded.weights.shapes, slots)
+            self._paged = spec.capacity.kv_pages * spec.capacity.page_size
             self._kept = StepCache(self.backend, self._loaded.weights.shapes.layers)
             self._sizes = BufferSizes()
             self._capture(spec.policy, spec.tiles.target)
@@ -106,32 +127,54 @@ class TargetRunner:
             self.backend.close()
             raise
 
-    def configure(self, policy: Policy, tiles: Tiles) -> None:
+    def configure(self, policy: Policy, tiles: Tiles) -> bool:
+        """Captures the policy's steps. Returns whether the KV in the pages is still valid."""
         if self._group:
             self._group.send(_CONFIGURE, encode_json([policy, tiles]))
+        before = self.tiling.sum_order, self._sizes.scratch
         self._capture(policy, tiles.target)
+        return before == (self.tiling.sum_order, self._sizes.scratch)
 
     def prefill(self, segment: Segment) -> int:
         """Writes the segment's KV, and returns the token that follows it."""
         width = bucket(len(segment.tokens), self._capacity.prefill_chunk)
-        return self._run(StepShape(Pass.PREFILL, 1, width), [segment], {})[0]
+        return self._run(StepShape(Pass.PREFILL, 1, width), [segment], {})[0][0]
 
     def verify(
-        self, segments: Sequence[Segment], strategy: Strategy, q: Mapping[int, Tensor]
+        self,
+        segments: Sequence[Segment],
+        strategy: Strategy,
+        q: Mapping[int, Rows],
+        trees: Mapping[int, Sequence[int]] | None = None,
     ) -> list[list[int]]:
         """Returns the target's token after each token of each segment. Segments may differ in length.
 
-        `q` gives, by segment, the [drafted, vocabulary] probabilities that its draft was drawn from.
+        By segment, `q` gives the [drafted, vocabulary] probabilities that its draft was drawn from, and
+        `trees` the parent of each token after the first.
         """
-        shape = _verify_shape(strategy, bucket(len(segments), self._capacity.max_batch))
-        tokens = self._run(shape, segments, q)
-        ends = range(shape.width, len(tokens) + 1, shape.width)
-        return [tokens[end - len(segment.tokens) : end] for segment, end in zip(segments, ends, strict=False)]
+        segments, max_batch = list(segments), self._capacity.max_batch
+        for index, parents in (trees or {}).items():
+            places = tree_places(segments[index].start, 1, parents, self._paged + index * strategy.tree_nodes)
+            segments[index] = replace(segments[index], places=places)
+        if strategy.varies:
+            requests = bucket(self._batches[strategy][1], max_batch)
+            shape = _packed_shape(strategy, requests, sum(len(each.tokens) for each in segments))
+        else:
+            shape = _verify_shape(strategy, bucket(len(segments), max_batch))
+        return self._run(shape, segments, q)
 
-    def logits(self, segment: int, count: int) -> NDArray[np.float32]:
-        """Returns the latest step's unprocessed logits after a segment's last `count` tokens."""
-        end = (segment + 1) * self._latest.sampled // self._latest.requests
-        return self.steps[self._latest].logits[end - count : end].cpu().numpy()
+    def keep(self, last_rows: Sequence[int]) -> None:
+        """Leaves in each segment's pages the KV of the path to this row of the latest verify."""
+        moves = map(partial(path_moves, page_size=self._capacity.page_size), self._segments, last_rows)
+        if joined := list(chain.from_iterable(moves)):
+            if self._group:
+                self._group.send(_MOVE, json.dumps(joined).encode())
+            self._replay_moves(joined)
+
+    def logits(self, segment: int, rows: Iterable[int]) -> NDArray[np.float32]:
+        """Returns the latest step's unprocessed logits after these of a segment's sampled rows."""
+        logits = self.steps[self._latest].logits[self._spans[segment]]
+        return np.stack([logits[row].cpu().numpy() for row in rows])
 
     def sum_order(self) -> str | None:
         """Returns a key that is equal for targets that round alike. None if rounding varies with the step."""
@@ -146,6 +189,8 @@ class TargetRunner:
         if kind == _CONFIGURE:
             policy, tiles = json.loads(parts[0])
             self._capture(from_json(Policy, policy), from_json(Tiles, tiles).target)
+        elif kind == _MOVE:
+            self._replay_moves(json.loads(parts[0]))
         else:
             step = self.steps[StepShape(Pass(kind), *json.loads(parts[0]))]
             step.inputs.fill([Segment.from_bytes(part) for part in parts[1:]])
@@ -154,15 +199,21 @@ class TargetRunner:
     def _capture(self, policy: Policy, tiles: TileTable) -> None:
         capacity, chunk = self._capacity, self._capacity.prefill_chunk
         shapes = {StepShape(Pass.PREFILL, 1, width) for width in buckets(chunk, chunk)}
-        for strategy, (low, high) in batch_ranges(policy, capacity).items():
-            for requests in buckets(high, capacity.max_batch, low):
-                shapes |= {_verify_shape(strategy, requests), StepShape(Pass.VERIFY, requests, 1)}
+        self._batches = batch_ranges(policy, capacity)
+        for strategy, (low, high) in self._batches.items():
+            batches = buckets(high, capacity.max_batch, low)
+            shapes |= {StepShape(Pass.VERIFY, requests, 1) for requests in batches}
+            if strategy.varies:
+                most = batches[0] * (strategy.most_drafted + 1)
+                shapes |= {_packed_shape(strategy, batches[0], rows) for rows in buckets(most, most, low + 1)}
+            else:
+                shapes |= {_verify_shape(strategy, requests) for requests in batches}
         self._reserve(target_sizes(policy, capacity), tiles)
         self._model = self._model.with_tiles(tiles)
         self.tiling = self._model.tiling
         self._barrier()
         # Every rank captures in the same order, largest first so that workspaces are sized once.
-        ordered = sorted(shapes, key=lambda shape: (-shape.requests * shape.width, shape))
+        ordered = sorted(shapes, key=lambda shape: (-shape.rows, shape))
         with self._kept.selecting():
             self.steps = {shape: self._step(shape) for shape in ordered}
         self._barrier()
@@ -173,15 +224,20 @@ class TargetRunner:
         if sizes == self._sizes:
             return
         if self._sizes.rows:
-            del self.steps, self._model, self._q
+            del self.steps, self._model, self._q, self._move
+            if sizes.scratch > self._sizes.scratch:  # a GPU has no room for two pools, so the KV is lost
+                del self._cache
             self._kept.clear()
+        if not self._sizes.rows or sizes.scratch > self._sizes.scratch:
+            self._cache = KVCache(self.backend, self._loaded.weights.shapes, self._paged + sizes.scratch)
         rows = max(sizes.rows, self._capacity.prefill_chunk)
         self._model = Model(self._loaded, self._cache, tiles, rows, sizes.rows)
         self._q = self.backend.zeros((sizes.chain_q, self._model.vocabulary), torch.float32)
+        self._move = MoveStep(self._model, self._capacity) if sizes.scratch else None
         self._sizes = sizes
 
     def _step(self, shape: StepShape) -> TargetStep:
-        key = shape, self.tiling.pass_key(shape.requests * shape.width, shape.sampled)
+        key = shape, self.tiling.pass_key(shape.rows, shape.sampled)
         return self._kept.get(key, 1, partial(self._new_step, shape))
 
     def _new_step(self, shape: StepShape) -> TargetStep:
@@ -196,24 +252,21 @@ class TargetRunner:
         if self._group:
             self._group.barrier()
 
-    def _run(self, shape: StepShape, segments: Sequence[Segment], q: Mapping[int, Tensor]) -> list[int]:
+    def _replay_moves(self, moves: Sequence[Move]) -> None:
+        if self._move:
+            self._move.fill(moves)
+            self._move.replay()
+
+    def _run(self, shape: StepShape, segments: Sequence[Segment], q: Mapping[int, Rows]) -> list[list[int]]:
         if self._group:
             self._group.send(shape.kind, json.dumps(shape[1:]).encode(), *map(Segment.to_bytes, segments))
-        self._latest, step = shape, self.steps[shape]
-        step.inputs.fill(segments, list(q))
-        for index, probabilities in q.items():
-            # Segments are padded on the left, and no drafted token follows a segment's last row.
-            end = (index + 1) * shape.width
-            first = end - len(segments[index].tokens)
-            _copy(step.q[first : end - 1, : probabilities.shape[1]], probabilities)
+        self._latest, self._segments, step = shape, segments, self.steps[shape]
+        spans = step.inputs.fill(segments, list(q))
+        self._spans = [slice(0, 1)] if shape.kind is Pass.PREFILL else spans
+        for index, probabilities in q.items():  # no drafted token follows a segment's last row
+            copy_rows(step.q[spans[index]][:-1, : probabilities[0].numel()], probabilities)
         step.replay()
         if self._group:
             self._group.await_step()
-        return step.tokens.tolist()
-
-
-def _copy(destination: Tensor, source: Tensor) -> None:
-    if destination.is_cpu and source.is_cpu:
-        np.copyto(destination.numpy(), source.numpy())  # torch would wake its own threads on our cores
-    else:
-        destination.copy_(source, non_blocking=destination.is_cuda)
+        tokens = step.tokens.tolist()
+        return [tokens[span] for span in self._spans]

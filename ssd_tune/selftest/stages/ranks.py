@@ -87,4 +87,4 @@ def _target(scope: Scope, *devices: str) -> Iterator[TargetRunner]:
 
 def _logits(target: TargetRunner, rows: int) -> Tensor:
     target.prefill(segment(0, rows))
-    return torch.tensor(target.logits(0, 1))
+    return torch.tensor(target.logits(0, [-1]))

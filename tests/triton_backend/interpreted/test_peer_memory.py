@@ -33,7 +33,7 @@ def model(tmp_path_factory):
 
 def logits(runner):
     runner.prefill(segment([5, 6, 7], 0))
-    return runner.logits(0, 1).copy()
+    return runner.logits(0, [-1]).copy()
 
 
 @pytest.fixture(scope="module")

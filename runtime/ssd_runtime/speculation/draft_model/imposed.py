@@ -21,8 +21,8 @@ from ssd_runtime.timeline import TimelineRecorder
 class _ImposedProposal(Proposal):
     accepted: int = 0
 
-    def count_accepted(self, chosen: Sequence[int]) -> int:
-        return self.accepted
+    def accepted_path(self, chosen: Sequence[int]) -> list[int]:
+        return list(range(self.accepted + 1))
 
 
 class ImposedProposer(DraftModelProposer):
@@ -49,7 +49,7 @@ class ImposedProposer(DraftModelProposer):
 
     def propose(self, batch: Sequence[Request], strategy: Strategy) -> dict[Request, Proposal]:
         return {
-            request: _ImposedProposal(each.tokens, each.hit, each.q, self._accepted(request, each))
+            request: _ImposedProposal(each.tokens, each.hit, each.q, accepted=self._accepted(request, each))
             for request, each in super().propose(batch, strategy).items()
         }
 

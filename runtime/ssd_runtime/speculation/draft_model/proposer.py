@@ -11,10 +11,11 @@ from ssd_runtime.requests.request import Request
 from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_runtime.speculation.draft_model.client import RemoteDraft
 from ssd_runtime.speculation.draft_model.runner import LocalDraft, draft_source, load_draft
-from ssd_runtime.speculation.draft_model.wire import QUERY_TOKENS, Query
+from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.speculation.matching import LONGEST_NGRAM, Matcher
 from ssd_runtime.speculation.proposer import Proposal, Proposer, ProposerStatus
-from ssd_runtime.steps.sizes import draft_chunk
+from ssd_runtime.steps.places import trunk_length
+from ssd_runtime.steps.sizes import draft_chunk, query_tokens
 from ssd_runtime.timeline import WAIT, Span, TimelineRecorder
 
 
@@ -27,7 +28,7 @@ class _Progress:
     draft_pages: int
     """Those of them that the draft had filled too."""
     outcome: tuple[Strategy, int] | None = None
-    """The latest round's strategy and accepted count, if SSD drafted branches for that round."""
+    """The latest round's strategy and last accepted node, if SSD drafted branches for that round."""
     ngrams: Matcher = field(default_factory=lambda: Matcher(LONGEST_NGRAM))
 
 
@@ -54,7 +55,7 @@ class DraftModelProposer(Proposer):
             while filled < cached and request.block_table[filled] in self._filled_pages:
                 filled += 1
             self._progress[request] = _Progress(filled * self._page_size, cached, filled)
-        if strategy.lookahead:
+        if strategy.uses_draft:
             self._catch_up(request, end)
         self._track_pages(request, end)
 
@@ -62,7 +63,7 @@ class DraftModelProposer(Proposer):
         if not self._draft.ready:
             return {}
         with self._timeline.span("target", WAIT) as notes:
-            requests = self._eligible(batch, strategy.lookahead)
+            requests = self._eligible(batch, strategy)
             queries = [self._query(request, strategy) for request in requests]
             proposals = self._draft.draft(queries, strategy) if queries and self._draft.ready else None
             if not proposals:
@@ -71,15 +72,13 @@ class DraftModelProposer(Proposer):
             notes.update(hits=hits.count(True), misses=hits.count(False))
         return dict(zip(requests, proposals, strict=True))
 
-    def commit(self, request: Request, strategy: Strategy, proposed: int, accepted: int) -> None:
+    def commit(self, request: Request, strategy: Strategy, proposal: Proposal, path: Sequence[int]) -> None:
         progress = self._progress[request]
-        progress.outcome = None
-        if proposed and strategy.branches:
-            # SSD's pass before the branches wrote KV for every proposed token.
-            progress.computed, progress.outcome = request.computed, (strategy, accepted)
-        elif proposed:
-            # SD samples its last token but never runs it, so that token has no draft KV.
-            progress.computed = request.computed - 1 if accepted == proposed else request.computed
+        progress.outcome = (strategy, path[-1]) if proposal.tokens and strategy.branches else None
+        if proposal.tokens:
+            # The draft's pages hold the trunk. SD never runs its last token; SSD's first pass does.
+            written = trunk_length(proposal.parents) - (not strategy.branches)
+            progress.computed = request.computed - sum(node > written for node in path)
         self._track_pages(request, request.computed)
 
     def release(self, request: Request) -> None:
@@ -129,16 +128,16 @@ class DraftModelProposer(Proposer):
         progress.computed = end
         return end - start
 
-    def _eligible(self, batch: Sequence[Request], lookahead: int) -> list[Request]:
+    def _eligible(self, batch: Sequence[Request], strategy: Strategy) -> list[Request]:
         """Returns the requests that the draft can continue, after one chunk of catching up among them all."""
-        eligible, allowance = [], self._chunk
+        eligible, allowance, most = [], self._chunk, query_tokens(strategy)
         for request in batch:
             length, progress = len(request.tokens), self._progress[request]
-            if length + lookahead > self._context:
+            if length + strategy.lookahead > self._context:
                 continue
-            if length - progress.computed > QUERY_TOKENS:
+            if length - progress.computed > most:
                 allowance -= self._catch_up(request, min(length - 1, progress.computed + allowance))
-            if length - progress.computed <= QUERY_TOKENS:
+            if length - progress.computed <= most:
                 eligible.append(request)
         return eligible
 

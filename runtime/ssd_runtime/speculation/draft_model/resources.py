@@ -20,3 +20,5 @@ class DraftResources:
     """[rows, vocabulary], for the probabilities of the latest chains under `rejection`."""
     branch_q: Tensor
     """The same for the latest branches. A round has one strategy and every request, so one of each serves."""
+    pass_q: Tensor
+    """The same for the latest pass of proposals that grow."""

@@ -15,6 +15,7 @@ from ssd_runtime.models.kv_cache import KVCache
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
+from ssd_runtime.speculation.draft_model.growing import GrowingDrafter
 from ssd_runtime.speculation.draft_model.resources import DraftResources
 from ssd_runtime.speculation.draft_model.sd import SdDrafter
 from ssd_runtime.speculation.draft_model.ssd import SsdDrafter
@@ -27,8 +28,11 @@ from ssd_runtime.steps.sizes import BufferSizes, batch_ranges, bucket, buckets, 
 from ssd_runtime.steps.step_cache import StepCache
 from ssd_runtime.timeline import TimelineRecorder
 
-Drafter = SdDrafter | SsdDrafter
-_DRAFTERS: dict[str, type[Drafter]] = {"sd": SdDrafter, "ssd": SsdDrafter}
+Drafter = SdDrafter | GrowingDrafter | SsdDrafter
+
+
+def _drafter(strategy: Strategy) -> type[Drafter]:
+    return SsdDrafter if strategy.branches else GrowingDrafter if strategy.is_grown else SdDrafter
 
 
 def draft_source(spec: EngineSpec) -> ModelSource:
@@ -93,9 +97,9 @@ class LocalDraft:
         self._shared = replace(self._shared, model=self._shared.model.with_tiles(tiles.draft))
         with self._kept.selecting():
             self._drafters = {
-                strategy: _DRAFTERS[strategy.mode](self._shared, strategy, largest)
+                strategy: _drafter(strategy)(self._shared, strategy, largest)
                 for strategy, (_, largest) in batch_ranges(policy, capacity).items()
-                if strategy.lookahead
+                if strategy.uses_draft
             }
             self._prefills = {width: self._prefill_step(width) for width in buckets(chunk, chunk)}
 
@@ -122,9 +126,9 @@ class LocalDraft:
     def _allocate(self, sizes: BufferSizes, tiles: Tiles) -> None:
         loaded, rows = self._loaded, max(sizes.rows, draft_chunk(self._capacity))
         model = Model(loaded, self._cache_with(sizes.scratch), tiles.draft, rows, sizes.rows)
-        chain_q = loaded.backend.zeros((sizes.chain_q, loaded.vocabulary), torch.float32)
-        branch_q = loaded.backend.zeros((sizes.branch_q, loaded.vocabulary), torch.float32)
-        self._shared = DraftResources(model, self._capacity, self._kept, self._timeline, chain_q, branch_q)
+        q_rows = sizes.chain_q, sizes.branch_q, sizes.pass_q
+        q = [loaded.backend.zeros((count, loaded.vocabulary), torch.float32) for count in q_rows]
+        self._shared = DraftResources(model, self._capacity, self._kept, self._timeline, *q)
         self._sizes = sizes
 
     def _prefill_step(self, width: int) -> PrefillStep:

@@ -4,15 +4,32 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
+from ssd_kernels.backend import Backend
 from ssd_kernels.operands import BatchLayout
 from ssd_runtime.models.forward import Model
 from ssd_runtime.policy import Strategy
 
 
+def damping(strategy: Strategy) -> tuple[int, float] | None:
+    """Returns how many of the top tokens Saguaro sampling damps, and by what factor."""
+    damped = strategy.acceptance == "rejection" and strategy.saguaro_c < 1
+    return (strategy.saguaro_top, strategy.saguaro_c) if damped else None
+
+
 def sampling_key(strategy: Strategy) -> Hashable:
     """Returns a key that is equal for strategies which draft a chain alike."""
-    damped = strategy.acceptance == "rejection" and strategy.saguaro_c < 1
-    return strategy.draft_length, strategy.acceptance, damped and (strategy.saguaro_c, strategy.saguaro_top)
+    return strategy.draft_length, strategy.acceptance, damping(strategy)
+
+
+def draw_privately(
+    ops: Backend, strategy: Strategy, scores: Tensor, layout: BatchLayout, settings: Tensor, q: Tensor,
+    tokens: Tensor,
+) -> None:  # fmt: skip
+    """Draws each row's token for `rejection`, and writes to `q` what it was drawn from."""
+    if damped := damping(strategy):
+        ops.damp_top(scores, layout, settings, *damped)
+    ops.softmax(scores, q)
+    ops.sample(scores, layout, settings, tokens, private=True)
 
 
 class DraftSampler:
@@ -25,13 +42,12 @@ class DraftSampler:
 
     def sample(self, states: Tensor, layout: BatchLayout, settings: Tensor, tokens: Tensor) -> None:
         """Picks the token that each row drafts at depth `layout.offset`."""
-        model, ops, strategy = self._model, self._model.backend, self._strategy
+        model, ops = self._model, self._model.backend
         scores = model.scores(model.logits(states), layout, settings)
-        if self._q is not None:
-            if strategy.saguaro_c < 1:
-                ops.damp_top(scores, layout, settings, strategy.saguaro_top, strategy.saguaro_c)
-            ops.softmax(scores, self._q[layout.offset])
-        ops.sample(scores, layout, settings, tokens, private=self._q is not None)
+        if self._q is None:
+            ops.sample(scores, layout, settings, tokens)
+        else:
+            draw_privately(ops, self._strategy, scores, layout, settings, self._q[layout.offset], tokens)
 
     def q(self, row: int) -> Tensor | None:
         return None if self._q is None else self._q[:, row]

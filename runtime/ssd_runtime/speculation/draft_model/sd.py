@@ -9,10 +9,10 @@ import torch
 from ssd_runtime.policy import Strategy
 from ssd_runtime.speculation.draft_model.resources import DraftResources
 from ssd_runtime.speculation.draft_model.sampler import DraftSampler, sampling_key
-from ssd_runtime.speculation.draft_model.wire import QUERY_TOKENS, Query
+from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.inputs import StepInputs
-from ssd_runtime.steps.sizes import bucket, buckets
+from ssd_runtime.steps.sizes import QUERY_TOKENS, bucket, buckets
 
 
 class ChainStep:

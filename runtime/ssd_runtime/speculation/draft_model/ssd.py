@@ -9,20 +9,22 @@ import torch
 
 from ssd_kernels.operands import Scratch
 from ssd_runtime.policy import Strategy
+from ssd_runtime.speculation.draft_model.growing import GrowingDrafter, GrownBranches
 from ssd_runtime.speculation.draft_model.resources import DraftResources
 from ssd_runtime.speculation.draft_model.sampler import DraftSampler, sampling_key
 from ssd_runtime.speculation.draft_model.sd import SdDrafter
-from ssd_runtime.speculation.draft_model.wire import Query
+from ssd_runtime.speculation.draft_model.wire import Query, SpeculationCache
 from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.sizes import bucket, buckets
 
-SpeculationCache = dict[int, dict[tuple[int, int], tuple[int, Sequence[int]]]]
-
 
 class BranchStep:
     """The draft's whole round, as one captured step."""
+
+    drafted: list[list[int]]
+    """[depth][row], as of the latest `outcomes`."""
 
     def __init__(self, shared: DraftResources, strategy: Strategy, requests: int) -> None:
         model, capacity = shared.model, shared.capacity
@@ -56,12 +58,13 @@ class BranchStep:
             self.sampler.sample(model.forward(token, layout), layout, inputs.settings, following)
 
     def outcomes(self, queries: Sequence[Query]) -> SpeculationCache:
-        # 4. The speculation cache: request -> (tokens accepted, bonus) -> the branch's row and its K tokens.
+        # 4. The speculation cache: request -> (tokens accepted, bonus) -> the row of its branch.
+        forks, bonuses, *self.drafted = self._result.tolist()
         cache: SpeculationCache = {query.request: {} for query in queries}
-        for row, (fork, bonus, *tokens) in enumerate(zip(*self._result.tolist(), strict=True)):
+        for row, (fork, bonus) in enumerate(zip(forks, bonuses, strict=True)):
             if fork >= 0:
                 query = queries[row // self._strategy.branches]
-                cache[query.request][fork - query.segment.end, bonus] = row, tokens
+                cache[query.request][fork - query.segment.end, bonus] = row
         return cache
 
 
@@ -73,16 +76,39 @@ def _branch_step(shared: DraftResources, strategy: Strategy, requests: int) -> B
     return shared.steps.get(key, length + 1, partial(BranchStep, shared, strategy, requests))
 
 
-class SsdDrafter:
-    """Answers from the speculation cache, and hands the queries that miss it to SD."""
+class ChainBranches:
+    """Drafts K tokens for each likely outcome of the proposals that are being verified."""
 
     _latest: BranchStep
 
     def __init__(self, shared: DraftResources, strategy: Strategy, batch: int) -> None:
-        self._length, self._timeline = strategy.draft_length, shared.timeline
-        self._max_batch = shared.capacity.max_batch
+        self._length, self._max_batch = strategy.draft_length, shared.capacity.max_batch
         self._steps = {size: _branch_step(shared, strategy, size) for size in buckets(batch, self._max_batch)}
-        self._fallback = SdDrafter(shared, strategy, batch)
+
+    def draft(self, queries: Sequence[Query], proposals: Sequence[Proposal]) -> SpeculationCache:
+        self._latest = step = self._steps[bucket(len(queries), self._max_batch)]
+        step.inputs.fill(list(map(self._verified_segment, queries, proposals)))
+        step.replay()
+        return step.outcomes(queries)
+
+    def proposal(self, branch: int, query: Query) -> Proposal:
+        q = self._latest.sampler.q(branch) if query.wants_q else None
+        return Proposal([tokens[branch] for tokens in self._latest.drafted], hit=True, q=q)
+
+    def _verified_segment(self, query: Query, proposal: Proposal) -> Segment:
+        """Returns the bonus and the proposal, filled up to K because `fork` allows no partial padding."""
+        bonus = query.segment.tokens[-1]
+        filler = [bonus] * (self._length - len(proposal.tokens))
+        return replace(query.segment, tokens=[bonus, *proposal.tokens, *filler], start=query.segment.end - 1)
+
+
+class SsdDrafter:
+    """Answers from the speculation cache, and hands the queries that miss it to SD."""
+
+    def __init__(self, shared: DraftResources, strategy: Strategy, batch: int) -> None:
+        self._timeline = shared.timeline
+        self._branches = (GrownBranches if strategy.is_grown else ChainBranches)(shared, strategy, batch)
+        self._fallback = (GrowingDrafter if strategy.is_grown else SdDrafter)(shared, strategy, batch)
         self._cache: SpeculationCache = {}
 
     def draft(self, queries: Sequence[Query]) -> list[Proposal]:
@@ -94,16 +120,7 @@ class SsdDrafter:
     def look_ahead(self, queries: Sequence[Query], proposals: Sequence[Proposal]) -> None:
         """Fills the speculation cache while the target verifies these proposals."""
         with self._timeline.span("draft", "branches", requests=len(queries)):
-            step = self._steps[bucket(len(queries), self._max_batch)]
-            step.inputs.fill(list(map(self._verified_segment, queries, proposals)))
-            step.replay()
-            self._latest, self._cache = step, step.outcomes(queries)
-
-    def _verified_segment(self, query: Query, proposal: Proposal) -> Segment:
-        """Returns the bonus and the proposal, filled up to K because `fork` allows no partial padding."""
-        bonus = query.segment.tokens[-1]
-        filler = [bonus] * (self._length - len(proposal.tokens))
-        return replace(query.segment, tokens=[bonus, *proposal.tokens, *filler], start=query.segment.end - 1)
+            self._cache = self._branches.draft(queries, proposals)
 
     def _look_up(self, query: Query) -> Proposal | None:
         """Returns a proposal that takes no draft pass: a cache hit, or else the n-gram fallback's."""
@@ -113,9 +130,8 @@ class SsdDrafter:
         found = branches.get((query.accepted, query.segment.tokens[-1]))
         if query.imposed_hit is not None:
             found = next(iter(branches.values()), None) if query.imposed_hit else None
-        if found:
-            row, tokens = found
-            return Proposal(tokens, hit=True, q=self._latest.sampler.q(row) if query.wants_q else None)
+        if found is not None:
+            return self._branches.proposal(found, query)
         if query.ngram:
             with self._timeline.span("draft", "miss", requests=1):
                 return Proposal(query.ngram, hit=False)

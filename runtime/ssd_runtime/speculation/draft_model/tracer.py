@@ -16,13 +16,13 @@ from ssd_runtime.requests.inputs import InputProcessor
 from ssd_runtime.sampling_params import SamplingParams
 from ssd_runtime.spec import EngineSpec, Options
 from ssd_runtime.speculation.draft_model.runner import PrefillStep, load_draft, open_draft_device
+from ssd_runtime.speculation.forest import COST_UNIT, costs_of
 from ssd_runtime.speculation.trace import TOP, UNREACHABLE, DraftTrace, text_trace
 from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import memory_errors
 from ssd_runtime.steps.segment import Segment
 
 _CHUNK = 32
-_LOWEST_LOGPROB = -60.0  # stands for minus infinity, which JSON lacks
 
 
 class DraftTracer:
@@ -62,6 +62,7 @@ class DraftTracer:
         self._prefill = PrefillStep(self._model, capacity, _CHUNK)
         self._inputs = StepInputs(backend, capacity, 1, _CHUNK)
         self._chosen = backend.zeros((_CHUNK,), torch.int32)
+        self._top = backend.zeros((_CHUNK, TOP), torch.int32), backend.zeros((_CHUNK, TOP), torch.float32)
         self._score = backend.capture(self._run)
 
     def _run(self) -> None:
@@ -69,13 +70,15 @@ class DraftTracer:
         logits = model.logits(model.forward(inputs.tokens, inputs.layout))
         self._scores = model.scores(logits, inputs.layout, inputs.settings)
         model.backend.sample(self._scores, inputs.layout, inputs.settings, self._chosen)
+        model.backend.top_tokens(self._scores, inputs.layout, *self._top)
 
     def _trace(self, tokens: list[int], prompt: int, settings: bytes) -> DraftTrace:
         def segments(first: int, end: int) -> list[Segment]:
             pieces = {start: tokens[start : min(start + _CHUNK, end)] for start in range(first, end, _CHUNK)}
             return [Segment(piece, start, self._block_table, settings) for start, piece in pieces.items()]
 
-        ranks, top_logprobs = [], []
+        ranks: list[int] = []
+        top_logprobs: list[list[float]] = []
         for segment in segments(0, min(prompt, len(tokens)) - 1):
             self._prefill.inputs.fill([segment])
             self._prefill.replay()
@@ -83,9 +86,9 @@ class DraftTracer:
             self._inputs.fill([segment])
             self._score()
             rows = self._scores[-len(segment.tokens) :].cpu().numpy()
-            for scores, token in zip(rows, tokens[segment.start + 1 :], strict=False):
-                ranks.append(_rank(scores, token))
-                top_logprobs.append(_top_logprobs(scores))
+            ranks += map(_rank, rows, tokens[segment.start + 1 :])
+            costs = costs_of(self._top[1][-len(rows) :, : rows.shape[1]].cpu().numpy())
+            top_logprobs += (costs / -COST_UNIT).tolist()
         return replace(text_trace(tokens[:prompt], tokens[prompt:]), ranks=ranks, top_logprobs=top_logprobs)
 
 
@@ -93,10 +96,3 @@ def _rank(scores: NDArray[np.float32], token: int) -> int:
     if token >= len(scores) or scores[token] == -np.inf:
         return UNREACHABLE
     return int((scores > scores[token]).sum() + (scores[:token] == scores[token]).sum())
-
-
-def _top_logprobs(scores: NDArray[np.float32]) -> list[float]:
-    count = min(TOP, len(scores))
-    best = np.sort(np.partition(scores, -count)[-count:])[::-1]
-    logprobs: list[float] = (best - best[0] - np.log(np.exp(scores - best[0]).sum())).tolist()
-    return [round(max(each, _LOWEST_LOGPROB), 3) for each in logprobs]

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-import numpy as np
 from torch import Tensor
 
 from ssd_runtime.speculation.proposer import Proposal
+from ssd_runtime.steps.copying import copy_rows
 from ssd_runtime.steps.segment import Segment
 
-QUERY_TOKENS = 2
-"""The most tokens that a query carries: the last one drafted, if it was accepted, and the bonus."""
+SpeculationCache = dict[int, dict[tuple[int, int], int]]
+"""Request -> (last accepted node, bonus) -> the number of the branch that was drafted for it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Query:
     segment: Segment
     """The tokens that the draft has no KV for. The last is the previous round's bonus."""
     accepted: int | None = None
-    """The tokens that the previous round accepted, if SSD drafted branches for that round."""
+    """The previous round's last accepted node, if SSD drafted branches for that round."""
     wants_q: bool = False
     ngram: Sequence[int] = ()
     """The `ngram` fallback's tokens, found in the engine's process, which holds the text."""
@@ -64,22 +64,16 @@ def encode_proposals(proposals: Sequence[Proposal], shared_q: Tensor) -> list[by
     """Copies each q into the next rows of `shared_q`. From a GPU, wait for the copies before sending."""
     parts, row = [], 0
     for each in proposals:
-        parts.append(array("i", [_optional(each.hit), -1 if each.q is None else row, *each.tokens]).tobytes())
+        head = _optional(each.hit), -1 if each.q is None else row, len(each.tokens)
+        parts.append(array("i", [*head, *each.tokens, *each.tree]).tobytes())
         if each.q is not None:
-            _copy(shared_q[row : row + len(each.tokens)], each.q)
+            copy_rows(shared_q[row : row + len(each.tokens)], each.q)
             row += len(each.tokens)
     return parts
 
 
 def decode_proposal(part: bytes, shared_q: Tensor) -> Proposal:
     """The proposal's q is a view, which the worker overwrites when it gets the next DRAFT."""
-    hit, row, *tokens = array("i", part)
-    q = None if row < 0 else shared_q[row : row + len(tokens)]
-    return Proposal(tokens, None if hit < 0 else bool(hit), q)
-
-
-def _copy(destination: Tensor, source: Tensor) -> None:
-    if source.is_cpu:
-        np.copyto(destination.numpy(), source.numpy())  # torch would wake its own threads on our cores
-    else:
-        destination.copy_(source, non_blocking=True)
+    hit, row, count, *words = array("i", part)
+    q = None if row < 0 else shared_q[row : row + count]
+    return Proposal(words[:count], None if hit < 0 else bool(hit), q, words[count:])
