@@ -96,6 +96,8 @@ def _conclusion(outcome: Outcome) -> list[str]:
     if winner.limits:
         details = filter(None, [*map(winner.against_limit, result.latencies), winner.requests])
         lines.append(f"  Limits {winner.limits}: {'; '.join(details)}".removesuffix(": ") + ".")
+    if winner.proposals:
+        lines.append(f"  A round: {winner.proposals}.")
     if outcome.chain_gain:
         lines.append(f"  Over the best fixed chain: {outcome.chain_gain}.")
     return [*lines, f"  Wall clock: {outcome.wall_clock}.", f"  Gain from tiles: {outcome.tile_gain}."]

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ssd_tune.measure import Speed
 from ssd_tune.results.evidence import INT8_SUFFIX, ROLE_NAMES, Contender, Evidence, Latency, Result, Role
-from ssd_tune.wording import count, duration
+from ssd_tune.wording import count, duration, number, percent
 
 LimitStatus = Literal["met", "missed", "not timed"]
 
@@ -35,6 +35,15 @@ class Row:
     @property
     def counts(self) -> str:
         return counts_of(self.result.speed)
+
+    @property
+    def proposals(self) -> str | None:
+        """What a round holds, if proposals vary in size."""
+        speed = self.result.speed
+        if not self.contender.policy.at(speed.concurrency).varies or not speed.rows_per_round:
+            return None
+        copied = f", with {percent(speed.copied)} of the tokens copied" if speed.copied else ""
+        return f"{number(speed.tokens_per_round)} tokens from {number(speed.rows_per_round)} rows{copied}"
 
     def status(self, latency: Latency) -> LimitStatus:
         if latency.met is None or not self.result.speed.requests:

@@ -219,3 +219,28 @@ def test_a_baseline_above_the_winner_gets_its_reason():
         lambda each: at_speed(280)(each) if each.speed.concurrency == 1 else each,
     )
     assert "one engine serves every concurrency" in reason(faster_once, "sd")
+
+
+@pytest.mark.parametrize(("low", "ending"), [(1.02, "1.08)."), (0.99, "1.08), which is no clear gain.")])
+def test_a_winner_whose_proposals_vary_gives_its_rows_its_copies_and_its_gain_over_the_chain(low, ending):
+    def varied(result):
+        speed = replace(result.speed, rows_per_round=9.5, copied=0.42)
+        return replace(result, speed=speed, over_chain=Interval(1.05, low, 1.08))
+
+    policy = Policy.always(Strategy("ssd", 6, proposer="both", tree_nodes=15))
+    record = with_results(small(), "winner", varied, policy=policy)
+    record = with_evidence(
+        record,
+        contenders=(
+            replace(record.evidence.contender("sd"), role="chain"),
+            record.evidence.contender("winner"),
+        ),
+    )
+    for text in both(
+        replace(record, suggested_draft="ours/small", vllm_flags="vllm", vllm_difference="Not alike.")
+    ):
+        assert "SSD K=6 both tree=15" in text and "Best fixed chain" in text
+        assert "A round: 3.40 tokens from 9.50 rows, with 42% of the tokens copied." in text
+        assert f"Over the best fixed chain: 1.05× ({low}–{ending}" in text
+        assert "add model.draft=ours/small" in text and "Not alike." in text
+    assert not any("fixed chain:" in text or "A round:" in text for text in both(small()))

@@ -121,8 +121,10 @@ def _counts(row: BenchRow) -> dict[str, str | None]:
         "Batch": str(speed.concurrency),
         **{title: _figure(value, ",") for title, value in (counts | {"Rounds": speed.rounds}).items()},
         "Tokens/round": _figure(speed.tokens_per_second.value * seconds / speed.concurrency, ".2f"),
+        "Rows/round": _figure(speed.rows_per_round, ".1f"),
         "ms/round": _figure(1000 * seconds, ".2f"),
         "TTFT ms": _figure(1000 * speed.ttft.p50 if speed.ttft else None, ".0f"),
         "TPOT ms": _figure(1000 * speed.tpot.p50 if speed.tpot else None, ".1f"),
         "Hits": _figure(speed.hit_rate, ".0%"),
+        "Copied": _figure(speed.copied, ".0%"),
     }

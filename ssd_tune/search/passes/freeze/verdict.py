@@ -50,13 +50,29 @@ def _result(measured: Measurements) -> str:
         )
     stands = "wins" if ranking.confirmed else "leads, unconfirmed,"
     rounds = f" Its round gives {_round(candidate, ranking)}." if candidate.strategy.lookahead else ""
-    return f"{config} {stands} {result}.{rounds} {_about_ssd(measured, index)}"
+    about = filter(None, [_about_proposals(ranking, index), _about_ssd(measured, index)])
+    return f"{config} {stands} {result}.{rounds} {' '.join(about)}"
+
+
+def _about_proposals(ranking: Ranking, index: int) -> str | None:
+    """Returns the winner's gain over the best fixed chain, or how lookup fared where AR beat it."""
+    winner, sd, chain = ranking.roles["winner"], ranking.roles.get("sd"), ranking.roles.get("chain")
+    ours = winner.candidates[index]
+    if chain and (gain := ranking.over_chain.get(ours)):
+        return f"That is {gain.text(2, '×')} the best fixed chain, {chain.candidates[index].strategy.label}."
+    if winner.mode == "ar" and sd and not sd.draft:
+        theirs = sd.candidates[index]
+        return f"Lookup reached {_ratio(theirs, ours, ranking):.2f}× that, with {_round(theirs, ranking)}."
+    return None
 
 
 def _round(candidate: Candidate, ranking: Ranking) -> str:
     speed = ranking.speeds[candidate]
     tokens = candidate.concurrency * (speed.tokens_per_round or 1)
-    return f"{tokens:.2f} tokens in {_ms(tokens / speed.tokens_per_second.value)}"
+    text = f"{tokens:.2f} tokens in {_ms(tokens / speed.tokens_per_second.value)}"
+    if candidate.strategy.varies and speed.rows_per_round:
+        text += f" from {candidate.concurrency * speed.rows_per_round:.1f} rows"
+    return f"{text} ({speed.copied:.0%} of the tokens are copied)" if speed.copied else text
 
 
 def _parts(candidate: Candidate, measured: Measurements) -> RoundParts:
