@@ -59,6 +59,8 @@ class BenchResult:
 def baseline_spec(opened: Opened, mode: Mode, draft: str | None, allow: Collection[str]) -> EngineSpec:
     """Returns the search's best for this mode, or else the tuned config in this mode. Raises InputError."""
     setup = opened.config.baselines.get(mode)
+    if setup is None and mode == "ssd" and opened.spec.draft is None:
+        raise InputError("It needs a draft model, and this config has none.")
     return _located(opened, setup, draft, allow) if setup else in_mode(opened.spec, mode)
 
 

@@ -22,7 +22,7 @@ T = TypeVar("T")
 MOST_POINTS, MOST_BARS, MOST_COLUMNS, MOST_SPANS = 1200, 14, 10, 200
 _SPAN_COLOURS = {
     **{"verify": figures.BLUE, "decode": figures.BLUE, "prefill": figures.PURPLE, WAIT: "#c9d0d9"},
-    **{"branches": figures.ORANGE, "draft": "#8a5a22", "miss": figures.RED},
+    **{"branches": figures.ORANGE, "draft": "#8a5a22", "miss": figures.RED, "lookup": figures.GREEN},
 }
 
 

@@ -110,3 +110,15 @@ def test_ctrl_c_in_the_middle_of_the_stream_leaves_no_worker(tmp_path, tiny_targ
     assert main(["generate", str(frozen(tmp_path, tiny_target, tiny_draft, "ssd")), "prompt=a"]) == 130
     assert during > before
     assert children() == before
+
+
+@pytest.mark.parametrize("setting", ["proposer=lookup", "tree_nodes=6"])
+def test_another_kind_of_proposal_gives_the_same_answer_and_its_own_counts(cli, config, setting):
+    words = "generate", config, "prompt=hi", "max_tokens=40", "ignore_eos=true", "json=true"
+    tuned, other = cli(*words, "mode=ar").json, cli(*words, setting).json
+    assert other["token_ids"] == tuned["token_ids"]
+    stats = other["stats"]
+    if setting == "proposer=lookup":
+        assert stats["copied"] == stats["accepted"] > 0
+    else:
+        assert stats["copied"] == 0 and stats["drafted"] > 5 * stats["rounds"]

@@ -1,16 +1,20 @@
 import io
 import json
+import math
 import re
 
 import pytest
 from rich.console import Console
 
+from ssd_runtime import Delta, Output
+from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.frozen import freeze, write_frozen
 from ssd_runtime.hardware.defaults import default_spec
+from ssd_runtime.outputs import Round, Stats
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import ModelSource
-from ssd_tune.compare.race import Run, Snapshot
-from ssd_tune.compare.race_view import play_back
+from ssd_tune.compare.race import Run, Snapshot, _snapshots
+from ssd_tune.compare.race_view import columns, play_back
 
 
 def frozen(path, target, draft, strategy):
@@ -71,3 +75,13 @@ def test_the_replay_shows_each_piece_at_its_true_time():
     assert "[red]xxx" in screen.getvalue()
     assert "1 token in" in screen.getvalue()
     assert "2 hits, 0 misses" in screen.getvalue()
+
+
+def test_copied_tokens_are_counted_and_marked_but_not_the_targets_own(tiny_target):
+    tokenizer, pieces = Tokenizer.find(ModelSource(tiny_target)), ["a", "bcd", "ef", "g"]
+    deltas = [Delta(each, tokenizer.encode(each)[-len(each) :]) for each in pieces]
+    rounds = Round(2, 3, 4, 2, None, True, True), Round(3, 2, 1, 1, None), Round(4, 1, 2, 0, None, True, True)
+    snapshots = _snapshots(deltas, Output("", [], "length", [], Stats(0, 1, rounds)), tokenizer)
+    console = Console(file=io.StringIO(), force_terminal=True, color_system="standard", width=80)
+    console.print(columns([Run("sd", "SD", "1 core", [], snapshots, [], copies=True)], math.inf, console))
+    assert re.findall(r"\x1b\[4;36m(.*?)\x1b", console.file.getvalue()) == ["2 copied", "bc"]
