@@ -1,11 +1,14 @@
 """A small model on Triton's kernels, through the whole engine. The draft worker inherits the interpreter."""
 
+from unittest.mock import patch
+
 import pytest
 
 from ssd_kernels.numerics import Numerics
 from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.placement import Binding, Device, Placement
 from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.speculation.draft_model import client
 from support.checkpoints import make_checkpoint
 
 PROMPTS = [[256, *b"Why is the sky"], [256, *b"1 + 1"]]
@@ -39,7 +42,10 @@ def expected(models):
 @pytest.fixture(scope="module")
 def engine(models):
     devices = {"placement": Placement(draft="cpu", draft_cores=1), "binding": Binding((Device(),), Device())}
-    with open_engine(models, "triton", mode="ar", draft_timeout=600, **devices) as engine:
+    with (
+        patch.object(client, "_WORKER", "support.interpreted_draft"),
+        open_engine(models, "triton", mode="ar", draft_timeout=600, **devices) as engine,
+    ):
         assert engine.backend_name == "triton"
         yield engine
 
