@@ -225,8 +225,11 @@ class TritonLayers(Backend):
             "BLOCK_D": max(16, next_power_of_2(shape.head_dim)),
             "SPLITS": tile["splits"],
         }
-        request_pairs = layout.width * shape.heads // shape.kv_heads
-        tiles = layout.request_count(count) * cdiv(request_pairs, tile["block_m"])
+        requests, group = layout.request_count(count), shape.heads // shape.kv_heads
+        if layout.packing:  # see `_find_tile`
+            tiles = requests + count * group // tile["block_m"]
+        else:
+            tiles = requests * cdiv(layout.width * group, tile["block_m"])
         scratch_slots = layout.scratch.stride if layout.scratch else 0
         blocks = cdiv(layout.block_tables.shape[1] * layout.page_size + scratch_slots, tile["block_n"])
         self.launcher.launch(
@@ -234,7 +237,7 @@ class TritonLayers(Backend):
             queries=queries, keys=cache.keys, values=cache.values, kv_heads=shape.kv_heads,
             arrivals=self.launcher.workspace("arrivals", tiles * shape.kv_heads, torch.int32),
             scale=shape.head_dim**-0.5 * math.log2(math.e), query_stride=queries.stride(0),
-            head_stride=cache.keys.stride(0), **attention_arguments(layout), **common,
+            head_stride=cache.keys.stride(0), request_count=requests, **attention_arguments(layout), **common,
             OPERAND=_TRITON_TYPES[operand_type(shape, self.numerics)], BLOCK_M=tile["block_m"],
             MERGE=tile["merge"], num_warps=tile["warps"], num_stages=tile["stages"],
             maxnreg=_MOST_REGISTERS,

@@ -25,7 +25,8 @@ typedef struct {
 
 typedef struct {
     const Attention *a;
-    i64 group, task_rows, request_tasks;
+    const i64 *task_starts;  // the first row of each of a head's tasks, then the number of rows
+    i64 head_tasks, group, task_rows;
     i64 dim;     // the head, padded to whole strips
     i64 length;  // floats from one query's scores to the next's
 } Job;
@@ -194,10 +195,8 @@ static void attend(const void *shared, i64 task, void *own) {
     const BatchLayout *layout = &a->layout;
     const i64 group = job->group, size = a->cache.head_dim, stride = layout->scratch_stride;
     // Heads come first, so that each thread's range has its share of the long and the short contexts.
-    const i64 head_tasks = layout->request_count * job->request_tasks, head = task / head_tasks;
-    const i64 request = task % head_tasks / job->request_tasks;
-    const i64 first = first_row_of(layout, request) + task % job->request_tasks * job->task_rows;
-    const i64 end = least(first + job->task_rows, first_row_of(layout, request + 1));
+    const i64 head = task / job->head_tasks, *rows = job->task_starts + task % job->head_tasks;
+    const i64 first = rows[0], end = rows[1];
     Workspace s;
     plan_workspace(job, own, &s);
 
@@ -239,16 +238,29 @@ static void attend(const void *shared, i64 task, void *own) {
     }
 }
 
+// Divides each request's rows evenly between as few tasks as the tile allows.
+static void plan_tasks(Job *job, i64 *starts) {
+    const BatchLayout *layout = &job->a->layout;
+    for (i64 request = 0; request < layout->request_count; request++) {
+        const i64 first = first_row_of(layout, request), rows = first_row_of(layout, request + 1) - first;
+        const i64 tasks = ceil_div(rows, job->task_rows);
+        for (i64 task = 0; task < tasks; task++) starts[job->head_tasks++] = first + task * rows / tasks;
+    }
+    starts[job->head_tasks] = layout->count;
+    job->task_starts = starts;
+}
+
 EXPORT_OP(attention, Attention) {
     const BatchLayout *layout = &a->layout;
     Job job = {a, .group = a->cache.heads / a->cache.kv_heads, .dim = round_up(a->cache.head_dim, STRIP)};
-    job.request_tasks = ceil_div(layout->width, most(1, a->tile_queries / job.group));
-    job.task_rows = ceil_div(layout->width, job.request_tasks);
+    job.task_rows = least(layout->width, most(1, a->tile_queries / job.group));
     i64 longest = 0;
     for (i64 row = 0; row < layout->count; row++) longest = most(longest, position_of(layout, row) + 1);
     job.length = round_up(longest + STRIP, 32) + 16;  // an odd number of cache lines spreads over the sets
-    if (team->reserve(team, 0, plan_workspace(&job, NULL, &(Workspace){0}))) return NO_MEMORY;
-    i64 tasks = a->cache.kv_heads * layout->request_count * job.request_tasks;
+    const i64 own_bytes = plan_workspace(&job, NULL, &(Workspace){0});
+    if (team->reserve(team, (layout->count + 1) * sizeof(i64), own_bytes)) return NO_MEMORY;
+    plan_tasks(&job, team->shared);
+    const i64 tasks = a->cache.kv_heads * job.head_tasks;
     team->run(team, attend, &job, tasks, layout->count * a->cache.heads * longest * a->cache.head_dim);
     return 0;
 }

@@ -14,6 +14,28 @@ from ssd_kernels.triton.programs.ordering import arrives_last, start_kernel
 from ssd_kernels.triton.tiling import Merge
 
 _LAST_PROGRAM, _ONE_PROGRAM = tl.constexpr(Merge.LAST_PROGRAM.value), tl.constexpr(Merge.ONE_PROGRAM.value)
+_REQUEST_BLOCK = tl.constexpr(32)
+
+
+@triton.jit
+def _find_tile(starts, packed, request_count, width, group, BLOCK_M: tl.constexpr):
+    """Returns this program's request, the request's first row and end, and the tile's first pair in it.
+
+    In a packed step, request i's tiles start at program i + starts[i] * group // BLOCK_M. That leaves each
+    request enough programs, and at most one to spare, however the rows are shared.
+    """
+    program, tiles = tl.program_id(0), (width * group + BLOCK_M - 1) // BLOCK_M
+    request, tile = program // tiles, program % tiles
+    first_row, end_row = request * width, (request + 1) * width
+    if packed != 0:
+        request = -1
+        for first in range(0, request_count, _REQUEST_BLOCK):
+            each = first + tl.arange(0, _REQUEST_BLOCK)
+            first_tiles = each + tl.load(starts + each, mask=each < request_count, other=0) * group // BLOCK_M
+            request += tl.sum(((each < request_count) & (first_tiles <= program)).to(tl.int32), 0)
+        first_row, end_row = tl.load(starts + request), tl.load(starts + request + 1)
+        tile = program - request - first_row * group // BLOCK_M
+    return request, first_row, end_row, tile * BLOCK_M
 
 
 @triton.jit
@@ -90,20 +112,17 @@ def _attend_split(
 @kernel
 def attend(
     queries, keys, values, sums, row_max, row_sum, arrivals, out, scale, heads, kv_heads, query_stride,
-    head_stride, out_stride, positions, starts, packed, width, block_tables, offset, pages, forks,
-    scratch_slots, scratch_stride, PAGE: tl.constexpr, DIM: tl.constexpr, OPERAND: tl.constexpr,
+    head_stride, out_stride, positions, starts, packed, request_count, width, block_tables, offset, pages,
+    forks, scratch_slots, scratch_stride, PAGE: tl.constexpr, DIM: tl.constexpr, OPERAND: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, SPLITS: tl.constexpr,
     MERGE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Attends for BLOCK_M (row, head) pairs that share a request and a KV head: to one split, or to all."""
     start_kernel(PDL)
     group = heads // kv_heads
-    tiles = (width * group + BLOCK_M - 1) // BLOCK_M
-    request, first_pair = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK_M
+    request, first_row, end_row, first_pair = _find_tile(starts, packed, request_count, width, group, BLOCK_M)
     kv_head, split = tl.program_id(1), tl.program_id(2)
     pair = first_pair + tl.arange(0, BLOCK_M)
-    first_row = tl.load(starts + request, mask=packed != 0, other=request * width)
-    end_row = tl.load(starts + request + 1, mask=packed != 0, other=(request + 1) * width)
     row, head = first_row + pair // group, kv_head * group + pair % group
     exists = row < end_row
     start = tl.load(positions + row, mask=exists, other=-1)

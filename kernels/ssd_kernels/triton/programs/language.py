@@ -15,7 +15,7 @@ NO_POSITION = tl.constexpr(2**30)  # a position that no token has
 # multiple of 16 or aligned; one binary for every step compiles less and cannot differ in its bits.
 _GENERAL = {
     *("rows", "positions", "block_tables", "width", "offset", "pages", "requests", "starts", "packed"),
-    *("forks", "scratch_slots", "scratch_stride", "sources", "destinations", "logprobs"),
+    *("forks", "scratch_slots", "scratch_stride", "sources", "destinations", "logprobs", "request_count"),
     *("settings", "tokens", "counts", "guesses", "guess_positions", "budget", "top", "first_token"),
     *("heads", "kv_heads", "splits", "part_count", "first", "private", "table_rows"),
     *("biased", "rank", "slot", "planes", "slots", "chunks"),
