@@ -91,7 +91,8 @@ def steps(config: Any, ranks: int, int8: bool = False) -> dict[int, list[Op]]:
 
     def ops(kind: int, requests: int, width: int) -> list[Op]:
         positions = [*range(width)] if kind == _PREFILL else [*range(CONTEXT - width, CONTEXT)]
-        recorded = launcher.record(runner.steps[kind, requests, width].replay)
+        steps = {shape[:3]: step for shape, step in runner.steps.items()}  # none of them is packed
+        recorded = launcher.record(steps[kind, requests, width].replay)
         return [
             kernel_op(work, positions) if isinstance(work, Launch) else torch_op(work) for work in recorded
         ]

@@ -28,14 +28,17 @@ from ssd_tune.selftest.stages import bits, kernels, modes, replay, speed
 from ssd_tune.selftest.timing import TIMED_CAPACITY
 from ssd_tune.settings import ModelSettings, load_group
 from ssd_tune.settings.presets import preset_names
-from tests.support.dry_runs import Collector, LoneRank, blank_peers, dry_draft, dry_target
+from tests.support.dry_runs import VARYING, Collector, LoneRank, blank_peers, dry_draft, dry_target
 
 SOURCES = (*preset_names("model"), "selftest")
 RANKS = (1, 2, 4, 8)
 _CAPACITY = Capacity(max_batch=32, kv_pages=1 << 14, prefill_chunk=PREFILL_CHUNKS["gpu"])
 _AR, _RULES = Policy.always(Strategy("ar")), get_args(Acceptance)
 _LENGTHS = (MAX_DRAFT_LENGTH, 8, 7, 4, 3, 2, 1)  # the widest first, or buffers would grow again and again
-_TARGET_POLICIES = [Policy.always(Strategy("sd", MAX_DRAFT_LENGTH, acceptance=rule)) for rule in _RULES]
+_TARGET_POLICIES = [
+    *(Policy.always(Strategy("sd", MAX_DRAFT_LENGTH, acceptance=rule)) for rule in _RULES),
+    VARYING,  # a packed step has the binaries of a plain one with as many rows, so small ones are enough
+]
 # SSD captures SD's steps too. A chain's later passes repeat its second, so long ones run at batch 1 only.
 _DRAFT_POLICIES = [
     Policy((
@@ -44,7 +47,7 @@ _DRAFT_POLICIES = [
     ))
     for rule, fan_out in zip(_RULES, ("adaptive", "geometric"), strict=True)
     for length in _LENGTHS
-]  # fmt: skip
+] + [VARYING]  # fmt: skip
 
 
 @dataclass

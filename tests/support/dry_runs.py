@@ -21,7 +21,7 @@ from ssd_runtime.speculation.draft_model.runner import LocalDraft
 from ssd_runtime.steps import target
 from ssd_runtime.timeline import TimelineRecorder
 
-EVERY_STEP = Policy(
+FIXED = Policy(
     (
         PolicyEntry(1, Strategy("ssd", 3, "adaptive", 12)),
         PolicyEntry(2, Strategy("ssd", 2, "geometric", 6, acceptance="rejection", saguaro_c=0.5)),
@@ -29,7 +29,15 @@ EVERY_STEP = Policy(
         PolicyEntry(4, Strategy("ar")),
     )
 )
-"""Between them, these strategies use every op."""
+"""Strategies whose proposals have one size."""
+VARYING = Policy(
+    (
+        PolicyEntry(1, Strategy("ssd", 2, fan_out_budget=2, tree_nodes=3)),
+        PolicyEntry(2, Strategy("sd", 2, acceptance="rejection", saguaro_c=0.5, min_confidence=0.3)),
+        PolicyEntry(3, Strategy("sd", 2, proposer="lookup")),
+    )
+)
+"""Strategies whose steps are packed. The two policies between them use every op."""
 
 
 def _traits(launch):
@@ -124,20 +132,20 @@ def blank_model(config, backend, ranks=1, int8=False):
     return LoadedModel(backend, weights, rope, config.vocabulary, *group)
 
 
-def _spec(config, capacity, deterministic):
+def _spec(config, capacity, deterministic, policy):
     numerics, model = Numerics("triton", config.dtype, config.dtype, deterministic), ModelSource("blank")
-    return EngineSpec(model, model, Placement("gpu", draft="gpu"), numerics, EVERY_STEP, capacity)
+    return EngineSpec(model, model, Placement("gpu", draft="gpu"), numerics, policy, capacity)
 
 
-def dry_target(config, launcher, capacity, ranks=1, deterministic=True):
-    spec = _spec(config, capacity, deterministic)
+def dry_target(config, launcher, capacity, ranks=1, deterministic=True, policy=FIXED):
+    spec = _spec(config, capacity, deterministic, policy)
     loaded = blank_model(config, TritonBackend(spec.numerics, launcher), ranks)
     with patch.multiple(target, open_device=lambda *_: loaded.backend, load_model=lambda *_: loaded):
         return target.TargetRunner(spec, Device(), Options(), loaded.group)
 
 
-def dry_draft(config, launcher, capacity, int8=False, deterministic=False):
-    spec = _spec(config, capacity, deterministic)
+def dry_draft(config, launcher, capacity, int8=False, deterministic=False, policy=FIXED):
+    spec = _spec(config, capacity, deterministic, policy)
     return LocalDraft(
         blank_model(config, TritonBackend(spec.numerics, launcher), int8=int8), spec, TimelineRecorder()
     )

@@ -17,7 +17,7 @@ from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.segment import Segment
 from support.capture_safety import CheckingLauncher, UnsafeStep
-from support.dry_runs import EVERY_STEP, dry_draft, dry_target
+from support.dry_runs import FIXED, VARYING, dry_draft, dry_target
 
 CONFIG = ModelConfig(
     "qwen3", 1, 32, 64, 4, 2, 16, 100, 64, 1e-6, Rope(1e4), "bf16", qkv_bias=True, head_norm=True
@@ -59,7 +59,10 @@ def test_no_step_reads_the_device_or_has_a_shape_that_depends_on_it():
     for variant in TARGETS:
         dry_target(CONFIG, launcher, CAPACITY, **variant)
     dry_draft(CONFIG, launcher, CAPACITY)
-    assert set(owners(launcher.captured)) == {"TargetStep", "PrefillStep", "ChainStep", "BranchStep"}
+    dry_target(CONFIG, launcher, CAPACITY, policy=VARYING)
+    dry_draft(CONFIG, launcher, CAPACITY, policy=VARYING)
+    steps = {"TargetStep", "MoveStep", "PrefillStep", "ChainStep", "BranchStep", "RankingStep"}
+    assert set(owners(launcher.captured)) == steps
 
 
 @pytest.mark.parametrize("variant", TARGETS, ids=str)
@@ -70,7 +73,7 @@ def test_the_target_freezes_no_value_and_reads_once_a_round(variant):
         for size in range(1, 9):
             assert reads(target.prefill, *segments(1, size, turn)) == 1
         for batch in range(1, 5):
-            for strategy in (EVERY_STEP.at(batch), Strategy("ar")):
+            for strategy in (FIXED.at(batch), Strategy("ar")):
                 q = (
                     {0: torch.rand(strategy.lookahead, 100)}
                     if turn and strategy.acceptance == "rejection"
@@ -86,7 +89,7 @@ def test_the_draft_freezes_no_value_and_its_round_is_one_replay():
     for turn in (0, 1):
         for size in range(1, 9):
             assert reads(draft.prefill, *segments(1, size, turn)) == 0
-        for largest, strategy in enumerate(map(EVERY_STEP.at, (1, 2, 3)), 1):
+        for largest, strategy in enumerate(map(FIXED.at, (1, 2, 3)), 1):
             for batch in range(1, largest + 1):
                 queries = [Query(n, segment) for n, segment in enumerate(segments(batch, 1 + turn, turn))]
                 assert reads(draft.draft, queries, strategy) == 1
@@ -94,6 +97,33 @@ def test_the_draft_freezes_no_value_and_its_round_is_one_replay():
                 count = reads(draft.look_ahead, queries, sent, strategy)
                 assert count == len(launcher.replayed) - before == (strategy.mode == "ssd")
     assert set(launcher.replayed) == set(launcher.captured)
+
+
+def test_packed_verifies_and_moves_freeze_no_value():
+    launcher = CheckingLauncher("cpu")
+    target = dry_target(CONFIG, launcher, CAPACITY, policy=VARYING)
+    for turn, (parents, leaf) in enumerate((([0, 0, 2], 3), ([0, 1, 0], 3), ([0, 0], 2))):
+        assert reads(target.verify, segments(1, len(parents) + 1, turn), VARYING.at(1), {}, {0: parents}) == 1
+        assert reads(target.keep, [leaf]) == 0
+    for turn, widths in enumerate(((3, 1), (2, 2), (1, 3, 2), (2, 2, 1, 1))):
+        ragged = [segments(4, width, turn % 2)[n] for n, width in enumerate(widths)]
+        strategy = VARYING.at(len(widths))
+        q = {0: torch.rand(widths[0] - 1, 100)} if strategy.acceptance == "rejection" else {}
+        assert reads(target.verify, ragged, strategy, q) == 1
+    assert owners(launcher.replayed) == {"TargetStep": 7, "MoveStep": 3}
+    assert len(set(launcher.replayed)) == 5  # steps with as many rows are replayed with other contents
+
+
+@pytest.mark.parametrize("batch", [1, 2], ids=["tree", "confidence"])
+def test_a_growing_proposal_freezes_no_value_and_reads_once_a_pass(batch):
+    launcher, strategy = CheckingLauncher("cpu"), VARYING.at(batch)
+    draft = dry_draft(CONFIG, launcher, CAPACITY, policy=VARYING)
+    sent = [Proposal([1, 2, 3], tree=[0, 0, 2])]
+    for turn in (0, 1):
+        queries = [Query(n, segment) for n, segment in enumerate(segments(batch, 1 + turn, turn))]
+        before = len(launcher.replayed)
+        count = reads(draft.draft, queries, strategy) + reads(draft.look_ahead, queries, sent, strategy)
+        assert count == len(launcher.replayed) - before > 1
 
 
 class Planted:

@@ -30,7 +30,7 @@ from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.models.reduce_methods import ReduceShape
 from ssd_runtime.spec import Capacity
 from ssd_tune.settings import ModelSettings, load_group
-from support.dry_runs import Collector, dry_draft, dry_target
+from support.dry_runs import FIXED, VARYING, Collector, dry_draft, dry_target
 
 RANKS = {"llama3-70b": 4, "llama3-8b": 1, "qwen3-32b": 2, "qwen2.5-72b": 4}
 CAPACITY = Capacity(max_batch=4, kv_pages=1 << 14)
@@ -50,6 +50,8 @@ def launches():
         dry_target(target, collector, CAPACITY, ranks)
         dry_draft(draft, collector, CAPACITY)
         dry_draft(draft, collector, CAPACITY, int8=True, deterministic=True)  # as beside the target, for SD
+    dry_target(target, collector, CAPACITY, ranks, policy=VARYING)
+    dry_draft(draft, collector, CAPACITY, policy=VARYING)
     cublas = TritonBackend(replace(BF16, deterministic=False), collector)
     shape = target.shapes().gate_up
     collector.capture(
@@ -101,9 +103,10 @@ def test_hopper_streams_weights_and_keys_in_the_background_to_its_matrix_units(l
         assert "lg2.approx" not in ptx  # too coarse near 1 for the noise
 
 
-def test_one_attention_binary_serves_a_target_at_every_row_count():
+def test_one_attention_binary_serves_a_target_at_every_row_count_and_layout():
     collector = Collector()
-    dry_target(preset("llama3-8b")[0], collector, CAPACITY)
+    for policy in (FIXED, VARYING):
+        dry_target(preset("llama3-8b")[0], collector, CAPACITY, policy=policy)
     names = [launch.kernel.__name__ for launch in collector.launches.values()]
     assert [names.count(name) for name in ("attend", "add_rms_norm")] == [1, 1]
 

@@ -1,4 +1,4 @@
-"""Checks that AR, SD and SSD give the same tokens, alone and in a batch. The draft is the target in int8."""
+"""Checks that each way to decode gives AR's tokens, alone and in a batch. The draft is the int8 target."""
 
 import random
 from collections.abc import Iterator
@@ -18,11 +18,15 @@ _REQUESTS = (  # prompt length, settings
     (150, replace(_PLAIN, repetition_penalty=1.5, frequency_penalty=0.5)),
     (1, replace(_PLAIN, temperature=0.7, seed=1)),
     (61, replace(_PLAIN, temperature=1.0, top_k=40, top_p=0.9, seed=2)),
+    (3, replace(_PLAIN, repetition_penalty=0.1, frequency_penalty=-2.0)),  # it repeats, so lookup can copy
 )
 STRATEGIES = {
     "SD": Strategy("sd", 4),
     "SSD": Strategy("ssd", 3, sharpness=30),  # random weights give flat probabilities
     "SSD with the rejection rule": Strategy("ssd", 2, "geometric", acceptance="rejection", saguaro_c=0.5),
+    "SSD with trees": Strategy("ssd", 3, fan_out_budget=4, sharpness=30, tree_nodes=5),
+    "SD with a confidence limit": Strategy("sd", 3, min_confidence=0.01),
+    "Lookup": Strategy("sd", 3, proposer="lookup"),
 }
 
 
@@ -54,7 +58,8 @@ def _run(scope: Scope) -> Iterator[StageResult]:
             drafted = sum(output.stats.drafted for output in outputs)
             accepted = sum(output.stats.accepted for output in outputs)
             hits = sum(output.stats.cache_hits for output in outputs)
-            speculated = accepted > drafted / 3 and (hits > 0 or not strategy.branches)
+            share = 2 * strategy.tree_nodes or 3  # of a flat tree, one node at most is accepted
+            speculated = accepted > drafted / share and (hits > 0 or not strategy.branches)
             detail = f"{accepted} of {drafted} tokens accepted, {hits} cache hits"
             passed = speculated and not engine.status().draft_restarts
             yield pass_or_fail(f"{name} speculates", passed, detail)

@@ -9,12 +9,16 @@ from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.placement import Binding, Device, Placement
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.speculation.draft_model import client
+from ssd_runtime.steps.moves import MoveStep
 from support.checkpoints import make_checkpoint
 
-PROMPTS = [[256, *b"Why is the sky"], [256, *b"1 + 1"]]
+PROMPTS = [[256, *b"Why is the sky"], [256, *b"1 + 1"], [256, *b"abc"]]
 PARAMS = [
     SamplingParams(max_tokens=7, temperature=0, ignore_eos=True),
     SamplingParams(max_tokens=5, temperature=0.8, top_k=3, seed=5, ignore_eos=True, repetition_penalty=1.2),
+    SamplingParams(
+        max_tokens=6, temperature=0, ignore_eos=True, repetition_penalty=0.1, frequency_penalty=-2
+    ),
 ]
 
 
@@ -50,11 +54,23 @@ def engine(models):
         yield engine
 
 
-@pytest.mark.parametrize("mode", ["ar", "sd", "ssd"])
-def test_each_mode_gives_the_references_tokens(engine, expected, mode):
-    engine.reconfigure(Policy.always(Strategy(mode, draft_length=2, fan_out_budget=4)))
-    outputs = engine.generate(PROMPTS, PARAMS)
-    assert [output.token_ids for output in outputs] == expected
-    assert (sum(output.stats.accepted for output in outputs) > 0) == (mode != "ar")
-    assert (sum(output.stats.cache_hits for output in outputs) > 0) == (mode == "ssd")
+STRATEGIES = {
+    "ar": Strategy("ar"),
+    "sd": Strategy("sd", 2),
+    "ssd": Strategy("ssd", 2, fan_out_budget=4),
+    "confident tree": Strategy("sd", 2, tree_nodes=3, min_confidence=0.01),
+    "lookup": Strategy("sd", 2, proposer="lookup"),
+}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES.values(), ids=STRATEGIES)
+def test_each_mode_gives_the_references_tokens(engine, expected, strategy):
+    engine.reconfigure(Policy.always(strategy))
+    used = slice(1, 3) if strategy.proposer == "lookup" else slice(2)  # the last request repeats itself
+    with patch.object(MoveStep, "fill", autospec=True, side_effect=MoveStep.fill) as moves:
+        outputs = engine.generate(PROMPTS[used], PARAMS[used])
+    assert [output.token_ids for output in outputs] == expected[used]
+    assert moves.called == strategy.is_tree, "a path off the trunk is accepted"
+    assert (sum(output.stats.accepted for output in outputs) > 0) == (strategy.mode != "ar")
+    assert (sum(output.stats.cache_hits for output in outputs) > 0) == (strategy.mode == "ssd")
     assert engine.status().draft_restarts == 0

@@ -39,6 +39,7 @@ def test_only_rows_with_scratch_keys_have_passes_of_their_own(backends, monkeypa
 @pytest.mark.parametrize(
     "case",
     [
+        partial(layer_cases.attention, shape=SHAPE, positions=[[1], *[[]] * 31, [2, 0], [3] * 12]),
         partial(layer_cases.rope_write, shape=SHAPE, positions=layer_cases.PACKED, norm=True, paths="tree"),
         partial(layer_cases.copy_slots, head_dim=24),
         partial(sampling_cases.damp_top, vocabulary=50, paths="tree"),
