@@ -14,7 +14,7 @@ from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Tiles
 from support.checkpoints import make_checkpoint
-from support.decoding import AR, SD, SSD, exactly, ids, under
+from support.decoding import AR, SD, SSD, VARYING, exactly, ids, label, under
 from support.logits import WIDEST, our_logits, segment, target_runner
 from support.processes import listeners
 
@@ -37,13 +37,13 @@ def two_ranks(tiny_target, tiny_draft):
         yield engine
 
 
-@pytest.mark.parametrize("strategy", [AR, SD, SSD], ids=lambda strategy: strategy.mode)
+@pytest.mark.parametrize("strategy", [AR, SD, SSD, *VARYING], ids=label)
 def test_two_ranks_and_a_draft_worker_decode_as_one_rank_does(two_ranks, one_rank, strategy):
     assert len({os.getpid(), two_ranks.draft_pid, *two_ranks.rank_pids}) == 3
     outputs = under(two_ranks, strategy).generate(PROMPTS, PARAMS)
     assert ids(outputs) == one_rank
     assert (sum(output.stats.accepted for output in outputs) > 0) == (strategy is not AR)
-    assert (sum(output.stats.cache_hits for output in outputs) > 0) == (strategy is SSD)
+    assert (sum(output.stats.cache_hits for output in outputs) > 0) == (strategy.mode == "ssd")
     assert ids(two_ranks.generate(PROMPTS[2], PARAMS[2])) == one_rank[2:]
 
 

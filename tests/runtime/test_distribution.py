@@ -14,7 +14,7 @@ from ssd_runtime import Engine
 from ssd_runtime.policy import Strategy
 from ssd_runtime.steps.target import TargetRunner
 from support.checkpoints import make_checkpoint
-from support.decoding import AR, cut_proposals, exactly, ids, under
+from support.decoding import AR, cut_proposals, exactly, ids, label, shortened, under
 
 VOCABULARY, PROMPT, LENGTH, SAMPLES = 6, [1, 4], 5, 2000
 FILTERED = exactly(
@@ -29,6 +29,9 @@ FILTERED = exactly(
 )
 PLAIN = exactly(LENGTH, temperature=2.5)
 REJECTION = Strategy("ssd", 2, "uniform", 3, "rejection", saguaro_top=2)
+UNSURE = replace(REJECTION, draft_length=3, min_confidence=0.3)
+TREE = Strategy("sd", 2, fan_out_budget=3, tree_nodes=4)
+LOOKUP = Strategy("sd", 3, acceptance="rejection", proposer="lookup")
 
 
 @pytest.fixture(scope="module")
@@ -132,12 +135,13 @@ def p_value(engine, truth, strategy, params):
         (replace(REJECTION, saguaro_c=0.1, fan_out=(2, 1, 0), fallback="ngram"), FILTERED),
         (replace(REJECTION, fan_out="adaptive", fallback="ngram"), PLAIN),
         (replace(REJECTION, saguaro_c=0.3, fan_out="adaptive", draft_length=1, fan_out_budget=2), FILTERED),
+        (TREE, PLAIN),
+        (replace(TREE, mode="ssd", proposer="both"), FILTERED),
+        (replace(UNSURE, mode="sd", saguaro_c=0.5), FILTERED),
+        (replace(UNSURE, proposer="both", fan_out="adaptive", fallback="ngram"), PLAIN),
+        (LOOKUP, PLAIN),
     ],
-    ids=lambda each: (
-        f"{each.mode}-{each.acceptance}-{each.saguaro_c}-{each.fan_out}-{each.fallback}"
-        if isinstance(each, Strategy)
-        else f"top_k={each.top_k}"
-    ),
+    ids=lambda each: each.label if isinstance(each, Strategy) else f"top_k={each.top_k}",
 )
 def test_outputs_follow_the_targets_distribution(engine, truth, strategy, params):
     assert p_value(engine, truth, strategy, params) > 1e-3
@@ -188,11 +192,31 @@ def test_a_bonus_from_p_in_place_of_the_residual_is_caught(engine, truth, monkey
     assert p_value(engine, truth, REJECTION, PLAIN) < 1e-6
 
 
-def test_a_fallback_accepted_greedily_is_caught(engine, truth, monkeypatch):
+@pytest.mark.parametrize("strategy", [replace(REJECTION, fallback="ngram"), LOOKUP], ids=label)
+def test_a_copy_accepted_greedily_is_caught(engine, truth, monkeypatch, strategy):
     def greedy(segment, logits, chosen, has_q):
         for depth, drafted in enumerate(segment.tokens[1:]):
             if not has_q and logits[depth].argmax() == drafted:
                 chosen[depth] = drafted
 
     rewrite_verdicts(monkeypatch, greedy)
-    assert p_value(engine, truth, replace(REJECTION, fallback="ngram"), PLAIN) < 1e-6
+    assert p_value(engine, truth, strategy, PLAIN) < 1e-6
+
+
+def test_a_chain_that_drops_an_unlikely_draw_is_caught(engine, truth, monkeypatch):
+    decode = ssd_runtime.speculation.draft_model.client.decode_proposal
+
+    def by_the_draw(head, q):
+        proposal = decode(head, q)
+        unlikely = (depth for depth, token in enumerate(proposal.tokens) if proposal.q[depth, token] < 0.2)
+        return shortened(proposal, next(unlikely, len(proposal.tokens)))
+
+    monkeypatch.setattr(ssd_runtime.speculation.draft_model.client, "decode_proposal", by_the_draw)
+    assert p_value(engine, truth, replace(UNSURE, mode="sd"), PLAIN) < 1e-6
+
+
+def test_a_tree_verified_as_a_chain_is_caught(engine, truth, monkeypatch):
+    """Each node sees the nodes before it, and not only its ancestors."""
+    verify = TargetRunner.verify
+    monkeypatch.setattr(TargetRunner, "verify", lambda self, *arguments: verify(self, *arguments[:3]))
+    assert p_value(engine, truth, TREE, PLAIN) < 1e-6

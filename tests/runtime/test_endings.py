@@ -5,7 +5,7 @@ import pytest
 from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.requests.outputs import OutputProcessor
 from support.checkpoints import END, START, make_checkpoint
-from support.decoding import AR, SD, SSD, exactly, ids, under
+from support.decoding import AR, SD, SSD, VARYING, exactly, ids, label, under
 
 PROMPT = "Once upon a time"
 
@@ -22,21 +22,25 @@ def free(mirror):
     return under(mirror, AR).generate([PROMPT], exactly(40, logprobs=2))[0]
 
 
-@pytest.fixture(params=[AR, SD, SSD], ids=lambda each: each.mode)
+@pytest.fixture(params=[AR, SD, SSD, *VARYING], ids=label)
 def each_mode(mirror, free, request):
     return under(mirror, request.param)
 
 
-def assert_cut(output, free, length, reason):
+def assert_cut(engine, output, free, length, reason):
     assert (output.token_ids, output.finish_reason) == (free.token_ids[:length], reason)
     assert output.logprobs == free.logprobs[:length]
     assert 1 + output.stats.decode_tokens == length
-    assert output.stats.accepted == output.stats.drafted < length
+    assert all(each.tokens - 1 <= each.accepted <= each.tokens for each in output.stats.history)
+    strategy = engine.spec.policy.at(1)
+    if strategy.proposer == "model" and not strategy.is_tree:
+        assert output.stats.accepted == output.stats.drafted < length
 
 
 def test_max_tokens_is_never_exceeded(each_mode, free):
     for length in range(1, 13):
-        assert_cut(each_mode.generate([PROMPT], exactly(length, logprobs=2))[0], free, length, "length")
+        (output,) = each_mode.generate([PROMPT], exactly(length, logprobs=2))
+        assert_cut(each_mode, output, free, length, "length")
 
 
 def test_a_stop_token_inside_a_run(each_mode, free):
@@ -44,7 +48,7 @@ def test_a_stop_token_inside_a_run(each_mode, free):
         length = free.token_ids.index(token) + 1
         for cap in (length, 40):
             (output,) = each_mode.generate([PROMPT], exactly(cap, logprobs=2, stop_token_ids=[token]))
-            assert_cut(output, free, length, "stop")
+            assert_cut(each_mode, output, free, length, "stop")
             assert output.text == each_mode.tokenizer.decode(free.token_ids[: length - 1])
 
 
@@ -55,7 +59,7 @@ def test_a_stop_string_inside_a_run(each_mode, free):
         params = exactly(40, logprobs=2, stop=["never said", chr(token)])
         deltas = list(each_mode.stream(PROMPT, params))
         output = deltas[-1].output
-        assert_cut(output, free, free.token_ids.index(token) + 1, "stop")
+        assert_cut(each_mode, output, free, free.token_ids.index(token) + 1, "stop")
         assert output.text == "".join(delta.text for delta in deltas) == free.text.split(chr(token))[0]
         assert [each for delta in deltas for each in delta.logprobs] == output.logprobs
 
@@ -76,11 +80,11 @@ def test_the_models_own_end_token(tmp_path, tiny_target, free):
         ended, ignored = engine.generate(
             [PROMPT] * 2, [SamplingParams(max_tokens=9, temperature=0, logprobs=2), exactly(9)]
         )
-    assert_cut(ended, free, 3, "stop")
+    assert_cut(engine, ended, free, 3, "stop")
     assert ignored.token_ids == free.token_ids[:9]
 
 
-@pytest.mark.parametrize("strategy", [SD, SSD])
+@pytest.mark.parametrize("strategy", [SD, SSD, *VARYING], ids=label)
 @pytest.mark.parametrize("length", [4, 8, 57, 61, 63])
 def test_a_request_fills_the_context_and_the_whole_pool(mirror, strategy, length):
     prompt = [7] * length

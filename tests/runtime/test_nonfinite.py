@@ -9,11 +9,12 @@ from safetensors.torch import load_file, save_file
 from ssd_runtime import Engine, Strategy
 from ssd_runtime.errors import NonfiniteLogits
 from support.checkpoints import make_checkpoint
-from support.decoding import AR, SD, SSD, exactly, ids, under
+from support.decoding import AR, SD, SSD, TREE, VARYING, exactly, ids, label, under
 
 PROMPT, OTHER = [1, 2, 3], [4, 5, 6, 7]
 SETTINGS = {"page_size": 4, "kv_pages": 16, "max_context": 32}
 REJECTION = [Strategy(mode, 4, acceptance="rejection") for mode in ("sd", "ssd")]
+REJECTION.append(Strategy("ssd", 4, acceptance="rejection", min_confidence=0.2))
 
 
 def damaged(model, folder, name, index, value=torch.nan):
@@ -40,7 +41,7 @@ def broken(sound, tiny_target, tmp_path_factory):
         yield engine, tokens, others
 
 
-@pytest.mark.parametrize("strategy", [AR, SD, SSD, *REJECTION], ids=lambda each: each.label)
+@pytest.mark.parametrize("strategy", [AR, SD, SSD, *REJECTION, *VARYING], ids=label)
 def test_a_request_fails_where_plain_decoding_would_and_harms_no_other(broken, strategy):
     engine, tokens, others = broken
     under(engine, strategy)
@@ -63,15 +64,18 @@ def test_a_request_fails_where_plain_decoding_would_and_harms_no_other(broken, s
     assert (status.failure, status.free_pages) == (None, status.pages)
 
 
-@pytest.mark.parametrize("strategy", [SD, SSD], ids=lambda each: each.mode)
+@pytest.mark.parametrize("strategy", [SD, SSD, TREE], ids=label)
 def test_a_nan_behind_a_refused_token_fails_nothing(sound, tiny_target, tiny_draft, tmp_path, strategy):
     (tokens,) = ids(sound.generate([PROMPT], exactly(20)))
     unused = [token for token in range(260) if token not in PROMPT + tokens]
     target = damaged(tiny_target, tmp_path, "model.embed_tokens.weight", unused)
-    with Engine.from_models(target, tiny_draft, mode=strategy.mode, **SETTINGS) as engine:
+    kind = {"mode": strategy.mode, "tree_nodes": 2 * strategy.is_tree}
+    with Engine.from_models(target, tiny_draft, **kind, **SETTINGS) as engine:
         (output,) = engine.generate([PROMPT], exactly(20))
     assert output.token_ids == tokens
-    assert output.stats.history[0].drafted == 0 < output.stats.accepted  # only some proposals were dropped
+    dropped = [each.drafted == 0 for each in output.stats.history]
+    assert any(dropped[: 3 if strategy.is_tree else 1])
+    assert output.stats.accepted  # only some proposals were dropped
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -86,6 +90,6 @@ def test_a_draft_of_nans_changes_no_token(sound, tiny_target, tmp_path):
     expected = ids(sound.generate([PROMPT] * 3, params))
     draft = damaged(tiny_target, tmp_path, "model.norm.weight", 0)
     with Engine.from_models(tiny_target, draft, **SETTINGS) as engine:
-        for strategy in (SD, SSD, *REJECTION):
+        for strategy in (SD, SSD, *REJECTION, *VARYING):
             assert ids(under(engine, strategy).generate([PROMPT] * 3, params)) == expected
         assert engine.status().draft_restarts == 0

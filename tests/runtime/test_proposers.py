@@ -25,7 +25,7 @@ PARAMS = [
 ]
 
 
-class LookupProposer(Proposer):
+class CyclingProposer(Proposer):
     """Copies from the request's own text, from 0 to K tokens in turn."""
 
     def __init__(self):
@@ -54,7 +54,7 @@ def lengths_proposed(outputs):
 @pytest.mark.parametrize("acceptance", ["coupled", "rejection"])
 def test_a_proposer_with_no_draft_model_gives_plain_decodings_tokens(tiny_target, monkeypatch, acceptance):
     """The pool is small enough to preempt, and one request runs to the end of the context."""
-    proposer = LookupProposer()
+    proposer = CyclingProposer()
     monkeypatch.setattr(core, "open_proposer", lambda *_: proposer)
     monkeypatch.setattr(Policy, "needs_draft", False)
     with Engine.from_models(tiny_target, page_size=4, kv_pages=40, max_context=80) as engine:

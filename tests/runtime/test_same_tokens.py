@@ -12,7 +12,7 @@ from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.policy import Policy, PolicyEntry, Strategy
 from ssd_runtime.spec import Tiles
 from support.checkpoints import make_checkpoint
-from support.decoding import AR, SD, SSD, exactly, ids, under
+from support.decoding import AR, SD, SSD, SSD_TREE, TREE, VARYING, exactly, ids, label, under
 
 PROMPTS = ["Why is the sky blue?", "a", "def f(x):\n" * 5, [5, 6, 7, 8], "one two three " * 3, "Zürich"]
 PARAMS = [
@@ -52,8 +52,18 @@ def plain(engine):
         Strategy("ssd", 2, (3, 0, 2)),
         Strategy("ssd", 3, fallback="ngram", fan_out_budget=2),
         Strategy("ssd", 3, sharpness=2.0, fan_out_budget=128),
+        *VARYING,
+        Strategy("sd", 5, tree_nodes=1),
+        Strategy("sd", 16, tree_nodes=127),
+        Strategy("sd", 6, tree_nodes=12, proposer="both", min_confidence=0.05),
+        Strategy("sd", 6, tree_nodes=4, proposer="lookup", acceptance="rejection"),
+        Strategy("sd", 16, min_confidence=1, proposer="both"),
+        Strategy("ssd", 3, proposer="both"),
+        Strategy("ssd", 16, min_confidence=0.1, fan_out="geometric"),
+        Strategy("ssd", 6, tree_nodes=31, fan_out_budget=24, sharpness=2),
+        Strategy("ssd", 3, (1, 0, 2, 1), tree_nodes=6, proposer="both", fallback="ngram"),
     ],
-    ids=lambda each: f"{each.mode}-{each.draft_length}-{each.fan_out}-{each.fan_out_budget}-{each.fallback}",
+    ids=label,
 )
 def test_every_strategy_alone_and_in_a_batch(engine, plain, strategy):
     assert essence(alone(under(engine, strategy))) == plain
@@ -104,7 +114,7 @@ def test_any_tiles(engine, plain, seed):
         engine.reconfigure(
             tiles=Tiles(random_tiles(backend, shapes, rng), random_tiles(backend, shapes, rng))
         )
-        for strategy in (AR, SD, SSD):
+        for strategy in (AR, SD, SSD, SSD_TREE):
             assert essence(under(engine, strategy).generate(PROMPTS, PARAMS)) == plain
     finally:
         engine.reconfigure(tiles=Tiles())
@@ -139,6 +149,8 @@ def test_random_lengths_pages_stops_and_batches(engine, tiny_target, tiny_draft,
         mode="ssd" if seed % 6 == 0 else "sd",
         draft_length=rng.randint(1, 9),
         int8_draft=seed % 2 == 0,
+        **({"proposer": "both", "min_confidence": 0.1} if seed % 3 == 0 else {}),
+        tree_nodes=rng.randint(2, 20) if seed % 4 in (1, 2) else 0,
         page_size=page_size,
         kv_pages=-(-rng.randint(73, 200) // page_size),
         prefill_chunk=rng.choice([1, 5, 64]),
@@ -153,7 +165,7 @@ def test_on_the_reference_back_end(tiny_target, tiny_draft):
     with Engine.from_models(tiny_target, tiny_draft, numerics=Numerics("reference"), max_batch=3) as engine:
         prompts, params = PROMPTS[:3], [replace(each, max_tokens=14) for each in PARAMS[:3]]
         expected = ids(alone(under(engine, AR), prompts, params))
-        for strategy in (SD, Strategy("ssd", 2, fan_out_budget=4)):
+        for strategy in (SD, Strategy("ssd", 2, fan_out_budget=4), Strategy("sd", 2, tree_nodes=4)):
             assert ids(under(engine, strategy).generate(prompts, params)) == expected
 
 
@@ -164,6 +176,7 @@ def test_vocabularies_padded_differently(tmp_path, target_size, draft_size):
     with Engine.from_models(target, draft, mode="sd") as engine:
         outputs = engine.generate(PROMPTS, PARAMS)
         assert ids(outputs) == ids(under(engine, AR).generate(PROMPTS, PARAMS))
+        assert ids(outputs) == ids(under(engine, TREE).generate(PROMPTS, PARAMS))
         rejecting = under(engine, Strategy("sd", acceptance="rejection")).generate(PROMPTS, PARAMS)
     assert max(map(max, ids(rejecting))) < target_size
     assert all(sum(each.stats.accepted for each in run) for run in (outputs, rejecting))

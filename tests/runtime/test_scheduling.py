@@ -13,12 +13,13 @@ from ssd_runtime.placement import Binding, Device
 from ssd_runtime.policy import Policy, PolicyEntry
 from ssd_runtime.requests.inputs import InputProcessor
 from ssd_runtime.spec import Capacity, Options
-from support.decoding import AR, SD, SSD, exactly, ids, under
+from support.decoding import AR, BOTH, LOOKUP, SD, SSD, SSD_TREE, TREE, exactly, ids, under
 
 CAPACITY = Capacity(max_batch=5, max_context=64, kv_pages=20, page_size=4, prefill_chunk=8)
 POLICIES = {
     **{strategy.mode: Policy.always(strategy) for strategy in (AR, SD, SSD)},
     "switching": Policy((PolicyEntry(1, SSD), PolicyEntry(2, SD), PolicyEntry(3, AR))),
+    "varying": Policy(tuple(map(PolicyEntry, range(1, 5), (SSD_TREE, TREE, BOTH, LOOKUP)))),
 }
 
 

@@ -1,6 +1,7 @@
 """A broken draft still gives the right text, so these tests look at what the draft proposes."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -12,7 +13,7 @@ from ssd_runtime.speculation.matching import LONGEST_NGRAM, Matcher
 from ssd_runtime.steps.target import TargetRunner
 from ssd_runtime.timeline import WAIT, Span, perfetto_json
 from support.checkpoints import make_checkpoint
-from support.decoding import AR, SD, SSD, exactly, ids, under
+from support.decoding import AR, SD, SSD, SSD_TREE, TREE, UNSURE, exactly, ids, label, under
 
 PROMPTS = ["The quick brown fox", "jumps over", "the lazy dog, twice over"]
 PARAMS = [
@@ -33,20 +34,6 @@ def mirror(tiny_target):
         yield engine
 
 
-@pytest.fixture
-def proposals(monkeypatch):
-    """Every (query, proposal) that crosses the link."""
-    seen, draft = [], RemoteDraft.draft
-
-    def spy(self, queries, strategy):
-        answers = draft(self, queries, strategy)
-        seen.extend(zip(queries, answers, strict=True))
-        return answers
-
-    monkeypatch.setattr(RemoteDraft, "draft", spy)
-    return seen
-
-
 def assert_all_accepted(outputs):
     for output in outputs:
         assert output.stats.accepted == output.stats.drafted > len(output.token_ids) / 2
@@ -65,6 +52,25 @@ def test_a_model_drafting_for_itself_is_always_accepted(mirror, mode, acceptance
     crowded = mirror.generate(PROMPTS, PARAMS)
     assert sum(output.stats.preemptions for output in crowded) > 0
     assert_all_accepted(crowded)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        *(TREE, SSD_TREE, UNSURE),
+        *(Strategy(mode, 4, acceptance="rejection", min_confidence=0.1) for mode in ("sd", "ssd")),
+        *(Strategy(mode, 4, proposer="both") for mode in ("sd", "ssd")),
+    ],
+    ids=label,
+)
+def test_a_model_drafting_for_itself_is_accepted_to_the_end_of_each_proposal(mirror, strategy):
+    under(mirror, strategy)
+    outputs = [*mirror.generate(PROMPTS[:1], PARAMS[0]), *mirror.generate(PROMPTS, PARAMS)]
+    assert outputs[1].stats.cached_tokens
+    assert any(each.stats.preemptions for each in outputs)
+    for output in outputs:
+        assert output.stats.accepted > len(output.token_ids) / 3
+        assert not any(each.rejected and not each.copied for each in output.stats.history)
 
 
 @pytest.mark.parametrize("strategy", [SD, SSD])
@@ -100,17 +106,32 @@ def test_a_chain_that_stops_early_leaves_its_last_token_without_draft_kv(mirror,
     assert {len(query.segment.tokens) for query, _ in proposals[1:]} == {2}
 
 
-@pytest.mark.parametrize("fan_out", ["uniform", "geometric", "adaptive", (4, 0, 1, 3)])
-@pytest.mark.parametrize("acceptance", ["coupled", "rejection"])
-def test_a_hit_is_what_drafting_afresh_gives(engine, proposals, fan_out, acceptance):
+@pytest.mark.parametrize(
+    "ssd",
+    [
+        *(
+            Strategy("ssd", 3, fan_out, 8, acceptance, saguaro_c=0.5)
+            for fan_out in ("uniform", "geometric", "adaptive", (4, 0, 1, 3))
+            for acceptance in ("coupled", "rejection")
+        ),
+        Strategy("ssd", 6, min_confidence=0.2),
+        Strategy("ssd", 6, "uniform", min_confidence=0.2),
+        Strategy("ssd", 3, fan_out_budget=3, tree_nodes=4),  # few enough that every node gets a row
+    ],
+    ids=label,
+)
+def test_a_hit_is_what_drafting_afresh_gives(engine, proposals, ssd):
     def drafts(strategy):
         proposals.clear()
         for prompt, params in zip(PROMPTS, PARAMS, strict=True):
             under(engine, strategy).generate([prompt], params)
-        return [(list(each.tokens), None if each.q is None else each.q.tolist()) for _, each in proposals]
+        return [
+            (list(each.tokens), list(each.parents), None if each.q is None else each.q.tolist())
+            for _, each in proposals
+        ]
 
-    afresh = drafts(Strategy("sd", 3, acceptance=acceptance, saguaro_c=0.5))
-    assert drafts(Strategy("ssd", 3, fan_out, 8, acceptance, saguaro_c=0.5)) == afresh
+    afresh = drafts(replace(ssd, mode="sd"))
+    assert drafts(ssd) == afresh
     assert {each.hit for _, each in proposals} == {True, False, None}
 
 

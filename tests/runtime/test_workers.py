@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -22,17 +23,20 @@ from ssd_runtime.spec import Options
 from ssd_runtime.speculation.draft_model.client import RemoteDraft
 from ssd_runtime.steps.loading import memory_errors, open_device
 from ssd_runtime.steps.target import TargetRunner
-from support.decoding import AR, SSD, eventually, exactly, ids, under
+from support.decoding import AR, SSD, SSD_TREE, eventually, exactly, ids, under
 from support.processes import children, gone
 
 PROMPT, PARAMS = "A long answer", exactly(200, temperature=1, seed=9)
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_draft_changes_no_token_and_is_replaced(tiny_target, blow, caplog):
+@pytest.mark.parametrize(
+    ("blow", "strategy"),
+    [(signal.SIGKILL, SSD), (signal.SIGSTOP, SSD), (signal.SIGKILL, replace(SSD_TREE, proposer="both"))],
+)
+def test_a_lost_draft_changes_no_token_and_is_replaced(tiny_target, blow, strategy, caplog):
     with Engine.from_models(tiny_target, tiny_target, draft_timeout=3, prefill_chunk=16) as engine:
         expected = ids(under(engine, AR).generate([PROMPT], PARAMS))
-        pid, deltas, states, done = under(engine, SSD).draft_pid, [], set(), threading.Event()
+        pid, deltas, states, done = under(engine, strategy).draft_pid, [], set(), threading.Event()
 
         def receive(_, delta):
             deltas.append(delta)
@@ -53,7 +57,10 @@ def test_a_lost_draft_changes_no_token_and_is_replaced(tiny_target, blow, caplog
         # The target's pages are still cached; the new worker must not take them for its own.
         (again,) = engine.generate([deltas[-1].output.prompt_token_ids + expected[0][:100]], exactly(60))
         assert again.stats.cached_tokens > 100
-        assert again.stats.accepted == again.stats.drafted > 30
+        assert again.stats.accepted > 30
+        assert not any(each.rejected and not each.copied for each in again.stats.history)
+        if strategy.proposer == "both":  # lookup went on without the draft
+            assert any(each.copied for each in deltas[-1].output.stats.history[6:])
         assert engine.status().draft_restarts == 1
 
 

@@ -9,6 +9,11 @@ from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.speculation.draft_model.client import RemoteDraft
 
 AR, SD, SSD = Strategy("ar"), Strategy("sd", 4), Strategy("ssd", 4)
+TREE, SSD_TREE = (Strategy(mode, 4, tree_nodes=9) for mode in ("sd", "ssd"))
+UNSURE = Strategy("sd", 8, min_confidence=0.3)
+LOOKUP = Strategy("sd", 8, proposer="lookup")
+BOTH = Strategy("ssd", 6, proposer="both", min_confidence=0.2)
+VARYING = [TREE, SSD_TREE, UNSURE, LOOKUP, BOTH]
 
 
 def under(engine, strategy):
@@ -20,6 +25,10 @@ def under(engine, strategy):
 
 def exactly(tokens, **settings):
     return SamplingParams(**{"max_tokens": tokens, "ignore_eos": True, "temperature": 0, **settings})
+
+
+def label(strategy):
+    return strategy.label
 
 
 def ids(outputs):
