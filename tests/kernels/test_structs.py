@@ -68,7 +68,7 @@ def test_a_sampling_setting_added_in_python_is_refused(monkeypatch):
 def test_a_field_added_in_python_is_refused(monkeypatch):
     cache_fields, out = arguments.cache_fields, torch.zeros(1, 32)
     monkeypatch.setattr(arguments, "cache_fields", lambda *operands: (*cache_fields(*operands), 0))
-    with pytest.raises(StructMismatch, match=r"192 bytes for the struct of `attention`.* read 184"):
+    with pytest.raises(StructMismatch, match=r"224 bytes for the struct of `attention`.* read 216"):
         attend(cpu_backend(), out)
     assert not out.any()
 
