@@ -1,5 +1,8 @@
 # The choices of the SSD paper: rejection sampling with Saguaro's C, and a fixed fan-out.
 defaults: [default]
+proposer: [model]
+tree_nodes: [0]
+min_confidence: [0.0]
 fan_out: [geometric, uniform]
 sharpness: [1.0]
 acceptance: [rejection]

@@ -1,5 +1,7 @@
 # For budgets of a minute or two: one draft precision, so half as many engines to load.
 defaults: [default]
+tree_nodes: [0, 15]
+min_confidence: [0.0, 0.3]
 draft_length: [1, 2, 3, 4, 5]
 fan_out: [adaptive]
 fan_out_budget: [4, 8, 12]

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.tuner import claims, simulated
+from benchmarks.tuner import claims, proposals, simulated
 from ssd_tune.search.study.studies import quiet_optuna
 
 
@@ -23,6 +23,11 @@ def main() -> None:
     simulating.add_argument("--samplers", action="store_true", help="compare with random search and TPE")
     simulating.add_argument("--trial-prompts", type=int, default=4, help="in one of their trials")
     simulating.add_argument("--trial-tokens", type=int, default=64, help="for each of those prompts")
+    proposing = parts.add_parser("proposals", help=proposals.__doc__, description=proposals.__doc__)
+    proposing.set_defaults(run=proposals.run)
+    proposing.add_argument("traces", type=Path, help="a JSON list of DraftTrace's fields, set after set")
+    proposing.add_argument("--seeds", type=int, default=3, help="for each machine")
+    proposing.add_argument("--machine", nargs="+", choices=simulated.MACHINES, default=[*simulated.MACHINES])
     arguments = parser.parse_args()
     with quiet_optuna():
         arguments.run(arguments)

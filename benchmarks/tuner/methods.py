@@ -6,6 +6,7 @@ from statistics import fmean
 
 import optuna
 
+from ssd_runtime.errors import InputError
 from ssd_runtime.policy import Strategy
 from ssd_tune.measure import Load
 from ssd_tune.search.candidates import Candidate
@@ -36,7 +37,11 @@ def black_box(
     values, picks = [], Picks()
     while runner.now() < seconds:
         trial = study.ask()
-        candidate = _suggest(problem, trial)
+        try:
+            candidate = _suggest(problem, trial)
+        except InputError:  # such as lookup under SSD, which costs no time
+            study.tell(trial, 0.0)
+            continue
         values.append(
             runner.run(candidate, Load(draw.sample(prompts, trial_prompts), trial_tokens)).tokens_per_second
         )

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import median
+from statistics import fmean, median
 
-from ssd_runtime.outputs import Output, Stats
+import numpy as np
+
+from ssd_runtime.outputs import Output, Round, Stats
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,30 @@ class RequestTiming:
     def seconds_per_token(self) -> float | None:
         """Time per output token, as `vllm bench serve` defines it."""
         return self.decode_seconds / (self.tokens - 1) if self.tokens > 1 else None
+
+
+@dataclass(frozen=True)
+class Proposed:
+    """The means of some rounds' proposals, named as in `RoundShape`. The names are a stored format."""
+
+    size: float
+    variance: float
+    copied: float
+    copied_tokens: float
+    drafted_size: float | None
+    """Of those that the draft made."""
+
+    @classmethod
+    def of(cls, rounds: Sequence[Round]) -> "Proposed":
+        sizes, drafted = (
+            [each.drafted for each in rounds],
+            [each.drafted for each in rounds if not each.copied],
+        )
+        copied_tokens = sum(each.tokens for each in rounds if each.copied) / len(rounds)
+        copied = 1 - len(drafted) / len(rounds)
+        return cls(
+            fmean(sizes), float(np.var(sizes)), copied, copied_tokens, fmean(drafted) if drafted else None
+        )
 
 
 @dataclass(frozen=True)
@@ -56,10 +82,12 @@ class Sample:
     time: float | None = None
     """The middle of the decoding, by `time.perf_counter`."""
     stalled: float = 1.0
-    """The share of the timed passes at which some request had no cache hit."""
+    """The share of the timed passes at which some request had neither a cache hit nor a copy."""
     fast_paths: tuple[str, ...] = ()
     copied_tokens: int = 0
     """Of `accepted`, those that lookup proposed."""
+    proposed: Proposed | None = None
+    """In the timed rounds."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -80,6 +108,7 @@ class Sample:
         windows = fullest_windows(spans)
         counted = [each for each in history if any(start < each.time <= end for start, end in windows)]
         passes = {each.time for each in counted}
+        stalled = {each.time for each in counted if not (each.hit or each.copied)}
         return cls(
             concurrency=concurrency,
             requests=tuple(
@@ -107,7 +136,8 @@ class Sample:
             cache_hits=sum(stat.cache_hits for stat in stats),
             hit_and_miss_seconds=_hit_and_miss_seconds(stats) if concurrency == 1 else None,
             time=(windows[0][0] + windows[-1][1]) / 2 if windows else None,
-            stalled=len({each.time for each in counted if not each.hit}) / len(passes) if passes else 1.0,
+            stalled=len(stalled) / len(passes) if passes else 1.0,
+            proposed=Proposed.of(counted) if counted else None,
         )
 
 

@@ -51,7 +51,7 @@ class Deployment:
 
     @cached_property
     def ar_placement(self) -> Placement:
-        """The target's devices alone: plain decoding leaves the draft's free."""
+        """The target's devices alone: plain decoding and lookup leave the draft's free."""
         return replace(self.placement, draft="none", draft_cores=0)
 
     @property
@@ -62,9 +62,11 @@ class Deployment:
 
     @property
     def modes(self) -> tuple[Mode, ...]:
-        if self.placement.draft_is_worker:
-            return ("ar", "sd", "ssd")
-        return ("ar", "sd") if self.draft else ("ar",)
+        return ("ar", "sd", "ssd") if self.placement.draft_is_worker else ("ar", "sd")
+
+    def can_run(self, strategy: Strategy) -> bool:
+        """With no draft, SD is only lookup."""
+        return strategy.mode in self.modes and (self.spec.draft is not None or not strategy.uses_draft)
 
 
 @dataclass(frozen=True)
@@ -78,22 +80,28 @@ class Candidate:
 
     @property
     def placement(self) -> Placement:
-        return self.deployment.placement if self.strategy.lookahead else self.deployment.ar_placement
+        return self.deployment.placement if self.strategy.uses_draft else self.deployment.ar_placement
 
     @property
     def rows(self) -> int:
-        """The rows in the target's pass, with the batch padded as the runtime pads it."""
-        batch = bucket(self.concurrency, self.deployment.spec.capacity.max_batch)
-        return batch * (self.strategy.lookahead + 1)
+        """The most rows in the target's pass."""
+        return self.rows_at(self.strategy.most_drafted)
+
+    def rows_at(self, size: float) -> int:
+        """Returns the rows for proposals of this mean size, padded as the runtime pads them."""
+        most, widest = self.deployment.spec.capacity.max_batch, self.strategy.most_drafted + 1
+        if self.strategy.varies:
+            return bucket(round(self.concurrency * (size + 1)), most * widest)
+        return bucket(self.concurrency, most) * widest
 
     @property
     def label(self) -> str:
-        where = self.deployment.name if self.strategy.lookahead else self.placement
+        where = self.deployment.name if self.strategy.uses_draft else self.placement
         return f"{self.strategy.label} on {where}"
 
     @cached_property
     def work(self) -> Work:
         """A key that is equal for candidates whose rounds do the same work, so that they share timings."""
-        is_plain = not self.strategy.lookahead and self.tiles == "default"  # the same with any draft loaded
+        is_plain = not self.strategy.uses_draft and self.tiles == "default"  # the same with any draft loaded
         where = str(self.placement) if is_plain else self.deployment.name
         return where, self.concurrency, self.tiles, self.strategy.branches, *work_of(self.strategy)

@@ -4,28 +4,71 @@ To search a field of `Strategy`, declare it here as a `dimension` of the same na
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cache
+from itertools import islice
 from operator import attrgetter
 from typing import Any, Literal
 
 from ssd_runtime.errors import InputError
-from ssd_runtime.policy import MAX_DRAFT_LENGTH, Acceptance, Fallback, FanOutName, Mode, Strategy
+from ssd_runtime.policy import (
+    MAX_DRAFT_LENGTH,
+    Acceptance,
+    Fallback,
+    FanOutName,
+    Mode,
+    ProposerName,
+    Strategy,
+)
 from ssd_runtime.validation import check_number
 
 MAX_POINTS = 50_000
 TileSet = Literal["tuned", "runner_up", "default"]
 Point = Mapping[str, Any]
 """A value for each dimension that applies."""
+Thinning = Callable[[Sequence[Any], Point], Sequence[Any]]
+_MAY_CONFLICT = ("mode", "proposer", "tree_nodes", "acceptance")
 
 
-def dimension(*values: Any, applies: Callable[[Point], bool], changes_work: bool = True) -> Any:
+def dimension(
+    *values: Any, applies: Callable[[Point], bool], changes_work: bool = True, thinned: Thinning | None = None
+) -> Any:
     """Declares a searched field of `Strategy`, with its default values.
 
     `applies` tells from the dimensions above it whether it matters. Without `changes_work`, only the hit
-    rate depends on it, so replay compares its values and no trial is spent on them.
+    rate depends on it, so replay compares its values and no trial is spent on them. `thinned` picks the
+    values to try where the dimensions above make proposals vary in size, which keeps the points few.
     """
-    return field(default=values, metadata={"applies": applies, "changes_work": changes_work})
+    metadata = {"applies": applies, "changes_work": changes_work, "thinned": thinned}
+    return field(default=values, metadata=metadata)
+
+
+def _first(values: Sequence[Any], _: Point) -> Sequence[Any]:
+    return values[:1]
+
+
+def _spaced(values: Sequence[int], ratio: float) -> list[int]:
+    """Returns the largest value, then each that is at most `ratio` times the last one taken."""
+    kept: list[int] = []
+    for value in sorted(values, reverse=True):
+        if not kept or value <= ratio * kept[-1]:
+            kept.append(value)
+    return kept[::-1]
+
+
+def _few_lengths(values: Sequence[int], point: Point) -> Sequence[int]:
+    """K is then only a limit, and a tree is no deeper than it has nodes."""
+    deepest = max(point.get("tree_nodes") or MAX_DRAFT_LENGTH, min(values))
+    return _spaced([each for each in values if each <= deepest], 2 / 3)
+
+
+def _varies(point: Point) -> bool:
+    return point.get("proposer", "model") != "model" or any(map(point.get, ("tree_nodes", "min_confidence")))
+
+
+def _speculates(point: Point) -> bool:
+    return bool(point["mode"] != "ar")
 
 
 def _is_ssd(point: Point) -> bool:
@@ -41,25 +84,39 @@ def _has_list(point: Point) -> bool:
 class SearchSpace:
     mode: tuple[Mode, ...] = dimension("ar", "sd", "ssd", applies=lambda point: True)
     """AR is always measured, and wins if nothing beats it."""
+    proposer: tuple[ProposerName, ...] = dimension("model", applies=_speculates)
+    """What proposes: the draft model, lookup in the request's own text, or the likelier of both."""
+    tree_nodes: tuple[int, ...] = dimension(0, applies=lambda p: _speculates(p) and p["proposer"] != "lookup")
+    """The most tokens in a drafted tree. 0 drafts a chain."""
+    min_confidence: tuple[float, ...] = dimension(
+        0.0, applies=_speculates, thinned=lambda values, p: values[:1] if p.get("tree_nodes") else values
+    )
+    """A proposal stops once its chance falls below this."""
     fan_out: tuple[FanOutName | tuple[int, ...], ...] = dimension(
-        "adaptive", applies=_is_ssd, changes_work=False
+        "adaptive", applies=_is_ssd, changes_work=False, thinned=_first
     )
     """How SSD spreads its guesses: a rule, or a list with a count for each of K + 1 positions."""
-    draft_length: tuple[int, ...] = dimension(3, applies=lambda p: p["mode"] != "ar" and not _has_list(p))
-    """K: the tokens drafted in a round."""
-    fan_out_budget: tuple[int, ...] = dimension(12, applies=lambda p: _is_ssd(p) and not _has_list(p))
+    draft_length: tuple[int, ...] = dimension(
+        3, applies=lambda p: _speculates(p) and not _has_list(p), thinned=_few_lengths
+    )
+    """K: the tokens drafted in a round, or the most that a proposal reaches ahead."""
+    fan_out_budget: tuple[int, ...] = dimension(
+        12,
+        applies=lambda p: _is_ssd(p) and not _has_list(p),
+        thinned=lambda values, _: _spaced(values, 1 / 2),
+    )
     """Outcomes that SSD drafts ahead, for each request."""
     sharpness: tuple[float, ...] = dimension(
-        1.0, applies=lambda p: p.get("fan_out") == "adaptive", changes_work=False
+        1.0, applies=lambda p: p.get("fan_out") == "adaptive", changes_work=False, thinned=_first
     )
     """How far adaptive trusts the draft's confidence."""
     geometric_a: float | None = None
     """The acceptance rate that geometric assumes. null fits it from the workload."""
     geometric_r: float | None = None
     """The power at which geometric assumes that misses fall. null fits it from the workload."""
-    fallback: tuple[Fallback, ...] = dimension("draft", applies=_is_ssd)
+    fallback: tuple[Fallback, ...] = dimension("draft", applies=_is_ssd, thinned=_first)
     """What answers a miss."""
-    acceptance: tuple[Acceptance, ...] = dimension("coupled", applies=lambda p: p["mode"] != "ar")
+    acceptance: tuple[Acceptance, ...] = dimension("coupled", applies=_speculates)
     """How a sampled token is verified."""
     saguaro_c: tuple[float, ...] = dimension(
         1.0, applies=lambda p: _is_ssd(p) and p["acceptance"] == "rejection"
@@ -97,25 +154,39 @@ class SearchSpace:
                 _strategy(setting)
             except InputError as error:
                 raise InputError(f"In the search space: {error}", f"space.{error.field}") from None
-        if math.prod(len(getattr(self, name)) for name in APPLIES) > MAX_POINTS:
+        may_be_many = math.prod(len(getattr(self, name)) for name in APPLIES) > MAX_POINTS
+        if may_be_many and any(islice(self.points(), MAX_POINTS, None)):
             raise InputError(f"The search space has over {MAX_POINTS:,} combinations. List fewer values.")
+        modes = [each for each in self.mode if each != "ar"]
+        if modes and not any(any(self.points({"mode": each})) for each in modes):
+            reason = _conflict(modes[0], self.proposer[0], self.tree_nodes[0], self.acceptance[0])
+            raise InputError(f"Nothing in the search space but AR can run: {reason}", "space")
 
     def for_workload(self, temperature: float) -> "SearchSpace":
         """Returns the space with AR added, and at temperature 0 with one acceptance rule: they are equal."""
         space = replace(self, mode=("ar", *self.mode))
-        return space if temperature else replace(space, acceptance=self.acceptance[:1], saguaro_c=(1.0,))
+        rule = "coupled" if any(self.tree_nodes) and "coupled" in self.acceptance else self.acceptance[0]
+        return space if temperature else replace(space, acceptance=(rule,), saguaro_c=(1.0,))
+
+    def with_fixed_chains(self) -> "SearchSpace":
+        """Returns the space in which every proposal is `draft_length` tokens from the draft."""
+        return replace(self, proposer=("model",), tree_nodes=(0,), min_confidence=(0.0,))
 
     def for_imposed_acceptance(self) -> "SearchSpace":
         """Returns the space without what would change the acceptance or the hits, which are fixed."""
-        return replace(self, fallback=("draft",), saguaro_c=(1.0,), sharpness=self.sharpness[:1])
+        chains = self.with_fixed_chains()
+        return replace(chains, fallback=("draft",), saguaro_c=(1.0,), sharpness=self.sharpness[:1])
 
     def points(self, start: Point | None = None) -> Iterator[Point]:
+        """Yields the points to try. Combinations that `Strategy` refuses are left out."""
         point = start or {}
         name = next((name for name in APPLIES if name not in point and APPLIES[name](point)), None)
         if name is None:
-            yield point
+            if not _conflict(*map(point.get, _MAY_CONFLICT)):
+                yield point
             return
-        for value in getattr(self, name):
+        values, thinned = getattr(self, name), _DIMENSIONS[name]["thinned"]
+        for value in thinned(values, point) if thinned and _varies(point) else values:
             yield from self.points({**point, name: value})
 
     def strategy(self, point: Point, fitted_a: float, fitted_r: float) -> Strategy:
@@ -138,6 +209,16 @@ work_of = attrgetter(*(name for name, each in _DIMENSIONS.items() if each["chang
 def _strategy(point: Point) -> Strategy:
     length: Point = {"draft_length": len(point["fan_out"]) - 1} if _has_list(point) else {}
     return Strategy(**point, **length)
+
+
+@cache
+def _conflict(*values: Any) -> str | None:
+    """Returns why `Strategy` refuses these values of `_MAY_CONFLICT` together, if it does."""
+    try:
+        _strategy({name: each for name, each in zip(_MAY_CONFLICT, values, strict=True) if each is not None})
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def point_of(strategy: Strategy) -> Point:

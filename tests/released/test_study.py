@@ -24,7 +24,10 @@ from support.simulation.small import SMALL_SPACE, small_search
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "released-1"
 RECORD = read_record(RELEASED)
-ITS_DEFAULTS = "space.draft_length=[1,2,3,4,5,6,7,8]", "workload.set_size=24"
+ITS_DEFAULTS = (
+    *("space.draft_length=[1,2,3,4,5,6,7,8]", "workload.set_size=24"),
+    *("space.proposer=[model]", "space.tree_nodes=[0]", "space.min_confidence=[0]"),
+)
 
 
 @pytest.fixture
@@ -94,12 +97,12 @@ def test_another_search_starts_afresh_and_keeps_the_old_study(resume, tmp_path, 
 def test_a_new_dimension_renames_a_study_only_when_it_is_set(monkeypatch):
     @dataclass(frozen=True, kw_only=True)
     class Later(SearchSpace):
-        tree_nodes: tuple[int, ...] = (0,)
+        draft_layers: tuple[int, ...] = (0,)
 
     storage = optuna.storages.InMemoryStorage()
     small_search(storage=storage)
     monkeypatch.setattr(studies, "SearchSpace", Later)
     small_search(storage=storage, space=Later(**vars(SMALL_SPACE)))
     assert len(storage.get_all_studies()) == 1
-    small_search(storage=storage, space=Later(**vars(SMALL_SPACE), tree_nodes=(0, 15)))
+    small_search(storage=storage, space=Later(**vars(SMALL_SPACE), draft_layers=(0, 15)))
     assert len(storage.get_all_studies()) == 2

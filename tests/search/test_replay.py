@@ -65,8 +65,30 @@ def test_rounds_accepted_counts_and_hits_are_exactly_the_runtimes(engine, traced
     assert 0 < some.cache_hits < some.cache_lookups and 0 < some.accepted < 3 * some.rounds
 
 
+def test_lookup_confidence_and_both_are_replayed_exactly_too(engine, traced):
+    params, replayer = traced
+    strategies = [
+        Strategy("sd", 9, proposer="lookup"),
+        Strategy("sd", 4, proposer="lookup", min_confidence=0.6),
+        Strategy("sd", 6, min_confidence=0.3),
+        Strategy("sd", 3, proposer="both"),
+        Strategy("sd", 5, proposer="both", min_confidence=0.1),
+        Strategy("ssd", 3, "uniform", 5, proposer="both"),
+        Strategy("ssd", 4, (0, 2, 1, 1, 3), min_confidence=0.2),
+    ]
+    for strategy in strategies:
+        assert is_exact(strategy, params[0].temperature)
+        assert replayed(replayer, strategy) == counts(engine, params, strategy), strategy
+
+
 @pytest.mark.parametrize(
-    "strategy", [Strategy("ssd", 3, "adaptive", 6), Strategy("ssd", 3, "uniform", 4, fallback="ngram")]
+    "strategy",
+    [
+        Strategy("ssd", 3, "adaptive", 6),
+        Strategy("ssd", 3, "uniform", 4, fallback="ngram"),
+        Strategy("ssd", 4, "adaptive", 8, tree_nodes=7),
+    ],
+    ids=lambda each: each.label,
 )
 def test_the_other_strategies_are_close_estimates(engine, traced, strategy):
     params, replayer = traced

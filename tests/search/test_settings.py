@@ -57,7 +57,20 @@ def test_a_users_own_space_with_explicit_lists(tmp_path):
     (tmp_path / "mine.yaml").write_text(
         "defaults: [default]\nmode: ssd\nfan_out: [[3, 1, 4]]\nfallback: draft\n"
     )
-    assert strategies(str(tmp_path / "mine.yaml")) == [Strategy("ar"), Strategy("ssd", 2, (3, 1, 4))]
+    found = strategies(str(tmp_path / "mine.yaml"))
+    assert [each for each in found if not each.varies] == [Strategy("ar"), Strategy("ssd", 2, (3, 1, 4))]
+    assert {each.fan_out for each in found[1:]} == {(3, 1, 4)}
+
+
+def test_varying_proposals_add_few_points_and_what_cannot_run_is_left_out():
+    found = strategies("default", acceptance=["coupled", "rejection"])
+    trees = [each for each in found if each.is_tree]
+    assert {each.acceptance for each in trees} == {"coupled"}
+    assert {each.mode for each in found if each.proposer == "lookup"} == {"sd"}
+    assert {each.draft_length for each in trees if each.tree_nodes == 7} == {1, 2, 4, 7}
+    assert sum(each.varies for each in strategies("default")) < 500
+    assert any(each.is_tree for each in strategies("default", 0, acceptance=["rejection", "coupled"]))
+    assert not any(each.varies for each in strategies("paper"))
 
 
 def test_objectives_rank_by_limits_then_speed():
@@ -79,6 +92,8 @@ def test_objectives_rank_by_limits_then_speed():
         ("objective=latncy", "Did you mean 'latency'"),
         ("space.draft_length=[3,99]", "draft_length must be a whole number at least 1 and at most 16"),
         ("space.fan_out=[]", "space.fan_out is empty"),
+        ("space.mode=ssd space.proposer=lookup", "has no draft to run beside the target"),
+        ("space.tree_nodes=[500]", "tree_nodes must be a whole number"),
         ("space.ranks=[3]", "No placement in the search space"),
         ("from=missing.json", "missing.json"),
         ("model=llama3-70b", "Presets that fit: "),

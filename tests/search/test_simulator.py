@@ -9,7 +9,7 @@ from ssd_runtime.policy import Strategy
 from ssd_tune.measure import Load
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.runner import TileJob
-from support.simulation import MACHINES, SimulatedRunner, default_space, make_search, simulate, truth_of
+from support.simulation import MACHINES, SimulatedRunner, chain_space, make_search, simulate, truth_of
 from support.simulation.host import Noise
 from support.simulation.text import PROMPT_LENGTHS, TEXTS, sample_prompts
 
@@ -39,6 +39,7 @@ def opened(name="wide-cpu", quiet=True, **settings):
         (Strategy("ssd", 3, "geometric", 6, fallback="ngram"), 1, True),
         (SD, 4, True),
         (SSD, 4, True),
+        (Strategy("ssd", 4, proposer="both", tree_nodes=7), 4, True),
     ],
 )
 def test_the_wall_clock_gives_the_true_speed_in_the_long_run(strategy, concurrency, quiet):
@@ -114,7 +115,7 @@ def test_capture_is_paid_once_and_tiles_help_only_the_rows_that_were_tuned():
 
 @pytest.mark.parametrize(("name", "mode"), [("noisy-cpu", "sd"), ("wide-cpu", "ssd")])
 def test_the_optimum_is_the_fastest_of_the_whole_space(name, mode):
-    space = replace(default_space(), draft_length=(2, 5, 7), fan_out_budget=(8, 24), sharpness=(1.0,))
+    space = replace(chain_space(), draft_length=(2, 5, 7), fan_out_budget=(8, 24), sharpness=(1.0,))
     runner, truth, _ = opened(name, space=space)
     every = [
         Candidate(deployment, space.strategy(point, 0.75, 0.7), 1)
@@ -127,6 +128,6 @@ def test_the_optimum_is_the_fastest_of_the_whole_space(name, mode):
 
 
 def test_a_search_runs_on_it():
-    found = simulate("noisy-cpu", 0, seconds=200)
+    found = simulate("noisy-cpu", 0, seconds=200, space=chain_space())
     winner = found.measured.ranking.roles["winner"].candidates[0]
     assert found.true_speed(winner) > 1.5 * found.true_speed(replace(winner, strategy=AR))

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, with_config
 
 from ssd_runtime.policy import Strategy
 from ssd_tune.measure import Sample
+from ssd_tune.measure.sample import Proposed
 from ssd_tune.results.search_record import FailureKind
 from ssd_tune.search.candidates import Candidate, Deployment
 from ssd_tune.search.runner import RunFailed
@@ -37,7 +38,7 @@ class TrialResult:
     rounds: int = 0
     tokens: int = 0
     hit_rate: float = 0.0
-    """The rate at which single requests' hits would stall the batch as often as it stalled."""
+    """The rate at which single requests' hits and copies would stall the batch as often as it stalled."""
     hit_and_miss_seconds: tuple[float, float] | None = None
     search: str = ""
     """Equal for the trials of one process, whose `seconds` compare."""
@@ -50,6 +51,8 @@ class TrialResult:
     """The cost model's seconds per round before this trial, at its hit rate."""
     replay_error: float | None = None
     """The logarithm of its speed by its own rounds and hits, over that by a replay of the same text."""
+    proposed: Proposed | None = None
+    """Only where proposals vary in size."""
 
     @classmethod
     def of(cls, candidate: Candidate, predicted: float = 0.0, seconds: float = 0.0) -> "TrialResult":
@@ -67,6 +70,7 @@ class TrialResult:
             hit_rate=(1 - sample.stalled) ** (1 / sample.concurrency),
             hit_and_miss_seconds=sample.hit_and_miss_seconds,
             disturbance=sample.disturbance,
+            proposed=sample.proposed if self.strategy.varies else None,
         )
 
     def failed(self, error: RunFailed) -> "TrialResult":

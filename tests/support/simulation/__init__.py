@@ -5,12 +5,13 @@ They follow the runtime and published figures, and use nothing of the search's c
 
 from .machines import MACHINES
 from .runner import SimulatedRunner
-from .search import Simulation, default_space, make_search, simulate, truth_of
+from .search import Simulation, chain_space, default_space, make_search, simulate, truth_of
 
 __all__ = [
     "MACHINES",
     "SimulatedRunner",
     "Simulation",
+    "chain_space",
     "default_space",
     "make_search",
     "simulate",

@@ -4,9 +4,14 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from ssd_runtime.outputs import Output, Round, Stats
+import numpy as np
 
+from ssd_runtime.outputs import Output, Round, Stats
+from ssd_runtime.steps.sizes import buckets
+
+from .rounds import Outcomes
 from .text import Answer
+from .varying import UNASKED, State, Work, next_rounds, work_of
 
 
 @dataclass(eq=False)
@@ -21,6 +26,7 @@ class _Request:
     first_token_time: float | None = None
     hit: bool | None = None
     rounds: list = field(default_factory=list)
+    state: tuple = tuple(each.item() for each in State.first(1))
 
 
 class _PrefixCache:
@@ -58,8 +64,16 @@ class SimulatedEngine:
         """Returns the time to capture the steps that this engine has not seen."""
         tables = str(tiles.target), str(tiles.draft)
         steps = {("prefill", *tables): overheads.capture_prefill}
-        steps["target", strategy.lookahead, tables[0]] = overheads.capture_target
-        if strategy.lookahead:
+        if strategy.varies:
+            steps |= self._packed(
+                strategy.most_drafted + 1, overheads.capture_target, strategy.is_tree, tables[0]
+            )
+        else:
+            steps["target", strategy.lookahead, tables[0]] = overheads.capture_target
+        if strategy.is_grown:  # a step is one pass, and a fixed chain's has several
+            width = max(2, strategy.tree_nodes, strategy.branch_rows)
+            steps |= self._packed(width, overheads.capture_draft / 4, "draft", tables[1])
+        elif strategy.uses_draft:
             sharpness = strategy.sharpness if strategy.branches and strategy.fan_out == "adaptive" else None
             steps["draft", strategy.lookahead, strategy.branches, sharpness, tables[1]] = (
                 overheads.capture_draft
@@ -68,10 +82,19 @@ class SimulatedEngine:
         self._captured |= new
         return math.fsum(steps[each] for each in new)
 
-    def run(self, strategy, timer, outcomes, load):
+    def _packed(self, width, seconds, *name):
+        """Returns a step for each count of rows. `seconds` is for as many as there are batch sizes."""
+        batch = self._capacity.max_batch
+        each = seconds / len(buckets(batch, batch))
+        return {(*name, min(width, rows), rows): each for rows in buckets(batch * width, batch * width)}
+
+    def run(self, strategy, timer, draft, load):
         """Returns the outputs of the requests that started. One that was cut short may have no token."""
         clock, requests, waiting, running, overrun = self._clock, [], deque(), [], 0.0
         deadline = math.inf if load.seconds is None else clock.now() + load.seconds
+        decode, outcomes = (
+            (self._decode_varying, draft) if strategy.varies else (self._decode, Outcomes(draft, strategy))
+        )
         if load.cold:
             self._target_pages.pages.clear()
             self._draft_pages.pages.clear()
@@ -95,7 +118,7 @@ class SimulatedEngine:
                 if request.tokens:
                     running += [waiting.popleft()] * (request.length > 1)
             if running and clock.now() < deadline:
-                overrun = self._decode(running, strategy, timer, outcomes, overrun)
+                overrun = decode(running, strategy, timer, outcomes, overrun)
                 running = [each for each in running if each.tokens < each.length]
                 if load.rounds and min(len(each.rounds) for each in requests) >= load.rounds:
                     break
@@ -104,7 +127,7 @@ class SimulatedEngine:
     def _prefill(self, request, rows, strategy, timer, overrun):
         conditions, end = self._clock.conditions(), request.computed + rows
         target, draft = timer.target(rows, end, conditions) + timer.timing.host_seconds, 0.0
-        if strategy.lookahead:  # it also catches up on pages that plain decoding left in the cache
+        if strategy.uses_draft:  # it also catches up on pages that plain decoding left in the cache
             is_first = request.computed == request.cached
             start = (
                 min(request.cached, self._draft_pages.held(request.prompt)) if is_first else request.computed
@@ -141,9 +164,25 @@ class SimulatedEngine:
             each.tokens, each.hit = each.tokens + kept, bool(hit) if strategy.branches else None
         return next_overrun
 
+    def _decode_varying(self, batch, strategy, timer, draft, overrun):
+        texts, positions = np.array([(each.answer.text, each.answer.start + each.tokens) for each in batch]).T
+        state = State(*map(np.array, zip(*(each.state for each in batch), strict=True)))
+        rounds, state = next_rounds(draft, strategy, texts, positions, state)
+        context = sum(len(each.prompt) + each.tokens for each in batch) / len(batch)
+        work = Work(*work_of(rounds).tolist())
+        seconds, next_overrun = timer.varying(strategy, work, len(batch), context, self._clock.conditions())
+        self._clock.spend(overrun + seconds)
+        for index, each in enumerate(batch):
+            accepted, rejected, hit, size, copied = (field[index].item() for field in rounds[:5])
+            kept, hit = min(accepted + 1, each.length - each.tokens), None if hit == UNASKED else bool(hit)
+            counts = (size, accepted, hit, rejected) if kept > accepted else (kept, kept, hit, False)
+            each.rounds.append(Round(self._clock.now(), kept, *counts, copied))
+            each.tokens, each.state = each.tokens + kept, tuple(field[index] for field in state)
+        return next_overrun
+
     def _publish(self, tokens, strategy):
         self._target_pages.add(tokens)
-        if strategy.lookahead:
+        if strategy.uses_draft:
             self._draft_pages.add(tokens)
 
     def _finish(self, request, strategy, load):

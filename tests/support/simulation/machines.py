@@ -16,6 +16,7 @@ from ssd_tune.search.space import SearchSpace
 from ssd_tune.settings import ModelSettings, load_group
 
 from .host import Noise
+from .text import Draft
 from .timing import Passes, Timing
 
 
@@ -71,6 +72,8 @@ class Machine:
     noise: Noise
     budget: float
     """The seconds that a search on it gets by default."""
+    draft: Draft | None = None
+    """Stands for every deployment's, in place of the made-up ones."""
 
     @property
     def deployments(self):

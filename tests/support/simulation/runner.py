@@ -12,7 +12,6 @@ from ssd_tune.search.runner import RunFailed, TunedTiles
 from .engine import SimulatedEngine
 from .host import Host
 from .machines import Machine
-from .rounds import Outcomes
 from .text import Answer, draft_of
 from .timing import SHAPE, RoundTimer, table_of
 
@@ -125,7 +124,7 @@ class SimulatedRunner:
         engine, tiles = self._engines[deployment], self.tiles(deployment, candidate.tiles)
         self.spend(_JOB_SECONDS + engine.capture_seconds(strategy, tiles, self.machine.overheads))
         start, timer = self.clock, RoundTimer(self.machine.timings[deployment], deployment, tiles)
-        outputs = engine.run(strategy, timer, Outcomes(draft_in(deployment), strategy), load)
+        outputs = engine.run(strategy, timer, self.draft_in(deployment), load)
         if self.corrupt(candidate):
             outputs = [replace(each, token_ids=[token + 1 for token in each.token_ids]) for each in outputs]
         planted = map(self.disturbance, [*range(math.ceil(start), math.ceil(self.clock)), self.clock])
@@ -148,7 +147,7 @@ class SimulatedRunner:
             ranking = 0.0003 * len(tokens)  # NumPy sorts each token's scores on the host
             self.spend(passes * timer.draft(_TRACE_ROWS, len(prompt), self.conditions()) + ranking)
             if tokens:
-                traces.append(draft_in(deployment).trace(Answer.to(load, index), len(tokens)))
+                traces.append(self.draft_in(deployment).trace(Answer.to(load, index), len(tokens)))
         return traces
 
     def score_gap(self, candidate, load, difference):
@@ -163,7 +162,8 @@ class SimulatedRunner:
     def close(self):
         self.loaded.clear()
 
-
-def draft_in(deployment):
-    draft = deployment.spec.draft
-    return draft_of(bool(draft and draft.int8), bool(draft and draft.name == "poor"))
+    def draft_in(self, deployment):
+        draft = deployment.spec.draft
+        return self.machine.draft or draft_of(
+            bool(draft and draft.int8), bool(draft and draft.name == "poor")
+        )

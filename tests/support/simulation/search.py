@@ -30,6 +30,11 @@ def default_space():
     return load_group(SearchSpace, "space", "default")
 
 
+def chain_space():
+    """The default space's fixed chains."""
+    return default_space().with_fixed_chains()
+
+
 class RecordingProgress(Progress):
     """Keeps (seconds, candidate) each time that the search names its current pick."""
 

@@ -11,10 +11,10 @@ from ssd_tune.search.passes.predict import Predictor
 from .host import Noise
 from .machines import MACHINES
 from .runner import SimulatedRunner
-from .search import default_space, make_search
+from .search import chain_space, make_search
 
 SMALL_SPACE = replace(
-    default_space(),
+    chain_space(),
     draft_length=tuple(range(1, 9)),
     fan_out=("geometric", "uniform"),
     fan_out_budget=(4, 8, 16),

@@ -5,11 +5,12 @@ token is drawn from a flatter, noisier distribution, so the draft's confidence i
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
 from ssd_runtime.policy import MAX_DRAFT_LENGTH
+from ssd_runtime.speculation.matching import LONGEST_MATCH, copy_chance
 from ssd_runtime.speculation.trace import TOP, DraftTrace
 
 KINDS, PER_KIND = 3, 168
@@ -72,13 +73,69 @@ class Draft:
     matches: np.ndarray
     """How many tokens from here on the draft gets right."""
     ngram_matches: np.ndarray
+    match_lengths: np.ndarray
+    copies: np.ndarray
+    """How many tokens from here on lookup gets right."""
+
+    def listed(self, at):
+        """Returns the log-probabilities of the draft's `TOP` choices at these places."""
+        first, second, slope = (each[:, None] for each in _logprobs(self.gaps[at], self.slopes[at], 1.0))
+        return np.hstack([first, second - slope * np.log(_ALTERNATIVES[: TOP - 1])]).astype(float).round(3)
 
     def trace(self, answer, count):
         at = answer.text, np.arange(answer.start, answer.start + count) % PERIOD
-        first, second, slope = (each[:, None] for each in _logprobs(self.gaps[at], self.slopes[at], 1.0))
-        top = np.hstack([first, second - slope * np.log(_ALTERNATIVES[: TOP - 1])]).astype(float).round(3)
-        ngram = np.minimum(self.ngram_matches[at], np.arange(count, 0, -1))
-        return DraftTrace(self.ranks[at].tolist(), top.tolist(), ngram.tolist())
+        ngram, copies = (
+            np.minimum(each[at], np.arange(count, 0, -1)) for each in (self.ngram_matches, self.copies)
+        )
+        fields = self.ranks[at], self.listed(at), ngram, np.zeros(0), self.match_lengths[at], copies
+        return DraftTrace(*(each.tolist() for each in fields))
+
+    @cached_property
+    def top_logprobs(self):
+        """Of the draft's own choice, on the true text and off it."""
+        both = self.gaps, self.gaps_off_path
+        return [_logprobs(gaps, self.slopes, 1.0)[0].astype(float).round(3) for gaps in both]
+
+    @cached_property
+    def true_logprobs(self):
+        first, second, slope = _logprobs(self.gaps, self.slopes, 1.0)
+        return np.where(self.ranks, second - slope * np.log(np.maximum(self.ranks, 1)), first).astype(float)
+
+    @cached_property
+    def crowding(self):
+        """A factor on the number of likely paths that leave the true text."""
+        return np.random.default_rng(2).lognormal(0, 0.4, self.ranks.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class TracedDraft(Draft):
+    """A real draft. Each text repeats one of its traces, and the traces' order gives the kinds."""
+
+    logprobs: np.ndarray
+    rows: np.ndarray
+    """Indices into `logprobs`."""
+
+    @classmethod
+    def of(cls, traces):
+        def joined(name):
+            return np.concatenate([getattr(each, name) for each in traces])
+
+        lengths, own = np.array([len(each.ranks) for each in traces]), np.arange(TEXTS) * len(traces) // TEXTS
+        rows = (np.cumsum(lengths) - lengths)[own, None] + np.arange(PERIOD) % lengths[own, None]
+        logprobs, ranks = joined("top_logprobs"), joined("ranks")[rows]
+        rest = np.log(np.maximum(-np.expm1(logprobs[rows, 0]), 1e-4))
+        slopes = np.abs((rest - logprobs[rows, 1])[..., None] - _log_tails(1.0)).argmin(axis=-1)
+        gaps = (logprobs[rows, 0] - rest + _log_tails(1.0)[slopes]).astype(np.float32)
+        off_path = np.random.default_rng(3).permuted(gaps, axis=1)
+        copying = (joined(name)[rows] for name in ("ngram_matches", "match_lengths", "lookup_matches"))
+        return cls(gaps, off_path, slopes, ranks, _run_lengths(ranks == 0), *copying, logprobs, rows)
+
+    def listed(self, at):
+        return self.logprobs[self.rows[at]]
+
+    @cached_property
+    def true_logprobs(self):
+        return np.where(self.ranks < TOP, self.logprobs[self.rows, np.minimum(self.ranks, TOP - 1)], -20.0)
 
 
 @cache
@@ -105,7 +162,22 @@ def draft_of(int8, poor=False):
         ranks=wrong * alternative,
         matches=_run_lengths(~wrong),
         ngram_matches=_run_lengths(repeats & (ease > 1) & (chance > 0.1)),
+        **_copying(),
     )
+
+
+@cache
+def _copying():
+    """A match grows while its copy is right. Tokens that a draft finds easy are not favoured."""
+    random, lengths = np.random.default_rng(4), np.zeros((TEXTS, PERIOD + 1), int)
+    luck, fresh = random.random(lengths.shape), random.choice(4, lengths.shape, p=(0.5, 0.3, 0.15, 0.05))
+    right = np.zeros((TEXTS, PERIOD), bool)
+    for at in range(PERIOD):
+        right[:, at] = luck[:, at] < 0.9 * copy_chance(lengths[:, at])
+        lengths[:, at + 1] = np.where(
+            right[:, at], np.minimum(lengths[:, at] + 1, LONGEST_MATCH), fresh[:, at]
+        )
+    return {"match_lengths": lengths[:, :PERIOD], "copies": _run_lengths(right)}
 
 
 @cache

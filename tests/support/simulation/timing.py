@@ -10,6 +10,7 @@ from ssd_runtime.spec import Tiles
 from ssd_runtime.steps.sizes import bucket
 
 SHAPE = "linear/simulated"
+_HOST_PER_PASS = 0.4  # of `host_seconds`, to read a ranking and choose the next rows
 
 
 @dataclass(eq=False)
@@ -107,3 +108,25 @@ class RoundTimer:
         ahead = self.draft(padded * (length + 1), batch * context, conditions)
         ahead += length * self.draft(padded * strategy.branches, batch * context, conditions)
         return host + verify + timing.contention * min(verify, ahead), max(0.0, ahead - verify - host / 2)
+
+    def varying(self, strategy, work, batch, context, conditions):
+        """Returns the time of a round whose proposals vary, and how far its branches run on after it."""
+        timing, context = self.timing, batch * context
+        each_pass = strategy.is_grown * _HOST_PER_PASS * timing.host_seconds * conditions[1]
+
+        def draft(rows):
+            return self.draft(bucket(math.ceil(rows), math.inf), context, conditions) if rows else 0.0
+
+        rows = work.waiting + (work.summed_passes - work.waiting) * max(1, strategy.tree_nodes / 3)
+        waiting = draft(work.unread) + work.passes * (draft(rows / max(1, work.passes)) + each_pass)
+        asks = self.draft_is_worker and work.drafted > 0
+        host = timing.host_seconds * conditions[1] * (1 + batch / 10 + asks / 2)
+        verify = self.target(bucket(work.rows, math.inf), context, conditions)
+        if not (strategy.branches and work.drafted):
+            return waiting + host + verify, 0.0
+        going_on = math.sqrt(1 - strategy.min_confidence)  # the share of branches, after each pass
+        widths = [strategy.branch_rows * going_on**depth for depth in range(1, strategy.lookahead)]
+        ahead = draft(work.drafted_rows) + (strategy.lookahead + 1) * each_pass
+        ahead += sum(draft(work.drafted * each) for each in (strategy.branches, *widths))
+        overrun = max(0.0, ahead - verify - host / 2)
+        return waiting + host + verify + timing.contention * min(verify, ahead), overrun

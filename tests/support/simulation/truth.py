@@ -8,8 +8,10 @@ from ssd_runtime.spec import Tiles
 from ssd_tune.search.candidates import Candidate
 
 from .rounds import mean_round
-from .runner import draft_in
 from .timing import RoundTimer, table_of
+from .varying import population, works
+
+_SLACK = 1.05  # the times of passes are not quite convex in their rows
 
 
 class Truth:
@@ -29,7 +31,7 @@ class Truth:
         return self._speed(candidate, timer)
 
     def tokens_per_round(self, candidate):
-        return mean_round(draft_in(candidate.deployment), candidate.strategy, self._max_tokens).tokens
+        return self._mean(candidate.deployment, candidate.strategy).tokens
 
     def optimum(self, concurrency=1, tiles=None):
         """Returns the space's fastest candidate and its speed, on `tiles` or on the best of the space's sets.
@@ -47,7 +49,7 @@ class Truth:
             (self._bound(deployment, group[0], concurrency, timer), deployment, name, group)
             for (deployment, name), timer in timers.items()
             for group in _by_shape(self._space)
-            if group[0].mode in deployment.modes
+            if deployment.can_run(group[0])
         ]
         for bound, deployment, name, group in sorted(bounds, key=lambda each: -each[0]):
             if bound < speed:
@@ -61,9 +63,8 @@ class Truth:
         if name != "ideal":
             return self._runner.tiles(deployment, name)
         timing, padded = self._runner.machine.timings[deployment], range(1, 2 * concurrency)
-        widths = {
-            each for group in _by_shape(self._space) for each in (group[0].lookahead + 1, group[0].branches)
-        }
+        shapes = [group[0] for group in _by_shape(self._space)]
+        widths = {width for each in shapes for width in (each.most_drafted + 1, each.branches)}
         counts = {batch * width for batch in padded for width in widths}
         models = filter(None, (timing.target, timing.draft))
         return Tiles(*(table_of({rows: passes.possible_gain(rows) for rows in counts}) for passes in models))
@@ -71,10 +72,21 @@ class Truth:
     def _timer(self, deployment, tiles):
         return RoundTimer(self._runner.machine.timings[deployment], deployment, tiles)
 
+    def _mean(self, deployment, strategy):
+        decode = population if strategy.varies else mean_round
+        return decode(self._runner.draft_in(deployment), strategy, self._max_tokens)
+
     def _speed(self, candidate, timer):
         strategy, batch = candidate.strategy, candidate.concurrency
-        mean = mean_round(draft_in(candidate.deployment), strategy, self._max_tokens)
+        mean = self._mean(candidate.deployment, strategy)
         conditions = self._runner.host.mean_until(self._runner.clock)
+        if strategy.varies:
+            found = works(self._runner.draft_in(candidate.deployment), strategy, self._max_tokens, batch)
+            times = (
+                (timer.varying(strategy, work, batch, mean.context, conditions), share)
+                for work, share in found
+            )
+            return batch * mean.tokens / math.fsum(share * sum(parts) for parts, share in times)
         seconds, overrun = timer.verifying(strategy, batch, mean.context, conditions)
         seconds += overrun * (1 - mean.first) ** batch  # a prefill hides it
         share = mean.first + mean.missed * (strategy.fallback == "draft") if strategy.branches else 1.0
@@ -85,12 +97,22 @@ class Truth:
 
     def _bound(self, deployment, strategy, batch, timer):
         """Returns a speed that no strategy of this shape passes: every round hits."""
-        chain = Strategy("sd", strategy.lookahead) if strategy.lookahead else strategy
-        mean = mean_round(draft_in(deployment), chain, self._max_tokens)
+        mean = self._mean(deployment, _in_sd(strategy))
+        if strategy.varies:  # and no round has more than the mean rows
+            rows, conditions = (
+                int(batch * (1 + mean.rounds.size.mean())),
+                self._runner.host.mean_until(self._runner.clock),
+            )
+            return _SLACK * batch * mean.tokens / timer.target(rows, 0, conditions)
         seconds, overrun = timer.verifying(
             strategy, batch, 0, self._runner.host.mean_until(self._runner.clock)
         )
         return batch * mean.tokens / (seconds + overrun * (1 - mean.first) ** batch)
+
+
+def _in_sd(strategy):
+    shaping = {name: getattr(strategy, name) for name in ("proposer", "min_confidence", "tree_nodes")}
+    return Strategy("sd", strategy.lookahead, **shaping) if strategy.lookahead else strategy
 
 
 @cache
@@ -98,5 +120,5 @@ def _by_shape(space):
     groups = {}
     for point in space.points():
         strategy = space.strategy(point, Strategy.geometric_a, Strategy.geometric_r)
-        groups.setdefault((strategy.lookahead, strategy.branches), []).append(strategy)
+        groups.setdefault((_in_sd(strategy), strategy.branches), []).append(strategy)
     return list(groups.values())

@@ -108,7 +108,7 @@ def wall_clock(findings: Findings, candidate: Candidate) -> WallClock | None:
     samples = findings.requests.get(candidate.work)
     if not (whole and samples):
         return None
-    found = predictor.model.measured([(candidate, predictor.replay(candidate).ready)] * 2, [False, True])
+    found = predictor.model.measured([(candidate, predictor.shape(candidate))] * 2, [False, True])
     error = math.sqrt(found.covariance.trace() - 2 * found.covariance[0, 1])
     log = found.logs[0] - found.logs[1] + predictor.whole_replay_error(candidate)
     ratio = Estimate(log, 0.0, error, 0, found.freedom).interval
@@ -142,11 +142,12 @@ def _speed(findings: Findings, own: Estimates[Candidate], candidate: Candidate) 
     if not strategy.lookahead:
         prompts = len({number for each in trials for number in each.prompts})
         return replace(found, prompts=prompts, tokens=sum(each.tokens for each in trials))
-    refused = replayed.rounds - replayed.accepted_at_least[-1]
     prompts = len(predictor.draft(candidate.deployment).numbers)
     return replace(
         found,
-        acceptance=replayed.accepted / max(1, replayed.accepted + refused),
+        acceptance=replayed.accepted / max(1, replayed.accepted + replayed.rejections),
+        rows_per_round=1 + float(replayed.shape.size),
+        copied=replayed.copied / max(1, replayed.tokens),
         hit_rate=replayed.hit_rate if strategy.branches else None,
         prompts=prompts,
         tokens=replayed.tokens + prompts if prompts else 0,

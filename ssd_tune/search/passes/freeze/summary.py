@@ -108,7 +108,8 @@ def cost_model_error(measured: Measurements) -> float | None:
     firsts = [some[0] for some in predictor.trials.values() if some[0].predicted_seconds]
     if not firsts:
         return None
-    rounds = [(each.candidate(by_name[each.site]), each.ready) for each in firsts]
+    candidates = [each.candidate(by_name[each.site]) for each in firsts]
+    rounds = [(c, predictor.trial_shape(c, each)) for c, each in zip(candidates, firsts, strict=True)]
     timed = np.exp(predictor.model.measured(rounds, [each.whole for each in firsts]).logs)
     return float(np.median(abs([each.predicted_seconds for each in firsts] / timed - 1)))
 

@@ -3,7 +3,7 @@
 from dataclasses import astuple
 
 from ssd_runtime.speculation.imposed import imposed_rates
-from ssd_tune.plan.rounds import RoundParts, RoundShape
+from ssd_tune.plan.rounds import RoundParts
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.passes.confirm.ranking import Ranking
 from ssd_tune.search.passes.freeze.measurements import Measurements
@@ -78,8 +78,7 @@ def _round(candidate: Candidate, ranking: Ranking) -> str:
 def _parts(candidate: Candidate, measured: Measurements) -> RoundParts:
     """Returns the measured time of a round, divided as the cost model divides it."""
     predictor, seconds = measured.findings.predictor, measured.ranking.speeds[candidate].seconds_per_round
-    shape = RoundShape.of(candidate.strategy, candidate.concurrency, predictor.replay(candidate).ready)
-    parts = predictor.model.costs(candidate.deployment).parts(shape)
+    parts = predictor.model.costs(candidate.deployment).parts(predictor.shape(candidate))
     scale = seconds.value / parts.seconds if seconds else 1.0
     return RoundParts(*(scale * each for each in astuple(parts)))
 

@@ -96,7 +96,7 @@ class _Search:
 
     def _every_mode_is_timed(self, gains: dict[Candidate, float]) -> bool:
         def kind(each: Candidate) -> object:
-            return each.strategy.mode, each.concurrency, each.tiles
+            return each.strategy.mode, each.strategy.uses_draft, each.concurrency, each.tiles
 
         timed = set(map(kind, self._trials.standings.timed))
         return all(kind(each) in timed for each, gain in gains.items() if math.isinf(gain))
@@ -108,7 +108,7 @@ class _Search:
         timed = [each for each in gains if each in trials.standings.timed]
         required = [max(timed, key=trials.standings.value)] if timed else []
         earlier = [replace(first, strategy=each) for each in self._problem.earlier_strategies]
-        able = [each for each in earlier if each.strategy.mode in first.deployment.modes]
+        able = [each for each in earlier if first.deployment.can_run(each.strategy)]
         history, predictor = self._resources.studies.history, trials.findings.predictor
         required += [each for each in able if not predictor.is_timed(each) and not history.has_failed(each)]
         required += self._plain_trials(first)
@@ -139,7 +139,14 @@ class _Search:
         away = {each: gain for each, gain in gains.by_trials.items() if each.deployment not in held}
         if not held and away:  # the first one answers the trace's prompts, in wide passes
             wanted = [each.deployment for each, gain in away.items() if gain == max(away.values())]
-            return min(wanted, key=lambda each: (model.costs(each).target_pass(_WIDE_PASS), -len(each.modes)))
+            return min(
+                wanted,
+                key=lambda each: (
+                    model.costs(each).target_pass(_WIDE_PASS),
+                    -len(each.modes),
+                    not each.draft,
+                ),
+            )
         away = {each: _NEEDED if math.isinf(gain) else gain for each, gain in away.items()}
         for candidate, gain in sorted(away.items(), key=lambda item: -item[1]):
             deployment = candidate.deployment
@@ -158,7 +165,8 @@ class _Search:
         return None
 
     def _load(self, deployment: Deployment) -> None:
-        trials, is_traced = self._trials, any(each.draft for each in self._problem.deployments)
+        trials = self._trials
+        is_traced = any(each.strategy.lookahead for each in trials.standings.scores)
         if trials.load(deployment) and is_traced and not self._problem.assumes_acceptance:
             seconds = None if trials.findings.trace.numbers else _FIRST_TRACE * self._budget.seconds
             try:
@@ -185,9 +193,9 @@ class _Search:
         self._tiled.add(deployment)
         self._resources.progress.say(f"Tuning tiles on {deployment.name}")
         try:
-            seconds = self._tile_seconds()
+            seconds, shapes = self._tile_seconds(), {c: trials.findings.predictor.shape(c) for c in leaders}
             with self._budget.spending("tiles"):
-                tiles = tune_deployment(self._problem, leaders, seconds, self._runner)
+                tiles = tune_deployment(self._problem, shapes, seconds, self._runner)
         except RunFailed as error:
             trials.warn(f"The tile pass failed on {deployment.name}, which keeps defaults: {error}")
             return

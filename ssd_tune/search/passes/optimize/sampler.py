@@ -23,7 +23,9 @@ class GainSampler(Sampler):
         challengers: dict[object, Candidate] = {}
         for each, gain in gains.items():
             if gain > WORTHWHILE and all(each.work != other.work for other in self._required):
-                challengers.setdefault((each.placement, each.strategy.mode, each.strategy.lookahead), each)
+                strategy = each.strategy
+                proposal = strategy.lookahead, strategy.most_drafted, strategy.uses_draft, strategy.is_grown
+                challengers.setdefault((each.placement, strategy.mode, proposal), each)
         self._challengers = list(challengers.values())
         self.remaining = len(self._required) + min(most, len(self._challengers))
 

@@ -44,7 +44,7 @@ class Standings:
             is_loaded = deployment in findings.loaded
             for batch, tiles in product(problem.prompts.concurrency, findings.tile_sets(deployment)):
                 own = [each.strategy for each in tried if (each.concurrency, each.tiles) == (batch, tiles)]
-                for strategy in (*choices.shortlist(costs, batch, deployment.modes, is_loaded), *own):
+                for strategy in (*choices.shortlist(costs, batch, deployment, is_loaded), *own):
                     candidate = Candidate(deployment, strategy, batch, tiles)
                     if not findings.repeats_default(candidate):
                         pool.setdefault((deployment, candidate.work), candidate)
@@ -64,12 +64,17 @@ class Standings:
         return sorted(found.values(), key=lambda config: (-len(config), -self._total(config)))
 
     def gains(self, held: Collection[Deployment]) -> Gains:
-        """Returns the gains to the winner and to each mode's best. Only `held` can be timed at once."""
+        """Returns the gains to the winner and to each baseline. Only `held` can be timed at once."""
         by_trials: dict[Candidate, float] = defaultdict(float)
         by_prompts, overall = 0.0, 0.0
         modes: list[Mode | None] = [None, *dict.fromkeys(each.strategy.mode for each in self.scores)]
-        for mode in modes:
-            among = [each for each in self.scores if mode in (None, each.strategy.mode)]
+        groups = [
+            (mode, [each for each in self.scores if mode in (None, each.strategy.mode)]) for mode in modes
+        ]
+        chains = [each for each in self.scores if each.strategy.uses_draft and not each.strategy.varies]
+        if chains and any(each.strategy.varies for each in self.scores):
+            groups.append(("sd", chains))  # other proposals are reported as a gain over the best fixed chain
+        for mode, among in groups:
             configs = self.configs(among)
             usable = (c for c in configs if any(e.deployment in held or e in self.timed for e in c.values()))
             leader = next(usable, configs[0])
@@ -103,7 +108,7 @@ def score(findings: Findings, candidate: Candidate, speed: float) -> Score:
         alike = [
             work
             for work in findings.requests
-            if candidate.strategy.lookahead and work[:2] == candidate.work[:2]
+            if candidate.strategy.uses_draft and work[:2] == candidate.work[:2]
         ]
         fullest = max(alike, key=lambda work: len(findings.requests[work]), default=candidate.work)
         firsts = [each[0] for work in (candidate.work, fullest) if (each := findings.latencies(work))]

@@ -128,7 +128,7 @@ class Trials:
         models = {
             each.spec.draft.name: each for each in (*self._problem.deployments, host) if each.spec.draft
         }
-        drafts = [*(traced or models.values()), *([host] if host.draft else [])]
+        drafts = [*(traced or models.values()), *([host] if host.draft else [])] or [host]
         costs = self.findings.predictor.model.costs
         drafts.sort(key=lambda each: (each.draft, -costs(each).draft_pass(32)))  # the last of each traces
         self._resources.progress.say(f"Tracing, from {len(trace.numbers)} prompts")
@@ -149,7 +149,7 @@ class Trials:
     def _trial(self, candidate: Candidate) -> Outcome:
         start, key = self._runner.now(), (candidate.deployment, candidate.concurrency)
         try:
-            if candidate.strategy.mode not in candidate.deployment.modes:
+            if not candidate.deployment.can_run(candidate.strategy):
                 raise RunFailed(
                     "invalid", f"{candidate.deployment.name} cannot run {candidate.strategy.label}."
                 )
@@ -169,7 +169,7 @@ class Trials:
         predictor, deployment, batch = self.findings.predictor, candidate.deployment, candidate.concurrency
         overheads, prompts = self._overheads.get((deployment, batch), [0.0]), self._problem.prompts
         seconds = max(_TRIAL_SHARE * self._resources.budget.seconds, min(overheads[-5:]))
-        wanted = round(seconds / predictor.round_seconds(candidate, predictor.replay(candidate).ready))
+        wanted = round(seconds / predictor.round_seconds(candidate))
         rounds = min(max(wanted, _FEWEST_ROUNDS), _MOST_ROUNDS)
         turn = int(self._spent[deployment, batch])
         numbers = cycled(self._prompt_order(), turn * batch, batch)
@@ -180,8 +180,8 @@ class Trials:
         load = replace(prompts.load(numbers, tokens), rounds=rounds)
         new = {(deployment, each) for each in numbers} - self._drafted
         # A draft that is over a chunk behind a cached prompt would sit out the first rounds.
-        lags = candidate.strategy.lookahead and new and max(lengths) > capacity.prefill_chunk
-        counts = self._problem.objective.counts_prefill and candidate.strategy.lookahead and new
+        lags = candidate.strategy.uses_draft and new and max(lengths) > capacity.prefill_chunk
+        counts = self._problem.objective.counts_prefill and candidate.strategy.uses_draft and new
         cold = bool(lags or counts or (deployment, batch) not in predictor.prefills)
         return replace(load, ignore_eos=True, cold=cold)
 
@@ -201,7 +201,7 @@ class Trials:
             self._drafted = {each for each in self._drafted if each[0] != deployment}
             if all(each.tokens for each in sample.requests):
                 self.update(predictor=findings.predictor.with_prefill(deployment, load, sample))
-        if candidate.strategy.lookahead:
+        if candidate.strategy.uses_draft:
             self._drafted |= {(deployment, each) for each in load.seeds}
         earlier = findings.outputs.get(candidate.work, "equal")
         if earlier == "equal" or sample.sum_order:  # where the order is free, one finding is enough
@@ -217,7 +217,8 @@ class Trials:
         )
         result = TrialResult.of(candidate, predicted, self._resources.budget.elapsed).timed(sample)
         error = predictor.replay_error(candidate, load, sample)
-        seconds = math.exp(predictor.model.predicted([(candidate, result.ready)]).logs[0])
+        shape = predictor.trial_shape(candidate, result)
+        seconds = math.exp(predictor.model.predicted([(candidate, shape)]).logs[0])
         result = replace(
             result, prompts=tuple(load.seeds), whole=whole, predicted_seconds=seconds, replay_error=error
         )

@@ -65,6 +65,8 @@ def plan(inputs: Inputs) -> Problem:
     space, top = settings.space.for_workload(workload.temperature), workload.concurrency[-1]
     if model.acceptance is not None:
         space = space.for_imposed_acceptance()
+    elif model.weights == "random":  # their confidence and their text would give proposals of the wrong sizes
+        space = space.with_fixed_chains()
     demand = Demand(max(settings.max_batch, top), settings.max_context, settings.objective.max_devices, top)
     require_fit(plan_models(model, machine, demand), model.name or model.target)
     planned = plan_deployments(model.for_planning(), machine, demand, space, settings.deterministic)

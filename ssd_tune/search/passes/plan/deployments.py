@@ -13,7 +13,7 @@ from ssd_runtime.hardware.key import hardware_key
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.hardware.memory import Resident
 from ssd_runtime.placement import Placement
-from ssd_runtime.policy import Acceptance, Policy, Strategy
+from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import EngineSpec, ModelSource
 from ssd_tune.measure.engine_pool import memory_shares
 from ssd_tune.plan import Demand, Figures, Option, make_plan
@@ -40,9 +40,13 @@ def plan_deployments(
         device = machine.gpus[0].device if placement.target == "gpu" else "cpu"
         numerics = replace(default_numerics(device, config.dtype), deterministic=deterministic)
         capacity = replace(option.capacity, max_context=min(demand.max_context, config.context))
-        spec = EngineSpec(target, draft, placement, numerics, _widest(option, space), capacity)
-        if (deployment := _deployment(name, spec, machine, option.replicas)) is None:
+        specs = [
+            EngineSpec(target, draft, placement, numerics, each, capacity) for each in _widest(option, space)
+        ]
+        fitted = [each for spec in specs if (each := _deployment(name, spec, machine, option.replicas))]
+        if len(fitted) < len(specs):
             continue
+        deployment = min(fitted, key=lambda each: each.spec.capacity.kv_pages)
         if draft or not any(each.ar_placement == placement for each in found):
             found.append(deployment)
         if draft is None:
@@ -95,16 +99,24 @@ def _options(
 def _is_searched(placement: Placement, space: SearchSpace) -> bool:
     useful = "sd" in space.mode or ("ssd" in space.mode and placement.draft_is_worker)
     has_ranks = space.ranks is None or placement.ranks in space.ranks
-    return useful and has_ranks and placement.draft in space.draft_placement
+    return useful and space.proposer != ("lookup",) and has_ranks and placement.draft in space.draft_placement
 
 
-def _widest(option: Option, space: SearchSpace) -> Policy:
-    """Returns a policy with the space's largest K and budget, so that memory is left for any trial."""
+def _widest(option: Option, space: SearchSpace) -> list[Policy]:
+    """Returns the space's largest proposal under each rule, so that memory is left for any trial."""
     lists = [each for each in space.fan_out if isinstance(each, tuple)]
     length = max(*space.draft_length, *(len(each) - 1 for each in lists), HAND_SET.draft_length)
     budget = max(*space.fan_out_budget, *map(sum, lists), HAND_SET.fan_out_budget)
-    acceptance: Acceptance = "rejection" if "rejection" in space.acceptance else "coupled"
-    return Policy.always(Strategy(option.mode, length, fan_out_budget=budget, acceptance=acceptance))
+    if option.placement.draft == "none":
+        copies = Strategy("sd", length, proposer="lookup")
+        return [
+            Policy.always(copies if "lookup" in space.proposer and "sd" in space.mode else Strategy("ar"))
+        ]
+    chain = Strategy(option.mode, length, fan_out_budget=budget, min_confidence=max(space.min_confidence))
+    return [
+        Policy.always(replace(chain, acceptance=rule, tree_nodes=max(space.tree_nodes) * (rule == "coupled")))
+        for rule in space.acceptance
+    ]
 
 
 def _deployment(name: str, spec: EngineSpec, machine: Machine, replicas: int) -> Deployment | None:

@@ -9,10 +9,12 @@ from statistics import fmean, median
 
 import numpy as np
 
+from ssd_runtime.policy import Strategy
 from ssd_runtime.speculation.trace import DraftTrace
 from ssd_tune.measure import Load, Sample
 from ssd_tune.measure.clock import Array, Timing
 from ssd_tune.measure.estimate import Estimates, prompt_influence, stratify
+from ssd_tune.measure.sample import Proposed
 from ssd_tune.plan.rounds import RoundShape
 from ssd_tune.results.evidence import INT8_SUFFIX
 from ssd_tune.results.search_record import TileGain
@@ -76,18 +78,31 @@ class Predictor:
         for candidate, result in pairs:
             trials[candidate.work].append(result)
         usual = {work: median(each.steps for each in found) for work, found in trials.items()}
-        timed = [_timed(candidate, result, usual[candidate.work]) for candidate, result in pairs]
+        timed = [_timed(c, result, self.trial_shape(c, result), usual[c.work]) for c, result in pairs]
         return replace(self, model=self.model.fitted_to(timed), trials=dict(trials))
 
     def draft(self, deployment: Deployment) -> DraftReplay:
-        """Returns the draft's trace, else its other precision's, else an assumed one."""
-        name = deployment.spec.draft.name if deployment.spec.draft else ""
-        labels = (deployment.draft or "", name, name + INT8_SUFFIX)
+        """Returns the draft's trace, else its other precision's, else an assumed one. Lookup takes any."""
+        draft = deployment.spec.draft
+        labels = (deployment.draft or "", draft.name, draft.name + INT8_SUFFIX) if draft else self.drafts
         found = next((self.drafts[label] for label in labels if label in self.drafts), None)
         return found or _assumed(self.problem.space)
 
     def replay(self, candidate: Candidate) -> Replayed:
         return self.draft(candidate.deployment).replayer.replay(candidate.strategy)
+
+    def shape(self, candidate: Candidate) -> RoundShape:
+        """Returns the mean round over the whole trace."""
+        return self.replay(candidate).shape._replace(batch=candidate.concurrency)
+
+    def trial_shape(self, candidate: Candidate, result: TrialResult) -> RoundShape:
+        """Returns the mean round of a trial, whose few rounds have their own hits and sizes."""
+        strategy = candidate.strategy
+        if not strategy.varies:
+            return RoundShape.of(strategy, candidate.concurrency, result.ready)
+        shape = _as_seen(strategy, self.shape(candidate), result.proposed)
+        by_ngram = strategy.fallback == "ngram"  # the draft is then awaited only after a copy
+        return shape._replace(ready=min(result.ready, shape.ready) if by_ngram else result.ready)
 
     def is_timed(self, candidate: Candidate) -> bool:
         return any(not each.whole for each in self.trials.get(candidate.work, ()))
@@ -97,7 +112,9 @@ class Predictor:
         alone; without, the cost model pools them with its neighbours', and predicts the untimed."""
         candidates = list(dict.fromkeys(candidates))
         replays = [self.replay(each) for each in candidates]
-        rounds = [(each, replayed.ready) for each, replayed in zip(candidates, replays, strict=True)]
+        rounds = [
+            (c, r.shape._replace(batch=c.concurrency)) for c, r in zip(candidates, replays, strict=True)
+        ]
         whole = [each.work in self.by_clock for each in candidates]
         found = self.model.measured(rounds, whole) if own else self.model.predicted(rounds)
         tokens = np.log(
@@ -123,17 +140,21 @@ class Predictor:
         return self.estimate([candidate]).speed(candidate).value
 
     def trial_speed(self, candidate: Candidate, result: TrialResult) -> float:
-        """Returns a trial's tokens per second, at the trace's tokens per round and hit rate."""
-        replayed = self.replay(candidate)
-        luck = self.round_seconds(candidate, result.ready) / self.round_seconds(candidate, replayed.ready)
-        return candidate.concurrency * replayed.tokens_per_round * luck / result.seconds_per_round
+        """Returns a trial's tokens per second, at the trace's tokens per round, hits and sizes."""
+        luck = self._seconds(candidate, self.trial_shape(candidate, result)) / self.round_seconds(candidate)
+        tokens = candidate.concurrency * self.replay(candidate).tokens_per_round
+        return tokens * luck / result.seconds_per_round
 
-    def round_seconds(self, candidate: Candidate, ready: float) -> float:
-        shape = RoundShape.of(candidate.strategy, candidate.concurrency, ready)
+    def round_seconds(self, candidate: Candidate, ready: float | None = None) -> float:
+        """Returns the time of a mean round, or of one with this share ready."""
+        shape = self.shape(candidate)
+        return self._seconds(candidate, shape if ready is None else shape._replace(ready=ready))
+
+    def _seconds(self, candidate: Candidate, shape: RoundShape) -> float:
         return float(self.model.costs(candidate.deployment).parts(shape).seconds)
 
     def replay_error(self, candidate: Candidate, load: Load, sample: Sample) -> float | None:
-        """Returns the logarithm of a run's speed by its own rounds and hits, over that by their replay."""
+        """Returns the logarithm of a run's speed by its own rounds, over that by their replay."""
         draft, strategy = self.draft(candidate.deployment), candidate.strategy
         if not strategy.lookahead or not set(load.seeds) <= set(draft.numbers):
             return None
@@ -143,8 +164,11 @@ class Predictor:
         )
         if not (replayed and replayed.rounds and sample.rounds):
             return None
-        ready = replayed.ready if strategy.fallback == "ngram" else sample.cache_hits / sample.rounds
-        ratio = self.round_seconds(candidate, replayed.ready) / self.round_seconds(candidate, ready)
+        shape = replayed.shape._replace(batch=candidate.concurrency)
+        own = _as_seen(strategy, shape, sample.proposed if strategy.varies else None)
+        if strategy.fallback != "ngram":
+            own = own._replace(ready=min(1.0, sample.cache_hits / sample.rounds + own.copied))
+        ratio = self._seconds(candidate, shape) / self._seconds(candidate, own)
         return math.log(ratio * replayed.rounds / sample.rounds)
 
     def whole_replay_error(self, candidate: Candidate) -> float:
@@ -201,9 +225,11 @@ class Predictor:
     def _replay_kind(self, candidate: Candidate) -> tuple[object, ...] | None:
         """Returns a key that is equal for strategies whose replay errs alike. None if it is exact."""
         each = candidate.strategy
-        if self.problem.acceptance is not None or is_exact(each, self.problem.prompts.temperature):
+        is_known = is_exact(each, self.problem.prompts.temperature) and not each.is_grown  # in its rows too
+        if self.problem.acceptance is not None or is_known:
             return None
-        return each.mode, each.fan_out == "adaptive", each.fallback, each.acceptance, each.saguaro_c
+        guesses = each.fan_out == "adaptive", each.fallback
+        return each.mode, *guesses, each.acceptance, each.saguaro_c, each.is_grown, each.is_tree
 
     @cached_property
     def _replay_errors(self) -> dict[object, tuple[float, float]]:
@@ -223,11 +249,21 @@ class Predictor:
         return fmean(map(len, self.problem.prompts.numbered))
 
 
-def _timed(candidate: Candidate, result: TrialResult, usual_steps: float) -> Timed:
+def _as_seen(strategy: Strategy, shape: RoundShape, seen: Proposed | None) -> RoundShape:
+    """Returns a replay's shape with the proposals of a run. A tree's size does not tell its passes."""
+    if seen is None:
+        return shape
+    if strategy.is_grown and not strategy.is_tree and seen.drafted_size:
+        shape = shape._replace(passes=seen.drafted_size, draft_rows=seen.drafted_size)
+    behind = seen.copied_tokens if strategy.uses_draft else 0.0
+    return shape._replace(size=seen.size, variance=seen.variance, copied=seen.copied, copied_tokens=behind)
+
+
+def _timed(candidate: Candidate, result: TrialResult, shape: RoundShape, usual_steps: float) -> Timed:
     weight = result.steps / usual_steps * (_DISTURBED_WEIGHT if result.disturbance else 1)
     middle = result.seconds - result.steps * result.seconds_per_round / 2
     timing = Timing(middle, (candidate.placement, candidate.strategy.mode), weight, result.search)
-    return Timed(candidate, result.ready, math.log(result.seconds_per_round), timing, result.whole)
+    return Timed(candidate, shape, math.log(result.seconds_per_round), timing, result.whole)
 
 
 @cache

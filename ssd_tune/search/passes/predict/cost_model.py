@@ -13,13 +13,14 @@ import numpy as np
 
 from ssd_tune.measure.clock import Array, Effects, Noise, Timing, fit_noise
 from ssd_tune.measure.estimate import UNKNOWN
-from ssd_tune.plan.rounds import Figure, RoundModel, RoundShape
+from ssd_tune.plan.rounds import GROWING_SECONDS, Figure, RoundModel, RoundShape
 from ssd_tune.results.search_record import TileGain
 from ssd_tune.search.candidates import Candidate, Deployment, ForwardCost
 from ssd_tune.search.space import work_of
 
 Prior = Mapping[Hashable, float]
 """Effects by name, each with its prior spread."""
+Rounds = Sequence[tuple[Candidate, RoundShape]]
 _NUDGE = 0.01  # for derivatives
 _MOST_STEPS, _SETTLED = 6, 0.3  # of the fit, which is linear only near its result
 _TILES_KEPT = {
@@ -41,6 +42,7 @@ class Costs(RoundModel):
     draft_multiply: Figure
     draft_extra: Figure
     contention: Figure
+    growing: Figure = GROWING_SECONDS
 
     @classmethod
     def roofline(cls, deployment: Deployment) -> "Costs":
@@ -66,7 +68,7 @@ def _term_priors(deployment: Deployment) -> list[Prior]:
     target, draft = deployment.ar_placement, (deployment.draft, deployment.placement)
     return [
         {term: 1.0}
-        if term == "contention"
+        if term in ("contention", "growing")
         else {"machine": 0.6, term: 0.5, ("target", target): 0.15, (term, target): 0.2}
         if term.startswith("target")
         else {"machine": 0.6, term: 0.5, ("draft", draft): 0.3, (term, draft): 0.25}
@@ -77,14 +79,18 @@ def _term_priors(deployment: Deployment) -> list[Prior]:
 def _round_prior(candidate: Candidate, tile_gain: float) -> Prior:
     """Returns the effects on a round that no smooth curve has: kernels work on blocks of rows."""
     strategy, name, rows = candidate.strategy, candidate.deployment.name, candidate.rows
-    prior: dict[Hashable, float] = {
-        ("rows", candidate.deployment.ar_placement, rows): 0.06,
-        ("work", name, candidate.concurrency, strategy.branches, *work_of(strategy)): 0.015,
-    }
+    has_steady_rows = not strategy.varies or (strategy.is_tree and not strategy.min_confidence)
+    prior: dict[Hashable, float] = {}
+    if has_steady_rows:
+        prior["rows", candidate.deployment.ar_placement, rows] = 0.06
+    work = "work", name, candidate.concurrency, strategy.branches, *work_of(strategy)
+    prior[work] = 0.015 if has_steady_rows else 0.025
     if strategy.lookahead:
         prior["mode", name, strategy.mode, strategy.fallback, strategy.acceptance] = 0.02
+    if strategy.varies:
+        prior["proposals", strategy.mode, strategy.uses_draft, strategy.is_grown, strategy.is_tree] = 0.03
     if strategy.branches:
-        prior["branches", name, candidate.concurrency * strategy.branches] = 0.03
+        prior["branches", name, candidate.concurrency * strategy.branch_rows] = 0.03
     if tile_gain:
         prior |= {("tiles", name): tile_gain / 2, ("tiles", name, candidate.tiles, rows): tile_gain / 2}
     return prior
@@ -95,12 +101,15 @@ def _tile_gain(candidate: Candidate, gains: Sequence[TileGain] | None) -> float:
     if candidate.tiles == "default" or not gains:
         return _TILES_KEPT[candidate.tiles] * _UNKNOWN_TILE_GAIN
 
+    strategy = candidate.strategy
+
     def saved(model: str, rows: int) -> float:
-        own = [each for each in gains if (each.model, each.rows) == (model, rows)]
+        counts = range(1 if strategy.varies else rows, rows + 1)
+        own = [each for each in gains if each.model == model and each.rows in counts]
         return 1 - sum(g.tuned_seconds for g in own) / sum(g.default_seconds for g in own) if own else 0.0
 
-    drafting = saved("draft", candidate.rows // (candidate.strategy.lookahead + 1)) / 4
-    total = saved("target", candidate.rows) + (drafting if candidate.strategy.lookahead else 0)
+    drafting = saved("draft", candidate.rows // (strategy.most_drafted + 1)) / 4
+    total = saved("target", candidate.rows) + (drafting if strategy.uses_draft else 0)
     return _TILES_KEPT[candidate.tiles] * max(total, _UNKNOWN_TILE_GAIN / 10)
 
 
@@ -109,7 +118,7 @@ class Timed:
     """A trial, as the fit sees it."""
 
     candidate: Candidate
-    ready: float
+    shape: RoundShape
     log_seconds: float
     timing: Timing
     whole: bool
@@ -142,7 +151,7 @@ class CostModel:
         """Returns the model for these trials, by Gauss-Newton steps from this one."""
         model, logs = self, np.array([each.log_seconds for each in trials])
         for step in range(_MOST_STEPS if trials else 0):
-            predicted, _, design, columns = model._linearised([(t.candidate, t.ready) for t in trials])
+            predicted, _, design, columns = model._linearised([(t.candidate, t.shape) for t in trials])
             before = np.pad(model.effects.mean, (0, len(columns) - len(model.columns)))
             misfit = logs - predicted + design @ before
             noise = fit_noise([each.timing for each in trials], design, misfit, self.noise, steps=2)
@@ -153,14 +162,14 @@ class CostModel:
                 break
         return model
 
-    def predicted(self, rounds: Sequence[tuple[Candidate, float]]) -> RoundSeconds:
-        """Returns the seconds of these candidates' rounds, each with its share that is ready."""
+    def predicted(self, rounds: Rounds) -> RoundSeconds:
+        """Returns the seconds of these candidates' rounds, each in its shape."""
         logs, slopes, design, _ = self._linearised(rounds)
         seen, unseen = design[:, : len(self.columns)], design[:, len(self.columns) :]
         covariance = seen @ self.effects.covariance @ seen.T + unseen @ unseen.T
         return RoundSeconds(logs + self.effects.level, covariance, slopes, max(1.0, self.effects.freedom))
 
-    def measured(self, rounds: Sequence[tuple[Candidate, float]], whole: Sequence[bool]) -> RoundSeconds:
+    def measured(self, rounds: Rounds, whole: Sequence[bool]) -> RoundSeconds:
         """Returns the same from each candidate's own trials alone, the short ones or the `whole` ones."""
         logs, slopes, _, _ = self._linearised(rounds)
         columns, effects = self._own_effects
@@ -172,11 +181,11 @@ class CostModel:
 
     @cached_property
     def _own_effects(self) -> tuple[Mapping[Hashable, int], Effects]:
-        """Fits an effect for each kind of work. The model only accounts for each trial's luck in hits."""
+        """Fits an effect for each kind of work. The model only accounts for each trial's luck."""
         keys = [(each.candidate.work, each.whole) for each in self.trials]
         columns: dict[Hashable, int] = {key: column for column, key in enumerate(dict.fromkeys(keys))}
         design = UNKNOWN * np.eye(len(columns))[[columns[key] for key in keys]]
-        predicted = self._linearised([(each.candidate, each.ready) for each in self.trials])[0]
+        predicted = self._linearised([(each.candidate, each.shape) for each in self.trials])[0]
         misfit = np.array([each.log_seconds for each in self.trials]) - predicted
         noise = fit_noise([each.timing for each in self.trials], design, misfit, self.noise, steps=3)
         return columns, noise.effects(design, misfit)
@@ -185,15 +194,13 @@ class CostModel:
         mean, columns = self.effects.mean, self.columns
         return sum(spread * mean.item(columns[name]) for name, spread in prior.items() if name in columns)
 
-    def _linearised(
-        self, rounds: Sequence[tuple[Candidate, float]]
-    ) -> tuple[Array, Array, Array, Mapping[Hashable, int]]:
+    def _linearised(self, rounds: Rounds) -> tuple[Array, Array, Array, Mapping[Hashable, int]]:
         """Returns the rounds' log seconds, and their derivatives by `ready` and by each column's effect."""
         columns, by_deployment, by_candidate = dict(self.columns), defaultdict(list), defaultdict(list)
         for row, (candidate, _) in enumerate(rounds):
             by_deployment[candidate.deployment].append(row)
             by_candidate[candidate].append(row)
-        shapes = np.array([RoundShape.of(c.strategy, c.concurrency, ready) for c, ready in rounds], float)
+        shapes = np.array([shape for _, shape in rounds], float)
         logs, slopes, entries = np.zeros(len(rounds)), np.zeros(len(rounds)), []
         for deployment, rows in by_deployment.items():
             costs, shape = self.costs(deployment), RoundShape(*shapes[rows].T)

@@ -1,25 +1,26 @@
 """The tiles pass: tunes one deployment's kernel tiles for the row counts that its leaders run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from ssd_kernels.tiles import TILE_SCHEMA
 from ssd_runtime.spec import Tiles
 from ssd_runtime.steps.sizes import bucket
+from ssd_tune.plan.rounds import RoundShape
 from ssd_tune.search.candidates import Candidate, Deployment
 from ssd_tune.search.passes.plan import Problem
 from ssd_tune.search.runner import TileJob, TrialRunner, TunedTiles
 
 
 def tune_deployment(
-    problem: Problem, leaders: Sequence[Candidate], seconds: float, runner: TrialRunner
+    problem: Problem, leaders: Mapping[Candidate, RoundShape], seconds: float, runner: TrialRunner
 ) -> TunedTiles:
     """Tunes for the row counts that these candidates of one deployment run, in their order."""
-    deployment, target_rows, draft_rows = leaders[0].deployment, [], []
+    deployment, target_rows, draft_rows = next(iter(leaders)).deployment, [], []
     capacity = deployment.spec.capacity
-    for each in leaders:
-        batch, strategy = bucket(each.concurrency, capacity.max_batch), each.strategy
-        target_rows.append(each.rows)
-        draft_rows += [batch * rows for rows in (strategy.branches, 1) if rows and strategy.lookahead]
+    for each, shape in leaders.items():
+        wide = min(shape.size + shape.variance**0.5, each.strategy.most_drafted)
+        target_rows += [each.rows_at(shape.size), each.rows_at(wide)]
+        draft_rows += _draft_rows(each, shape) if each.strategy.uses_draft else []
     if problem.objective.counts_prefill:
         target_rows.append(capacity.prefill_chunk)
     key = deployment.hardware
@@ -29,6 +30,16 @@ def tune_deployment(
     return runner.tune_tiles(
         deployment, TileJob(seconds, rows[0], rows[1], devices, _inherited(problem, deployment))
     )
+
+
+def _draft_rows(candidate: Candidate, shape: RoundShape) -> list[int]:
+    """Returns the rows of a mean pass over SSD's branches, and of one for a proposal on the spot."""
+    strategy, most = candidate.strategy, candidate.deployment.spec.capacity.max_batch
+    if not strategy.is_grown:
+        return [bucket(candidate.concurrency, most) * rows for rows in (strategy.branches, 1) if rows]
+    means = shape.branch_rows / shape.length, shape.draft_rows / shape.passes
+    limit = most * max(strategy.branch_rows, strategy.most_drafted)
+    return [bucket(max(1, round(candidate.concurrency * rows)), limit) for rows in means if rows]
 
 
 def _inherited(problem: Problem, deployment: Deployment) -> Tiles | None:

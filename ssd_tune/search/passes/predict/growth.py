@@ -1,0 +1,139 @@
+"""The tree or confident chain that the draft would grow from each token of a trace, by `Forest`'s rules.
+
+A trace has the draft's probabilities only along the true text. A node off that text borrows those of the
+true token at its depth. So a chain's accepted count is exact, and its size past a rejection is an estimate,
+as is all about a tree.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssd_runtime.policy import MAX_DRAFT_LENGTH, Strategy
+from ssd_runtime.speculation.forest import Integers, children_of, cost_limit, costs_of
+
+Costs = NDArray[np.int16]
+_ABSENT = 16_000  # stands for this cost and any above it, so that the sum of two fits 16 bits
+_DEPTHS = 32  # a node's key is its cost times this, plus its depth: the earlier node wins a tie
+_SAMPLED_ROUNDS = 32
+
+
+@dataclass(frozen=True)
+class _Rule:
+    nodes: int
+    children: int
+    limit: int
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """The proposals after some passes. Each array has a row for each first token."""
+
+    keys: NDArray[np.int32]
+    """Of the nodes that are kept, rising."""
+    frontier: Costs
+    """Of the nodes that the next pass runs, rising."""
+
+
+class Growth:
+    def __init__(self, logprobs: NDArray[np.float32], ranks: Integers, last: Integers) -> None:
+        """`last` gives the last token of each token's output."""
+        self.costs: Costs = np.minimum(costs_of(logprobs), _ABSENT).astype(np.int16)
+        self._last, listed = last, self.costs.shape[1]
+        own = self.costs[np.arange(len(ranks)), np.minimum(ranks, listed - 1)]
+        ahead = np.arange(len(ranks))[:, None] + np.arange(MAX_DRAFT_LENGTH + 1)
+        at = np.minimum(ahead, last[:, None])
+        self.ranks = np.where(ahead == at, ranks[at], listed)
+        """[first token, depth]: of the true tokens."""
+        sums = np.where(self.ranks < listed, own[at], _ABSENT).cumsum(axis=1)
+        self.path = np.pad(np.minimum(sums, _ABSENT), ((0, 0), (1, 0)))
+        """[first token, count]: the cost of so many true tokens."""
+        self.layer = lru_cache(4 * MAX_DRAFT_LENGTH)(self._layer)
+        self._proposals = lru_cache(32)(lambda rule, depth: Proposals(self, rule, depth))
+
+    def proposals(self, strategy: Strategy) -> "Proposals":
+        limit = int(min(cost_limit(strategy.min_confidence), _ABSENT - 1))
+        rule = _Rule(strategy.tree_nodes or MAX_DRAFT_LENGTH, children_of(strategy), limit)
+        return self._proposals(rule, strategy.lookahead)
+
+    def costs_after(self, starts: Integers, depths: Integers | int) -> Costs:
+        rows: Integers = np.minimum(starts + depths, self._last[starts])
+        return self.costs[rows]
+
+    def _layer(self, rule: _Rule, depth: int) -> _Layer:
+        count = len(self.costs)
+        if not depth:
+            return _Layer(np.full((count, rule.nodes), _ABSENT * _DEPTHS, np.int32), self.costs[:, :1] * 0)
+        above, costs = self.layer(rule, depth - 1), self.costs_after(np.arange(count), depth - 1)
+        rivals: list[NDArray[np.integer]] = [above.keys]
+        for rank in range(min(rule.children, costs.shape[1])):
+            # A node comes after its likelier siblings, and after those of each likelier parent.
+            totals = (above.frontier[:, : rule.nodes // (rank + 1)] + costs[:, rank, None]).astype(np.int32)
+            if rank:
+                totals[totals > rule.limit] = _ABSENT
+            rivals.append(totals * _DEPTHS + depth)
+        keys = np.sort(np.concatenate(rivals, axis=1), axis=1)[:, : rule.nodes].astype(np.int32)
+        own = keys[:, :-1]
+        grows = (own & (_DEPTHS - 1) == depth) & (own < (rule.limit + 1) * _DEPTHS)
+        frontier = np.sort(np.where(grows, own // _DEPTHS, _ABSENT), axis=1)
+        return _Layer(keys, frontier[:, : (frontier < _ABSENT).any(axis=0).sum()].astype(np.int16))
+
+
+class Proposals:
+    """What the draft proposes on the spot. Each array has a row for each first token."""
+
+    def __init__(self, growth: Growth, rule: _Rule, depth: int) -> None:
+        self._growth, self._depth = growth, depth
+        self._frontiers = [growth.layer(rule, each).frontier for each in range(depth)]
+        self._keys = growth.layer(rule, depth).keys
+        ranks, parents, own = growth.ranks[:, :depth], growth.path[:, :depth], growth.path[:, 1 : depth + 1]
+        held = (ranks < rule.children) & (parents <= rule.limit) & ((own <= rule.limit) | (ranks == 0))
+        held &= own * _DEPTHS + np.arange(1, depth + 1) <= self._keys[:, -1:]
+        self.accepted: Integers = np.logical_and.accumulate(held, axis=1).sum(axis=1)
+        self.size: Integers = (self._keys < _ABSENT * _DEPTHS).sum(axis=1)
+        widths = np.array([(each < _ABSENT).sum(axis=1) for each in self._frontiers])
+        self.passes: Integers = (widths > 0).sum(axis=0)
+        self.rows: Integers = widths.sum(axis=0)
+        self.branch_work = cache(self._branch_work)
+
+    @cached_property
+    def budget_needed(self) -> NDArray[np.float64]:
+        """The true outcome's place among the proposal's outcomes, by likelihood."""
+        growth, starts = self._growth, np.arange(len(self._keys))
+        true = growth.path[starts, self.accepted + 1]
+        costs, depths = self._nodes(starts)
+        likelier = np.zeros(growth.costs.shape, np.uint8)  # children of any node, by their rank
+        for room, depth in zip((true - costs.T).astype(np.int16), depths.T, strict=True):
+            likelier += growth.costs_after(starts, depth) < room[:, None]
+        drafted = (costs[:, 1:] < true[:, None]).sum(axis=1)  # a child that was drafted is no outcome
+        return np.where(true < _ABSENT, 1.0 + likelier.sum(axis=1, dtype=int) - drafted, np.inf)
+
+    def _branch_work(self, branches: int, most: int) -> tuple[float, Integers]:
+        """Returns the mean rows of all passes over SSD's branches, and the limit that each later pass sets.
+
+        A pass has `most` rows. A node gets one if its cost, with its outcome's, is within the limit. Both
+        figures come from a sample of rounds.
+        """
+        starts = np.linspace(0, len(self._keys) - 1, _SAMPLED_ROUNDS).astype(np.int64)
+        costs, depths = self._nodes(starts)
+        children = costs[:, :, None] + self._growth.costs_after(starts[:, None], depths)
+        by_cost = np.sort(children.reshape(len(starts), -1), axis=1)
+        # The cheapest children were drafted. The next are the outcomes, each followed by some other text.
+        places = self.size[starts, None] + np.arange(branches)
+        outcomes = np.take_along_axis(by_cost, np.minimum(places, by_cost.shape[1] - 1), axis=1)
+        followers = starts[(np.arange(len(starts))[:, None] + np.arange(branches)) % len(starts)]
+        rows, limits = float(branches), []
+        for frontier in self._frontiers[1:]:
+            nodes = frontier[followers]
+            rows += np.minimum((nodes < _ABSENT).sum(axis=(1, 2)), most).mean()
+            odds = (outcomes[:, :, None] + nodes).reshape(len(starts), -1)
+            is_short = odds.shape[1] > most
+            limits.append(np.median(np.partition(odds, most)[:, most]) if is_short else 2 * _ABSENT)
+        return rows, np.array(limits, np.int64)
+
+    def _nodes(self, starts: Integers) -> tuple[Integers, Integers]:
+        """Returns the costs and depths of the root and the nodes."""
+        keys = np.pad(self._keys[starts, : self.size.max()], ((0, 0), (1, 0)))
+        return np.divmod(keys, _DEPTHS)
