@@ -7,7 +7,7 @@ from functools import cached_property
 from ssd_runtime.hardware.key import HardwareKey
 from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.placement import Binding, Placement
-from ssd_runtime.policy import Mode, Strategy
+from ssd_runtime.policy import MAX_TREE_NODES, Mode, Strategy
 from ssd_runtime.spec import EngineSpec
 from ssd_runtime.steps.sizes import bucket
 from ssd_tune.results.evidence import INT8_SUFFIX
@@ -44,6 +44,10 @@ class Deployment:
     replicas: int = field(compare=False, default=1)
     ar_replicas: int = field(compare=False, default=1)
     """How many engines the machine holds without the draft."""
+    most_tree_nodes: int = field(compare=False, default=MAX_TREE_NODES)
+    """The widest tree that memory allows."""
+    full_kv_pages: int | None = field(compare=False, default=None)
+    """The KV pool if no room is left for trees, or with no draft for lookup."""
 
     @property
     def placement(self) -> Placement:
@@ -66,7 +70,8 @@ class Deployment:
 
     def can_run(self, strategy: Strategy) -> bool:
         """With no draft, SD is only lookup."""
-        return strategy.mode in self.modes and (self.spec.draft is not None or not strategy.uses_draft)
+        has_draft = self.spec.draft is not None or not strategy.uses_draft
+        return strategy.mode in self.modes and has_draft and strategy.tree_nodes <= self.most_tree_nodes
 
 
 @dataclass(frozen=True)

@@ -181,3 +181,20 @@ def test_a_damaged_record_is_bad_input(tmp_path, text, message):
     (tmp_path / "report.json").write_text(text)
     with pytest.raises(InputError, match=message):
         read_record(tmp_path)
+
+
+def test_a_target_alone_searches_lookup_against_ar_and_freezes_no_draft(cli, words, tmp_path):
+    settings = words[0], *words[2:], "model.draft=none", "space=quick", "space.tiles=default"
+    result = cli("search", *settings, "budget=40s", f"out={tmp_path}")
+    assert result.status == 0, result.err
+    record, config = read_record(tmp_path), read_frozen(tmp_path / "tuned.json")
+    lookup = record.evidence.contender("sd")
+    assert (lookup.policy.at(1).proposer, lookup.outputs, lookup.results[0].speed.basis) == (
+        "lookup",
+        "equal",
+        "replay",
+    )
+    assert record.drafts == () and "there is no draft" in record.evidence.verdict
+    assert config.models.draft is config.baselines["sd"].draft is config.tuned_range.acceptance is None
+    raced = cli("race", tmp_path / "tuned.json", "prompt=hi", "max_tokens=8", "json=true").json
+    assert [lap["setting"] for lap in raced["laps"]] == ["AR", lookup.label] and raced["same_tokens"]

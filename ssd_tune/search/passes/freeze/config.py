@@ -14,6 +14,10 @@ from ssd_tune.search.passes.predict.geometric import fit_geometric
 
 def spec_of(config: CandidateConfig, measured: Measurements) -> EngineSpec:
     spec, tiles = config.deployment.spec, measured.findings.tiles_of(config.deployment, config.tiles)
+    has_tree = any(each.strategy.is_tree for each in config.candidates)
+    needs_room = has_tree if spec.draft else config.varies
+    if config.deployment.full_kv_pages and not needs_room:
+        spec = replace(spec, capacity=replace(spec.capacity, kv_pages=config.deployment.full_kv_pages))
     if config.draft is None:
         spec, tiles = spec.without_draft(), Tiles(tiles.target)
     return replace(spec, policy=config.policy, tiles=tiles)

@@ -128,6 +128,7 @@ def importances(measured: Measurements) -> dict[str, float]:
         replace(winner, strategy=each)
         for each in predictor.draft(winner.deployment).choices.strategies
         if each.mode == winner.strategy.mode and sum(map(ne, work_of(each), work_of(winner.strategy))) == 1
+        if winner.deployment.can_run(each)
     ]
     pool = list(
         dict.fromkeys(each for each in (*timed, *neighbours) if each.concurrency == winner.concurrency)
@@ -172,7 +173,9 @@ def surface_points(measured: Measurements) -> tuple[SurfacePoint, ...]:
         if (config := measured.ranking.roles.get(mode)) and mode in measured.problem.space.mode:
             deployment, batch = config.deployment, config.candidates[0].concurrency
             strategies = [
-                each for each in predictor.draft(deployment).choices.strategies if each.mode == mode
+                each
+                for each in predictor.draft(deployment).choices.strategies
+                if each.mode == mode and deployment.can_run(each)
             ]
             found = predictor.estimate(
                 [Candidate(deployment, each, batch, config.tiles) for each in strategies]

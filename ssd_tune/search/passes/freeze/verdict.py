@@ -139,6 +139,8 @@ def _why_no_ssd(measured: Measurements) -> str:
     able = {each.name for each in deployments if "ssd" in each.modes}
     if "ssd" not in measured.problem.space.mode:
         return "the search space leaves it out"
+    if measured.problem.space.proposer == ("lookup",):
+        return "the search space has only lookup"
     if not any(each.draft for each in deployments):
         return "there is no draft"
     if not able and not {"cpu", "gpu"} <= set(measured.problem.space.draft_placement):

@@ -13,7 +13,7 @@ from ssd_runtime.hardware.key import hardware_key
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.hardware.memory import Resident
 from ssd_runtime.placement import Placement
-from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.policy import Acceptance, Policy, Strategy
 from ssd_runtime.spec import EngineSpec, ModelSource
 from ssd_tune.measure.engine_pool import memory_shares
 from ssd_tune.plan import Demand, Figures, Option, make_plan
@@ -40,13 +40,10 @@ def plan_deployments(
         device = machine.gpus[0].device if placement.target == "gpu" else "cpu"
         numerics = replace(default_numerics(device, config.dtype), deterministic=deterministic)
         capacity = replace(option.capacity, max_context=min(demand.max_context, config.context))
-        specs = [
-            EngineSpec(target, draft, placement, numerics, each, capacity) for each in _widest(option, space)
-        ]
-        fitted = [each for spec in specs if (each := _deployment(name, spec, machine, option.replicas))]
-        if len(fitted) < len(specs):
+        spec = EngineSpec(target, draft, placement, numerics, _widest_chain(option, space), capacity)
+        if (deployment := _deployment(name, spec, machine, option.replicas)) is None:
             continue
-        deployment = min(fitted, key=lambda each: each.spec.capacity.kv_pages)
+        deployment = _with_room(deployment, space, machine)
         if draft or not any(each.ar_placement == placement for each in found):
             found.append(deployment)
         if draft is None:
@@ -102,21 +99,41 @@ def _is_searched(placement: Placement, space: SearchSpace) -> bool:
     return useful and space.proposer != ("lookup",) and has_ranks and placement.draft in space.draft_placement
 
 
-def _widest(option: Option, space: SearchSpace) -> list[Policy]:
-    """Returns the space's largest proposal under each rule, so that memory is left for any trial."""
+def _widest_chain(option: Option, space: SearchSpace) -> Policy:
+    """Returns a policy with the space's largest K and budget, so that memory is left for any fixed chain."""
     lists = [each for each in space.fan_out if isinstance(each, tuple)]
     length = max(*space.draft_length, *(len(each) - 1 for each in lists), HAND_SET.draft_length)
     budget = max(*space.fan_out_budget, *map(sum, lists), HAND_SET.fan_out_budget)
-    if option.placement.draft == "none":
-        copies = Strategy("sd", length, proposer="lookup")
-        return [
-            Policy.always(copies if "lookup" in space.proposer and "sd" in space.mode else Strategy("ar"))
-        ]
-    chain = Strategy(option.mode, length, fan_out_budget=budget, min_confidence=max(space.min_confidence))
-    return [
-        Policy.always(replace(chain, acceptance=rule, tree_nodes=max(space.tree_nodes) * (rule == "coupled")))
-        for rule in space.acceptance
-    ]
+    acceptance: Acceptance = "rejection" if "rejection" in space.acceptance else "coupled"
+    return Policy.always(Strategy(option.mode, length, fan_out_budget=budget, acceptance=acceptance))
+
+
+def _with_room(chains: Deployment, space: SearchSpace, machine: Machine) -> Deployment:
+    """Returns the deployment with a KV pool that leaves room for the widest proposals that fit.
+
+    It still loads with the chain's policy, which has far fewer steps to capture.
+    """
+    spec, chain = chains.spec, chains.spec.policy.at(1)
+    chain = replace(chain, min_confidence=max(space.min_confidence))
+    if spec.draft is None:
+        copies = "sd" in space.mode and "lookup" in space.proposer
+        others = [replace(chain, mode="sd", proposer="lookup")] if copies else []
+    else:
+        sizes = sorted(filter(None, space.tree_nodes)) if "coupled" in space.acceptance else []
+        others = [chain, *(replace(chain, acceptance="coupled", tree_nodes=each) for each in sizes)]
+    tightest, most_nodes = chains, 0
+    for each in others:
+        wider = _deployment(chains.name, replace(spec, policy=Policy.always(each)), machine, chains.replicas)
+        if wider is None:
+            break
+        most_nodes = each.tree_nodes
+        tightest = min(wider, tightest, key=lambda found: found.spec.capacity.kv_pages)
+    return replace(
+        tightest,
+        spec=replace(tightest.spec, policy=spec.policy),
+        most_tree_nodes=most_nodes,
+        full_kv_pages=spec.capacity.kv_pages,
+    )
 
 
 def _deployment(name: str, spec: EngineSpec, machine: Machine, replicas: int) -> Deployment | None:

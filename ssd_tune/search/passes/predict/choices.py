@@ -43,6 +43,7 @@ class Choices:
             kinds[each.mode, each.varies, each.uses_draft, each.is_grown, each.is_tree].append(index)
         self._kinds = [np.array(each) for each in kinds.values()]
         self._proposals = np.array([hash(_proposals(each)) for each in self.strategies])
+        self._nodes = np.array([each.tree_nodes for each in self.strategies])
 
     def speeds(self, costs: RoundModel, batch: int) -> Array:
         """Returns the rough tokens per second of each of `strategies`."""
@@ -51,8 +52,8 @@ class Choices:
     def shortlist(self, costs: RoundModel, batch: int, deployment: Deployment, wide: bool) -> list[Strategy]:
         """Returns the best strategy of each mode and kind of proposal, or if `wide`, the best few."""
         speeds, found = self.speeds(costs, batch), []
-        for kind in self._kinds:
-            if deployment.can_run(first := self.strategies[kind[0]]):
+        for kind in (each[self._nodes[each] <= deployment.most_tree_nodes] for each in self._kinds):
+            if len(kind) and deployment.can_run(first := self.strategies[kind[0]]):
                 count, for_each = (1, 1) if not wide else _VARYING if first.varies else _FIXED
                 own = kind[np.argsort(-speeds[kind], kind="stable")]
                 for proposal in list(dict.fromkeys(self._proposals[own].tolist()))[:count]:

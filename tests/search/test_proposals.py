@@ -1,0 +1,90 @@
+"""What a search plans, selects and freezes where proposals vary in size."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from ssd_runtime.hardware.defaults import assign_spec, spec_needs
+from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.spec import Tiles
+from ssd_tune.measure import Interval, Speed
+from ssd_tune.plan import Demand
+from ssd_tune.plan.hardware import HardwareSettings
+from ssd_tune.search.candidates import Candidate
+from ssd_tune.search.objective import Score
+from ssd_tune.search.passes.confirm.selection import CandidateConfig, Selector
+from ssd_tune.search.passes.freeze.config import _tuned_acceptance, spec_of
+from ssd_tune.search.passes.plan.deployments import plan_deployments
+from ssd_tune.settings import ModelSettings, load_group
+from support.simulation.search import default_space
+from support.simulation.small import SHARED
+
+AR, CHAIN = Strategy("ar"), Strategy("sd", 4)
+TREE, LOOKUP = Strategy("sd", 6, tree_nodes=15), Strategy("sd", 8, proposer="lookup")
+UNTUNED = SimpleNamespace(findings=SimpleNamespace(tiles_of=lambda *_: Tiles()))
+
+
+def config_of(deployment, *strategies):
+    candidates = (Candidate(deployment, each, 4**at, "default") for at, each in enumerate(strategies))
+    return CandidateConfig(deployment, "default", tuple(candidates))
+
+
+@pytest.fixture(scope="module")
+def planned():
+    """`planned(gib, space)` gives one GPU of that size, and its deployment of an 8B with its draft."""
+    model = load_group(ModelSettings, "model", "llama3-8b").for_planning()
+
+    def plan(gib, space):
+        machine = HardwareSettings(gpu="H100", gpus=1, gpu_memory_gib=gib, cores=8, memory_gib=64).machine()
+        space = replace(space, int8_draft=(False,), draft_placement=("shared",))
+        return machine, plan_deployments(model, machine, Demand(), space, True)[0]
+
+    return plan
+
+
+@pytest.mark.parametrize(("gib", "all_fit"), [(24, True), (22, False)])
+def test_trees_get_room_but_cost_no_other_winner_its_placement_or_its_pool(planned, gib, all_fit):
+    space = default_space()
+    (machine, ours), (_, chains) = planned(gib, space), planned(gib, space.with_fixed_chains())
+    assert ours.draft and ours.spec.capacity.kv_pages < chains.spec.capacity.kv_pages
+    for strategy in (AR, CHAIN, LOOKUP):
+        assert spec_of(config_of(ours, strategy), UNTUNED).capacity == chains.spec.capacity
+    trees = [Strategy("sd", 16, tree_nodes=each) for each in space.tree_nodes if each]
+    assert any(map(ours.can_run, trees)) and all(map(ours.can_run, trees)) == all_fit
+    for tree in filter(ours.can_run, trees):
+        spec = spec_of(config_of(ours, tree), UNTUNED)
+        assign_spec(spec, machine).require_room(spec_needs(spec), spec.capacity.kv_pages)
+
+
+def test_only_a_policy_that_uses_the_draft_is_frozen_with_it():
+    alone, mixed = (spec_of(config_of(SHARED, LOOKUP, each), UNTUNED) for each in (AR, TREE))
+    assert (alone.draft, alone.placement.draft, alone.policy.at(1)) == (None, "none", LOOKUP)
+    assert (mixed.draft, mixed.policy.at(1), mixed.policy.at(4)) == (SHARED.spec.draft, LOOKUP, TREE)
+
+
+@pytest.mark.parametrize(("tree_speed", "winner"), [(90, CHAIN), (100.5, CHAIN), (110, TREE)])
+def test_a_tree_must_beat_the_best_fixed_chain_by_more_than_a_tie(tree_speed, winner):
+    speeds = {AR: 50, Strategy("sd", 2): 80, CHAIN: 100, TREE: tree_speed, LOOKUP: 60}
+    candidates = [Candidate(SHARED, each, 1, "default") for each in speeds]
+    selector = Selector(candidates, lambda each: Score(speed=speeds[each.strategy], excess=0.0))
+    assert selector.best_chain().policy == Policy.always(CHAIN)
+    assert selector.winner().policy == Policy.always(winner)
+
+
+@pytest.mark.parametrize(
+    ("rates", "expected"),
+    [
+        ({TREE: 0.9, AR: None}, 0.9),
+        ({TREE: 0.84, CHAIN: 0.8}, 0.82),
+        ({TREE: 0.95, CHAIN: 0.7}, None),
+        ({LOOKUP: 0.8, CHAIN: 0.8}, None),
+        ({LOOKUP: 0.5}, None),
+    ],
+)
+def test_drift_is_judged_only_against_a_rate_that_holds_for_the_whole_policy(rates, expected):
+    winner = config_of(SHARED, *rates)
+    speeds = {c: Speed(1, 1, Interval(1), 1, acceptance=rates[c.strategy]) for c in winner.candidates}
+    findings = SimpleNamespace(predictor=SimpleNamespace(drafts={SHARED.draft: object()}))
+    ranking = SimpleNamespace(roles={"winner": winner}, speeds=speeds)
+    assert _tuned_acceptance(SimpleNamespace(findings=findings, ranking=ranking)) == expected
