@@ -141,7 +141,7 @@ def _speed(findings: Findings, own: Estimates[Candidate], candidate: Candidate) 
     )
     if not strategy.lookahead:
         prompts = len({number for each in trials for number in each.prompts})
-        return replace(found, prompts=prompts, tokens=sum(each.tokens for each in trials))
+        return replace(found, prompts=prompts, tokens=sum(each.tokens for each in trials), rows_per_round=1.0)
     prompts = len(predictor.draft(candidate.deployment).numbers)
     return replace(
         found,
