@@ -8,6 +8,7 @@ import pytest
 from ssd_runtime.hardware.defaults import assign_spec, spec_needs
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Tiles
+from ssd_runtime.speculation.trace import DraftTrace
 from ssd_tune.measure import Interval, Speed
 from ssd_tune.plan import Demand
 from ssd_tune.plan.hardware import HardwareSettings
@@ -16,9 +17,10 @@ from ssd_tune.search.objective import Score
 from ssd_tune.search.passes.confirm.selection import CandidateConfig, Selector
 from ssd_tune.search.passes.freeze.config import _tuned_acceptance, spec_of
 from ssd_tune.search.passes.plan.deployments import plan_deployments
+from ssd_tune.search.passes.trace import Trace, Tracer
 from ssd_tune.settings import ModelSettings, load_group
 from support.simulation.search import default_space
-from support.simulation.small import SHARED
+from support.simulation.small import SHARED, small_search
 
 AR, CHAIN = Strategy("ar"), Strategy("sd", 4)
 TREE, LOOKUP = Strategy("sd", 6, tree_nodes=15), Strategy("sd", 8, proposer="lookup")
@@ -88,3 +90,13 @@ def test_drift_is_judged_only_against_a_rate_that_holds_for_the_whole_policy(rat
     findings = SimpleNamespace(predictor=SimpleNamespace(drafts={SHARED.draft: object()}))
     ranking = SimpleNamespace(roles={"winner": winner}, speeds=speeds)
     assert _tuned_acceptance(SimpleNamespace(findings=findings, ranking=ranking)) == expected
+
+
+def test_a_cached_trace_from_before_lookup_is_not_used():
+    problem, resources = small_search()
+    key = [problem.trace_keys[SHARED.draft], SHARED.spec.numerics]
+    resources.cache.put(
+        "trace", key, {"length": 8, "outputs": {0: DraftTrace([0] * 8, [[0.0]] * 8, [0] * 8)}}
+    )
+    trace = Tracer(problem, resources, SHARED).cover(Trace(8), [SHARED], [0])
+    assert len(trace.drafts[SHARED.draft][0].match_lengths) == 8

@@ -415,6 +415,10 @@ def test_a_tree_wins_where_rows_are_cheap_and_the_best_chain_is_timed_beside_it(
     assert winner.strategy.is_tree and not chain.strategy.varies
     truth = found.true_speed(winner) / found.true_speed(chain)
     assert truth > 1.1 and ranking.over_chain[winner].value == pytest.approx(truth, rel=0.06)
+    gain = ranking.over_chain[winner].text(2, "×")
+    assert f"16.0 rows. That is {gain} the best fixed chain, {chain.strategy.label}." in verdict(
+        found.measured
+    )
 
 
 def test_lookup_wins_on_the_targets_devices_where_the_draft_is_too_slow():
