@@ -1,0 +1,1 @@
+"""What trees, stopping when unsure and lookup gain."""
