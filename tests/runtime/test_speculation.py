@@ -116,7 +116,6 @@ def test_a_chain_that_stops_early_leaves_its_last_token_without_draft_kv(mirror,
         ),
         Strategy("ssd", 6, min_confidence=0.2),
         Strategy("ssd", 6, "uniform", min_confidence=0.2),
-        Strategy("ssd", 3, fan_out_budget=3, tree_nodes=4),  # few enough that every node gets a row
     ],
     ids=label,
 )

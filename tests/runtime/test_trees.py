@@ -8,6 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 from ssd_runtime import Engine, InputError, ModelSource, Policy, Strategy
+from ssd_runtime.speculation.draft_model.client import RemoteDraft
 from ssd_runtime.speculation.forest import IMPOSSIBLE, Forest, costs_of, likely_outcomes
 from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.target import TargetRunner
@@ -71,6 +72,31 @@ def test_a_chain_ends_with_the_token_that_makes_it_unlikely(engine, proposals, d
     assert len({len(each.tokens) for _, each in proposals}) > 2
 
 
+def test_a_cached_tree_is_what_drafting_afresh_gives(engine, proposals, monkeypatch):
+    def trees():
+        proposals.clear()
+        under(engine, Strategy("ssd", 3, fan_out_budget=3, tree_nodes=4))  # so few that each node gets a row
+        engine.generate(PROMPTS, exactly(50, temperature=1, seed=3, frequency_penalty=0.5))
+        return [paths_of(each) for _, each in proposals], {each.hit for _, each in proposals}
+
+    cached, draft = trees(), RemoteDraft.draft
+
+    def without_outcomes(self, queries, strategy):
+        return draft(self, [replace(each, accepted=None) for each in queries], strategy)
+
+    monkeypatch.setattr(RemoteDraft, "draft", without_outcomes)
+    assert trees() == (cached[0], {None})
+    assert cached[1] == {True, False, None}
+
+
+@pytest.mark.parametrize(("after_second", "expected"), [(0.9, [1, 3, 2, 5]), (0.02, [1, 3])])
+def test_ssd_leaves_a_node_to_the_cache_if_its_children_are_hard_to_guess(after_second, expected):
+    forest = Forest(Strategy("ssd", 2, tree_nodes=4), np.array([0]), np.array([0]), rows=4)
+    forest.extend(np.array([[1, 2]]), costs_of(np.log([[0.6, 0.3]])))
+    forest.extend(np.array([[3, 4], [5, 6]]), costs_of(np.log([[0.9, 0.005], [after_second, 0.005]])))
+    assert forest.tree(0).tokens == expected
+
+
 def test_short_proposals_take_fewer_rows_and_fewer_draft_passes(engine, monkeypatch):
     shapes, run = [], TargetRunner._run
 
@@ -120,9 +146,7 @@ def test_the_walk_follows_the_targets_choices():
 
 
 def test_scarce_rows_go_to_the_likeliest_outcomes_paths():
-    forest = Forest(
-        Strategy("ssd", 3, tree_nodes=5), np.array([0, 0, 1]), np.array([100, 2000, 9000]), rows=2
-    )
+    forest = Forest(Strategy("sd", 3, tree_nodes=5), np.array([0, 0, 1]), np.array([100, 2000, 9000]), rows=2)
     frontier = forest.extend(np.arange(6).reshape(3, 2), np.array([[300, 1500]] * 3))
     assert (frontier.requests.tolist(), frontier.tokens.tolist()) == ([0, 0, 1, 1], [0, 1, 4, 5])
     forest.extend(10 + np.arange(8).reshape(4, 2), np.array([[100, IMPOSSIBLE]] * 4))

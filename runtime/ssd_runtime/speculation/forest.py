@@ -18,6 +18,10 @@ COST_UNIT = 1000
 IMPOSSIBLE = 60 * COST_UNIT
 """The cost of a token that the draft's filters dropped."""
 _MOST_CHILDREN = 8
+_MISS_COST = 0.6
+"""The share of a round that drafting after a miss is taken to cost."""
+_USUAL_CHILDREN = np.array([0.75, 0.1, 0.04, 0.02])
+"""The probabilities after a node that the draft has not run."""
 
 
 def costs_of(logprobs: ArrayLike) -> Integers:
@@ -66,6 +70,7 @@ class Forest:
         """`requests` gives each root's, rising. A request's frontier has at most `rows` nodes."""
         self._most, self._depths_left = strategy.most_drafted, strategy.lookahead
         self._limit, self._rows = cost_limit(strategy.min_confidence), rows
+        self._guesses = strategy.branches if strategy.is_tree else 0
         self._requests, self._root_costs = requests, root_costs
         self._frontier = np.arange(len(requests))
         self._nodes = np.zeros((len(requests), _RANKED_BY + 1), np.int64)  # parents before their children
@@ -99,10 +104,38 @@ class Forest:
 
     def tree(self, root: int) -> Tree:
         own = self._kept[self._nodes[self._kept, _TREE] == root]
+        if self._guesses and len(own):
+            own = self._worth_verifying(root, own)
         own = own[np.argsort(-self._nodes[own, _ON_TRUNK], kind="stable")]
         numbers = {node: number for number, node in enumerate([root, *own.tolist()])}
         tokens, parents, ranked_by = self._nodes[own][:, [_TOKEN, _PARENT, _RANKED_BY]].T.tolist()
         return Tree(tokens, [numbers[each] for each in parents], ranked_by)
+
+    def _worth_verifying(self, root: int, kept: Integers) -> Integers:
+        """Trims a tree for SSD. A node is left to the cache if the guesses would cover its children badly."""
+        (nodes,) = np.nonzero(self._nodes[:, _TREE] == root)  # the root is the first
+        chances, places = np.exp(self._nodes[nodes, _COST] / -COST_UNIT), nodes.searchsorted(kept)
+        parents = nodes.searchsorted(self._nodes[nodes, _PARENT])
+        inside = np.zeros(len(nodes), bool)
+        inside[0] = inside[places] = True
+        (outside,) = np.nonzero(inside[parents] & ~inside)
+        unrun = places[np.bincount(parents, minlength=len(nodes))[places] == 0]
+        after = np.concatenate([parents[outside], unrun.repeat(len(_USUAL_CHILDREN))])
+        outcomes = np.concatenate([chances[outside], np.outer(chances[unrun], _USUAL_CHILDREN).ravel()])
+
+        # A guess is worth its chance above that of the guess which it displaces.
+        displaced = np.sort(outcomes)[-self._guesses] if len(outcomes) >= self._guesses else 0.0
+        hit = _MISS_COST * chances[inside].sum()  # in tokens
+        as_guess = (hit * np.maximum(chances - displaced, 0)).tolist()
+        hits = np.bincount(after, hit * np.maximum(outcomes - displaced, 0), len(nodes))
+        as_node, parent_of, order = (chances + hits).tolist(), parents.tolist(), places.tolist()
+        for node in reversed(order):
+            as_node[parent_of[node]] += max(as_node[node], as_guess[node])
+        verified = {0, order[0]}
+        for node in order:
+            if parent_of[node] in verified and as_node[node] >= as_guess[node]:
+                verified.add(node)
+        return nodes[sorted(verified)[1:]]
 
 
 class Frontier(NamedTuple):
