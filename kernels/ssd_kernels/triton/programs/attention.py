@@ -43,10 +43,10 @@ def _plan_passes(row, position, last, forks, scratch_stride, BLOCK_N: tl.constex
     """Divides the blocks between shared passes, which read pages alone, and the passes of single rows.
 
     Returns the last position that each pair sees in shared passes, the last that any does, the first block
-    that holds a scratch key, and the first row and number of rows among which are all that have such keys.
+    that holds a scratch key, and the first row and the length of a run that holds every branch row.
     """
     shared_reach, shared_last, first_late = position, last, last // BLOCK_N + 1
-    first_owner, owners = 0, 0
+    first_owner, owners = 0, 1
     if scratch_stride > 0:
         fork = fork_of(row, position >= 0, forks, scratch_stride)
         branch = fork <= position
@@ -54,7 +54,7 @@ def _plan_passes(row, position, last, forks, scratch_stride, BLOCK_N: tl.constex
         shared_reach = tl.where(branch, first_late * BLOCK_N - 1, position)
         shared_last = tl.max(shared_reach, 0)
         first_owner = tl.min(tl.where(branch, row, NO_POSITION), 0)
-        owners = tl.maximum(tl.max(tl.where(branch, row, -1), 0) - first_owner + 1, 0)
+        owners = tl.maximum(tl.max(tl.where(branch, row, -1), 0) - first_owner + 1, 1)
     return shared_reach, shared_last, first_late, first_owner, owners
 
 
@@ -81,15 +81,16 @@ def _attend_split(
     total = tl.full(q.shape, 0, tl.float32)
     for step in range(shared_steps + late_blocks * owners):
         shared = step < shared_steps
-        late, turns = tl.maximum(step - shared_steps, 0), tl.maximum(owners, 1)
-        owner = first_owner + late % turns
-        block = tl.where(shared, step, early + late // turns) * splits + split
+        late = tl.maximum(step - shared_steps, 0)
+        owner = first_owner + late % owners
+        block = tl.where(shared, step, early + late // owners) * splits + split
         key = block * BLOCK_N + tl.arange(0, BLOCK_N)
         owner_start = tl.load(positions + owner, mask=step >= shared_steps, other=-1)
         fork = tl.load(forks + owner, mask=step >= shared_steps, other=NO_POSITION)
         is_branch = (owner_start >= 0) & (fork <= owner_start + offset)
         end = tl.where(shared, shared_last, tl.where(is_branch, owner_start + offset, -1))
-        slot = slot_of(key, key <= end, owner, fork, table, scratch_slots, scratch_stride, PAGE)
+        clamped = tl.minimum(key, end)  # the pipeline would keep a mask for each key in registers
+        slot = slot_of(clamped, end >= 0, owner, fork, table, scratch_slots, scratch_stride, PAGE)
         place = slot[:, None] * DIM + d
         present = (key <= end)[:, None] & (d < DIM)
         k = tl.load(keys + place, mask=present, other=0.0)
