@@ -3,13 +3,16 @@
 import itertools
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.speculation.draft_model.tracer import DraftTracer
-from ssd_runtime.speculation.trace import text_trace
+from ssd_runtime.speculation.forest import Forest, children_of, likely_outcomes
+from ssd_runtime.speculation.trace import TOP, text_trace
 from ssd_tune.search.passes.predict.geometric import assumed_trace, fit_geometric
+from ssd_tune.search.passes.predict.growth import Growth
 from ssd_tune.search.passes.predict.replay import Replayer, is_exact
 
 PROMPTS = [
@@ -26,10 +29,9 @@ def engine(tiny_target, tiny_draft):
         yield engine
 
 
-@pytest.fixture(scope="module", params=[0.0, 1.0], ids=["greedy", "sampled"])
-def traced(request, engine):
+def trace(engine, **sampling):
     params = [
-        SamplingParams(max_tokens=length, temperature=request.param, seed=index, ignore_eos=index > 0)
+        SamplingParams(max_tokens=length, seed=index, ignore_eos=index > 0, **sampling)
         for index, length in enumerate(LENGTHS)
     ]
     engine.reconfigure(Policy.always(Strategy("ar")))
@@ -40,10 +42,18 @@ def traced(request, engine):
     return params, Replayer(outputs)
 
 
-def counts(engine, params, strategy):
+@pytest.fixture(scope="module", params=[0.0, 1.0], ids=["greedy", "sampled"])
+def traced(request, engine):
+    return trace(engine, temperature=request.param)
+
+
+def run(engine, params, strategy):
     engine.reconfigure(Policy.always(strategy))
     engine.clear_prefix_cache()
-    stats = [output.stats for output in engine.generate(PROMPTS, params)]
+    return [output.stats for output in engine.generate(PROMPTS, params)]
+
+
+def counts(stats):
     names = ("decode_tokens", "rounds", "accepted", "cache_lookups", "cache_hits")
     return tuple(sum(getattr(each, name) for each in stats) for name in names)
 
@@ -60,13 +70,14 @@ def test_rounds_accepted_counts_and_hits_are_exactly_the_runtimes(engine, traced
     strategies += [Strategy("ssd", *choice) for choice in fixed]
     for strategy in strategies:
         assert is_exact(strategy, params[0].temperature)
-        assert replayed(replayer, strategy) == counts(engine, params, strategy), strategy
+        assert replayed(replayer, strategy) == counts(run(engine, params, strategy)), strategy
     some = replayer.replay(Strategy("ssd", 3, "uniform", 2))
     assert 0 < some.cache_hits < some.cache_lookups and 0 < some.accepted < 3 * some.rounds
 
 
-def test_lookup_confidence_and_both_are_replayed_exactly_too(engine, traced):
-    params, replayer = traced
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_lookup_confidence_and_both_are_replayed_exactly_too(engine, temperature):
+    params, replayer = trace(engine, temperature=temperature, repetition_penalty=0.7)  # so that text repeats
     strategies = [
         Strategy("sd", 9, proposer="lookup"),
         Strategy("sd", 4, proposer="lookup", min_confidence=0.6),
@@ -77,8 +88,49 @@ def test_lookup_confidence_and_both_are_replayed_exactly_too(engine, traced):
         Strategy("ssd", 4, (0, 2, 1, 1, 3), min_confidence=0.2),
     ]
     for strategy in strategies:
-        assert is_exact(strategy, params[0].temperature)
-        assert replayed(replayer, strategy) == counts(engine, params, strategy), strategy
+        stats = run(engine, params, strategy)
+        assert is_exact(strategy, temperature) and replayed(replayer, strategy) == counts(stats), strategy
+        # An output's end cuts its last round short, so the sizes are compared without that one.
+        ends = [(n, 1 + sum(each.tokens for each in own.history[:-1])) for n, own in enumerate(stats)]
+        found, rounds = replayer.replay_starts(strategy, ends), [r for own in stats for r in own.history[:-1]]
+        assert found.rejections == sum(each.rejected for each in rounds)
+        assert found.copied == sum(each.accepted for each in rounds if each.copied)
+        assert strategy.proposer == "model" or found.copied
+        size = np.mean([each.drafted for each in rounds])
+        assert found.shape.size == pytest.approx(size, rel=0.15 if strategy.is_grown else 1e-9)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [Strategy("ssd", 4, tree_nodes=13), Strategy("ssd", 6, tree_nodes=20, min_confidence=0.1)],
+    ids=lambda each: each.label,
+)
+def test_trees_are_the_forests_own_if_the_draft_is_as_sure_off_the_true_text(strategy):
+    random, count, root = np.random.default_rng(0), 60, np.zeros(1, np.int64)
+    logprobs = np.log(-np.sort(-random.dirichlet(np.full(TOP, 0.05), count)) + 1e-5)
+    ranks = random.geometric(0.7, count) - 1
+    growth = Growth(np.minimum(logprobs, 0).astype(np.float32), ranks, np.full(count, count - 1))
+    proposals, children = growth.proposals(strategy), children_of(strategy)
+    for start in range(count - strategy.lookahead):
+        forest, widths = Forest(strategy, root, root, strategy.tree_nodes), [1]
+        while rows := widths[-1]:  # a token's id is its rank
+            costs = growth.costs[start + len(widths) - 1, :children].astype(np.int64)
+            frontier = forest.extend(np.tile(np.arange(children), (rows, 1)), np.tile(costs, (rows, 1)))
+            widths.append(len(frontier.tokens))
+        tokens, parents, _ = forest.tree(0)
+        depths, node = [0], 0
+        for number, (token, parent) in enumerate(zip(tokens, parents, strict=True), 1):
+            depths.append(depths[parent] + 1)
+            node = number if (parent, token) == (node, ranks[start + depths[node]]) else node
+        found = proposals.accepted, proposals.size, proposals.passes, proposals.rows
+        assert [each[start] for each in found] == [depths[node], len(tokens), len(widths) - 1, sum(widths)]
+        choices = (
+            np.tile(np.arange(TOP), (len(depths), 1)),
+            growth.costs[start + np.array(depths)].astype(int),
+        )
+        guessed = zip(*likely_outcomes(strategy, tokens, parents, *choices)[:2], strict=True)
+        is_held = (node, ranks[start + depths[node]]) in guessed
+        assert is_held == (proposals.budget_needed[start] <= strategy.branches)
 
 
 @pytest.mark.parametrize(
@@ -92,10 +144,17 @@ def test_lookup_confidence_and_both_are_replayed_exactly_too(engine, traced):
 )
 def test_the_other_strategies_are_close_estimates(engine, traced, strategy):
     params, replayer = traced
-    tokens, rounds, _, lookups, hits = counts(engine, params, strategy)
+    tokens, rounds, _, lookups, hits = counts(run(engine, params, strategy))
     assert not is_exact(strategy, params[0].temperature)
     assert replayer.replay(strategy).tokens_per_round == pytest.approx(tokens / rounds, rel=0.1)
     assert replayer.replay(strategy).hit_rate == pytest.approx(hits / lookups, abs=0.12)
+
+
+def test_a_trace_with_no_draft_prices_only_lookup():
+    replayer = Replayer([text_trace([1, 2, 3, 4], [1, 2, 3, 4] * 20)])
+    lookup = Strategy("sd", 8, proposer="lookup")
+    assert replayer.covers(lookup) and replayer.replay(lookup).tokens_per_round > 5
+    assert not any(map(replayer.covers, [Strategy("sd"), Strategy("sd", proposer="both", tree_nodes=7)]))
 
 
 def test_rejection_is_exact_only_when_greedy():
