@@ -60,7 +60,7 @@ def _spaced(values: Sequence[int], ratio: float) -> list[int]:
 def _few_lengths(values: Sequence[int], point: Point) -> Sequence[int]:
     """K is then only a limit, and a tree is no deeper than it has nodes."""
     deepest = max(point.get("tree_nodes") or MAX_DRAFT_LENGTH, min(values))
-    return _spaced([each for each in values if each <= deepest], 2 / 3)
+    return _spaced([each for each in values if each <= deepest], 3 / 4)
 
 
 def _varies(point: Point) -> bool:
