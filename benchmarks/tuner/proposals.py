@@ -7,7 +7,6 @@ from statistics import median
 
 from benchmarks.tuner.tables import print_table
 from ssd_runtime.speculation.trace import DraftTrace
-from ssd_tune.search.space import SearchSpace
 from tests.support.simulation import MACHINES, Simulation, chain_space, simulate
 from tests.support.simulation.text import TracedDraft
 from tests.support.simulation.truth import Truth
@@ -31,16 +30,15 @@ def run(arguments: argparse.Namespace) -> None:
                     winner.label,
                     chain.candidates[0].label if chain and claim else "",
                     claim.text(2, "×") if claim else "",
-                    f"{speed / _optimum(found, chain_space()):.2f}×",
-                    f"{speed / found.truth.optimum()[1]:.1%}",
+                    f"{speed / _best_chain(found):.2f}×",
                 )
             )
     print(f"Simulated, from {len(traces)} traces with {sum(len(each.ranks) for each in traces)} tokens.\n")
     header = "Machine", "Winner", "Its best chain", "Predicted gain", "Over the true best chain"
-    print_table((*header, "Of the optimum"), rows)
+    print_table(header, rows)
     for name, found in gains.items():
         print(f"{name}: the median predicted gain is {median(found):.2f}×.")
 
 
-def _optimum(found: Simulation, space: SearchSpace) -> float:
-    return Truth(found.runner, space, found.measured.problem.deployments, _MAX_TOKENS).optimum()[1]
+def _best_chain(found: Simulation) -> float:
+    return Truth(found.runner, chain_space(), found.measured.problem.deployments, _MAX_TOKENS).optimum()[1]

@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -111,8 +112,9 @@ def test_trees_are_the_forests_own_if_the_draft_is_as_sure_off_the_true_text(str
     ranks = random.geometric(0.7, count) - 1
     growth = Growth(np.minimum(logprobs, 0).astype(np.float32), ranks, np.full(count, count - 1))
     proposals, children = growth.proposals(strategy), children_of(strategy)
+    untrimmed = replace(strategy, mode="sd")
     for start in range(count - strategy.lookahead):
-        forest, widths = Forest(strategy, root, root, strategy.tree_nodes), [1]
+        forest, widths = Forest(untrimmed, root, root, strategy.tree_nodes), [1]
         while rows := widths[-1]:  # a token's id is its rank
             costs = growth.costs[start + len(widths) - 1, :children].astype(np.int64)
             frontier = forest.extend(np.tile(np.arange(children), (rows, 1)), np.tile(costs, (rows, 1)))

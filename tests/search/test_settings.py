@@ -67,8 +67,8 @@ def test_varying_proposals_add_few_points_and_what_cannot_run_is_left_out():
     trees = [each for each in found if each.is_tree]
     assert {each.acceptance for each in trees} == {"coupled"}
     assert {each.mode for each in found if each.proposer == "lookup"} == {"sd"}
-    assert {each.draft_length for each in trees if each.tree_nodes == 7} == {1, 2, 4, 7}
-    assert sum(each.varies for each in strategies("default")) < 500
+    assert {each.draft_length for each in trees if each.tree_nodes == 7} == {1, 2, 3, 5, 7}
+    assert sum(each.varies for each in strategies("default")) < 650
     assert any(each.is_tree for each in strategies("default", 0, acceptance=["rejection", "coupled"]))
     assert not any(each.varies for each in strategies("paper"))
 

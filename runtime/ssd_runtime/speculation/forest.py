@@ -18,7 +18,7 @@ COST_UNIT = 1000
 IMPOSSIBLE = 60 * COST_UNIT
 """The cost of a token that the draft's filters dropped."""
 _MOST_CHILDREN = 8
-_MISS_COST = 0.6
+MISS_COST = 0.6
 """The share of a round that drafting after a miss is taken to cost."""
 _USUAL_CHILDREN = np.array([0.75, 0.1, 0.04, 0.02])
 """The probabilities after a node that the draft has not run."""
@@ -125,7 +125,7 @@ class Forest:
 
         # A guess is worth its chance above that of the guess which it displaces.
         displaced = np.sort(outcomes)[-self._guesses] if len(outcomes) >= self._guesses else 0.0
-        hit = _MISS_COST * chances[inside].sum()  # in tokens
+        hit = MISS_COST * chances[inside].sum()  # in tokens
         as_guess = (hit * np.maximum(chances - displaced, 0)).tolist()
         hits = np.bincount(after, hit * np.maximum(outcomes - displaced, 0), len(nodes))
         as_node, parent_of, order = (chances + hits).tolist(), parents.tolist(), places.tolist()

@@ -8,6 +8,7 @@ from ssd_runtime.spec import Tiles
 from ssd_tune.search.candidates import Candidate
 
 from .rounds import mean_round
+from .text import TEXTS
 from .timing import RoundTimer, table_of
 from .varying import population, works
 
@@ -86,7 +87,9 @@ class Truth:
                 (timer.varying(strategy, work, batch, mean.context, conditions), share)
                 for work, share in found
             )
-            return batch * mean.tokens / math.fsum(share * sum(parts) for parts, share in times)
+            unhidden = (1 - TEXTS / len(mean.rounds.size)) ** batch  # a prefill hides an overrun
+            seconds = math.fsum(share * (own + unhidden * overrun) for (own, overrun), share in times)
+            return batch * mean.tokens / seconds
         seconds, overrun = timer.verifying(strategy, batch, mean.context, conditions)
         seconds += overrun * (1 - mean.first) ** batch  # a prefill hides it
         share = mean.first + mean.missed * (strategy.fallback == "draft") if strategy.branches else 1.0

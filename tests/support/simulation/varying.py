@@ -1,7 +1,7 @@
 """Rounds whose proposals vary in size: lookup, chains that stop when unsure, and trees.
 
 No tree is grown. Paths likelier than p number about 1 / p, times how unsure the draft is off the true text,
-which no trace sees. The three factors are set so that SmolLM2's traces give about the runtime's own rounds.
+which no trace sees. The factors are set so that SmolLM2's traces give about the runtime's own rounds.
 """
 
 import math
@@ -15,7 +15,8 @@ from ssd_runtime.speculation.matching import LONGEST_MATCH, DraftRecord, copy_ch
 
 from .text import ANSWER_LENGTHS, PERIOD, PROMPT_LENGTHS, TEXTS, adaptive_places
 
-_NODES, _OUTCOMES, _BRANCH_ROWS = 0.95, 0.3, 0.1
+_NODES, _OUTCOMES, _BRANCH_ROWS = 0.95, 0.2, 0.1
+_UNSURE, _UNTRIMMED = 0.18, 0.82
 _CHILDREN = 8
 UNASKED = -1
 
@@ -145,11 +146,16 @@ def _tree(draft, strategy, at, state):
     held = ((own <= nodes) & (draft.ranks[ahead] < _CHILDREN))[:, :length]
     has_row = _BRANCH_ROWS * crowding * np.exp(-state.outcome[:, None] - true) <= strategy.branch_rows
     held[:, 1:] &= has_row[:, : length - 1] | (state.hit != 1)[:, None]
+    size = min(nodes, _CHILDREN**length)
+    if strategy.branches:  # a likely node is left to the cache if the draft is unsure what follows it
+        is_unsure = draft.top_logprobs[0][ahead][:, 2:length] < math.log(_UNSURE)
+        held[:, 1:-1] &= ~(is_unsure & (true[:, 1 : length - 1] > -math.log(strategy.branches)))
+        size = math.ceil(_UNTRIMMED * size)
     accepted = np.logical_and.accumulate(held, axis=1).sum(1)
     depth = np.maximum(accepted, np.minimum(length, 2 + (places(_trunk(draft, at, length)) < nodes).sum(1)))
     outcome = true[each, accepted]
     is_guessed = _OUTCOMES * np.exp(-outcome) * crowding[:, 0] <= strategy.branches + nodes / 2
-    return accepted, 0 * depth + min(nodes, _CHILDREN**length), depth, is_guessed, outcome
+    return accepted, 0 * depth + size, depth, is_guessed, outcome
 
 
 class Population(NamedTuple):

@@ -11,13 +11,13 @@ from functools import cache, cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from ssd_runtime.policy import MAX_DRAFT_LENGTH, Strategy
-from ssd_runtime.speculation.forest import Integers, children_of, cost_limit, costs_of
+from ssd_runtime.policy import MAX_DRAFT_LENGTH, MAX_FAN_OUT_BUDGET, Strategy
+from ssd_runtime.speculation.forest import COST_UNIT, MISS_COST, Integers, children_of, cost_limit, costs_of
 
 Costs = NDArray[np.int16]
 _ABSENT = 16_000  # stands for this cost and any above it, so that the sum of two fits 16 bits
 _DEPTHS = 32  # a node's key is its cost times this, plus its depth: the earlier node wins a tie
-_SAMPLED_ROUNDS = 32
+_SAMPLED_ROUNDS, _OUTCOMES_PER_NODE = 32, 8
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Growth:
         rule = _Rule(strategy.tree_nodes or MAX_DRAFT_LENGTH, children_of(strategy), limit)
         return self._proposals(rule, strategy.lookahead)
 
-    def costs_after(self, starts: Integers, depths: Integers | int) -> Costs:
+    def costs_after(self, starts: Integers, depths: NDArray[np.integer] | int) -> Costs:
         rows: Integers = np.minimum(starts + depths, self._last[starts])
         return self.costs[rows]
 
@@ -85,7 +85,7 @@ class Proposals:
     """What the draft proposes on the spot. Each array has a row for each first token."""
 
     def __init__(self, growth: Growth, rule: _Rule, depth: int) -> None:
-        self._growth, self._depth = growth, depth
+        self._growth, self._depth, self._children = growth, depth, rule.children
         self._frontiers = [growth.layer(rule, each).frontier for each in range(depth)]
         self._keys = growth.layer(rule, depth).keys
         ranks, parents, own = growth.ranks[:, :depth], growth.path[:, :depth], growth.path[:, 1 : depth + 1]
@@ -96,7 +96,7 @@ class Proposals:
         widths = np.array([(each < _ABSENT).sum(axis=1) for each in self._frontiers])
         self.passes: Integers = (widths > 0).sum(axis=0)
         self.rows: Integers = widths.sum(axis=0)
-        self.branch_work = cache(self._branch_work)
+        self.branch_work, self.trimmed = cache(self._branch_work), cache(self._trimmed)
 
     @cached_property
     def budget_needed(self) -> NDArray[np.float64]:
@@ -116,14 +116,9 @@ class Proposals:
         A pass has `most` rows. A node gets one if its cost, with its outcome's, is within the limit. Both
         figures come from a sample of rounds.
         """
-        starts = np.linspace(0, len(self._keys) - 1, _SAMPLED_ROUNDS).astype(np.int64)
-        costs, depths = self._nodes(starts)
-        children = costs[:, :, None] + self._growth.costs_after(starts[:, None], depths)
-        by_cost = np.sort(children.reshape(len(starts), -1), axis=1)
-        # The cheapest children were drafted. The next are the outcomes, each followed by some other text.
-        places = self.size[starts, None] + np.arange(branches)
-        outcomes = np.take_along_axis(by_cost, np.minimum(places, by_cost.shape[1] - 1), axis=1)
-        followers = starts[(np.arange(len(starts))[:, None] + np.arange(branches)) % len(starts)]
+        starts = self._sample
+        outcomes = self._outcomes[starts, :branches].astype(np.int64)
+        followers = starts[(np.arange(len(starts))[:, None] + np.arange(outcomes.shape[1])) % len(starts)]
         rows, limits = float(branches), []
         for frontier in self._frontiers[1:]:
             nodes = frontier[followers]
@@ -133,7 +128,58 @@ class Proposals:
             limits.append(np.median(np.partition(odds, most)[:, most]) if is_short else 2 * _ABSENT)
         return rows, np.array(limits, np.int64)
 
+    def _trimmed(self, branches: int) -> tuple[Integers, float]:
+        """Returns the accepted tokens of trees that SSD has trimmed, and the mean share of nodes that stay.
+
+        `Forest` weighs a node's whole subtree. This looks only at its children.
+        """
+        starts, depths = np.arange(len(self._keys)), np.arange(1, self._depth + 1)
+        left = self._is_left_to_cache(starts, self._growth.path[:, 1 : self._depth + 1], depths, branches)
+        accepted = np.minimum(self.accepted, np.logical_and.accumulate(~left, axis=1).sum(axis=1))
+        costs, depths = (each[:, 1:] for each in self._nodes(self._sample))
+        left = self._is_left_to_cache(self._sample, costs, depths, branches)
+        return accepted, float(1 - left.sum() / max(1, self.size[self._sample].sum()))
+
+    def _is_left_to_cache(
+        self, starts: Integers, costs: Integers, depths: Integers, branches: int
+    ) -> NDArray[np.bool_]:
+        """Tells which of these nodes, [first token, node], are worth more as a guess than in the tree."""
+        outcomes, keys = self._outcomes[starts], self._keys[starts]
+        displaced = _chances(outcomes[:, min(branches, outcomes.shape[1]) - 1, None])
+        hit = MISS_COST * self._mean_tokens[starts, None]
+        below = costs[..., None] + self._growth.costs_after(starts[:, None], depths)[..., : self._children]
+        children, own = _chances(below), _chances(costs)
+        is_drafted = below * _DEPTHS < keys[:, -1:, None]
+        as_node = own + (is_drafted * children).sum(axis=2)
+        as_node += hit * np.maximum(children - displaced[..., None], 0).sum(axis=2)
+        may_go = (depths < self._depth) & (costs * _DEPTHS + depths != keys[:, :1])
+        return np.asarray(may_go & (as_node < hit * (own - displaced)))
+
+    @cached_property
+    def _mean_tokens(self) -> NDArray[np.float32]:
+        """What the draft expects of each round."""
+        return np.asarray(1 + _chances(self._keys // _DEPTHS).sum(axis=1))
+
+    @cached_property
+    def _outcomes(self) -> Costs:
+        """The costs of the likeliest outcomes, rising."""
+        starts = np.arange(len(self._keys))
+        costs, depths = (each[..., None].astype(np.int32) for each in self._nodes(starts))
+        below = costs + self._growth.costs_after(starts[:, None], depths[..., 0])[..., :_OUTCOMES_PER_NODE]
+        is_child = (depths < self._depth) & (np.arange(below.shape[2]) < self._children)
+        below[is_child & (below * _DEPTHS + depths < self._keys[:, -1:, None])] = _ABSENT
+        ordered = np.sort(below.reshape(len(starts), -1), axis=1)[:, :MAX_FAN_OUT_BUDGET]
+        return np.minimum(ordered, _ABSENT).astype(np.int16)
+
+    @property
+    def _sample(self) -> Integers:
+        return np.linspace(0, len(self._keys) - 1, _SAMPLED_ROUNDS).astype(np.int64)
+
     def _nodes(self, starts: Integers) -> tuple[Integers, Integers]:
         """Returns the costs and depths of the root and the nodes."""
         keys = np.pad(self._keys[starts, : self.size.max()], ((0, 0), (1, 0)))
         return np.divmod(keys, _DEPTHS)
+
+
+def _chances(costs: NDArray[np.integer]) -> NDArray[np.float32]:
+    return np.exp(costs.astype(np.float32) / -COST_UNIT)

@@ -157,12 +157,16 @@ class Replayer:
     def _varied(self, strategy: Strategy, rounds: _Rounds, shape: RoundShape) -> tuple[RoundShape, Integers]:
         """Returns the shape with these rounds' means, and how deep each proposal is."""
         drafted, copied = rounds.sources == _DRAFT, rounds.sources == _LOOKUP
-        sizes, depths = np.full((2, len(copied)), strategy.lookahead)
+        sizes, depths = (
+            np.full(len(copied), float(strategy.lookahead)),
+            np.full(len(copied), strategy.lookahead),
+        )
         if strategy.is_grown and len(starts := rounds.starts[drafted]):
             grown = self._growth.proposals(strategy)
             sizes[drafted], depths[drafted] = grown.size[starts], grown.passes[starts]
             shape = shape._replace(passes=depths[drafted].mean(), draft_rows=grown.rows[starts].mean())
             if strategy.branches:
+                sizes[drafted] *= grown.trimmed(strategy.branches)[1] if strategy.is_tree else 1
                 shape = shape._replace(
                     branch_rows=grown.branch_work(strategy.branches, strategy.branch_rows)[0]
                 )
@@ -183,6 +187,7 @@ class Replayer:
         room = None  # for each true node of a branch, the most that its outcome may cost
         if grown and is_ssd and strategy.is_tree:
             path, limits = self._growth.path, grown.branch_work(strategy.branches, strategy.branch_rows)[1]
+            kept = grown.trimmed(strategy.branches)[0].tolist()
             room = np.minimum.accumulate(limits - path[:, 1:length], axis=1)
         rounds: list[int] = []
         for span, (first, end) in enumerate(spans):
@@ -198,6 +203,7 @@ class Replayer:
                 else:
                     source, accepted = _DRAFT, drafted[position]
                     if room is not None:
+                        accepted = kept[position]
                         while hit and accepted > 1 and room.item(position, accepted - 2) < outcome:
                             accepted -= 1  # its branch had no row for this node's parent
                         outcome = path.item(position, accepted + 1)
