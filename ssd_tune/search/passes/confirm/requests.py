@@ -79,6 +79,10 @@ class RequestChecks:
             for each in rows
             if done.get(each.work, 0) < (self._rounds_wanted(each) if each in contenders else 1)
         ]
+        if (
+            not self._has_limits
+        ):  # the other rows then add only latencies, so they wait for the winner's check
+            wanted = [each for each in wanted if each in winner and self._is_open(each)] or wanted
         progressed = False
         for each in wanted:
             count, whole = done.get(each.work, 0), each in contenders
@@ -103,6 +107,11 @@ class RequestChecks:
                 if each in winner and self._budget.left > seconds:  # a short trial between tells the drift
                     self._trials.sweep([each], {}, self._budget.end)
         return progressed
+
+    def _is_open(self, candidate: Candidate) -> bool:
+        """Tells whether it has run no requests, or too few to overrule the trials that they disagree with."""
+        rounds, found = self._rounds.get(candidate.work, 0), wall_clock(self._trials.findings, candidate)
+        return not rounds or (rounds < _TO_OVERRULE and found is not None and not found.agrees)
 
     def _rounds_wanted(self, candidate: Candidate) -> int:
         if self._has_limits:
