@@ -18,6 +18,7 @@ COST_UNIT = 1000
 IMPOSSIBLE = 60 * COST_UNIT
 """The cost of a token that the draft's filters dropped."""
 _MOST_CHILDREN = 8
+_COST_BITS = 22  # enough for a path of impossible tokens through two trees
 MISS_COST = 0.6
 """The share of a round that drafting after a miss is taken to cost."""
 _USUAL_CHILDREN = np.array([0.75, 0.1, 0.04, 0.02])
@@ -25,8 +26,9 @@ _USUAL_CHILDREN = np.array([0.75, 0.1, 0.04, 0.02])
 
 
 def costs_of(logprobs: ArrayLike) -> Integers:
-    """Returns the tokens' costs. A NaN counts as impossible."""
-    return np.rint(np.fmin(-COST_UNIT * np.asarray(logprobs, np.float64), IMPOSSIBLE)).astype(np.int64)
+    """Returns the tokens' costs. A NaN counts as impossible, and none is negative."""
+    costs = np.fmin(-COST_UNIT * np.asarray(logprobs, np.float64), IMPOSSIBLE)
+    return np.rint(np.maximum(costs, 0)).astype(np.int64)
 
 
 def cost_limit(min_confidence: float) -> float:
@@ -41,9 +43,10 @@ def children_of(strategy: Strategy) -> int:
 
 def ranks_within(groups: Integers, costs: Integers) -> Integers:
     """Returns each entry's place in its group by cost, from 0. The earlier entry wins a tie."""
-    order = np.lexsort((costs, groups))
-    ordered, ranks = groups[order], np.empty_like(order)
-    ranks[order] = np.arange(len(order)) - np.searchsorted(ordered, ordered)
+    indices, bits, sizes = np.arange(len(groups)), len(groups).bit_length(), np.bincount(groups)
+    keys = np.sort((groups << _COST_BITS | costs) << bits | indices)  # several times as fast as lexsort
+    ranks = np.empty_like(indices)
+    ranks[keys & (2**bits - 1)] = indices - (sizes.cumsum() - sizes).repeat(sizes)
     return ranks
 
 
@@ -73,49 +76,50 @@ class Forest:
         self._guesses = strategy.branches if strategy.is_tree else 0
         self._requests, self._root_costs = requests, root_costs
         self._frontier = np.arange(len(requests))
-        self._nodes = np.zeros((len(requests), _RANKED_BY + 1), np.int64)  # parents before their children
-        self._nodes[:, _TREE], self._nodes[:, _ON_TRUNK] = self._frontier, 1
+        self._nodes = np.zeros((_RANKED_BY + 1, len(requests)), np.int64)  # parents before their children
+        self._nodes[_TREE], self._nodes[_ON_TRUNK] = self._frontier, 1
         self._kept = self._frontier[:0]
         self._ranked = 0
 
     def extend(self, tokens: NDArray[np.integer], costs: Integers) -> "Frontier":
         """Adds the frontier's children, [frontier, children] with the likeliest first. Returns the next."""
-        parents = self._nodes[self._frontier]
-        totals = parents[:, _COST, None] + costs
+        parents = self._nodes.take(self._frontier, axis=1)
+        totals = parents[_COST, :, None] + costs
         wanted = totals <= self._limit
         wanted[:, 0] = True  # the token that takes a path below the limit is still proposed
-        row, rank = np.nonzero(wanted & (costs < IMPOSSIBLE))
-        trees, on_trunk = parents[row, _TREE], parents[row, _ON_TRUNK] * (rank == 0)
-        columns = trees, self._frontier[row], tokens[row, rank], totals[row, rank], on_trunk
-        first, children = len(self._nodes), np.stack([*columns, self._ranked + row], axis=1)
-        self._nodes, self._ranked = np.concatenate([self._nodes, children]), self._ranked + len(parents)
+        wanted &= costs < IMPOSSIBLE
+        row, rank = wanted.nonzero()
+        trees, totals, tokens = parents[_TREE][row], totals[wanted], tokens[wanted]
+        on_trunk, first = parents[_ON_TRUNK][row] * (rank == 0), self._nodes.shape[1]
+        children = np.array([trees, self._frontier[row], tokens, totals, on_trunk, self._ranked + row])
+        self._nodes, self._ranked = np.concatenate([self._nodes, children], 1), self._ranked + len(costs)
 
         # A child costs at least what its parent does, so the nodes that are kept have their ancestors.
-        rivals = np.concatenate([self._kept, np.arange(first, len(self._nodes))])
-        places = ranks_within(self._nodes[rivals, _TREE], self._nodes[rivals, _COST])
+        rivals = np.concatenate([self._kept, np.arange(first, first + len(row))])
+        places = ranks_within(self._nodes[_TREE][rivals], self._nodes[_COST][rivals])
+        may_grow = (places[len(self._kept) :] < self._most - 1) & (totals <= self._limit)
         self._kept, self._depths_left = rivals[places < self._most], self._depths_left - 1
-        may_grow = (places[len(rivals) - len(row) :] < self._most - 1) & (children[:, _COST] <= self._limit)
-        (new,) = np.nonzero(may_grow & (self._depths_left > 0))
+        (new,) = (may_grow & (self._depths_left > 0)).nonzero()
         if len(new) > self._rows:  # the rows go to the likeliest paths, whichever outcome they follow
-            odds = self._root_costs[trees[new]] + children[new, _COST]
+            odds = self._root_costs[trees[new]] + totals[new]
             new = new[ranks_within(self._requests[trees[new]], odds) < self._rows]
         self._frontier = first + new
-        return Frontier(self._requests[trees[new]], children[new, _TOKEN], row[new], on_trunk[new] > 0)
+        return Frontier(self._requests[trees[new]], children[_TOKEN][new], row[new], on_trunk[new] > 0)
 
     def tree(self, root: int) -> Tree:
-        own = self._kept[self._nodes[self._kept, _TREE] == root]
+        own = self._kept[self._nodes[_TREE][self._kept] == root]
         if self._guesses and len(own):
             own = self._worth_verifying(root, own)
-        own = own[np.argsort(-self._nodes[own, _ON_TRUNK], kind="stable")]
+        own = own[np.argsort(-self._nodes[_ON_TRUNK][own], kind="stable")]
         numbers = {node: number for number, node in enumerate([root, *own.tolist()])}
-        tokens, parents, ranked_by = self._nodes[own][:, [_TOKEN, _PARENT, _RANKED_BY]].T.tolist()
-        return Tree(tokens, [numbers[each] for each in parents], ranked_by)
+        columns = self._nodes.take(own, axis=1).tolist()
+        return Tree(columns[_TOKEN], [numbers[each] for each in columns[_PARENT]], columns[_RANKED_BY])
 
     def _worth_verifying(self, root: int, kept: Integers) -> Integers:
         """Trims a tree for SSD. A node is left to the cache if the guesses would cover its children badly."""
-        (nodes,) = np.nonzero(self._nodes[:, _TREE] == root)  # the root is the first
-        chances, places = np.exp(self._nodes[nodes, _COST] / -COST_UNIT), nodes.searchsorted(kept)
-        parents = nodes.searchsorted(self._nodes[nodes, _PARENT])
+        (nodes,) = np.nonzero(self._nodes[_TREE] == root)  # the root is the first
+        chances, places = np.exp(self._nodes[_COST][nodes] / -COST_UNIT), nodes.searchsorted(kept)
+        parents = nodes.searchsorted(self._nodes[_PARENT][nodes])
         inside = np.zeros(len(nodes), bool)
         inside[0] = inside[places] = True
         (outside,) = np.nonzero(inside[parents] & ~inside)

@@ -1,12 +1,10 @@
-"""The target's steps: a chunk of prefill, and a pass that verifies a batch (plain decoding is width 1)."""
+"""Runs one rank of the target: captures the steps that its policy needs, and replays them."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from enum import IntEnum
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,84 +17,21 @@ from ssd_runtime.models.kv_cache import KVCache
 from ssd_runtime.models.reduce_methods import PEER_REDUCTION
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import Policy, Strategy
-from ssd_runtime.spec import Capacity, EngineSpec, Options, Tiles
+from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_runtime.steps.copying import Rows, copy_rows
 from ssd_runtime.steps.deadlines import failing_after
-from ssd_runtime.steps.inputs import StepInputs
 from ssd_runtime.steps.loading import load_model, open_device
 from ssd_runtime.steps.moves import Move, MoveStep, path_moves
 from ssd_runtime.steps.places import tree_places
 from ssd_runtime.steps.rank_group import RankGroup
 from ssd_runtime.steps.segment import Segment
-from ssd_runtime.steps.sizes import BufferSizes, batch_ranges, bucket, buckets, target_sizes
+from ssd_runtime.steps.sizes import BufferSizes, batch_ranges, bucket, target_sizes
 from ssd_runtime.steps.step_cache import StepCache
+from ssd_runtime.steps.target_step import Pass, StepShape, TargetStep, policy_shapes, verify_shape
 from ssd_runtime.workers.messages import encode_json, from_json
-
-
-class Pass(IntEnum):
-    PREFILL = 0  # samples after the last row only
-    VERIFY = 1  # samples after every row
-    REJECTION = 2  # and first applies the rejection rule
-    TREE = 3  # verifies rows that may lie in scratch slots
-
 
 _CONFIGURE, _MOVE = len(Pass), len(Pass) + 1  # the messages to other ranks that are not passes
 _CAPTURE_SECONDS = 300.0  # for one step, which may have to compile its kernels
-
-
-class StepShape(NamedTuple):
-    kind: Pass
-    requests: int
-    width: int
-    packed_rows: int = 0
-    """If above 0, the requests share this many rows."""
-
-    @property
-    def rows(self) -> int:
-        return self.packed_rows or self.requests * self.width
-
-    @property
-    def sampled(self) -> int:
-        """The rows that get logits."""
-        return self.requests if self.kind is Pass.PREFILL else self.rows
-
-
-class TargetStep:
-    """Gives the target's token after each row, or NO_TOKEN. A drafted token that equals it is accepted."""
-
-    logits: Tensor
-
-    def __init__(self, model: Model, capacity: Capacity, shape: StepShape, q: Tensor) -> None:
-        self._model, self._kind = model, shape.kind
-        self.inputs = StepInputs(model.backend, capacity, *shape[1:], trees=shape.kind is Pass.TREE)
-        self.tokens = model.backend.zeros((shape.sampled,), torch.int32)
-        self.q = q[: shape.sampled]
-        self.replay = model.backend.capture(self._run)
-
-    def _run(self) -> None:
-        model, inputs = self._model, self.inputs
-        states, layout = model.forward(inputs.tokens, inputs.layout), inputs.layout
-        if self._kind is Pass.PREFILL:
-            states, layout = inputs.last(states), inputs.last_layout
-        self.logits = model.logits(states)
-        scores = model.scores(self.logits, layout, inputs.settings)
-        if self._kind is Pass.REJECTION:
-            model.backend.reject(scores, layout, inputs.settings, inputs.drafted, self.q)
-        model.backend.sample(scores, layout, inputs.settings, self.tokens)
-        model.backend.mark_nonfinite(self.logits, self.tokens)
-
-
-def _verify_shape(strategy: Strategy, requests: int) -> StepShape:
-    rejects = strategy.uses_draft and strategy.acceptance == "rejection"
-    kind = Pass.TREE if strategy.is_tree else Pass.REJECTION if rejects else Pass.VERIFY
-    return StepShape(kind, requests, strategy.most_drafted + 1)
-
-
-def _packed_shape(strategy: Strategy, requests: int, rows: int) -> StepShape:
-    """Returns the shape for proposals that vary, which are packed so that short ones cost less."""
-    kind, _, width, _ = _verify_shape(strategy, requests)
-    rows = bucket(rows, requests * width)
-    return StepShape(kind, requests, min(width, rows), rows)
 
 
 class TargetRunner:
@@ -156,11 +91,8 @@ class TargetRunner:
         for index, parents in (trees or {}).items():
             places = tree_places(segments[index].start, 1, parents, self._paged + index * strategy.tree_nodes)
             segments[index] = replace(segments[index], places=places)
-        if strategy.varies:
-            requests = bucket(self._batches[strategy][1], max_batch)
-            shape = _packed_shape(strategy, requests, sum(len(each.tokens) for each in segments))
-        else:
-            shape = _verify_shape(strategy, bucket(len(segments), max_batch))
+        most = bucket(self._batches[strategy][1], max_batch) if strategy.varies else max_batch
+        shape = verify_shape(strategy, len(segments), sum(len(each.tokens) for each in segments), most)
         return self._run(shape, segments, q)
 
     def keep(self, last_rows: Sequence[int]) -> None:
@@ -197,23 +129,13 @@ class TargetRunner:
             step.replay()
 
     def _capture(self, policy: Policy, tiles: TileTable) -> None:
-        capacity, chunk = self._capacity, self._capacity.prefill_chunk
-        shapes = {StepShape(Pass.PREFILL, 1, width) for width in buckets(chunk, chunk)}
-        self._batches = batch_ranges(policy, capacity)
-        for strategy, (low, high) in self._batches.items():
-            batches = buckets(high, capacity.max_batch, low)
-            shapes |= {StepShape(Pass.VERIFY, requests, 1) for requests in batches}
-            if strategy.varies:
-                most = batches[0] * (strategy.most_drafted + 1)
-                shapes |= {_packed_shape(strategy, batches[0], rows) for rows in buckets(most, most, low + 1)}
-            else:
-                shapes |= {_verify_shape(strategy, requests) for requests in batches}
-        self._reserve(target_sizes(policy, capacity), tiles)
+        self._batches = batch_ranges(policy, self._capacity)
+        self._reserve(target_sizes(policy, self._capacity), tiles)
         self._model = self._model.with_tiles(tiles)
         self.tiling = self._model.tiling
         self._barrier()
         # Every rank captures in the same order, largest first so that workspaces are sized once.
-        ordered = sorted(shapes, key=lambda shape: (-shape.rows, shape))
+        ordered = sorted(policy_shapes(policy, self._capacity), key=lambda shape: (-shape.rows, shape))
         with self._kept.selecting():
             self.steps = {shape: self._step(shape) for shape in ordered}
         self._barrier()

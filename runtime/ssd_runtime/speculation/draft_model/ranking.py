@@ -46,10 +46,10 @@ class RankingStep:
         ops = shared.model.backend
         self.inputs = StepInputs(ops, shared.capacity, *shape, trees=True)
         self.q = shared.pass_q[: ranking.draws * self.inputs.rows]
-        size = self.inputs.rows * ranking.choices
-        self._result = ops.zeros((2, size + -size % 4), torch.int32)  # one read takes both, each aligned
-        self._tokens, self._logprobs = (each[:size].view(-1, ranking.choices) for each in self._result)
-        self._sampled = ops.zeros((self.inputs.rows,), torch.int32)
+        rows = self.inputs.rows
+        self._result = ops.zeros((2, rows + -rows % 4, ranking.choices), torch.int32)  # each half is aligned
+        self._tokens, self._logprobs = self._result[:, :rows]
+        self._sampled = ops.zeros((rows,), torch.int32)
         self.replay = ops.capture(self._run)
 
     def _run(self) -> None:
@@ -67,8 +67,7 @@ class RankingStep:
             draw_privately(ops, self._strategy, scores, layout, settings, self.q, self._tokens.flatten())
 
     def read(self, rows: list[int]) -> Ranked:
-        result = self._result.cpu().numpy()[:, : self._tokens.numel()]
-        tokens, logprobs = result.reshape(2, *self._tokens.shape)[:, rows]
+        tokens, logprobs = self._result.cpu().numpy().take(rows, axis=1)
         return Ranked(tokens, costs_of(logprobs.view(np.float32)), self.q, rows)
 
 
