@@ -2,7 +2,7 @@
 mode: [ar, sd, ssd]
 proposer: [model, lookup, both]
 tree_nodes: [0, 7, 15, 31, 63]
-min_confidence: [0.0, 0.2, 0.4]
+min_confidence: [0.0, 0.1, 0.4]
 draft_length: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16]
 fan_out: [adaptive, geometric, uniform]
 fan_out_budget: [2, 4, 6, 8, 12, 16, 24, 32, 48]

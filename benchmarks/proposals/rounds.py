@@ -32,6 +32,7 @@ STRATEGIES = (
     CHAIN,
     Strategy("sd", 16, min_confidence=0.4),
     *(replace(CHAIN, tree_nodes=nodes) for nodes in (15, 31)),
+    Strategy("sd", 12, tree_nodes=31, min_confidence=0.1),
     *(Strategy("ssd", 6, fan_out_budget=24, tree_nodes=nodes) for nodes in (0, 31)),
 )
 Ids = Sequence[int]

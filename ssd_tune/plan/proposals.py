@@ -20,6 +20,7 @@ _DEEPEST = max(DRAFT_LENGTHS)
 _GROWN = (
     *(Strategy("sd", _DEEPEST, min_confidence=each) for each in (0.2, 0.4, 0.6)),
     *(Strategy("sd", depth, tree_nodes=nodes) for depth, nodes in ((2, 3), (4, 7), (5, 15), (6, 31))),
+    Strategy("sd", _DEEPEST, tree_nodes=31, min_confidence=0.1),
 )
 
 
@@ -73,5 +74,5 @@ def grown_round(strategy: Strategy, acceptance: float) -> MeanRound:
         children = (frontier[..., None] * choices).reshape(_SAMPLES, -1)
         kept = np.sort(np.concatenate([kept, children], axis=1))[:, -most:]
         children = np.sort(children)[:, -most:]
-        frontier = np.where(children >= np.maximum(kept[:, :1], limit), children, 0)
+        frontier = np.where((children >= kept[:, :1]) & (children[:, -1:] >= limit), children, 0)
     return MeanRound(1 + float(kept.sum(1).mean()), 1 + float((kept > 0).sum(1).mean()), tuple(passes))

@@ -63,6 +63,17 @@ def _few_lengths(values: Sequence[int], point: Point) -> Sequence[int]:
     return _spaced([each for each in values if each <= deepest], 3 / 4)
 
 
+def _few_limits(values: Sequence[float], point: Point) -> Sequence[float]:
+    """A tree has many paths, so a low limit suits it best."""
+    return [min(filter(None, values), default=0.0)] if point.get("tree_nodes") else values
+
+
+def _few_budgets(values: Sequence[int], point: Point) -> Sequence[int]:
+    """A tree with far more nodes than guesses seldom hits."""
+    least = min(point.get("tree_nodes", 0) / 2, max(values))
+    return _spaced([each for each in values if each >= least], 1 / 2)
+
+
 def _varies(point: Point) -> bool:
     return point.get("proposer", "model") != "model" or any(map(point.get, ("tree_nodes", "min_confidence")))
 
@@ -88,9 +99,7 @@ class SearchSpace:
     """What proposes: the draft model, lookup in the request's own text, or the likelier of both."""
     tree_nodes: tuple[int, ...] = dimension(0, applies=lambda p: _speculates(p) and p["proposer"] != "lookup")
     """The most tokens in a drafted tree. 0 drafts a chain."""
-    min_confidence: tuple[float, ...] = dimension(
-        0.0, applies=_speculates, thinned=lambda values, p: values[:1] if p.get("tree_nodes") else values
-    )
+    min_confidence: tuple[float, ...] = dimension(0.0, applies=_speculates, thinned=_few_limits)
     """A proposal stops once its chance falls below this."""
     fan_out: tuple[FanOutName | tuple[int, ...], ...] = dimension(
         "adaptive", applies=_is_ssd, changes_work=False, thinned=_first
@@ -103,7 +112,7 @@ class SearchSpace:
     fan_out_budget: tuple[int, ...] = dimension(
         12,
         applies=lambda p: _is_ssd(p) and not _has_list(p),
-        thinned=lambda values, _: _spaced(values, 1 / 2),
+        thinned=_few_budgets,
     )
     """Outcomes that SSD drafts ahead, for each request."""
     sharpness: tuple[float, ...] = dimension(

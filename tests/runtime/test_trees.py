@@ -145,6 +145,13 @@ def test_the_walk_follows_the_targets_choices():
     assert [tree.goes_on_after(node) for node in range(6)] == [True, True, False, True, True, False]
 
 
+@pytest.mark.parametrize(("best", "frontier"), [(0.35, [1, 2]), (0.25, [])])
+def test_a_tree_stops_growing_when_its_likeliest_path_is_unlikely(best, frontier):
+    forest = Forest(Strategy("sd", 4, tree_nodes=9, min_confidence=0.3), np.array([0]), np.array([0]), rows=9)
+    assert forest.extend(np.array([[1, 2]]), costs_of(np.log([[best, 0.1]]))).tokens.tolist() == frontier
+    assert forest.tree(0).tokens == [1, 2]
+
+
 def test_scarce_rows_go_to_the_likeliest_outcomes_paths():
     forest = Forest(Strategy("sd", 3, tree_nodes=5), np.array([0, 0, 1]), np.array([100, 2000, 9000]), rows=2)
     frontier = forest.extend(np.arange(6).reshape(3, 2), np.array([[300, 1500]] * 3))

@@ -84,10 +84,7 @@ class Forest:
     def extend(self, tokens: NDArray[np.integer], costs: Integers) -> "Frontier":
         """Adds the frontier's children, [frontier, children] with the likeliest first. Returns the next."""
         parents = self._nodes.take(self._frontier, axis=1)
-        totals = parents[_COST, :, None] + costs
-        wanted = totals <= self._limit
-        wanted[:, 0] = True  # the token that takes a path below the limit is still proposed
-        wanted &= costs < IMPOSSIBLE
+        totals, wanted = parents[_COST, :, None] + costs, costs < IMPOSSIBLE
         row, rank = wanted.nonzero()
         trees, totals, tokens = parents[_TREE][row], totals[wanted], tokens[wanted]
         on_trunk, first = parents[_ON_TRUNK][row] * (rank == 0), self._nodes.shape[1]
@@ -97,7 +94,8 @@ class Forest:
         # A child costs at least what its parent does, so the nodes that are kept have their ancestors.
         rivals = np.concatenate([self._kept, np.arange(first, first + len(row))])
         places = ranks_within(self._nodes[_TREE][rivals], self._nodes[_COST][rivals])
-        may_grow = (places[len(self._kept) :] < self._most - 1) & (totals <= self._limit)
+        confident = np.bincount(trees, totals <= self._limit) > 0  # a tree stops when its best path does
+        may_grow = (places[len(self._kept) :] < self._most - 1) & confident[trees]
         self._kept, self._depths_left = rivals[places < self._most], self._depths_left - 1
         (new,) = (may_grow & (self._depths_left > 0)).nonzero()
         if len(new) > self._rows:  # the rows go to the likeliest paths, whichever outcome they follow

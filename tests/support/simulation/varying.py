@@ -116,11 +116,14 @@ def _trunk(draft, at, length):
     )
 
 
+def _least(strategy):
+    return math.log(strategy.min_confidence) if strategy.min_confidence else -math.inf
+
+
 def _chain(draft, strategy, at, state):
     """Returns the accepted tokens, the size, the depth, whether the cache holds the outcome, and 0."""
     length, counts = strategy.lookahead, strategy.fan_out_counts
-    least = math.log(strategy.min_confidence) if strategy.min_confidence else -math.inf
-    size = 1 + (_trunk(draft, at, length - 1) >= least).sum(1)
+    size = 1 + (_trunk(draft, at, length - 1) >= _least(strategy)).sum(1)
     accepted, held = np.minimum(draft.matches[at], size), np.zeros(len(size), bool)
     if strategy.branches and counts:
         guesses = np.where(
@@ -146,16 +149,19 @@ def _tree(draft, strategy, at, state):
     held = ((own <= nodes) & (draft.ranks[ahead] < _CHILDREN))[:, :length]
     has_row = _BRANCH_ROWS * crowding * np.exp(-state.outcome[:, None] - true) <= strategy.branch_rows
     held[:, 1:] &= has_row[:, : length - 1] | (state.hit != 1)[:, None]
-    size = min(nodes, _CHILDREN**length)
+    trunk, least = _trunk(draft, at, length), _least(strategy)
+    most = 1 + (np.maximum(trunk, true[:, :length])[:, :-1] >= least).sum(1)  # by the best known path
+    held &= np.arange(length) < most[:, None]
+    size = np.minimum(nodes, _CHILDREN ** np.minimum(most, 3))
     if strategy.branches:  # a likely node is left to the cache if the draft is unsure what follows it
         is_unsure = draft.top_logprobs[0][ahead][:, 2:length] < math.log(_UNSURE)
         held[:, 1:-1] &= ~(is_unsure & (true[:, 1 : length - 1] > -math.log(strategy.branches)))
-        size = math.ceil(_UNTRIMMED * size)
+        size = np.ceil(_UNTRIMMED * size).astype(int)
     accepted = np.logical_and.accumulate(held, axis=1).sum(1)
-    depth = np.maximum(accepted, np.minimum(length, 2 + (places(_trunk(draft, at, length)) < nodes).sum(1)))
+    depth = np.maximum(accepted, np.minimum(most, 2 + (places(trunk) < nodes).sum(1)))
     outcome = true[each, accepted]
     is_guessed = _OUTCOMES * np.exp(-outcome) * crowding[:, 0] <= strategy.branches + nodes / 2
-    return accepted, 0 * depth + size, depth, is_guessed, outcome
+    return accepted, size, depth, is_guessed, outcome
 
 
 class Population(NamedTuple):

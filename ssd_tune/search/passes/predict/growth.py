@@ -71,13 +71,11 @@ class Growth:
         for rank in range(min(rule.children, costs.shape[1])):
             # A node comes after its likelier siblings, and after those of each likelier parent.
             totals = (above.frontier[:, : rule.nodes // (rank + 1)] + costs[:, rank, None]).astype(np.int32)
-            if rank:
-                totals[totals > rule.limit] = _ABSENT
             rivals.append(totals * _DEPTHS + depth)
         keys = np.sort(np.concatenate(rivals, axis=1), axis=1)[:, : rule.nodes].astype(np.int32)
         own = keys[:, :-1]
-        grows = (own & (_DEPTHS - 1) == depth) & (own < (rule.limit + 1) * _DEPTHS)
-        frontier = np.sort(np.where(grows, own // _DEPTHS, _ABSENT), axis=1)
+        frontier = np.sort(np.where(own & (_DEPTHS - 1) == depth, own // _DEPTHS, _ABSENT), axis=1)
+        frontier[frontier.min(axis=1, initial=_ABSENT) > rule.limit] = _ABSENT
         return _Layer(keys, frontier[:, : (frontier < _ABSENT).any(axis=0).sum()].astype(np.int16))
 
 
@@ -88,12 +86,11 @@ class Proposals:
         self._growth, self._depth, self._children = growth, depth, rule.children
         self._frontiers = [growth.layer(rule, each).frontier for each in range(depth)]
         self._keys = growth.layer(rule, depth).keys
-        ranks, parents, own = growth.ranks[:, :depth], growth.path[:, :depth], growth.path[:, 1 : depth + 1]
-        held = (ranks < rule.children) & (parents <= rule.limit) & ((own <= rule.limit) | (ranks == 0))
-        held &= own * _DEPTHS + np.arange(1, depth + 1) <= self._keys[:, -1:]
+        widths = np.array([(each < _ABSENT).sum(axis=1) for each in self._frontiers])
+        held = (growth.ranks[:, :depth] < rule.children) & (widths.T > 0)
+        held &= growth.path[:, 1 : depth + 1] * _DEPTHS + np.arange(1, depth + 1) <= self._keys[:, -1:]
         self.accepted: Integers = np.logical_and.accumulate(held, axis=1).sum(axis=1)
         self.size: Integers = (self._keys < _ABSENT * _DEPTHS).sum(axis=1)
-        widths = np.array([(each < _ABSENT).sum(axis=1) for each in self._frontiers])
         self.passes: Integers = (widths > 0).sum(axis=0)
         self.rows: Integers = widths.sum(axis=0)
         self.branch_work, self.trimmed = cache(self._branch_work), cache(self._trimmed)
