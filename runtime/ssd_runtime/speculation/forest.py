@@ -133,9 +133,13 @@ class Forest:
         as_node, parent_of, order = (chances + hits).tolist(), parents.tolist(), places.tolist()
         for node in reversed(order):
             as_node[parent_of[node]] += max(as_node[node], as_guess[node])
-        verified = {0, order[0]}
+        # The trunk goes on wherever another child stays, so a draft that is right is never rejected.
+        stays, verified = {node for node in order if as_node[node] >= as_guess[node]}, {0}
+        forks, on_trunk = {0, *(parent_of[node] for node in stays)}, self._nodes[_ON_TRUNK][nodes].tolist()
         for node in order:
-            if parent_of[node] in verified and as_node[node] >= as_guess[node]:
+            if parent_of[node] in verified and (
+                node in stays or (on_trunk[node] and parent_of[node] in forks)
+            ):
                 verified.add(node)
         return nodes[sorted(verified)[1:]]
 
