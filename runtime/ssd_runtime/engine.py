@@ -155,6 +155,7 @@ class Engine:
         """Changes how an idle engine decodes, without loading its models again.
 
         Buffers only grow and captured steps are kept, so load with the widest policy that will be used.
+        A larger tree or fan-out replaces a KV pool, whose cached prefixes are then computed again.
         If the new steps cannot be captured, for lack of memory or a bad tile, the engine stops.
         """
         startup.check_types(policy=policy, tiles=tiles)

@@ -98,7 +98,8 @@ def bench(
     baselines: dict[str, partial[EngineSpec]] = {
         mode: partial(baseline_spec, opened, mode) for mode in BASELINES
     }
-    if chain := opened.config.baselines.get(CHAIN):
+    stored = opened.config.baselines
+    if (chain := stored.get(CHAIN)) and chain not in map(stored.get, BASELINES):
         baselines[CHAIN] = partial(_located, opened, chain)
     for name, locate in baselines.items():
         try:

@@ -261,6 +261,4 @@ def test_the_modes_of_a_file_with_no_draft(file, spec):
         with pytest.raises(InputError, match="need a draft model"):
             open_config(file, **changes)
     with_policy(file, spec.without_draft(), Strategy("ar"))
-    with pytest.raises(InputError, match='For proposer, add mode="sd"'):
-        open_config(file, proposer="lookup")
-    assert labels(file, mode="sd", proposer="lookup") == ["SD K=3 lookup"]
+    assert labels(file, proposer="lookup") == labels(file, mode="sd", proposer="lookup") == ["SD K=3 lookup"]

@@ -97,6 +97,14 @@ def test_ssd_leaves_a_node_to_the_cache_if_its_children_are_hard_to_guess(after_
     assert forest.tree(0).tokens == expected
 
 
+def test_ssd_keeps_the_drafts_first_choice_wherever_it_keeps_another():
+    forest = Forest(Strategy("ssd", 3, tree_nodes=4), np.array([0]), np.array([0]), rows=4)
+    forest.extend(np.array([[1]]), costs_of(np.log([[0.99]])))
+    forest.extend(np.array([[2, 3]]), costs_of(np.log([[0.5, 0.4]])))
+    forest.extend(np.array([[4], [5]]), costs_of(np.log([[0.01], [0.95]])))
+    assert forest.tree(0).tokens == [1, 2, 3, 5]
+
+
 def test_short_proposals_take_fewer_rows_and_fewer_draft_passes(engine, monkeypatch):
     shapes, run = [], TargetRunner._run
 
@@ -129,13 +137,15 @@ def test_a_path_that_is_not_moved_into_the_pages_is_caught(engine, monkeypatch):
     engine.clear_prefix_cache()
 
 
-def test_a_larger_tree_empties_the_prefix_cache_with_the_pool(tiny_target, tiny_draft):
-    with Engine.from_models(tiny_target, tiny_draft, mode="sd", page_size=4, max_batch=1) as engine:
+def test_a_pool_that_is_replaced_for_more_scratch_slots_is_filled_again(tiny_target):
+    """The first change replaces the draft's pool alone, and the second the target's too."""
+    with Engine.from_models(tiny_target, tiny_target, mode="sd", page_size=4, max_batch=1) as engine:
         first = engine.generate(PROMPTS[0], exactly(20))
-        for cached in (False, True):
-            engine.reconfigure(Policy.always(TREE))
-            again = engine.generate(PROMPTS[0], exactly(20))
-            assert (ids(again), again[0].stats.cached_tokens > 0) == (ids(first), cached)
+        for strategy, cached in ((UNSURE, True), (TREE, False), (TREE, True)):
+            engine.reconfigure(Policy.always(strategy))
+            (again,) = engine.generate(PROMPTS[0], exactly(20))
+            assert (ids([again]), again.stats.cached_tokens > 0) == (ids(first), cached)
+            assert not any(each.rejected for each in again.stats.history)
 
 
 def test_the_walk_follows_the_targets_choices():
@@ -179,6 +189,7 @@ def test_outcomes_leave_out_the_drafted_tokens(fan_out, expected):
         ({"tree_nodes": 4, "acceptance": "rejection"}, "rejection.* tree_nodes .*not be exact"),
         ({"proposer": "lookup", "mode": "ssd"}, 'proposer="lookup" has no draft'),
         ({"proposer": "both"}, "need a draft model"),
+        ({"proposer": "model", "tree_nodes": 7}, "need a draft model"),
         ({"proposer": "ngram"}, "Unknown proposer 'ngram'"),
         ({"tree_nodes": 128}, "tree_nodes must be a whole number at least 0 and at most 127"),
         ({"min_confidence": 1.5}, "min_confidence must be a number at least 0 and at most 1"),

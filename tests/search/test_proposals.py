@@ -37,10 +37,10 @@ def planned():
     """`planned(gib, space)` gives one GPU of that size, and its deployment of an 8B with its draft."""
     model = load_group(ModelSettings, "model", "llama3-8b").for_planning()
 
-    def plan(gib, space):
+    def plan(gib, space, concurrency=1):
         machine = HardwareSettings(gpu="H100", gpus=1, gpu_memory_gib=gib, cores=8, memory_gib=64).machine()
         space = replace(space, int8_draft=(False,), draft_placement=("shared",))
-        return machine, plan_deployments(model, machine, Demand(), space, True)[0]
+        return machine, plan_deployments(model, machine, Demand(concurrency=concurrency), space, True)[0]
 
     return plan
 
@@ -57,6 +57,12 @@ def test_trees_get_room_but_cost_no_other_winner_its_placement_or_its_pool(plann
     for tree in filter(ours.can_run, trees):
         spec = spec_of(config_of(ours, tree), UNTUNED)
         assign_spec(spec, machine).require_room(spec_needs(spec), spec.capacity.kv_pages)
+
+
+def test_trees_do_not_take_the_pages_that_a_high_concurrency_needs(planned):
+    (_, alone), (_, crowded) = (planned(24, default_space(), concurrency=each) for each in (1, 8))
+    assert alone.spec.capacity.kv_pages < 0.9 * alone.full_kv_pages <= crowded.spec.capacity.kv_pages
+    assert alone.most_tree_nodes > crowded.most_tree_nodes
 
 
 def test_only_a_policy_that_uses_the_draft_is_frozen_with_it():

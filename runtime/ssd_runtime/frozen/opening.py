@@ -96,7 +96,7 @@ def in_mode(spec: EngineSpec, mode: Mode | None, **changes: Any) -> EngineSpec:
     if mode is None and not changes:
         return spec
     if mode is None and spec.policy.modes == {"ar"}:
-        raise InputError(f'This config decodes plainly. For {", ".join(changes)}, add mode="sd".', "mode")
+        mode = "sd"  # the changes would otherwise do nothing
     if spec.draft is None and "sd" in spec.policy.modes and mode != "ssd":
         changes = {"proposer": "lookup", **changes}  # also for the entries that were AR
     entries = (

@@ -69,11 +69,13 @@ def arguments_from_models(
 
 
 def _mode(draft: ModelLike | None, strategy: Mapping[str, Any]) -> Mode:
-    """Returns the default mode. A `proposer` that needs a missing draft gets one in which it is refused."""
+    """Returns the default mode. Settings that need a missing draft get one in which they are refused."""
     proposer = strategy.get("proposer", "model")
     if draft and proposer != "lookup":
         return "ssd"
-    return "ar" if proposer == "model" else "sd"
+    return (
+        "sd" if proposer != "model" or strategy.get("tree_nodes") or strategy.get("min_confidence") else "ar"
+    )
 
 
 def check_types(**settings: object) -> None:

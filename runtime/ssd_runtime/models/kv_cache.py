@@ -9,14 +9,9 @@ from ssd_runtime.models.config import ModelShapes
 
 class KVCache:
     def __init__(self, backend: Backend, shapes: ModelShapes, slots: int) -> None:
-        self.slots = slots
         size = (shapes.layers, 2, shapes.attention.kv_heads, slots, shapes.attention.head_dim)
         self._storage = backend.lazy_zeros(size, TORCH_TYPES[backend.numerics.kv])
         self.layers = [LayerCache(layer[0], layer[1]) for layer in self._storage]
         self.planes = self._storage.view(-1, *size[-2:])
         self.history = backend.zeros((slots,), torch.int32)
         """The token in each slot, so that penalties see a row's text just as attention does."""
-
-    def copy_from(self, other: "KVCache", slots: int) -> None:
-        self._storage[..., :slots, :] = other._storage[..., :slots, :]
-        self.history[:slots] = other.history[:slots]

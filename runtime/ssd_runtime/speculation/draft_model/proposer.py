@@ -15,7 +15,7 @@ from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.speculation.matching import LONGEST_NGRAM, Matcher
 from ssd_runtime.speculation.proposer import Proposal, Proposer, ProposerStatus
 from ssd_runtime.steps.places import trunk_length
-from ssd_runtime.steps.sizes import draft_chunk, query_tokens
+from ssd_runtime.steps.sizes import draft_chunk, draft_sizes, query_tokens
 from ssd_runtime.timeline import WAIT, Span, TimelineRecorder
 
 
@@ -43,7 +43,7 @@ class DraftModelProposer(Proposer):
         self._chunk, self._page_size = draft_chunk(spec.capacity), spec.capacity.page_size
         self._progress: dict[Request, _Progress] = {}
         self._filled_pages: set[int] = set()  # of the target's full pages, those that have the draft's KV too
-        self._restarts = 0
+        self._restarts, self._scratch = 0, draft_sizes(spec.policy, spec.capacity).scratch
         self._worker: RemoteDraft | None = None
         if spec.placement.draft_is_worker and binding.draft:
             self._draft = self._worker = RemoteDraft(spec, binding.draft, options)
@@ -91,6 +91,9 @@ class DraftModelProposer(Proposer):
             self._draft = LocalDraft(load_draft(self._spec, backend), self._spec, self._timeline)
 
     def configure(self, policy: Policy, tiles: Tiles) -> None:
+        if (scratch := draft_sizes(policy, self._spec.capacity).scratch) > self._scratch:
+            self._scratch = scratch
+            self._filled_pages.clear()  # the draft replaces its KV pool with a larger one
         self._draft.configure(policy, tiles)
 
     def await_configured(self) -> None:

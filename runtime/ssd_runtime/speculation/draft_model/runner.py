@@ -92,6 +92,8 @@ class LocalDraft:
         if sizes != self._sizes:
             self._drafters, self._prefills = {}, {}
             del self._shared
+            if sizes.scratch > self._sizes.scratch:  # a GPU has no room for two pools, so the KV is lost
+                self._cache = None
             self._kept.clear()
             self._allocate(sizes, tiles)
         self._shared = replace(self._shared, model=self._shared.model.with_tiles(tiles.draft))
@@ -125,7 +127,9 @@ class LocalDraft:
 
     def _allocate(self, sizes: BufferSizes, tiles: Tiles) -> None:
         loaded, rows = self._loaded, max(sizes.rows, draft_chunk(self._capacity))
-        model = Model(loaded, self._cache_with(sizes.scratch), tiles.draft, rows, sizes.rows)
+        slots = self._capacity.kv_pages * self._capacity.page_size + sizes.scratch
+        self._cache = self._cache or KVCache(loaded.backend, loaded.weights.shapes, slots)
+        model = Model(loaded, self._cache, tiles.draft, rows, sizes.rows)
         q_rows = sizes.chain_q, sizes.branch_q, sizes.pass_q
         q = [loaded.backend.zeros((count, loaded.vocabulary), torch.float32) for count in q_rows]
         self._shared = DraftResources(model, self._capacity, self._kept, self._timeline, *q)
@@ -135,13 +139,3 @@ class LocalDraft:
         model = self._shared.model
         key = PrefillStep, width, model.tiling.pass_key(width)
         return self._kept.get(key, 1, partial(PrefillStep, model, self._capacity, width))
-
-    def _cache_with(self, scratch: int) -> KVCache:
-        """Returns a cache with this many scratch slots. If it must grow, the pages keep their KV."""
-        paged, old = self._capacity.kv_pages * self._capacity.page_size, self._cache
-        if old is not None and old.slots >= paged + scratch:
-            return old
-        self._cache = KVCache(self._loaded.backend, self._loaded.weights.shapes, paged + scratch)
-        if old is not None:
-            self._cache.copy_from(old, paged)
-        return self._cache

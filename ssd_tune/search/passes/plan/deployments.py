@@ -27,6 +27,7 @@ _START_SECONDS = 2.5
 _LOAD_BYTES_PER_SECOND = 1e9
 _UNLISTED_GPU = Figures(gpu_bandwidth=1e12, gpu_flops=1e14)  # only a start: trials correct it
 _MANY_ROWS = 4096
+_POOL_KEPT = 0.9  # where pages are scarce, trees may not take so many that every trial is preempted
 
 
 def plan_deployments(
@@ -43,7 +44,7 @@ def plan_deployments(
         spec = EngineSpec(target, draft, placement, numerics, _widest_chain(option, space), capacity)
         if (deployment := _deployment(name, spec, machine, option.replicas)) is None:
             continue
-        deployment = _with_room(deployment, space, machine)
+        deployment = _with_room(deployment, space, machine, demand.concurrency)
         if draft or not any(each.ar_placement == placement for each in found):
             found.append(deployment)
         if draft is None:
@@ -108,7 +109,7 @@ def _widest_chain(option: Option, space: SearchSpace) -> Policy:
     return Policy.always(Strategy(option.mode, length, fan_out_budget=budget, acceptance=acceptance))
 
 
-def _with_room(chains: Deployment, space: SearchSpace, machine: Machine) -> Deployment:
+def _with_room(chains: Deployment, space: SearchSpace, machine: Machine, concurrency: int) -> Deployment:
     """Returns the deployment with a KV pool that leaves room for the widest proposals that fit.
 
     It still loads with the chain's policy, which has far fewer steps to capture.
@@ -121,10 +122,11 @@ def _with_room(chains: Deployment, space: SearchSpace, machine: Machine) -> Depl
     else:
         sizes = sorted(filter(None, space.tree_nodes)) if "coupled" in space.acceptance else []
         others = [chain, *(replace(chain, acceptance="coupled", tree_nodes=each) for each in sizes)]
-    tightest, most_nodes = chains, 0
+    tightest, most_nodes, capacity = chains, 0, spec.capacity
+    enough = min(_POOL_KEPT * capacity.kv_pages, concurrency * capacity.pages_for(capacity.max_context))
     for each in others:
         wider = _deployment(chains.name, replace(spec, policy=Policy.always(each)), machine, chains.replicas)
-        if wider is None:
+        if wider is None or (each.is_tree and wider.spec.capacity.kv_pages < enough):
             break
         most_nodes = each.tree_nodes
         tightest = min(wider, tightest, key=lambda found: found.spec.capacity.kv_pages)
