@@ -13,7 +13,7 @@ from statistics import fmean, median
 from benchmarks.tuner.methods import PLAIN, Picks, black_box
 from benchmarks.tuner.tables import print_table
 from ssd_tune.search.study.studies import quiet_optuna
-from tests.support.simulation import MACHINES, SimulatedRunner, make_search, simulate, truth_of
+from tests.support.simulation import MACHINES, SimulatedRunner, chain_space, make_search, simulate, truth_of
 from tests.support.simulation.truth import Truth
 
 _HORIZON = 10  # budgets
@@ -35,7 +35,7 @@ class Verdict:
 
 def judge(machine: str, budget: float, seed: int) -> Verdict:
     with quiet_optuna():
-        found = simulate(machine, seed, seconds=budget)
+        found = simulate(machine, seed, seconds=budget, space=chain_space())
     ranking, truth, seconds = found.measured.ranking, found.truth, found.runner.now()
     if not {"winner", "ar"} <= ranking.roles.keys():
         return Verdict(False, math.inf, 0.0, 0.0, False, seconds / budget, [])
@@ -56,7 +56,7 @@ def judge(machine: str, budget: float, seed: int) -> Verdict:
 def search_plainly(machine: str, method: str, horizon: float, trial: tuple[int, int], seed: int) -> Progress:
     runner = SimulatedRunner(MACHINES[machine](seed), seed)
     with quiet_optuna():
-        problem, _ = make_search(runner)
+        problem, _ = make_search(runner, space=chain_space())
         picks = black_box(problem, runner, method, horizon, *trial)
     return progress(picks, truth_of(runner, problem))
 
