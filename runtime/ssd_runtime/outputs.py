@@ -16,8 +16,12 @@ class Round:
     drafted: int
     accepted: int
     hit: bool | None  # None if the speculation cache was not asked
-    rejected: bool = False  # whether tokens were proposed after the last accepted one
+    rejected: bool | None = None  # whether tokens were proposed after the last accepted one
     copied: bool = False  # whether lookup made the proposal
+
+    def __post_init__(self) -> None:
+        if self.rejected is None:  # as in a chain
+            object.__setattr__(self, "rejected", self.accepted < self.drafted)
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,7 @@ class Sample:
             rounds=len(history),
             drafted=sum(each.drafted for each in history),
             accepted=sum(each.accepted for each in history),
-            rejections=sum(each.rejected for each in history),
+            rejections=sum(bool(each.rejected) for each in history),
             copied_tokens=sum(each.accepted for each in history if each.copied),
             cache_lookups=sum(stat.cache_lookups for stat in stats),
             cache_hits=sum(stat.cache_hits for stat in stats),

@@ -193,7 +193,7 @@ class DecodeLoop:
         for each in rounds:
             accepted += each.accepted
             counts["drafted"] += each.drafted
-            rejections += each.rejected
+            rejections += bool(each.rejected)
             if each.hit is not None:
                 counts["cache_lookups"] += 1
             if each.hit:
