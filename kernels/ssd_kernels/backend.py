@@ -7,7 +7,7 @@ thread count or, except for `order_parameters`, the tile.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,16 +15,17 @@ from torch import Tensor
 from ssd_kernels.errors import allocating
 from ssd_kernels.formats import Quantization
 from ssd_kernels.numerics import Numerics
-from ssd_kernels.operands import BatchLayout, HeadNorm, LayerCache, Weight
+from ssd_kernels.operands import BatchLayout, HeadNorm, LayerCache, Routing, Weight
 from ssd_kernels.peers import PeerBuffers
 from ssd_kernels.quantized import Quantized
 from ssd_kernels.rounding import round_matrix
-from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
+from ssd_kernels.tiles import AttentionShape, ExpertsShape, LinearShape, Shape, Tile
 
 Step = Callable[[], None]
 NO_TOKEN = -1
 MAX_TOP_TOKENS = 32
 MAX_BIASES = 1024
+MAX_EXPERTS, MAX_ACTIVE_EXPERTS = 512, 32
 NO_MASK = -1
 
 
@@ -112,17 +113,53 @@ class Backend(ABC):
     def pack(self, shape: LinearShape, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
         """Copies a CPU matrix [outputs, or 2 * outputs if gated, inputs]. Floats are rounded to `shape`."""
 
+    def pack_experts(self, shape: ExpertsShape, matrices: Iterable[Tensor | Quantized]) -> Weight:
+        """Packs each expert's matrix as `pack` does, and stacks them. Each is used before the next is read."""
+        stacks: list[Tensor | None] = []
+        for index, matrix in enumerate(matrices):
+            packed = self.pack(shape.expert, matrix)
+            parts = packed.data, packed.scale, packed.zeros
+            stacks = stacks or [
+                None if each is None else self.zeros((shape.experts, *each.shape), each.dtype)
+                for each in parts
+            ]
+            for stack, part in zip(stacks, parts, strict=True):
+                if stack is not None and part is not None:
+                    stack[index] = part
+        data, scale, zeros = stacks
+        assert data is not None
+        return Weight(shape, data, None, scale, zeros)
+
+    def empty_routing(self, rows: int, experts: int, active: int) -> Routing:
+        return Routing(
+            self.zeros((rows, active), torch.int32),
+            self.zeros((rows, active), torch.float32),
+            self.zeros((rows * active,), torch.int32),
+            self.zeros((experts + 1,), torch.int32),
+        )
+
     @abstractmethod
-    def embed(self, table: Weight, tokens: Tensor, out: Tensor, first_token: int = 0) -> None:
-        """Sets out[r] (fp32) to the table's row `tokens[r] - first_token`, or to zeros if there is none."""
+    def embed(
+        self, table: Weight, tokens: Tensor, out: Tensor, first_token: int = 0, scale: float = 1
+    ) -> None:
+        """Sets out[r] (fp32) to `scale` times the table's row `tokens[r] - first_token`, or to zeros."""
 
     @abstractmethod
     def add_rms_norm(
-        self, parts: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, *, first: bool = False
+        self,
+        parts: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        *,
+        first: bool = False,
+        post_norm: Tensor | None = None,
     ) -> None:
         """Adds `parts` (fp32 [n, rows, hidden], contiguous) to `residual` (fp32) in order, then normalises.
 
-        With `first`, the residual starts from zero. `weight` is fp32.
+        With `first`, the residual starts from zero. With `post_norm`, the parts are summed apart, and their
+        sum is normalised with that weight before it is added. Both weights are fp32.
         """
 
     def reduce_rms_norm(
@@ -135,13 +172,37 @@ class Backend(ABC):
         out: Tensor,
         *,
         first: bool = False,
+        post_norm: Tensor | None = None,
     ) -> None:
         """Waits until every rank has reached this op, then does `add_rms_norm` on their parts in `slot`."""
         raise NotImplementedError(f"The {self.numerics.backend} back end cannot read other ranks' memory.")
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
-        """Sets `out` (fp32 or `buffer_type`) to x @ weight.T + bias, or if gated to silu(gate) * up."""
+        """Sets `out` (fp32 or `buffer_type`) to x @ weight.T + bias, or if gated to activation(gate) * up."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, layout: BatchLayout, routing: Routing, *, normalise: bool = True) -> None:
+        """Chooses the experts with each row's largest logits (fp32 [rows, experts]), the lowest on a tie.
+
+        Their weights are the softmax of the chosen logits, or without `normalise` of all. A row with NaNs
+        still chooses distinct experts, and gets NaN weights. There are up to MAX_ACTIVE_EXPERTS of MAX_EXPERTS.
+        """
+
+    @abstractmethod
+    def expert_linear(self, x: Tensor, weight: Weight, routing: Routing, out: Tensor, tile: Tile) -> None:
+        """Does `linear` for each choice with its expert's matrix, and reads only the experts that were chosen.
+
+        `out` has a row for each choice, by its number, and padding's are left as they were. So has `x`,
+        unless the op is gated: then it has the step's rows.
+        """
+
+    @abstractmethod
+    def sum_experts(self, products: Tensor, routing: Routing, out: Tensor) -> None:
+        """Sets out[r] to the weighted sum of its choices' `products`, best first. Both are fp32.
+
+        Padding gets zeros, whatever its products hold.
+        """
 
     @abstractmethod
     def rope_write(
@@ -188,6 +249,7 @@ class Backend(ABC):
         """Computes causal grouped-query attention. `queries` and `out` are [rows, heads * head_dim].
 
         The bits do not depend on whether a key lies in a page or in a scratch slot. Padding gets zeros.
+        Under a window, keys before the window of a request's earliest row are not read.
         """
 
     @abstractmethod

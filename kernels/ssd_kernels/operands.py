@@ -90,6 +90,23 @@ class LayerCache:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """The experts that a step's rows chose. Row r's j-th choice has the number `r * active + j`.
+
+    All are contiguous. Padding chooses nothing.
+    """
+
+    experts: Tensor  # int32 [rows, active]: best first, or -1 for padding
+    weights: Tensor  # fp32 [rows, active]: 0 for padding
+    choices: Tensor  # int32 [rows * active]: the numbers, by expert and then by row. The rest is not written
+    starts: Tensor  # int32 [experts + 1]: expert e has choices[starts[e] : starts[e + 1]]
+
+    def first_rows(self, rows: int) -> "Routing":
+        chosen = self.experts[:rows]
+        return Routing(chosen, self.weights[:rows], self.choices[: chosen.numel()], self.starts)
+
+
+@dataclass(frozen=True)
 class HeadNorm:
     """RMSNorm over each query head and key head, applied before RoPE."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Protocol, TypeVar
+from typing import ClassVar, Literal, Protocol, TypeVar
 
 from ssd_kernels.formats import Quantization, quantization_of
 from ssd_kernels.numerics import BYTES, WeightFormat
@@ -15,6 +15,8 @@ class Slowdown(str):
     """A tile's problem that only costs speed. A search drops such a tile, but a stored one still runs."""
 
 
+Activation = Literal["silu", "gelu"]
+"""Of a gate. GELU is the approximation by tanh."""
 Tile = Mapping[str, int]
 TileTable = Mapping[str, Mapping[int, Tile]]
 """Shape key -> row count -> tile. See `find_tile`."""
@@ -32,10 +34,21 @@ class LinearShape:
     heads: "AttentionShape | None" = field(default=None, compare=False)
     """Set for the product that gives queries, keys and values, so that a tile is checked as it will run."""
     head_norm: bool = field(default=False, compare=False)
+    activation: Activation = "silu"
 
     @property
     def weight_rows(self) -> int:
         return 2 * self.outputs if self.gated else self.outputs
+
+    @property
+    def weights(self) -> int:
+        """How many are held."""
+        return self.weight_rows * self.inputs
+
+    @property
+    def products(self) -> int:
+        """How many weights multiply each row."""
+        return self.weights
 
     @property
     def keeps_sums(self) -> bool:
@@ -51,9 +64,50 @@ class LinearShape:
         form = self.quantization
         return self.weight_rows * (form.row_bytes(self.inputs) if form else self.inputs * BYTES[self.format])
 
+    def bytes_read(self, rows: float) -> float:
+        """Returns how much of the weights a call with this many rows reads."""
+        return self.nbytes
+
     @property
     def key(self) -> str:
-        return f"linear/{self.format}/{self.inputs}x{self.outputs}{'/gated' if self.gated else ''}"
+        gate = {"silu": "/gated", "gelu": "/gelu"}[self.activation] if self.gated else ""
+        return f"{self.op}/{self.format}/{self.inputs}x{self.outputs}{gate}"
+
+
+@dataclass(frozen=True)
+class ExpertsShape(LinearShape):
+    """A matrix of these sizes for each of `experts`. A row is multiplied by the `active` that it chose."""
+
+    op: ClassVar[str] = "expert_linear"
+    experts: int = 1
+    active: int = 1
+
+    @property
+    def expert(self) -> LinearShape:
+        return LinearShape(self.inputs, self.outputs, self.format, self.gated, activation=self.activation)
+
+    @property
+    def weights(self) -> int:
+        return self.experts * self.expert.weights
+
+    @property
+    def products(self) -> int:
+        return self.active * self.expert.weights
+
+    @property
+    def nbytes(self) -> int:
+        return self.experts * self.expert.nbytes
+
+    def touched(self, rows: float) -> float:
+        """Returns how many experts these rows choose on average, if each chooses at random."""
+        return float(self.experts * (1 - (1 - self.active / self.experts) ** rows))
+
+    def bytes_read(self, rows: float) -> float:
+        return self.touched(rows) * self.expert.nbytes
+
+    @property
+    def key(self) -> str:
+        return f"{super().key}/{self.active}of{self.experts}"
 
 
 @dataclass(frozen=True)
@@ -62,10 +116,16 @@ class AttentionShape:
     heads: int
     kv_heads: int
     head_dim: int
+    window: int = 0
+    """How many positions a row sees, its own included. 0 is all."""
+
+    def visible(self, context: float) -> float:
+        return min(context, self.window) if self.window else context
 
     @property
     def key(self) -> str:
-        return f"attention/{self.heads}x{self.kv_heads}x{self.head_dim}"
+        window = f"/window{self.window}" if self.window else ""
+        return f"attention/{self.heads}x{self.kv_heads}x{self.head_dim}{window}"
 
 
 Shape = LinearShape | AttentionShape

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
+from ssd_kernels.tiles import AttentionShape, ExpertsShape, LinearShape, Shape, Tile
 from ssd_runtime.errors import InputError
 from ssd_runtime.validation import did_you_mean
 from ssd_tune.settings.presets import packaged
@@ -16,7 +16,7 @@ from ssd_tune.settings.yaml_files import Yaml, read_yaml
 Choices = Mapping[str, Sequence[int]]
 TileKey = tuple[tuple[str, int], ...]
 
-_OPS = (LinearShape.op, AttentionShape.op)
+_OPS = (LinearShape.op, ExpertsShape.op, AttentionShape.op)
 
 
 @dataclass(frozen=True)

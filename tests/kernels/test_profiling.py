@@ -9,12 +9,19 @@ from ssd_kernels.backend import Backend
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.profiling import check_ops, multiply_rate, open_bench, read_bandwidth
 from ssd_kernels.reference import ReferenceBackend
-from ssd_kernels.tiles import AttentionShape, LinearShape
+from ssd_kernels.tiles import AttentionShape, ExpertsShape, LinearShape
 from support.cpu_backends import cpu_backend, every_instruction_set
 
 OPS = sorted(Backend.__abstractmethods__ - {"pack"})
 JOINED = {"linear_rope": {"linear", "rope_write"}, "masked_sampling": {"process_logits", "reject", "sample"}}
-SHAPES = [LinearShape(96, 600, "bf16"), LinearShape(96, 300, "int8", gated=True), AttentionShape(4, 2, 16)]
+SHAPES = [
+    LinearShape(96, 600, "bf16"),
+    LinearShape(96, 300, "int8", gated=True),
+    AttentionShape(4, 2, 16),
+    AttentionShape(4, 2, 16, window=24),
+    ExpertsShape(96, 300, "bf16", experts=6, active=2),
+    ExpertsShape(96, 40, "int8", gated=True, experts=7, active=3),
+]
 
 
 def failures(backend):
@@ -54,12 +61,12 @@ def test_a_bench_checks_every_output_and_reads_its_copies_in_turn(shape, monkeyp
 
     def spoil_last_output(*operands):
         real(*operands)
-        read.append(operands[-3])
+        read.append(tuple(map(id, operands[1:-2])))
         backend.call_torch(lambda: operands[-2][-1, -1].add_(1))
 
     monkeypatch.setattr(backend, shape.op, spoil_last_output)
     assert bench.seconds(3, samples=1) > 0
-    assert len(set(map(id, read))) * bench.nbytes >= 1 << 20
+    assert len(set(read)) * bench.nbytes >= 1 << 20
     assert not bench.check(3).ok
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from ssd_kernels.cpu.experts import CpuExperts
 from ssd_kernels.cpu.instructions import InstructionSet, supported_sets
-from ssd_kernels.cpu.layers import CpuLayers
 from ssd_kernels.cpu.running import load_core
 from ssd_kernels.cpu.sampling import CpuSampling
 from ssd_kernels.errors import BackendUnavailable
@@ -18,7 +18,7 @@ from ssd_kernels.tiles import TileTable
 logger = logging.getLogger(__name__)
 
 
-class CpuBackend(CpuLayers, CpuSampling):
+class CpuBackend(CpuExperts, CpuSampling):
     """The C kernels on a thread pool, in which the calling thread does the first core's share."""
 
 

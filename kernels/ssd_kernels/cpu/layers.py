@@ -1,12 +1,15 @@
 """The ops of a transformer layer, as calls of the C functions of the same names."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ssd_kernels.cpu import arguments as fields
 from ssd_kernels.cpu import panels
-from ssd_kernels.cpu.arguments import DTYPE_CODES, TYPE_CODES, dense, double
+from ssd_kernels.cpu.arguments import DTYPE_CODES, TYPE_CODES, StructFields, dense, double
 from ssd_kernels.cpu.tiling import CpuTiling
 from ssd_kernels.formats import Quantization
 from ssd_kernels.operands import TORCH_TYPES, BatchLayout, HeadNorm, LayerCache, Weight
@@ -31,22 +34,12 @@ class CpuLayers(CpuTiling):
         return out
 
     def pack(self, shape: LinearShape, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
-        held, scales = in_format(shape, matrix, self.device), None
-        if isinstance(held, Tensor):
-            values = held if held.dtype in (torch.bfloat16, torch.float16) else held.float()
-        else:
-            values, records = held.values, panels.scale_records(shape, held)
-            scales = self.zeros(records.shape, torch.uint8).copy_(records)
-        values = values if values.stride(1) == 1 else values.contiguous()
-        data = self.zeros((panels.panel_count(shape), panels.panel_bytes(shape)), torch.uint8)
         bias = None if bias is None else panels.by_panel(shape, bias.float()[:, None])
-        weight = Weight(shape, data, bias, scales)
-        self._linear_op("linear", shape.format)  # compiles now, while the model loads
-        source = values.data_ptr(), values.stride(0) * values.itemsize, DTYPE_CODES.get(values.dtype, 0)
-        self._call_now(self._op("pack"), *panels.weight_fields(weight), *source)
-        return weight
+        return replace(self._pack(shape, shape, 1, [matrix]), bias=bias)
 
-    def embed(self, table: Weight, tokens: Tensor, out: Tensor, first_token: int = 0) -> None:
+    def embed(
+        self, table: Weight, tokens: Tensor, out: Tensor, first_token: int = 0, scale: float = 1
+    ) -> None:
         count = out.shape[0]
         self._call(
             self._op("embed"),
@@ -56,15 +49,24 @@ class CpuLayers(CpuTiling):
             *fields.matrix(out, count, table.shape.inputs),
             count,
             first_token,
+            double(scale),
         )
 
     def add_rms_norm(
-        self, parts: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, *, first: bool = False
+        self,
+        parts: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        *,
+        first: bool = False,
+        post_norm: Tensor | None = None,
     ) -> None:
         part_count, count, hidden = parts.shape
         self._call(
             self._op("add_rms_norm"),
-            (parts, residual, weight, out),
+            (parts, residual, weight, out, post_norm),
             dense(parts, torch.float32, 0),
             part_count,
             count,
@@ -74,21 +76,13 @@ class CpuLayers(CpuTiling):
             dense(weight, torch.float32, hidden),
             double(eps),
             first,
+            0 if post_norm is None else dense(post_norm, torch.float32, hidden),
         )
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor, tile: Tile) -> None:
-        shape, count = weight.shape, x.shape[0]
-        self._check_tile(shape, count, tile)
-        self._call(
-            self._linear_op("linear", shape.format),
-            (x, weight, out),
-            *panels.weight_fields(weight),
-            *fields.matrix(x, count, shape.inputs),
-            *fields.matrix(out, count, shape.outputs),
-            count,
-            TYPE_CODES[self.numerics.activations],
-            *(tile["rows"], tile["panels"], tile["depth"], tile["prefetch"]),
-        )
+        rows = len(x)
+        arguments = self._linear_fields(x, weight, out, tile, rows, rows, rows)
+        self._call(self._linear_op("linear", weight.shape.format), (x, weight, out), *arguments)
 
     def rope_write(
         self,
@@ -130,6 +124,7 @@ class CpuLayers(CpuTiling):
             *fields.cache_fields(shape, cache),
             *fields.matrix(queries, count, columns),
             *fields.matrix(out, count, columns),
+            shape.window,
             *(tile["queries"], tile["values"], tile["prefetch"]),
         )
 
@@ -144,4 +139,41 @@ class CpuLayers(CpuTiling):
             dense(sources, torch.int32, count),
             dense(destinations, torch.int32, count),
             count,
+        )
+
+    def _pack(
+        self, shape: LinearShape, each: LinearShape, count: int, matrices: Iterable[Tensor | Quantized]
+    ) -> Weight:
+        """Packs `count` matrices of the shape `each`, one after another."""
+        data = self.zeros((count, panels.panel_count(each), panels.panel_bytes(each)), torch.uint8)
+        scales = None
+        self._linear_op("linear", shape.format)  # compiles now, while the model loads
+        for index, matrix in enumerate(matrices):
+            held = in_format(each, matrix, self.device)
+            if isinstance(held, Tensor):
+                values = held if held.dtype in (torch.bfloat16, torch.float16) else held.float()
+            else:
+                values, records = held.values, panels.scale_records(each, held)
+                scales = self.zeros((count, *records.shape), torch.uint8) if scales is None else scales
+                scales[index] = records
+            values = values if values.stride(1) == 1 else values.contiguous()
+            source = values.data_ptr(), values.stride(0) * values.itemsize, DTYPE_CODES.get(values.dtype, 0)
+            self._call_now(
+                self._op("pack"), *panels.weight_fields(Weight(each, data[index], None, scales)), *source
+            )
+        return Weight(shape, data, None, scales)
+
+    def _linear_fields(
+        self, x: Tensor, weight: Weight, out: Tensor, tile: Tile, rows: int, x_rows: int, out_rows: int
+    ) -> StructFields:
+        shape = weight.shape
+        self._check_tile(shape, rows, tile)
+        return (
+            *panels.weight_fields(weight),
+            *fields.matrix(x, x_rows, shape.inputs),
+            *fields.matrix(out, out_rows, shape.outputs),
+            rows,
+            TYPE_CODES[self.numerics.activations],
+            shape.activation == "gelu",
+            *(tile["rows"], tile["panels"], tile["depth"], tile["prefetch"]),
         )

@@ -53,7 +53,7 @@ def weight_fields(weight: Weight) -> StructFields:
     shape, form, scales = weight.shape, weight.shape.quantization, weight.scale
     quantization = (0,) * 5
     if form and scales is not None:
-        records = scales.shape[1]
+        records = scales.shape[-2]
         quantization = run_length(form), records, TYPE_CODES[form.scales], form.zeros, form.int8_activations
     return (
         *(0 if each is None else each.data_ptr() for each in (weight.data, scales, weight.bias)),

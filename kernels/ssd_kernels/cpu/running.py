@@ -20,13 +20,14 @@ from ssd_kernels.formats import quantization_of
 from ssd_kernels.numerics import Numerics, WeightFormat
 from ssd_kernels.settings import SETTINGS_WIDTH
 
-_LAYER_FILES = ("rounding.c", "packing.c", "norm_rope.c", "attention.c", "copy_slots.c")
+_LAYER_FILES = ("rounding.c", "packing.c", "norm_rope.c", "attention.c", "routing.c", "copy_slots.c")
+_LINEAR_FILES = ("linear.c", "expert_linear.c")
 _SAMPLING_FILES = ("logits.c", "sampling.c", "fork.c")
 _CORE_FILES = ("pool.c", *_LAYER_FILES, *_SAMPLING_FILES, "streaming.c")
 
 
 def load_core(instructions: InstructionSet, cache_dir: Path | None) -> ctypes.CDLL:
-    """Loads the library of every op but `linear`."""
+    """Loads the library of every op but the products with weights."""
     return load_library(_CORE_FILES, instructions.flags, cache_dir)
 
 
@@ -121,7 +122,7 @@ class CpuRunner(Backend):
                 "INT8_ACTIVATIONS": bool(form and form.int8_activations),
             }
             flags = (*self.instructions.flags, *(f"-D{macro}={value:d}" for macro, value in macros.items()))
-            self._ops[name, format] = Op.find(load_library(["linear.c"], flags, self._cache_dir), name)
+            self._ops[name, format] = Op.find(load_library(_LINEAR_FILES, flags, self._cache_dir), name)
         return self._ops[name, format]
 
     def _call(self, op: Op, operands: object, *arguments: int) -> None:

@@ -1,11 +1,12 @@
 """The cpu back end's tile parameters. None of them changes the order of a sum."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from ssd_kernels.cpu.panels import LONGEST_RUN
 from ssd_kernels.cpu.running import CpuRunner
 from ssd_kernels.errors import InvalidTile
-from ssd_kernels.tiles import LinearShape, Shape, Tile
+from ssd_kernels.tiles import ExpertsShape, LinearShape, Shape, Tile
 
 _MAX_BLOCK_ROWS = 12  # c/linear_block.h
 _DEPTHS = (32, 64, 128, 256, 512, 1024, 2048)
@@ -33,6 +34,8 @@ class CpuTiling(CpuRunner):
     def default_tile(self, shape: Shape, rows: int) -> Tile:
         if not isinstance(shape, LinearShape):
             return {"queries": 96, "values": 64, "prefetch": 64}
+        if isinstance(shape, ExpertsShape):
+            rows = math.ceil(rows * shape.active / shape.touched(rows) - 0.01)  # of one expert
         limit, counts = self.instructions.block_limit, self.instructions.panel_counts
         avx2 = self.instructions.name.startswith("avx2")
         widest = _AVX2_WIDE_BLOCK if avx2 else limit

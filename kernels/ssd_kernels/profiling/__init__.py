@@ -2,7 +2,8 @@
 
 from ssd_kernels.profiling.checks import QUANTISED_FORMATS, Check, check_case, check_ops
 from ssd_kernels.profiling.limits import Roofline, multiply_rate, read_bandwidth
-from ssd_kernels.profiling.shape_bench import ShapeBench, open_bench
+from ssd_kernels.profiling.op_benches import open_bench
+from ssd_kernels.profiling.shape_bench import ShapeBench
 
 __all__ = [
     "QUANTISED_FORMATS",

@@ -1,7 +1,7 @@
 """Compares a back end's results with the reference's."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import get_args
 
@@ -16,7 +16,7 @@ from ssd_kernels.profiling import layer_cases as layers
 from ssd_kernels.profiling import sampling_cases as sampling
 from ssd_kernels.profiling.inputs import CaseInputs, Paths
 from ssd_kernels.reference import ReferenceBackend
-from ssd_kernels.tiles import AttentionShape, LinearShape, Shape
+from ssd_kernels.tiles import AttentionShape, ExpertsShape, LinearShape, Shape
 
 Case = Callable[[CaseInputs], Sequence[Tensor]]
 
@@ -92,7 +92,7 @@ def check_ops(backend: Backend, formats: Sequence[WeightFormat] | None = None, s
     for form in formats or (backend.numerics.activations, *QUANTISED_FORMATS):
         # The sizes fill no tile, but are aligned as a model's are: a GPU's unaligned loads would spill.
         plain, gated = LinearShape(336, 208, form), LinearShape(336, 72, form, gated=True)
-        add(f"embed {form}", exact, partial(layers.embed, shape=plain))
+        add(f"embed {form}", exact, partial(layers.embed, shape=plain, scale=12.5))
         add(
             f"linear {form}",
             tolerance_for(backend, plain),
@@ -100,14 +100,25 @@ def check_ops(backend: Backend, formats: Sequence[WeightFormat] | None = None, s
             partial(layers.linear, shape=plain, rows=19, bias=True),
             partial(layers.linear, shape=gated, rows=5),
         )
+        down, gate_up = (ExpertsShape(336, 72, form, each, experts=7, active=3) for each in (False, True))
+        products = (partial(layers.expert_linear, shape=each) for each in (down, gate_up))
+        add(f"expert_linear {form}", tolerance_for(backend, plain), *products)
+    gelu = LinearShape(336, 72, backend.numerics.activations, gated=True, activation="gelu")
+    add("linear with GELU", tolerance_for(backend), partial(layers.linear, shape=gelu, rows=5))
+    few, many = partial(layers.route, experts=7, active=3), partial(layers.route, experts=128, active=8)
+    add("route", exact, few, partial(many, normalise=False))
+    add("sum_experts", exact, partial(layers.sum_experts, hidden=200, active=3))
     norm = partial(layers.add_rms_norm, hidden=200)
-    add("add_rms_norm", tolerance_for(backend), partial(norm, parts=1, first=True), partial(norm, parts=3))
+    norms = partial(norm, parts=1, first=True), partial(norm, parts=3), partial(norm, parts=3, post_norm=True)
+    add("add_rms_norm", tolerance_for(backend), *norms)
     heads = AttentionShape(6, 2, 64)
     rope, attention = partial(layers.rope_write, shape=heads), partial(layers.attention, shape=heads)
     fused, kv = partial(rope, hidden=520), tolerance_for(backend, heads)
     add("rope_write", kv, rope, partial(rope, norm=True, paths="branches"), _on_a_tree(rope))
     add("linear_rope", kv, fused, partial(fused, paths="branches"), _on_a_tree(fused))
     add("attention", kv, attention, partial(attention, offset=2, paths="branches"), _on_a_tree(attention))
+    narrow, wide = (partial(attention, shape=replace(heads, window=each)) for each in (2, 45))
+    add("attention in a window", kv, wide, partial(wide, offset=2, paths="branches"), _on_a_tree(narrow))
     add("copy_slots", 0, partial(layers.copy_slots, head_dim=heads.head_dim))
 
     add("record_tokens", exact, *(partial(sampling.record_tokens, paths=paths) for paths in get_args(Paths)))

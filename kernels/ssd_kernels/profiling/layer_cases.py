@@ -3,30 +3,33 @@
 import torch
 from torch import Tensor
 
-from ssd_kernels.operands import TORCH_TYPES, HeadNorm, LayerCache
+from ssd_kernels.operands import TORCH_TYPES, BatchLayout, HeadNorm, LayerCache, Routing
 from ssd_kernels.profiling.inputs import CaseInputs, Paths
-from ssd_kernels.tiles import AttentionShape, LinearShape, Tile
+from ssd_kernels.reference import ReferenceBackend
+from ssd_kernels.rounding import in_format
+from ssd_kernels.tiles import AttentionShape, ExpertsShape, LinearShape, Tile
 
 _PADDED = [[0, 1, 2], [-1, -1, -1], [15, 16, -1], [-1, 130, 131]]
 PACKED = [[2, 0, 1], [], [-1], [66, 63, 64, -1, 65, 62, 67, 17], [130], [], [129, 128, -1]]
 
 
-def embed(inputs: CaseInputs, shape: LinearShape) -> list[Tensor]:
+def embed(inputs: CaseInputs, shape: LinearShape, scale: float = 1) -> list[Tensor]:
     first = 5
     table = inputs.weight(shape, inputs.normal(shape.outputs, shape.inputs))
     edges = torch.tensor([-1, 0, shape.outputs - 1, shape.outputs], dtype=torch.int32)
     tokens = inputs.place(torch.cat([edges, inputs.integers(shape.outputs, 5)]) + first)
     out = inputs.matrix(len(tokens), shape.inputs)
-    inputs.backend.embed(table, tokens, out, first)
+    inputs.backend.embed(table, tokens, out, first, scale)
     return [out]
 
 
 def add_rms_norm(
-    inputs: CaseInputs, hidden: int, parts: int, first: bool = False, rows: int = 5
+    inputs: CaseInputs, hidden: int, parts: int, first: bool = False, rows: int = 5, post_norm: bool = False
 ) -> list[Tensor]:
     residual, out = inputs.matrix(rows, hidden), inputs.buffer(rows, hidden)
     summands, weight = inputs.place(inputs.normal(parts, rows, hidden)), inputs.place(inputs.normal(hidden))
-    inputs.backend.add_rms_norm(summands, residual, weight, 1e-2, out, first=first)
+    post = inputs.place(inputs.normal(hidden)) if post_norm else None
+    inputs.backend.add_rms_norm(summands, residual, weight, 1e-2, out, first=first, post_norm=post)
     return [residual, out]
 
 
@@ -38,6 +41,55 @@ def linear(
     weight = inputs.weight(shape, matrix, inputs.normal(count) if bias else None)
     x, out = inputs.buffer(rows, shape.inputs), inputs.buffer(rows, shape.outputs)
     backend.linear(x, weight, out, tile or backend.default_tile(shape, rows))
+    return [out]
+
+
+def _logits(inputs: CaseInputs, rows: int, experts: int) -> Tensor:
+    """Returns logits with many ties, under which some experts get every row and some none."""
+    return (inputs.normal(rows, experts) + 2 * inputs.normal(experts)).mul(2).round() / 2
+
+
+def _routed(inputs: CaseInputs, experts: int, active: int, positions: list[list[int]]) -> Routing:
+    """Returns the reference's routing, on the device."""
+    flat = torch.tensor([position for request in positions for position in request], dtype=torch.int32)
+    reference = ReferenceBackend(inputs.backend.numerics)
+    routing = reference.empty_routing(len(flat), experts, active)
+    routing.choices.fill_(2**30)
+    reference.route(_logits(inputs, len(flat), experts), BatchLayout(1, flat, flat[:, None], 16), routing)
+    return Routing(*map(inputs.place, vars(routing).values()))
+
+
+def route(
+    inputs: CaseInputs, experts: int, active: int, positions: list[list[int]] = PACKED, normalise: bool = True
+) -> list[Tensor]:
+    layout, _ = inputs.layout(positions, 16)
+    rows = len(layout.positions)
+    parts = [
+        inputs.place(each - 7) for each in vars(inputs.backend.empty_routing(rows, experts, active)).values()
+    ]
+    logits = inputs.place(_logits(inputs, rows, experts), strided=True)
+    inputs.backend.route(logits, layout, Routing(*parts), normalise=normalise)
+    return parts
+
+
+def expert_linear(
+    inputs: CaseInputs, shape: ExpertsShape, positions: list[list[int]] = PACKED, tile: Tile | None = None
+) -> list[Tensor]:
+    backend, routing = inputs.backend, _routed(inputs, shape.experts, shape.active, positions)
+    matrices = inputs.normal(shape.experts, shape.weight_rows, shape.inputs) * shape.inputs**-0.5
+    weight = backend.pack_experts(shape, (in_format(shape.expert, each, each.device) for each in matrices))
+    rows, choices = len(routing.experts), len(routing.choices)
+    x = inputs.buffer(rows if shape.gated else choices, shape.inputs)
+    out = (inputs.buffer if shape.gated else inputs.matrix)(choices, shape.outputs)
+    backend.expert_linear(x, weight, routing, out, tile or backend.default_tile(shape, rows))
+    return [out]
+
+
+def sum_experts(inputs: CaseInputs, hidden: int, active: int) -> list[Tensor]:
+    routing = _routed(inputs, 2 * active, active, PACKED)
+    products, out = inputs.matrix(len(routing.choices), hidden), inputs.matrix(len(routing.experts), hidden)
+    products[routing.experts.flatten() < 0] = torch.nan
+    inputs.backend.sum_experts(products, routing, out)
     return [out]
 
 

@@ -36,7 +36,7 @@ class Roofline:
         self._rates: dict[str, float] = {}
 
     def seconds(self, bench: ShapeBench, rows: int) -> float:
-        reading = bench.nbytes / self._rate("read", self._short_reads)
+        reading = bench.bytes_read(rows) / self._rate("read", self._short_reads)
         rate = self._rate(bench.format, lambda: [_multiply_probe(self._backend, bench.format, 1 << 27)])
         return max(reading, rows * bench.row_operations / rate)
 

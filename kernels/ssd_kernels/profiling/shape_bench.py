@@ -5,32 +5,27 @@ import statistics
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.numerics import BYTES, WeightFormat
-from ssd_kernels.operands import BatchLayout, LayerCache, Weight
+from ssd_kernels.numerics import WeightFormat
 from ssd_kernels.profiling.checks import WRONG, Check, relative_error, tolerance_for
 from ssd_kernels.profiling.inputs import CaseInputs
-from ssd_kernels.profiling.layer_cases import random_cache
 from ssd_kernels.profiling.timing import MIB, time_step, uncached_bytes
 from ssd_kernels.reference import ReferenceBackend
-from ssd_kernels.rounding import in_format
-from ssd_kernels.tiles import AttentionShape, LinearShape, Shape, Tile
+from ssd_kernels.tiles import Shape, Tile
 
 _MOST_COPIES = 768
 _CPU_SAMPLE_BYTES = 32 * MIB  # about a millisecond at few rows
-_DISTINCT_OUTPUTS = 251  # a weight repeats this many rows, so the reference need not multiply all of it
-_PAGE_SIZE = 16
 _GPU_CHECKS = 4  # a wait that the compiler left out spoils only some runs
 
 
 @dataclass(frozen=True)
-class _Call:
+class Call:
     run: Callable[[int, Tile], None]  # on which copy of the weights or KV
     out: Tensor
     expected: Callable[[], Tensor]
@@ -58,14 +53,17 @@ class ShapeBench(ABC):
     def __init__(self, backend: Backend, shape: Shape, nbytes: int, cold_bytes: int | None) -> None:
         self.backend, self.shape = backend, shape
         self.nbytes = nbytes
-        """The weights or KV that one call reads."""
+        """The weights or KV that a call with one row reads."""
         self._copies = min(_MOST_COPIES, math.ceil((cold_bytes or uncached_bytes(backend)) / nbytes))
         self._inputs = CaseInputs(backend, backend.buffer_type, seed=0)
         self._reference = ReferenceBackend(backend.numerics)
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, Call] = {}
         self._expected: dict[int, Tensor] = {}
         self._bits: dict[tuple[int, ...], int] = {}
         self._next_copy = 0
+
+    def bytes_read(self, rows: int) -> int:
+        return self.nbytes
 
     def check(self, rows: int, tile: Tile | None = None) -> Check:
         """Returns the op's error against the reference. No tile means the default.
@@ -116,7 +114,7 @@ class ShapeBench(ABC):
         timer = self.timer(rows, tile)
         return statistics.median(timer() for _ in range(samples))
 
-    def _call(self, rows: int) -> _Call:
+    def _call(self, rows: int) -> Call:
         if rows not in self._calls:
             self._calls[rows] = self._build_call(rows)
         return self._calls[rows]
@@ -126,97 +124,4 @@ class ShapeBench(ABC):
         return buffer.copy_(self._inputs.normal(rows, columns))
 
     @abstractmethod
-    def _build_call(self, rows: int) -> _Call: ...
-
-
-class _LinearBench(ShapeBench):
-    shape: LinearShape
-
-    def __init__(self, backend: Backend, shape: LinearShape, cold_bytes: int | None) -> None:
-        halves = 2 if shape.gated else 1
-        super().__init__(backend, shape, shape.nbytes, cold_bytes)
-        self.format, self.row_operations = shape.format, 2 * shape.weight_rows * shape.inputs
-        small = replace(shape, outputs=min(shape.outputs, _DISTINCT_OUTPUTS), heads=None)
-        floats = (self._inputs.normal(small.weight_rows, shape.inputs) * shape.inputs**-0.5).bfloat16()
-        distinct = in_format(small, floats, floats.device)  # once, so that both back ends get the same values
-        self._origins = torch.arange(shape.outputs) % small.outputs
-        lines = torch.cat([self._origins + half * small.outputs for half in range(halves)])
-        packed = backend.pack(shape, distinct[lines])
-        self._weights = [packed, *(self._copy(packed) for _ in range(self._copies - 1))]
-        self._small_weight = self._reference.pack(small, distinct)
-
-    def _copy(self, weight: Weight) -> Weight:
-        data = self.backend.zeros(weight.data.shape, weight.data.dtype).copy_(weight.data)
-        scale, zeros = (None if each is None else each.clone() for each in (weight.scale, weight.zeros))
-        return replace(weight, data=data, scale=scale, zeros=zeros)
-
-    def _build_call(self, rows: int) -> _Call:
-        backend, weights, reference = self.backend, self._weights, self._reference
-        x, small, origins = self._buffer(rows, self.shape.inputs), self._small_weight, self._origins
-        out_type = torch.float32 if self.shape.keeps_sums else backend.buffer_type
-        out = backend.zeros((rows, self.shape.outputs), out_type)
-
-        def expected() -> Tensor:
-            distinct = torch.empty(rows, small.shape.outputs)
-            reference.linear(x.cpu(), small, distinct, {})
-            return distinct[:, origins]
-
-        heads = self.shape.heads
-        if heads is None or self.shape.head_norm or not backend.fuses_rope:
-            return _Call(lambda copy, tile: backend.linear(x, weights[copy], out, tile), out, expected)
-        # The fused kernel runs, and turns every row by an angle of zero.
-        layout, slots = self._inputs.layout([list(range(rows))], _PAGE_SIZE)
-        cache, rope = (
-            random_cache(self._inputs, heads, slots),
-            backend.zeros((rows, heads.head_dim), torch.float32),
-        )
-        rope[:, : heads.head_dim // 2] = 1
-
-        def run(copy: int, tile: Tile) -> None:
-            backend.linear_rope(x, weights[copy], out, tile, heads, layout, rope, cache)
-
-        return _Call(run, out, expected)
-
-
-class _AttentionBench(ShapeBench):
-    """Attention for the last rows of one request's context."""
-
-    shape: AttentionShape
-
-    def __init__(self, backend: Backend, shape: AttentionShape, cold_bytes: int | None, context: int) -> None:
-        nbytes = 2 * shape.kv_heads * context * shape.head_dim * BYTES[backend.numerics.kv]
-        super().__init__(backend, shape, nbytes, cold_bytes)
-        self.format = backend.numerics.activations
-        self.row_operations = 2 * shape.heads * shape.head_dim * context  # at least half is not masked
-        self._context = context
-        self._paged, slots = self._inputs.layout([[context - 1]], _PAGE_SIZE)
-        cache = random_cache(self._inputs, shape, slots)
-        both = torch.stack([cache.keys, cache.values])
-        pool = backend.zeros((self._copies, *both.shape), both.dtype).copy_(both)
-        self._caches = [LayerCache(keys, values) for keys, values in pool]
-
-    def _build_call(self, rows: int) -> _Call:
-        backend, shape, caches, reference = self.backend, self.shape, self._caches, self._reference
-        positions = torch.arange(-rows, 0, dtype=torch.int32) % self._context
-        layout = replace(self._paged, width=rows, positions=positions.to(backend.device))
-        queries, out = (self._buffer(rows, shape.heads * shape.head_dim) for _ in range(2))
-
-        def expected() -> Tensor:
-            result, cache = torch.empty(out.shape), LayerCache(caches[0].keys.cpu(), caches[0].values.cpu())
-            on_host = BatchLayout(rows, positions, layout.block_tables.cpu(), _PAGE_SIZE)
-            reference.attention(shape, queries.cpu(), on_host, cache, result, {})
-            return result
-
-        def run(copy: int, tile: Tile) -> None:
-            backend.attention(shape, queries, layout, caches[copy], out, tile)
-
-        return _Call(run, out, expected)
-
-
-def open_bench(
-    backend: Backend, shape: Shape, *, cold_bytes: int | None = None, context: int = 256
-) -> ShapeBench:
-    """Opens a bench whose copies hold `cold_bytes` in all, by default several times the device's cache."""
-    if isinstance(shape, LinearShape):
-        return _LinearBench(backend, shape, cold_bytes)
-    return _AttentionBench(backend, shape, cold_bytes, context)
+    def _build_call(self, rows: int) -> Call: ...

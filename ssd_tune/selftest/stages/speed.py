@@ -58,7 +58,9 @@ def _kernels(scope: Scope) -> Iterator[StageResult]:
                     theirs, name = baselines.product(shape, rows), "cuBLAS" if scope.on_gpu else "torch.mm"
                 else:
                     theirs, name = baselines.attention(shape, rows, PREFILL_ROWS)
-                detail = f"{ours * 1e6:.1f} µs, {bench.nbytes / ours / bandwidth:.0%} of bandwidth; "
+                detail = (
+                    f"{ours * 1e6:.1f} µs, {bench.bytes_read(rows) / ours / bandwidth:.0%} of bandwidth; "
+                )
                 detail += f"{name} {theirs * 1e6:.1f} µs; ours takes {ours / theirs:.2f}x"
                 yield StageResult(f"{shape.key} at {rows} rows", "info", detail)
 

@@ -1,4 +1,4 @@
-// Paged grouped-query attention, with branches and trees.
+// Paged grouped-query attention, with branches, trees and windows.
 //
 // A task takes one KV head and some rows of one request, so that all their queries share each key and value
 // that it widens. It finds every score first and then takes an exact softmax. A score is one chain of sums
@@ -19,7 +19,7 @@ typedef struct {
     const float *queries;
     i64 query_stride;
     float *out;
-    i64 out_stride;
+    i64 out_stride, window;
     i64 tile_queries, tile_values, prefetch;
 } Attention;
 
@@ -156,7 +156,8 @@ static KeyRun locate(const Job *job, const char **slots, i64 head, i64 row, i64 
     const i64 adjacent = first < paged_count(&a->layout, row) ? a->layout.page_size : 1;
     for (i64 i = 0; i < count;) {
         const char *key = a->cache.keys + (head * a->cache.slots + slot_of(&a->layout, row, first + i)) * bytes;
-        for (i64 end = least(count, i + adjacent); i < end; i++, key += bytes) slots[i] = key;
+        const i64 end = least(count, i + adjacent - (first + i) % adjacent);
+        for (; i < end; i++, key += bytes) slots[i] = key;
     }
     for (i64 i = count; count && i < count + LANES + a->prefetch; i++) slots[i] = slots[count - 1];
     return (KeyRun){slots, count, a->cache.values - a->cache.keys};
@@ -176,15 +177,20 @@ static i64 plan_workspace(const Job *job, void *own, Workspace *s) {
     return used + 2 * (job->length + LANES + a->prefetch) * sizeof(char *);
 }
 
-// Turns a query's scores into weights. Those of scratch keys move aside, and paged keys that only other
-// rows see get zero, which leaves a sum as it was.
-static void softmax_scores(const Job *job, const Workspace *s, i64 query, i64 row, i64 all_paged) {
+INLINE i64 first_seen(const Attention *a, i64 row) {
+    return a->window ? most(0, position_of(&a->layout, row) + 1 - a->window) : 0;
+}
+
+// Turns a query's scores, which begin at position `base`, into weights. Those of scratch keys move aside, and
+// keys that only other rows see get zero, which leaves a sum as it was.
+static void softmax_scores(const Job *job, const Workspace *s, i64 query, i64 row, i64 base, i64 all_paged) {
     const BatchLayout *layout = &job->a->layout;
-    const i64 own_paged = paged_count(layout, row), branch = scratch_count(layout, row);
-    const i64 seen = round_up(own_paged + branch, LANES);
+    const i64 own_paged = paged_count(layout, row) - base, branch = scratch_count(layout, row);
+    const i64 unseen = first_seen(job->a, row) - base, seen = round_up(own_paged + branch - unseen, LANES);
     float *scores = s->scores + query * job->length, scale = 1 / sqrt(job->a->cache.head_dim);
     store(scores + own_paged + branch, splat(-INFINITY));
-    s->row_sum[query] = exponential_sum(scores, seen, line_max(scores, seen), scale, scores);
+    s->row_sum[query] = exponential_sum(scores + unseen, seen, line_max(scores + unseen, seen), scale, scores + unseen);
+    memset(scores, 0, unseen * sizeof(float));
     memcpy(s->branch_weights + query * layout->scratch_stride, scores + own_paged, branch * sizeof(float));
     memset(scores + own_paged, 0, (all_paged - own_paged) * sizeof(float));
 }
@@ -200,7 +206,7 @@ static void attend(const void *shared, i64 task, void *own) {
     Workspace s;
     plan_workspace(job, own, &s);
 
-    i64 live[job->task_rows], count = 0, farthest = first, paged = 0;
+    i64 live[job->task_rows], count = 0, farthest = first, paged = 0, base = INT64_MAX;
     for (i64 row = first; row < end; row++) {
         if (is_padding(layout, row)) {
             memset(a->out + row * a->out_stride + head * group * size, 0, group * size * sizeof(float));
@@ -210,19 +216,20 @@ static void attend(const void *shared, i64 task, void *own) {
             memcpy(s.queries + (count * group + g) * job->dim,
                    a->queries + row * a->query_stride + (head * group + g) * size, size * sizeof(float));
         if (paged_count(layout, row) > paged) paged = paged_count(layout, farthest = row);
+        base = least(base, least(first_seen(a, row), paged_count(layout, row)));
         live[count++] = row;
     }
     if (!count) return;
 
-    const KeyRun pages = locate(job, s.slots, head, farthest, 0, paged);
+    const KeyRun pages = locate(job, s.slots, head, farthest, base, paged - base);
     const char **branch_slots = s.slots + job->length + LANES + a->prefetch;
     score(job, &s, pages, 0, count * group, 0);
-    for (i64 i = 0; i < least(a->prefetch, paged); i++)
+    for (i64 i = 0; i < least(a->prefetch, pages.count); i++)
         prefetch_head(pages.slots[i] + pages.shift, size * type_bytes(a->cache.type));
     for (i64 i = 0; i < count; i++) {
         const i64 fork = paged_count(layout, live[i]), branch = scratch_count(layout, live[i]);
-        score(job, &s, locate(job, branch_slots, head, live[i], fork, branch), i * group, group, fork);
-        for (i64 g = 0; g < group; g++) softmax_scores(job, &s, i * group + g, live[i], paged);
+        score(job, &s, locate(job, branch_slots, head, live[i], fork, branch), i * group, group, fork - base);
+        for (i64 g = 0; g < group; g++) softmax_scores(job, &s, i * group + g, live[i], base, pages.count);
     }
 
     memset(s.sums, 0, count * group * job->dim * sizeof(float));
@@ -261,6 +268,7 @@ EXPORT_OP(attention, Attention) {
     if (team->reserve(team, (layout->count + 1) * sizeof(i64), own_bytes)) return NO_MEMORY;
     plan_tasks(&job, team->shared);
     const i64 tasks = a->cache.kv_heads * job.head_tasks;
-    team->run(team, attend, &job, tasks, layout->count * a->cache.heads * longest * a->cache.head_dim);
+    const i64 seen = a->window ? least(a->window, longest) : longest;
+    team->run(team, attend, &job, tasks, layout->count * a->cache.heads * seen * a->cache.head_dim);
     return 0;
 }

@@ -1,4 +1,4 @@
-// out = x @ weight.T, with the bias and SwiGLU that follow it. One library for each weight format.
+// out = x @ weight.T, with the bias and the gate that follow it. One library for each weight format.
 //
 // A task multiplies every row by a few panels that lie far apart: task t of n takes panels t, t + n, ...
 // So a thread reads a few unbroken streams however many tasks it runs, prefetching never has to jump, and a
@@ -14,7 +14,7 @@ typedef struct {
     const float *x;
     i64 x_stride;
     float *out;
-    i64 out_stride, rows, rounding;
+    i64 out_stride, rows, rounding, gelu;
     i64 tile_rows, tile_panels, depth, prefetch;
 } Linear;
 
@@ -23,7 +23,13 @@ typedef struct {
     i64 spans, run, row_runs, pieces, blocks, block_rows, streams, tasks;
     char *activations;  // [blocks][spans][the block's rows][SPAN]
     Run *runs;          // [blocks][runs][the block's rows]
+    // For an expert: the row of `out` for each of its rows, and how many of those share a row of `x`.
+    const int32_t *choices;
+    i64 choices_a_row;
 } Job;
+
+INLINE i64 output_row(const Job *job, i64 row) { return job->choices ? job->choices[row] : row; }
+INLINE i64 input_row(const Job *job, i64 row) { return job->choices ? job->choices[row] / job->choices_a_row : row; }
 
 INLINE char *find_activations(const Job *job, i64 first, i64 rows, i64 input) {
     return job->activations + (first * job->spans + input / SPAN * rows) * SPAN_BYTES;
@@ -41,7 +47,7 @@ static void prepare_piece(const void *shared, i64 task, void *own) {
     Run *runs = find_runs(job, first, rows, start);
     for (i64 k = start; k < end; k += job->run)
         for (i64 r = 0; r < rows; r++) {
-            const float *x = a->x + (first + r) * a->x_stride + k;
+            const float *x = a->x + input_row(job, first + r) * a->x_stride + k;
             char *to = find_activations(job, first, rows, k) + r * SPAN_BYTES;
             *runs++ = prepare_run(x, least(job->run, end - k), a->rounding, to, rows * SPAN_BYTES);
         }
@@ -63,9 +69,10 @@ static void write_outputs(const Job *job, i64 task, const float *sums, i64 first
                 floats y = biased(&w, sum, column);
                 if (w.gated) {
                     floats up = biased(&w, sum + streams * PANEL, column + w.panels / 2 * PANEL);
-                    y = y / (1.f + exponential(-y)) * up;
+                    floats opening = a->gelu ? y * (1.59576912f + 0.0713548163f * y * y) : y;  // tanh as a sigmoid
+                    y = y / (1.f + exponential(-opening)) * up;
                 }
-                store_some(a->out + row * a->out_stride + column, w.outputs - column, y);
+                store_some(a->out + output_row(job, row) * a->out_stride + column, w.outputs - column, y);
             }
 }
 
@@ -102,21 +109,33 @@ static void multiply_panels(const void *shared, i64 task, void *own) {
         }
 }
 
-EXPORT_OP(linear, Linear) {
-    if (!a->rows) return 0;
+INLINE i64 run_inputs(const Packed *w) { return QUANTIZED ? w->run : LONGEST_RUN; }
+INLINE i64 sums_bytes(i64 rows) { return rows * MAX_PANELS * PANEL * sizeof(float); }
+
+// The room that one row's activations take.
+INLINE i64 row_bytes(const Packed *w) {
+    return ceil_div(w->inputs, SPAN) * SPAN_BYTES + ceil_div(w->inputs, run_inputs(w)) * sizeof(Run);
+}
+
+static Job plan_job(const Linear *a, char *room) {
     const Packed *w = &a->weight;
     Job job = {a, .spans = ceil_div(w->inputs, SPAN), .blocks = ceil_div(a->rows, a->tile_rows)};
     job.block_rows = ceil_div(a->rows, job.blocks);
     job.streams = most(a->tile_panels, w->gated ? 2 : 1);
     job.tasks = w->panels / job.streams;
-    job.run = QUANTIZED ? w->run : LONGEST_RUN;
+    job.run = run_inputs(w);
     job.row_runs = ceil_div(w->inputs, job.run);
     job.pieces = ceil_div(w->inputs, PIECE);
-    i64 activation_bytes = a->rows * job.spans * SPAN_BYTES, run_bytes = a->rows * job.row_runs * sizeof(Run);
-    if (team->reserve(team, activation_bytes + run_bytes, a->rows * MAX_PANELS * PANEL * sizeof(float)))
-        return NO_MEMORY;
-    job.activations = team->shared;
-    job.runs = (Run *)(job.activations + activation_bytes);
+    job.activations = room;
+    job.runs = (Run *)(room + a->rows * job.spans * SPAN_BYTES);
+    return job;
+}
+
+EXPORT_OP(linear, Linear) {
+    if (!a->rows) return 0;
+    const Packed *w = &a->weight;
+    if (team->reserve(team, a->rows * row_bytes(w), sums_bytes(a->rows))) return NO_MEMORY;
+    const Job job = plan_job(a, team->shared);
     team->run(team, prepare_piece, &job, job.blocks * job.pieces, a->rows * w->inputs);
     team->run(team, multiply_panels, &job, job.tasks, w->inputs * w->outputs * ceil_div(a->rows, 4));
     return 0;

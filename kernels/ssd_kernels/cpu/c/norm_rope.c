@@ -25,21 +25,34 @@ typedef struct {
     const float *weight;
     double eps;
     i64 first;
+    const float *post_norm;  // may be NULL
 } AddNorm;
+
+// out = start + each of the parts in turn. A start of NULL is zero.
+static void add_parts(const float *start, const float *parts, i64 count, i64 gap, i64 hidden, float *out) {
+    for (i64 i = 0; i < hidden; i += LANES) {
+        floats sum = start ? load_some(start + i, hidden - i, 0) : splat(0);
+        for (i64 part = 0; part < count; part++) sum += load_some(parts + part * gap + i, hidden - i, 0);
+        store_some(out + i, hidden - i, sum);
+    }
+}
 
 static void add_norm_row(const void *job, i64 row, void *own) {
     const AddNorm a = *(const AddNorm *)job;
     float *residual = a.residual + row * a.residual_stride;
-    for (i64 i = 0; i < a.hidden; i += LANES) {
-        floats sum = a.first ? splat(0) : load_some(residual + i, a.hidden - i, 0);
-        for (i64 part = 0; part < a.part_count; part++)
-            sum += load_some(a.parts + (part * a.rows + row) * a.hidden + i, a.hidden - i, 0);
-        store_some(residual + i, a.hidden - i, sum);
+    const float *parts = a.parts + row * a.hidden;
+    i64 count = a.part_count;
+    if (a.post_norm) {
+        add_parts(NULL, parts, count, a.rows * a.hidden, a.hidden, own);
+        normalise(own, a.post_norm, a.hidden, a.eps, own);
+        parts = own, count = 1;
     }
+    add_parts(a.first ? NULL : residual, parts, count, a.rows * a.hidden, a.hidden, residual);
     normalise(residual, a.weight, a.hidden, a.eps, a.out + row * a.out_stride);
 }
 
 EXPORT_OP(add_rms_norm, AddNorm) {
+    if (team->reserve(team, 0, a->hidden * sizeof(float))) return NO_MEMORY;
     team->run(team, add_norm_row, a, a->rows, a->rows * a->hidden);
     return 0;
 }

@@ -78,6 +78,7 @@ typedef struct {
     const int32_t *tokens;
     float *out;
     i64 stride, rows, first_token;
+    double scale;
 } Embed;
 
 // One vector of a row, from input `start` on, as stored: before any scale or zero point.
@@ -118,7 +119,7 @@ static void embed_row(const void *job, i64 row, void *own) {
             if (w->format == INT4) found -= w->zeros ? zeros[lane] * (1.f / ZERO_STEPS) : MIDDLE;
             found *= load_as(w->scale_type, record, lane / LANES * LANES, PANEL)[lane % LANES];
         }
-        store_some(out + start, w->inputs - start, found);
+        store_some(out + start, w->inputs - start, found * (float)a->scale);
     }
 }
 
