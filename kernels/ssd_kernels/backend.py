@@ -114,7 +114,7 @@ class Backend(ABC):
         """Copies a CPU matrix [outputs, or 2 * outputs if gated, inputs]. Floats are rounded to `shape`."""
 
     def pack_experts(self, shape: ExpertsShape, matrices: Iterable[Tensor | Quantized]) -> Weight:
-        """Packs each expert's matrix as `pack` does, and stacks them. Each is used before the next is read."""
+        """Packs each expert's matrix as `pack` does, and stacks them. It reads one at a time."""
         stacks: list[Tensor | None] = []
         for index, matrix in enumerate(matrices):
             packed = self.pack(shape.expert, matrix)
@@ -186,12 +186,12 @@ class Backend(ABC):
         """Chooses the experts with each row's largest logits (fp32 [rows, experts]), the lowest on a tie.
 
         Their weights are the softmax of the chosen logits, or without `normalise` of all. A row with NaNs
-        still chooses distinct experts, and gets NaN weights. There are up to MAX_ACTIVE_EXPERTS of MAX_EXPERTS.
+        still chooses distinct experts, and gets NaN weights. The most is MAX_ACTIVE_EXPERTS of MAX_EXPERTS.
         """
 
     @abstractmethod
     def expert_linear(self, x: Tensor, weight: Weight, routing: Routing, out: Tensor, tile: Tile) -> None:
-        """Does `linear` for each choice with its expert's matrix, and reads only the experts that were chosen.
+        """Does `linear` for each choice with its expert's matrix, and reads only the chosen experts.
 
         `out` has a row for each choice, by its number, and padding's are left as they were. So has `x`,
         unless the op is gated: then it has the step's rows.

@@ -11,6 +11,14 @@ linear:
   cublas: [0, 1]
   serial: [0, 1]
   prefetch: [0, 512, 1024]
+expert_linear:
+  block_m: [16, 32, 64, 128]
+  block_n: [64, 128]
+  block_k: [16, 32, 64, 128, 256]
+  splits: [1, 2, 4, 8, 16]
+  warps: [4, 8]
+  stages: [3, 4, 5, 6, 8]
+  serial: [0, 1]
 attention:
   block_m: [16, 32, 64]
   block_n: [16, 32, 64, 128]

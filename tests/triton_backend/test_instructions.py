@@ -21,7 +21,7 @@ from ssd_kernels.peers import PeerBuffers
 from ssd_kernels.profiling import layer_cases
 from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.settings import SETTINGS_WIDTH
-from ssd_kernels.tiles import AttentionShape, LinearShape
+from ssd_kernels.tiles import AttentionShape, ExpertsShape, LinearShape
 from ssd_kernels.triton import fast_paths, programs
 from ssd_kernels.triton.backend import TritonBackend
 from ssd_kernels.triton.fast_paths import DEPENDENT_LAUNCH, NEWER_ASSEMBLER, offered_paths
@@ -30,6 +30,7 @@ from ssd_kernels.triton.resources import resources, specialise
 
 HEADS = AttentionShape(16, 2, 128)
 QKV, DOWN = LinearShape(8192, 2560, "bf16", heads=HEADS), LinearShape(7168, 8192, "bf16")
+EXPERTS = ExpertsShape(2048, 768, "bf16", gated=True, experts=128, active=8)
 AWQ = "int4-g128-fp16-z"
 WAIT, GLOBAL_ACCESS = "griddepcontrol.wait", r"\b(ld|st|atom|red|cp)\.[\w.:]*global"
 
@@ -95,9 +96,12 @@ def every_kernel():
         backend.fork(rows, layout, token, None, 1.0, token, token)
         backend.top_tokens(rows, layout, token[None], rows[:, :1])
         backend.copy_slots(cache.keys, token, token, token)
+        routing = backend.empty_routing(1, 128, 8)
+        backend.route(rows[:, :128], layout, routing)
+        backend.sum_experts(inputs.matrix(8, 5000), routing, rows)
 
     found = [*launches(backend, others), *norms(backend), *op(backend, QKV), *op(backend, QKV, cublas=1)]
-    found += [*op(backend, DOWN), *op(backend, DOWN, 1024)]
+    found += [*op(backend, DOWN), *op(backend, DOWN, 1024), *op(backend, EXPERTS)]
     return found + [launch for merge in range(3) for launch in op(dry(), HEADS, merge=merge)]
 
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from ssd_kernels.backend import Step
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.operands import TORCH_TYPES, BatchLayout, LayerCache
-from ssd_kernels.tiles import AttentionShape, Shape, Tile
+from ssd_kernels.tiles import AttentionShape, ExpertsShape, Shape, Tile
 from ssd_kernels.triton import tiling
+from ssd_kernels.triton.experts import TritonExperts
 from ssd_kernels.triton.launcher import DryLauncher, Launch, Launcher
 from ssd_kernels.triton.layers import TritonLayers
 from ssd_kernels.triton.packing import blank_weight
@@ -20,7 +21,7 @@ from ssd_kernels.triton.source_hashes import hash_sources
 hash_sources()
 
 
-class TritonBackend(TritonLayers, TritonSampling):
+class TritonBackend(TritonLayers, TritonExperts, TritonSampling):
     captured_op_bytes = 2048  # a launch's arguments, and its node in the graph
 
     def __init__(self, numerics: Numerics, launcher: Launcher) -> None:
@@ -85,9 +86,12 @@ class TritonBackend(TritonLayers, TritonSampling):
             self.attention(shape, queries, layout, cache(shape), queries, tile)
             return
         weight = blank_weight(shape, self.device)
-        x = self.zeros((rows, shape.inputs), self.buffer_type)
-        out = self.zeros((rows, shape.outputs), torch.float32 if shape.keeps_sums else self.buffer_type)
-        if shape.heads and not shape.head_norm:
+        results = rows * shape.active if isinstance(shape, ExpertsShape) else rows
+        x = self.zeros((rows if shape.gated else results, shape.inputs), self.buffer_type)
+        out = self.zeros((results, shape.outputs), torch.float32 if shape.keeps_sums else self.buffer_type)
+        if isinstance(shape, ExpertsShape):
+            self.expert_linear(x, weight, self.empty_routing(rows, shape.experts, shape.active), out, tile)
+        elif shape.heads and not shape.head_norm:
             rope = self.zeros((1, shape.heads.head_dim), torch.float32)
             self.linear_rope(x, weight, out, tile, shape.heads, layout, rope, cache(shape.heads))
         else:

@@ -18,7 +18,7 @@ from triton import cdiv
 from ssd_kernels.formats import Quantization
 from ssd_kernels.operands import TORCH_TYPES, Weight
 from ssd_kernels.quantized import Quantized, pack_nibbles, unpack_nibbles
-from ssd_kernels.tiles import LinearShape
+from ssd_kernels.tiles import ExpertsShape, LinearShape
 
 _CHUNK_BYTES = 16
 _PIECE_WEIGHTS = 1 << 23
@@ -40,11 +40,14 @@ def weight_arguments(weight: Weight, architecture: int | None) -> dict[str, Any]
 def blank_weight(shape: LinearShape, device: torch.device) -> Weight:
     """Allocates a weight of zeros in any format."""
     form, rows = shape.quantization, shape.weight_rows
+    stack = (shape.experts,) if isinstance(shape, ExpertsShape) else ()
     if form is None:
-        return Weight(shape, torch.zeros(rows, shape.inputs, dtype=TORCH_TYPES[shape.format], device=device))
+        return Weight(
+            shape, torch.zeros(*stack, rows, shape.inputs, dtype=TORCH_TYPES[shape.format], device=device)
+        )
     chunks, groups = cdiv(form.value_bytes(shape.inputs), _CHUNK_BYTES), form.groups(shape.inputs)
-    data = torch.zeros(chunks, rows, 4, dtype=torch.int32, device=device)
-    scale = torch.zeros(groups, cdiv(rows, 4) * 4, dtype=TORCH_TYPES[form.scales], device=device)
+    data = torch.zeros(*stack, chunks, rows, 4, dtype=torch.int32, device=device)
+    scale = torch.zeros(*stack, groups, cdiv(rows, 4) * 4, dtype=TORCH_TYPES[form.scales], device=device)
     zeros = torch.zeros_like(scale, dtype=torch.uint8) if form.zeros else None
     return Weight(shape, data, None, scale, zeros)
 

@@ -3,6 +3,7 @@
 
 Keys come in blocks that start at multiples of BLOCK_N, and split s takes blocks s, s + splits, and so on.
 So the order of a row's sums follows from its position alone, and the splits stay even at any length.
+A window skips the blocks that no row of a program sees. The keys that it hides leave a sum as it was.
 """
 
 import triton
@@ -61,7 +62,7 @@ def _plan_passes(row, position, last, forks, scratch_stride, BLOCK_N: tl.constex
 @triton.jit
 def _attend_split(
     split, splits, pairs, context, scale, PAGE: tl.constexpr, DIM: tl.constexpr, OPERAND: tl.constexpr,
-    BLOCK_N: tl.constexpr, MAX_ONLY: tl.constexpr,
+    BLOCK_N: tl.constexpr, WINDOW: tl.constexpr, MAX_ONLY: tl.constexpr,
 ):  # fmt: skip
     """Returns each pair's largest score in a split, its sum of weights, and its weighted sum of values.
 
@@ -69,11 +70,18 @@ def _attend_split(
     between branches, so each is loaded again for every branch row, its `owner`, and hidden from the others.
     Either way a key stands at the same place in the same product, which keeps the bits equal.
     """
-    q, row, last, passes = pairs
+    q, row, position, last, passes = pairs
     shared_reach, shared_last, first_late, first_owner, owners = passes
     keys, values, positions, table, offset, forks, scratch_slots, scratch_stride = context
     shared_steps = ((shared_last + BLOCK_N) // BLOCK_N - split + splits - 1) // splits
     early = (first_late - split + splits - 1) // splits
+    if WINDOW > 0:
+        first_seen = position + 1 - WINDOW
+        earliest = tl.maximum(tl.min(tl.where(position >= 0, first_seen, NO_POSITION), 0), 0)
+        skipped = (earliest // BLOCK_N - split + splits - 1) // splits
+        shared_steps, early = tl.maximum(shared_steps - skipped, 0), tl.maximum(early, skipped)
+    else:
+        earliest, skipped = 0, 0
     late_blocks = (last // BLOCK_N - split + splits) // splits - early
     d = tl.arange(0, q.shape[1])[None, :]
     score_max = tl.full((q.shape[0],), FLOOR, tl.float32)
@@ -83,16 +91,20 @@ def _attend_split(
         shared = step < shared_steps
         late = tl.maximum(step - shared_steps, 0)
         owner = first_owner + late % owners
-        block = tl.where(shared, step, early + late // owners) * splits + split
+        block = tl.where(shared, skipped + step, early + late // owners) * splits + split
         key = block * BLOCK_N + tl.arange(0, BLOCK_N)
         owner_start = tl.load(positions + owner, mask=step >= shared_steps, other=-1)
         fork = tl.load(forks + owner, mask=step >= shared_steps, other=NO_POSITION)
         is_branch = (owner_start >= 0) & (fork <= owner_start + offset)
         end = tl.where(shared, shared_last, tl.where(is_branch, owner_start + offset, -1))
         clamped = tl.minimum(key, end)  # the pipeline would keep a mask for each key in registers
-        slot = slot_of(clamped, end >= 0, owner, fork, table, scratch_slots, scratch_stride, PAGE)
+        if WINDOW > 0:
+            clamped = tl.maximum(clamped, earliest)
+        slot = slot_of(clamped, end >= earliest, owner, fork, table, scratch_slots, scratch_stride, PAGE)
         place = slot[:, None] * DIM + d
         present = (key <= end)[:, None] & (d < DIM)
+        if WINDOW > 0:
+            present &= (key >= earliest)[:, None]
         k = tl.load(keys + place, mask=present, other=0.0)
         if not MAX_ONLY:
             v = tl.load(values + place, mask=present, other=0.0)
@@ -100,6 +112,8 @@ def _attend_split(
         scores = dot(q, tl.trans(k), tl.full((q.shape[0], BLOCK_N), 0, tl.float32), OPERAND) * scale
         reach = tl.where(shared, shared_reach, tl.where(row == owner, end, -1))
         scores = tl.where(key[None, :] <= reach[:, None], scores, NEG_INF)
+        if WINDOW > 0:
+            scores = tl.where(key[None, :] >= first_seen[:, None], scores, NEG_INF)
         new_max = tl.maximum(score_max, tl.max(scores, 1))
         if not MAX_ONLY:
             rescale = tl.exp2(score_max - new_max)
@@ -116,7 +130,7 @@ def attend(
     head_stride, out_stride, positions, starts, packed, request_count, width, block_tables, offset, pages,
     forks, scratch_slots, scratch_stride, PAGE: tl.constexpr, DIM: tl.constexpr, OPERAND: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, SPLITS: tl.constexpr,
-    MERGE: tl.constexpr, PDL: tl.constexpr,
+    WINDOW: tl.constexpr, MERGE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Attends for BLOCK_M (row, head) pairs that share a request and a KV head: to one split, or to all."""
     start_kernel(PDL)
@@ -136,23 +150,23 @@ def attend(
     if split < used:
         source = queries + row.to(tl.int64)[:, None] * query_stride + head[:, None] * DIM + d
         q = tl.load(source, mask=live[:, None] & (d < DIM), other=0.0)
-        pairs = q, row, last, _plan_passes(row, position, last, forks, scratch_stride, BLOCK_N)
+        pairs = q, row, position, last, _plan_passes(row, position, last, forks, scratch_stride, BLOCK_N)
         pool, table = kv_head.to(tl.int64) * head_stride, block_tables + request * pages
         context = keys + pool, values + pool, positions, table, offset, forks, scratch_slots, scratch_stride
         if MERGE == _ONE_PROGRAM:
             # A split's weight needs the largest score of all, so that is found first.
-            top, _, _ = _attend_split(0, 1, pairs, context, scale, PAGE, DIM, OPERAND, BLOCK_N, True)
+            top, _, _ = _attend_split(0, 1, pairs, context, scale, PAGE, DIM, OPERAND, BLOCK_N, WINDOW, True)
             whole, merged = no_splits(BLOCK_M, BLOCK_D, SPLITS)
             for each in range(used):
                 score_max, exp_sum, total = _attend_split(
-                    each, SPLITS, pairs, context, scale, PAGE, DIM, OPERAND, BLOCK_N, False
+                    each, SPLITS, pairs, context, scale, PAGE, DIM, OPERAND, BLOCK_N, WINDOW, False
                 )
                 total = tl.where((each * BLOCK_N <= position)[:, None], total, 0.0)
                 whole, merged = add_split(whole, merged, each, score_max - top, exp_sum, total)
             store_merged(whole, merged, where, exists, DIM)
         else:
             score_max, exp_sum, total = _attend_split(
-                split, SPLITS, pairs, context, scale, PAGE, DIM, OPERAND, BLOCK_N, False
+                split, SPLITS, pairs, context, scale, PAGE, DIM, OPERAND, BLOCK_N, WINDOW, False
             )
             part = (row.to(tl.int64) * heads + head) * SPLITS
             tl.store(row_max + part + split, score_max, mask=live)

@@ -1,5 +1,7 @@
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
-"""Linear layers, with the ops that follow them fused in: SwiGLU, or RoPE and the KV write."""
+"""Linear layers, with the ops that follow them fused in: a gate, or RoPE and the KV write."""
+
+import math
 
 import triton
 import triton.language as tl
@@ -17,6 +19,7 @@ from ssd_kernels.triton.programs.ordering import arrives_last, await_previous, l
 from ssd_kernels.triton.programs.widening import as_loaded, exact_weights, operand_weights
 
 _FETCH_BYTES = tl.constexpr(64)
+_GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
 @triton.jit
@@ -81,25 +84,27 @@ def _sum_span(
 
 
 @triton.jit
-def _product(
-    x, weight, scale, zeros, partials, arrivals, line, rows, inputs, columns, x_stride, span, splits,
+def product(
+    x, weight, scale, zeros, partials, arrivals, line, block, rows, inputs, columns, x_stride, span, splits,
     VALUES: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, ACTIVATION: tl.constexpr,
-    OPERAND: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, SERIAL: tl.constexpr,
-    PREFETCH: tl.constexpr, PDL: tl.constexpr,
+    OPERAND: tl.constexpr, BLOCK_K: tl.constexpr, SERIAL: tl.constexpr, PREFETCH: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """Returns a block of rows times the weight rows `line`, and whether this program holds the whole sum.
 
+    `block` holds the rows' numbers among all `rows`, their rows of `x`, and the number at which they end.
     Each split sums `span` inputs from zero, and the splits are added in order: by the one program that runs
     them all if SERIAL, and otherwise by whichever of their programs ends last. The bits are the same.
     """
+    row, x_row, end = block
+    BLOCK_M: tl.constexpr = row.shape[0]
     BLOCK_N: tl.constexpr = line.shape[0]
-    row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     start, line = tl.program_id(2) * span, tl.minimum(line, columns - 1)
-    values = x + row.to(tl.int64) * x_stride
+    values = x + x_row.to(tl.int64) * x_stride
     _prefetch(weight, line, start, tl.minimum(span, inputs - start), inputs, columns, VALUES, PREFETCH)
     await_previous(PDL)
-    live = column < columns, row < rows
+    live = column < columns, row < end
     if SERIAL:
         sums = tl.full((BLOCK_N, BLOCK_M), 0, tl.float32)
         for done in range(0, inputs, span):
@@ -117,7 +122,7 @@ def _product(
 
     last = tl.num_programs(2) == 1
     if not SERIAL and splits > 1:
-        inside = (row < rows)[:, None] & (column < columns)[None, :]
+        inside = (row < end)[:, None] & (column < columns)[None, :]
         place = row[:, None] * columns + column[None, :]
         plane = rows.to(tl.int64) * columns
         tl.store(partials + tl.program_id(2) * plane + place, total, mask=inside)
@@ -128,53 +133,61 @@ def _product(
             AT_ONCE: tl.constexpr = 4 if BLOCK_M * BLOCK_N <= 2048 else 1
             for first in range(0, splits, AT_ONCE):
                 for ahead in tl.static_range(AT_ONCE):
-                    wanted = inside & (row < tl.where(first + ahead < splits, rows, 0))[:, None]
+                    wanted = inside & (row < tl.where(first + ahead < splits, end, 0))[:, None]
                     source = partials + (first + ahead) * plane + place
                     total += tl.load(source, mask=wanted, other=0.0, cache_modifier=".cg")
     return total, last
 
 
 @triton.jit
-def _scaled(total, scale, bias, biased, line, columns, GROUP: tl.constexpr):
-    """Applies each whole row's scale, and its bias. One binary serves weights with a bias and without."""
+def scaled(total, scale, line, columns, GROUP: tl.constexpr):
+    """Applies each whole row's scale."""
     if scale is not None and GROUP == 0:
         total *= tl.load(scale + line, mask=line < columns, other=0.0)[None, :]
+    return total
+
+
+@triton.jit
+def _with_bias(total, bias, biased, line, columns):
+    """One binary serves weights with a bias and without."""
     return total + tl.load(bias + line, mask=line < tl.where(biased != 0, columns, 0), other=0.0)[None, :]
 
 
 @triton.jit
-def _store(total, out, rows, columns, out_stride, GATED: tl.constexpr):
-    """Applies SwiGLU, and stores the result. A gated weight's rows alternate: gate, up."""
+def store_rows(total, out, row, live, columns, out_stride, GATE: tl.constexpr):
+    """Applies the gate, if any, and stores the result. A gated weight's rows alternate: gate, up."""
     BLOCK_M: tl.constexpr = total.shape[0]
     BLOCK_N: tl.constexpr = total.shape[1]
-    row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    if GATED:
+    if GATE is not None:
         gate, up = tl.split(tl.reshape(total, (BLOCK_M, BLOCK_N // 2, 2)))
-        total = gate / (1 + tl.exp(-gate)) * up
+        # GELU's (1 + tanh(y)) / 2 is the sigmoid of 2y.
+        logit = gate if GATE == "silu" else (gate + 0.044715 * gate * gate * gate) * _GELU_SLOPE
+        total = gate / (1 + tl.exp(-logit)) * up
         column = tl.program_id(1) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
         columns = columns // 2
     where = out + row.to(tl.int64)[:, None] * out_stride + column[None, :]
-    inside = (row < rows)[:, None] & (column < columns)[None, :]
+    inside = live[:, None] & (column < columns)[None, :]
     tl.store(where, convert(total, out.dtype.element_ty), mask=inside)
 
 
 @kernel
 def linear(
     x, weight, scale, zeros, bias, biased, out, partials, arrivals, rows, inputs, columns, x_stride,
-    out_stride, span, splits, GATED: tl.constexpr, VALUES: tl.constexpr, GROUP: tl.constexpr,
+    out_stride, span, splits, GATE: tl.constexpr, VALUES: tl.constexpr, GROUP: tl.constexpr,
     RUN: tl.constexpr, ACTIVATION: tl.constexpr, OPERAND: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SERIAL: tl.constexpr, PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     line = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    total, last = _product(
-        x, weight, scale, zeros, partials, arrivals, line, rows, inputs, columns, x_stride, span, splits,
-        VALUES, GROUP, RUN, ACTIVATION, OPERAND, BLOCK_M, BLOCK_K, SERIAL, PREFETCH, PDL,
+    row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    total, last = product(
+        x, weight, scale, zeros, partials, arrivals, line, (row, row, rows), rows, inputs, columns, x_stride,
+        span, splits, VALUES, GROUP, RUN, ACTIVATION, OPERAND, BLOCK_K, SERIAL, PREFETCH, PDL,
     )  # fmt: skip
     if last:
-        total = _scaled(total, scale, bias, biased, line, columns, GROUP)
-        _store(total, out, rows, columns, out_stride, GATED)
+        total = _with_bias(scaled(total, scale, line, columns, GROUP), bias, biased, line, columns)
+        store_rows(total, out, row, row < rows, columns, out_stride, GATE)
 
 
 @kernel
@@ -189,16 +202,16 @@ def linear_rope(
     """Does `linear`, then `rope_write`. Weight rows are read in the pairs that RoPE turns together."""
     column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     line = column // (2 * HALF) * (2 * HALF) + column // 2 % HALF + column % 2 * HALF
-    total, last = _product(
-        x, weight, scale, zeros, partials, arrivals, line, rows, inputs, columns, x_stride, span, splits,
-        VALUES, GROUP, RUN, ACTIVATION, OPERAND, BLOCK_M, BLOCK_K, SERIAL, PREFETCH, PDL,
+    row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    total, last = product(
+        x, weight, scale, zeros, partials, arrivals, line, (row, row, rows), rows, inputs, columns, x_stride,
+        span, splits, VALUES, GROUP, RUN, ACTIVATION, OPERAND, BLOCK_K, SERIAL, PREFETCH, PDL,
     )  # fmt: skip
     if last:
         TYPE: tl.constexpr = out.dtype.element_ty
-        total = _scaled(total, scale, bias, biased, line, columns, GROUP)
+        total = _with_bias(scaled(total, scale, line, columns, GROUP), bias, biased, line, columns)
         rounded = convert(total, TYPE)  # as between two kernels
         low, high = tl.split(tl.reshape(rounded.to(tl.float32), (BLOCK_M, BLOCK_N // 2, 2)))
-        row = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
         start = tl.load(positions + row, mask=row < rows, other=-1)
         pair = (tl.program_id(1) * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2))[None, :]
         head, i, live = pair // HALF, pair % HALF, (start >= 0)[:, None]
@@ -227,7 +240,7 @@ def linear_rope(
 
 @kernel
 def epilogue(
-    sums, bias, biased, out, rows, columns, out_stride, GATED: tl.constexpr, BLOCK_M: tl.constexpr,
+    sums, bias, biased, out, rows, columns, out_stride, GATE: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Finishes a product that cuBLAS left in `sums`."""
@@ -236,4 +249,6 @@ def epilogue(
     column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     inside = (row < rows)[:, None] & (column < columns)[None, :]
     total = tl.load(sums + row.to(tl.int64)[:, None] * columns + column[None, :], mask=inside, other=0.0)
-    _store(_scaled(total, None, bias, biased, column, columns, 0), out, rows, columns, out_stride, GATED)
+    store_rows(
+        _with_bias(total, bias, biased, column, columns), out, row, row < rows, columns, out_stride, GATE
+    )

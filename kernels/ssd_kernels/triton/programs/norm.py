@@ -13,28 +13,46 @@ _POLLS = tl.constexpr(64)  # for each read of the stop word, which crosses PCIe
 
 
 @triton.jit
-def _normalise(total, weight, out, eps, hidden):
+def _normalised(total, weight, eps, hidden):
     i = tl.arange(0, total.shape[0])
     weights = tl.load(weight + i, mask=i < hidden, other=0.0)
-    normal = total * tl.rsqrt(tl.sum(total * total, 0) / hidden + eps) * weights
+    return total * tl.rsqrt(tl.sum(total * total, 0) / hidden + eps) * weights
+
+
+@triton.jit
+def _normalise(total, weight, out, eps, hidden):
+    i, normal = tl.arange(0, total.shape[0]), _normalised(total, weight, eps, hidden)
     tl.store(out + i, convert(normal, out.dtype.element_ty), mask=i < hidden)
+
+
+@triton.jit
+def _old_residual(line, i, first, hidden):
+    return tl.load(line + i, mask=i < tl.where(first == 0, hidden, 0), other=0.0)
+
+
+@triton.jit
+def _overwrite(line, i, total, hidden):
+    tl.debug_barrier()  # in a short row several threads read the element that one of them overwrites
+    tl.store(line + i, total, mask=i < hidden)
 
 
 @kernel
 def add_rms_norm(
-    parts, residual, weight, out, part_count, first, eps, hidden, residual_stride, out_stride,
+    parts, residual, weight, post_norm, out, part_count, first, eps, hidden, residual_stride, out_stride,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     start_kernel(PDL)
     row = tl.program_id(0).to(tl.int64)
     i = tl.arange(0, BLOCK)
-    inside = i < hidden
-    total = tl.load(residual + row * residual_stride + i, mask=i < tl.where(first == 0, hidden, 0), other=0.0)
+    inside, line = i < hidden, residual + row * residual_stride
+    old = _old_residual(line, i, first, hidden)
+    total = old if post_norm is None else tl.full((BLOCK,), 0, tl.float32)
     total += tl.load(parts + row * hidden + i, mask=i < tl.where(part_count > 0, hidden, 0), other=0.0)
     for part in range(1, part_count):
         total += tl.load(parts + (part * tl.num_programs(0) + row) * hidden + i, mask=inside, other=0.0)
-    tl.debug_barrier()  # in a short row several threads read the element that one of them overwrites
-    tl.store(residual + row * residual_stride + i, total, mask=inside)
+    if post_norm is not None:
+        total = old + _normalised(total, post_norm, eps, hidden)
+    _overwrite(line, i, total, hidden)
     _normalise(total, weight, out + row * out_stride, eps, hidden)
 
 
@@ -64,24 +82,32 @@ def _await_ranks(header, addresses, stop, rank, slot, RANKS: tl.constexpr, THREA
 
 @kernel
 def reduce_rms_norm(
-    header, addresses, stop, arrivals, residual, weight, out, rank, slot, part_offset, first, eps, hidden,
-    residual_stride, out_stride, RANKS: tl.constexpr, THREADS: tl.constexpr, CHUNK: tl.constexpr,
+    header, addresses, stop, arrivals, residual, weight, post_norm, sums, out, rank, slot, part_offset, first,
+    eps, hidden, residual_stride, out_stride, RANKS: tl.constexpr, THREADS: tl.constexpr, CHUNK: tl.constexpr,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Adds a chunk of every rank's row to the residual. The row's last program to end normalises it."""
+    """Adds a chunk of every rank's row to the residual. The row's last program to end normalises it.
+
+    With `post_norm`, the chunks are added up in `sums`, and that program updates the residual.
+    """
     start_kernel(PDL)
     _await_ranks(header, addresses, stop, rank, slot, RANKS, THREADS)
     row = tl.program_id(0).to(tl.int64)
     line = residual + row * residual_stride
     i = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    total = tl.load(line + i, mask=i < tl.where(first == 0, hidden, 0), other=0.0)
+    if post_norm is None:
+        summed, total = line, _old_residual(line, i, first, hidden)
+    else:
+        summed, total = sums + row * hidden, tl.full((CHUNK,), 0, tl.float32)
     for peer in tl.static_range(RANKS):
         block = tl.multiple_of(tl.load(addresses + peer).to(tl.pointer_type(tl.float32)), 16)
         part = block + part_offset + row * hidden
         total += tl.load(part + i, mask=i < hidden, other=0.0, cache_modifier=".cg")
-    tl.debug_barrier()  # in a short row several threads read the element that one of them overwrites
-    tl.store(line + i, total, mask=i < hidden)
+    _overwrite(summed, i, total, hidden)
     if arrives_last(arrivals + row, tl.num_programs(1)):
         j = tl.arange(0, BLOCK)
-        whole = tl.load(line + j, mask=j < hidden, other=0.0, cache_modifier=".cg")
+        whole = tl.load(summed + j, mask=j < hidden, other=0.0, cache_modifier=".cg")
+        if post_norm is not None:
+            whole = _old_residual(line, j, first, hidden) + _normalised(whole, post_norm, eps, hidden)
+            _overwrite(line, j, whole, hidden)
         _normalise(whole, weight, out + row * out_stride, eps, hidden)

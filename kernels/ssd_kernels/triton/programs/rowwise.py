@@ -10,8 +10,8 @@ from ssd_kernels.triton.programs.widening import exact_weights
 
 @kernel
 def embed(
-    weight, scale, zeros, tokens, out, first_token, table_rows, hidden, out_stride, VALUES: tl.constexpr,
-    GROUP: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    weight, scale, zeros, tokens, out, factor, first_token, table_rows, hidden, out_stride,
+    VALUES: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     start_kernel(PDL)
     row = tl.program_id(0).to(tl.int64)
@@ -26,6 +26,8 @@ def embed(
         if GROUP == 0:
             values *= tl.load(scale + line)
         values = tl.where(held, values, 0.0)
+    if factor is not None:
+        values = values.to(tl.float32) * factor
     tl.store(out + row * out_stride + i, values.to(tl.float32), mask=i < hidden)
 
 
