@@ -9,6 +9,7 @@ from itertools import groupby
 from ssd_runtime.hardware.machine import counted
 
 UNKNOWN = "unknown"
+FILLED = "The trace has no text, so its prompts are filled from real ones."
 
 
 def number(value: float | None) -> str:

@@ -149,7 +149,7 @@ def bench(
         for row in rows
         if not row.speed.tokens_per_second.value
     ]
-    settings = workload.name, workload.digest, workload.max_tokens, workload.temperature
+    settings = workload.name, workload.digest, batches.max_tokens, batches.prompts.temperature
     return BenchResult(
         opened.digest, str(machine), *settings, tuple(rows), tuple(dict.fromkeys(notes)), acceptance, quantize
     )

@@ -15,7 +15,7 @@ from ssd_runtime.errors import InputError
 from ssd_runtime.structured_outputs import StructuredOutputsParams
 from ssd_tune.api_key import read_api_key
 from ssd_tune.compare.rounds import PromptBatch
-from ssd_tune.measure import RequestTiming, Sample
+from ssd_tune.measure import Load, RequestTiming, Sample
 from ssd_tune.measure.openai_client import (
     LOOPBACK,
     HttpFailure,
@@ -78,9 +78,10 @@ class OutsideRunner:
         load = batch.load
         fields = {name: value for name, value in _PLAIN_SAMPLING.items() if name not in self._refused}
         sent, grammars = list(map(self._as_sent, batch.prompts, load.prompts)), load.grammars or repeat(None)
+        options = map(self._options, batch.prompts, sent, grammars)
         measurement = self._measure(
             sent,
-            own_fields=list(map(self._options, batch.prompts, sent, grammars)),
+            own_fields=[{**own, **self._decoding(load, index)} for index, own in enumerate(options)],
             max_tokens=load.max_tokens,
             temperature=load.temperature,
             seed=load.seed,
@@ -152,6 +153,11 @@ class OutsideRunner:
             {name: value for name, value in asdict(grammar).items() if value is not None} if grammar else {}
         )
         return {"structured_outputs": given} if given else {}
+
+    def _decoding(self, load: Load, index: int) -> Mapping[str, Any]:
+        sampling = load.sampling[index] if load.sampling else {}
+        own = {name: value for name, value in sampling.items() if name not in self._refused}
+        return {**own, "max_tokens": load.length(index)}
 
     def _is_shortened(self, prompt: Prompt, ids: Sequence[int]) -> bool:
         return bool(self._tokenizer and ids and list(ids) != prompt.token_ids(self._tokenizer))

@@ -45,24 +45,32 @@ def choose_workload(given: WorkloadSettings | None, config: FrozenConfig) -> Wor
 
 
 def as_tuned(workload: Workload, tuned: WorkloadSummary) -> Workload:
-    """Returns the same prompts, to be decoded as in the search."""
-    length = tuned.measured_tokens or tuned.output_tokens
-    return replace(workload, max_tokens=length, temperature=tuned.temperature, concurrency=tuned.concurrency)
+    """Returns the same prompts, to be decoded as in the search. The first release read no row's settings."""
+    own = tuple(name for name in workload.from_rows if name in tuned.from_rows)
+    return replace(
+        workload,
+        max_tokens=workload.max_tokens if "max_tokens" in own else tuned.output_tokens,
+        temperature=workload.temperature if "temperature" in own else tuned.temperature,
+        concurrency=tuned.concurrency,
+        from_rows=own,
+    )
 
 
 class PromptBatches:
     """Splits a workload's held-out prompts into batches, one for each run."""
 
-    def __init__(self, workload: Workload, target: ModelSource) -> None:
+    def __init__(self, workload: Workload, target: ModelSource, max_tokens: int = 0) -> None:
+        """`max_tokens` cuts the answers, as a search may have."""
         self.workload, self.tokenizer = workload, Tokenizer.find(target)
-        self._prompts, sources = fit_workload(workload, target)
-        self._held_out = sources[len(self._prompts.search) :]
+        self.prompts, sources = fit_workload(workload, target)
+        self._held_out = sources[len(self.prompts.search) :]
+        self.max_tokens = min(max_tokens or self.prompts.max_tokens, self.prompts.max_tokens)
 
     def take(self, concurrency: int, rounds: int) -> Sequence[PromptBatch]:
         return [
             PromptBatch(
                 tuple(cycled(self._held_out, each * concurrency, concurrency)),
-                self._prompts.for_confirming(each, concurrency, self.workload.max_tokens, cold=True),
+                self.prompts.for_confirming(each, concurrency, self.max_tokens, cold=True),
             )
             for each in range(rounds)
         ]

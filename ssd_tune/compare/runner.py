@@ -21,7 +21,7 @@ _WARM_UP_TOKENS = 8
 def sized_for(spec: EngineSpec, loads: Sequence[Load]) -> EngineSpec:
     """Returns the spec with just enough KV pages for these loads, so that several engines fit at once."""
     capacity, batch = spec.capacity, max(load.concurrency for load in loads)
-    longest = max(len(prompt) + load.max_tokens for load in loads for prompt in load.prompts)
+    longest = max(len(prompt) + load.length(n) for load in loads for n, prompt in enumerate(load.prompts))
     capacity = replace(
         capacity,
         max_batch=max(capacity.max_batch, batch),

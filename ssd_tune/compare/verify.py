@@ -97,8 +97,8 @@ def check_running(
     limits_apply = any(limits) and (same_prompts or chosen)  # a latency depends on the prompts' lengths
     if evidence:
         workload = as_tuned(workload, evidence.workload)
-        workload = replace(workload, max_tokens=evidence.workload.output_tokens) if limits_apply else workload
-    batches, most = PromptBatches(workload, spec.target), max(effort.runs, _MOST_RUNS)
+    length = evidence.workload.measured_tokens if evidence and not limits_apply else 0
+    batches, most = PromptBatches(workload, spec.target, length), max(effort.runs, _MOST_RUNS)
     claims = [
         _Claim(
             each,
@@ -175,13 +175,13 @@ def _joined(answers: Sequence[tuple[int, Answer]], notes: Sequence[str]) -> Answ
 def _token_loads(batches: PromptBatches, policy: Policy, max_batch: int) -> list[Load]:
     """Returns batches for each entry of the policy. Only `coupled` promises AR's text when sampling."""
     sampled = all(entry.strategy.acceptance == "coupled" for entry in policy.entries)
-    temperature = batches.workload.temperature if sampled else 0.0
-    return [
-        replace(each.load, max_tokens=min(each.load.max_tokens, _TOKEN_LIMIT), temperature=temperature)
+    loads = [
+        replace(each.load, max_tokens=min(each.load.max_tokens, _TOKEN_LIMIT))
         for entry in policy.entries
         if entry.min_batch <= max_batch
         for each in batches.take(entry.min_batch, _TOKEN_ROUNDS if entry.min_batch == 1 else 1)
     ]
+    return loads if sampled else [replace(each, temperature=0.0, sampling=()) for each in loads]
 
 
 def _compare_tokens(runner: BenchRunner, loads: Sequence[Load], target: ModelSource) -> Answer:

@@ -77,9 +77,9 @@ def score_gap(engine: Engine, load: Load, difference: Difference) -> float:
     if not set(difference.tokens) <= logprobs.keys():
         return math.inf
     scores = torch.tensor([logprobs[token] for token in difference.tokens])
-    if load.temperature:
+    if params.temperature:
         high, low = divmod((params.seed or 0) % 2**64, 2**32)
         tokens = torch.tensor(difference.tokens)
         words = noise.random_words(low, high, len(prompt), noise.SHARED_STREAM, tokens)
-        scores += load.temperature * noise.gumbels(words)
+        scores += params.temperature * noise.gumbels(words)
     return float(scores.max() - scores.min())

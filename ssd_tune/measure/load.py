@@ -1,14 +1,16 @@
-"""Drives an engine with a fixed number of requests in flight."""
+"""Drives an engine, with a fixed number of requests in flight or with requests at fixed times."""
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Event
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ssd_runtime import Delta, EngineError, Output, SamplingParams
 from ssd_runtime.structured_outputs import StructuredOutputsParams
@@ -41,11 +43,23 @@ class Load:
     """One for each prompt, or none at all."""
     end_tokens: Sequence[int] = ()
     """Those that end a grammar. Under `ignore_eos`, the text after one is free."""
+    lengths: Sequence[int] = ()
+    """Each prompt's own limit, which `max_tokens` caps."""
+    sampling: Sequence[Mapping[str, int | float]] = ()
+    """Each prompt's own fields of `SamplingParams`, in place of `temperature`."""
+    cached: Sequence[Sequence[int]] = field(default=(), repr=False)
+    """Prefixes to put in the prefix cache before the timing starts."""
+    times: Sequence[float] = ()
+    """The seconds after which each request arrives, however many are in flight then."""
+
+    def length(self, index: int) -> int:
+        return min(self.max_tokens, self.lengths[index]) if self.lengths else self.max_tokens
 
     def params(self, index: int) -> SamplingParams:
+        own: Mapping[str, Any] = self.sampling[index] if self.sampling else {"temperature": self.temperature}
         return SamplingParams(
-            max_tokens=self.max_tokens,
-            temperature=self.temperature,
+            **own,
+            max_tokens=self.length(index),
             seed=self.seeds[index] if self.seeds else self.seed + index,
             ignore_eos=self.ignore_eos,
             structured_outputs=self.grammars[index] if self.grammars else None,
@@ -58,11 +72,13 @@ class Load:
 
 
 def run_load(engine: Engine, load: Load) -> Sample:
-    """Starts `concurrency` requests together, and another whenever one ends."""
+    """Starts `concurrency` requests together, and another whenever one ends; or each at its time."""
     if any(load.grammars):
         engine.prepare_grammars(filter(None, load.grammars))  # a server compiles a schema only once
     if load.cold:
         engine.clear_prefix_cache()
+    for prefix in load.cached:  # with a round, so that a draft reads it too
+        engine.generate([list(prefix)], SamplingParams(max_tokens=2, ignore_eos=True))
     ended: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
     deltas, stopped = [0] * len(load.prompts), Event()
 
@@ -89,17 +105,29 @@ def run_load(engine: Engine, load: Load) -> Sample:
     outputs: dict[int, Output] = {}
     tickets: list[Ticket] = []
     joules_before, start = read_joules(engine.binding), time.perf_counter()
-    started, deadline = submit(0, load.concurrency), None if load.seconds is None else start + load.seconds
-    while len(outputs) < started:
+    started = 0 if load.times else submit(0, load.concurrency)
+    deadline = math.inf if load.seconds is None else start + load.seconds
+    due = deque(start + each for each in load.times)
+    while len(outputs) < started or due:
+        wake = min(deadline, due[0] if due else math.inf)
+        if wake <= time.perf_counter():
+            if wake < deadline:
+                due.popleft()
+                started += submit(started, 1)
+            else:
+                stop()
+                due.clear()
+                deadline = math.inf
+            continue
         try:
-            index, result = ended.get(timeout=deadline and max(0, deadline - time.perf_counter()))
+            index, result = ended.get(
+                timeout=None if math.isinf(wake) else max(0, wake - time.perf_counter())
+            )
         except Empty:
-            stop()
-            deadline = None
             continue
         if isinstance(result, EngineError):
             raise result
-        started += 0 if stopped.is_set() else submit(started, 1)
+        started += 0 if stopped.is_set() or load.times else submit(started, 1)
         outputs[index] = result
     seconds, joules_after = time.perf_counter() - start, read_joules(engine.binding)
     in_order = [outputs[index] for index in sorted(outputs)]

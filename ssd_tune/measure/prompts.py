@@ -1,15 +1,17 @@
 """A workload as token ids, and the loads that each pass draws from it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 from typing import TypeVar
 
 from ssd_runtime.grammar.compiler import GrammarCompiler
 from ssd_runtime.structured_outputs import StructuredOutputsParams
 from ssd_tune.measure.load import Load
+from ssd_tune.measure.traffic import Ids as Ids
+from ssd_tune.measure.traffic import Request, Traffic
 
-Ids = Sequence[int]
 Item = TypeVar("Item")
 
 
@@ -19,6 +21,7 @@ class Prompts:
     held_out: Sequence[Ids] = field(repr=False)
     longest: Ids = field(repr=False)
     max_tokens: int
+    """The highest of any request, like `temperature`."""
     temperature: float
     concurrency: tuple[int, ...]
     strata: Sequence[int] = field(default=(), repr=False)
@@ -29,6 +32,19 @@ class Prompts:
     end_tokens: Ids = ()
     with_tools: int = 0
     """How many of `numbered` describe tools."""
+    lengths: Sequence[int] = field(default=(), repr=False)
+    """The `max_tokens` of each of `numbered`, where they differ."""
+    sampling: Sequence[Mapping[str, float]] = field(default=(), repr=False)
+    """The sampling settings of each of `numbered`, where rows have their own."""
+    sampled: Traffic | None = field(default=None, repr=False)
+    timed: Traffic | None = field(default=None, repr=False)
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        """The sampled rows as requests, or else one for each prompt."""
+        sampling = {"temperature": self.temperature}
+        requests = [Request(len(ids), self.max_tokens, sampling, n) for n, ids in enumerate(self.numbered)]
+        return self.sampled or Traffic(requests, self.numbered, self.grammars)
 
     @property
     def with_grammar(self) -> int:
@@ -50,16 +66,28 @@ class Prompts:
     def load(self, numbers: Sequence[int], max_tokens: int, concurrency: int | None = None) -> Load:
         prompts = [self.numbered[each] for each in numbers]
         load = Load(prompts, max_tokens, concurrency or len(numbers), self.temperature, seeds=list(numbers))
+        if self.sampling:
+            load = replace(load, sampling=[self.sampling[each] for each in numbers])
         if not self.grammars:
             return load
         grammars = [self.grammars[each] for each in numbers]
         return replace(load, grammars=grammars, end_tokens=self.end_tokens)
 
+    def answers(self, numbers: Sequence[int], max_tokens: int, concurrency: int | None = None) -> Load:
+        """As `load`, but each answer ends where its request's would."""
+        lengths = [self.lengths[each] for each in numbers] if self.lengths else ()
+        return replace(
+            self.load(numbers, max_tokens, concurrency), lengths=lengths, ignore_eos=self.traffic.filled
+        )
+
     def for_confirming(self, round_: int, concurrency: int, max_tokens: int, cold: bool = False) -> Load:
         """Returns a round's held-out prompts. In a batch no output ends early, so that it stays full."""
         first = round_ * concurrency
-        load = self.load(cycled(self.numbers(held_out=True), first, concurrency), max_tokens)
-        return replace(load, seed=first, seeds=(), ignore_eos=concurrency > 1, cold=cold)
+        load = self.answers(cycled(self.numbers(held_out=True), first, concurrency), max_tokens)
+        if concurrency > 1:
+            length = round(fmean(map(load.length, range(concurrency))))
+            load = replace(load, max_tokens=length, lengths=(), ignore_eos=True)
+        return replace(load, seed=first, seeds=(), cold=cold)
 
 
 def cycled(items: Sequence[Item], first: int, count: int) -> list[Item]:

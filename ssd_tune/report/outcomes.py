@@ -10,7 +10,7 @@ from ssd_tune.measure import Interval
 from ssd_tune.report.rows import Row, rows_at
 from ssd_tune.results.evidence import Contender, Evidence, Result
 from ssd_tune.results.search_record import SearchRecord
-from ssd_tune.wording import constraints, count, number, printable, times
+from ssd_tune.wording import FILLED, constraints, count, number, percent, printable, times
 
 _CLOSE = 1.2  # the wall clock is said to agree only if its interval stays within this factor
 
@@ -161,6 +161,12 @@ def lengths(evidence: Evidence) -> str:
     workload, text = evidence.workload, ""
     if workload.prompt_tokens:
         text = "The median prompt has {:,} tokens, and the longest {:,}. ".format(*workload.prompt_tokens)
+    if workload.filled:
+        text += f"{FILLED} "
+    if workload.shared_prefix:
+        text += f"Shared prefixes are {percent(workload.shared_prefix)} of the prompts' tokens. "
+    if workload.from_rows:
+        text += f"Each request has its own {', '.join(workload.from_rows)}. "
     if counts := constraints(workload.prompts, workload.with_tools, workload.with_grammar):
         text += f"{counts} "
     if 0 < workload.measured_tokens < workload.output_tokens:

@@ -112,6 +112,13 @@ class WorkloadSummary:
     prompts: int = 0
     with_tools: int = 0
     with_grammar: int = 0
+    from_rows: tuple[str, ...] = ()
+    """The sampling settings that requests took from their rows. The two above are then the highest."""
+    requests: int = 0
+    shared_prefix: float | None = None
+    """The share of the prompts' tokens that a prefix cache can hold."""
+    filled: bool = False
+    """Whether it is a trace of lengths, whose prompts were filled from real ones."""
 
 
 @dataclass(frozen=True)

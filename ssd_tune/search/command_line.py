@@ -41,7 +41,7 @@ def command_for(settings: Mapping[str, Any]) -> str:
 def _words(settings: Mapping[str, Any], prefix: str) -> Iterator[str]:
     for name, value in settings.items():
         if is_dataclass(value):
-            yield from _words(vars(value), f"{prefix}{name}.")
+            yield from _words(getattr(value, "given", vars(value)), f"{prefix}{name}.")
         elif isinstance(value, Mapping | list | tuple | bool | None):
             text = json.dumps(value, default=str, ensure_ascii=False, separators=(",", ": "))
             yield f"{prefix}{name}={text}"

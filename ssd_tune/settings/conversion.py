@@ -90,6 +90,8 @@ def _section(schema: Any, key: str, value: Any, validate: Callable[[Any], dict[s
                 raise InputError(f"Unknown setting '{_below(key, name)}'. {hint}", _below(key, name))
             if is_dataclass(settings[name].default) and isinstance(item, Mapping):
                 value[name] = {**vars(settings[name].default), **item}
+        # A default stays the same object, so that a section can tell it from an equal value that was given.
+        value = {name: item for name, item in value.items() if item is not settings[name].default}
     return schema(**{settings[name].attribute: item for name, item in validate(value).items()})
 
 

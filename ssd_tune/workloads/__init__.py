@@ -2,6 +2,6 @@
 
 from ssd_tune.workloads.loading import load_workload
 from ssd_tune.workloads.settings import WorkloadSettings
-from ssd_tune.workloads.workload import Prompt, Workload
+from ssd_tune.workloads.workload import Prompt, Request, Workload
 
-__all__ = ["Prompt", "Workload", "WorkloadSettings", "load_workload"]
+__all__ = ["Prompt", "Request", "Workload", "WorkloadSettings", "load_workload"]

@@ -14,7 +14,6 @@ from ssd_tune.workloads.rows import FileRow, Message, RowError, is_empty, keys_n
 
 _CONTEXT_KEYS = tuple(path.partition(".")[0] for path in layouts.CONTEXT_PATHS)
 _OPTION_KEYS = tuple(key for key in layouts.OPTION_KEYS if key not in ("text", "extra_body"))
-_DECODING_KEYS = tuple(layouts.DECODING_KEYS)
 
 
 class Conversation(NamedTuple):
@@ -24,8 +23,7 @@ class Conversation(NamedTuple):
     """The fields that were read. A row that is only a text or a list has none."""
     left_out: list[str]
     """Describes the row's text that may belong to the prompt, but is not in it."""
-    decoding: dict[str, Any]
-    """The row's own temperature and output length, by their keys."""
+    holders: Holders
 
 
 class ConversationReader:
@@ -76,9 +74,8 @@ class ConversationReader:
         if joins or messages[0]["role"] != "system":
             messages[:0] = _system_message(holders, key, read)
         messages = with_system_joined(messages) if joins else messages
-        decoding = {key: holder[key] for holder, _ in holders for key in keys_named(holder, _DECODING_KEYS)}
         left_out += _unread(holders, read, messages)
-        return Conversation(messages, options, read, left_out, decoding)
+        return Conversation(messages, options, read, left_out, holders)
 
     def _steps(self, row: Any) -> list[Step]:
         field = self._only_text or self._field

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import islice
 
-from ssd_tune.workloads.layouts import PROMPT_KEYS, REQUEST_KEYS
+from ssd_tune.workloads.layouts import LENGTH_KEYS, PROMPT_KEYS, REQUEST_KEYS
 from ssd_tune.workloads.rows import MAX_ROW_CHARACTERS, FileRow, RowError, Text, lines_of, listed, same_name
 
 HEADER_WITHIN_LINES = 30
 _LONGEST_HEADER = 100_000  # characters
+_LENGTH_KEYS = tuple(prompt for prompt, _ in LENGTH_KEYS)
+_OTHER_KEYS = (*REQUEST_KEYS, *_LENGTH_KEYS)
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is part of the prompt
 _SEPARATOR_LINE = re.compile(r'"?sep=.?"?\s*', re.IGNORECASE)  # Excel's
@@ -37,7 +39,7 @@ class Header:
 def starts_as_table(text: Text) -> bool:
     """Tells whether a file of no stated format has a header. "Problem, my car will not start" is none."""
     lines = _lines_as_headers(text)
-    header = _find_header(lines, PROMPT_KEYS)
+    header = _find_header(lines, (*PROMPT_KEYS, *_LENGTH_KEYS))
     if header is None or not header.is_plain:
         return False
     if len(header.names) == 1:
@@ -94,7 +96,7 @@ class CsvRows:
     def __init__(self, text: Text, field: str | None, warn: Callable[[str], None]) -> None:
         lines = _lines_as_headers(text)
         wanted = (field, field.partition(".")[0]) if field else PROMPT_KEYS
-        header = _find_header(lines, wanted) or (None if field else _find_header(lines, REQUEST_KEYS))
+        header = _find_header(lines, wanted) or (None if field else _find_header(lines, _OTHER_KEYS))
         if header is None or (field is None and _is_a_row_of_data(header, lines)):
             raise _no_header(lines, field)
         if twice := [name for name in _among(header.names, wanted) if header.names.count(name) > 1]:

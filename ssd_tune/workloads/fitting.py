@@ -1,8 +1,11 @@
 """Tokenises a workload for a model, compiles its grammars, and fits its prompts to the model's context."""
 
 import logging
+import random
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from statistics import median_low
 from typing import NamedTuple
@@ -13,8 +16,9 @@ from ssd_runtime.errors import InputError
 from ssd_runtime.grammar.compiler import GrammarCompiler
 from ssd_runtime.spec import ModelSource
 from ssd_tune.measure.prompts import Prompts
-from ssd_tune.wording import constraints
+from ssd_tune.wording import FILLED, constraints
 from ssd_tune.workloads.rows import listed
+from ssd_tune.workloads.traffic import as_traffic
 from ssd_tune.workloads.workload import Encoded, Prompt, Workload
 
 logger = logging.getLogger(__name__)
@@ -35,7 +39,10 @@ def tokenize_workload(workload: Workload, target: ModelSource) -> Prompts:
 
 def fit_workload(workload: Workload, target: ModelSource) -> Fitted:
     config, tokenizer = read_config(target), Tokenizer.find(target)
-    room = config.context - workload.max_tokens
+    own_lengths = "max_tokens" in workload.from_rows  # those give way to the prompt, as on the server
+    room = config.context - (
+        min(workload.max_tokens, config.context // 2) if own_lengths else workload.max_tokens
+    )
     if room < 1:
         raise InputError(
             f"workload.max_tokens={workload.max_tokens} leaves no room for a prompt: the context of "
@@ -43,8 +50,10 @@ def fit_workload(workload: Workload, target: ModelSource) -> Fitted:
             "workload.max_tokens",
         )
     parts = workload.search[:_MOST_PROMPTS], workload.held_out[:_MOST_PROMPTS]
+    timed = workload.timed if "trace" in workload.rate else ()
+    logged = [each.prompt for each in timed if isinstance(each.prompt, Prompt)]
     encoded, lengths, refused = {}, {}, {}
-    for prompt in dict.fromkeys((workload.longest, *parts[0], *parts[1])):
+    for prompt in dict.fromkeys((workload.longest, *parts[0], *parts[1], *logged)):
         try:
             ids, grammar = prompt.encode(tokenizer, config.vocabulary)
             encoded[prompt], lengths[prompt] = Encoded(ids[-room:], grammar), len(ids)
@@ -60,20 +69,44 @@ def fit_workload(workload: Workload, target: ModelSource) -> Fitted:
     search, held_out = ([prompt for prompt in part if prompt not in refused] for part in parts)
     _report_refused(refused, may_skip=workload.skip_bad_rows and bool(search and held_out))
     sources = [*search, *held_out]
+    texts = {each: encoded[each] for each in (*sources, *logged) if each not in refused}
+    digits = [tokenizer.encode(str(each))[-1] for each in range(10)] if tokenizer else range(10)
+    fit = partial(as_traffic, workload, texts=texts, digits=digits, room=room, context=config.context)
+    traffic = fit(workload.requests)
+    if traffic.filled:  # the other passes run some of the trace's own requests
+        step = max(1, len(traffic.requests) // len(sources))
+        numbers = random.Random(0).sample(range(0, step * len(sources), step), len(sources))
+        numbered, requests = list(map(traffic.prompt, numbers)), list(map(traffic.request, numbers))
+        longest = traffic.prompt(max(enumerate(traffic.requests), key=lambda each: each[1].prompt_tokens)[0])
+    else:  # of a prompt's requests, the longest stands for all
+        by_text = {each.text: each for each in sorted(traffic.requests, key=attrgetter("max_tokens"))}
+        numbered, requests = (
+            [encoded[each].ids for each in sources],
+            [by_text[n] for n in range(len(sources))],
+        )
+        longest = max((each.ids for each in encoded.values()), key=len)
+    has_grammars = compiler is not None and not traffic.filled
     prompts = Prompts(
-        [encoded[prompt].ids for prompt in search],
-        [encoded[prompt].ids for prompt in held_out],
-        max((each.ids for each in encoded.values()), key=len),
-        workload.max_tokens,
-        workload.temperature,
+        numbered[: len(search)],
+        numbered[len(search) :],
+        longest,
+        max(2, *(each.max_tokens for each in traffic.requests)),
+        max(each.sampling["temperature"] for each in traffic.requests),
         workload.concurrency,
-        strata=[workload.files.get(prompt, 0) for prompt in sources],
-        grammars=[encoded[prompt].grammar for prompt in sources] if compiler else (),
+        strata=() if traffic.filled else [workload.files.get(prompt, 0) for prompt in sources],
+        grammars=[encoded[prompt].grammar for prompt in sources] if has_grammars else (),
         compiler=compiler,
         end_tokens=ends,
         with_tools=sum(prompt.has_tools and prompt.is_templated(tokenizer) for prompt in sources),
+        lengths=[max(2, each.max_tokens) for each in requests] if own_lengths else (),
+        sampling=[each.sampling for each in requests] if workload.from_rows else (),
+        sampled=traffic,
+        timed=fit(timed) if timed else None,
     )
-    _log_summary(workload, prompts, list(lengths.values()), room)
+    if traffic.filled:
+        _log_summary(workload, prompts, [each.prompt_tokens for each in workload.requests], room)
+    else:
+        _log_summary(workload, prompts, list(lengths.values()), room)
     _warn_of_unused_options(sources, tokenizer)
     return Fitted(prompts, sources)
 
@@ -110,13 +143,27 @@ def _report_refused(refused: dict[Prompt, InputError], may_skip: bool) -> None:
 
 def _log_summary(workload: Workload, prompts: Prompts, lengths: Sequence[int], room: int) -> None:
     fields = f", read from {listed(workload.fields)}" if workload.fields else ""
-    sizes = f"{min(lengths):,} to {max(lengths):,} tokens, median {median_low(lengths):,}"
-    summary = f"Workload {workload.name}: {workload.rows:,} rows{fields}. Prompts of {sizes}."
-    counts = constraints(len(prompts.numbered), prompts.with_tools, prompts.with_grammar)
-    logger.info("%s", f"{summary} {counts}".strip())
+    requests, own = prompts.traffic.requests, listed(workload.from_rows)
+    answers = f"Answers of {'' if workload.is_trace else 'up to '}{_sizes([r.max_tokens for r in requests])}."
+    sentences = [
+        f"Workload {workload.name}: {workload.rows:,} rows{fields}. Prompts of {_sizes(lengths)}.",
+        FILLED * workload.is_trace,
+        answers,
+        f"Each request has its row's {own}." * bool(workload.from_rows),
+        f"Shared prefixes are {prompts.traffic.shared:.0%} of the prompts' tokens.",
+        constraints(len(prompts.numbered), prompts.with_tools, prompts.with_grammar),
+        f"Ignored: {listed(workload.ignored)}." * bool(workload.ignored),
+    ]
+    logger.info("%s", " ".join(filter(None, sentences)))
     if cut := sum(length > room for length in lengths):
         message = "%d of %d prompts do not fit the model's context, and keep their last %d tokens."
         logger.warning(message, cut, len(lengths), room)
+
+
+def _sizes(tokens: Sequence[int]) -> str:
+    if min(tokens) == max(tokens):
+        return f"{tokens[0]:,} tokens"
+    return f"{min(tokens):,} to {max(tokens):,} tokens, median {median_low(tokens):,}"
 
 
 def _warn_of_unused_options(prompts: Sequence[Prompt], tokenizer: Tokenizer | None) -> None:

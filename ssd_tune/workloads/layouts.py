@@ -38,11 +38,28 @@ SYSTEM_KEYS_BESIDE = {"input": ("instructions",)}  # Responses
 # Paths of the text that a task is about, which follows it: Alpaca; Dolly; Alpaca's seed tasks.
 CONTEXT_PATHS = ("input", "context", "instances.0.input")
 
-# Keys of a request's own decoding, with the workload's setting that stands in for each.
+# Keys of a request's own decoding, with the field of `SamplingParams` that each gives.
 DECODING_KEYS = {
-    "temperature": "temperature",
-    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_tokens"),
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "max_tokens")},
+    **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
+    **dict.fromkeys(("max_completion_tokens", "max_output_tokens", "max_new_tokens"), "max_tokens"),
 }
+# Keys of an object that holds them: Gemini; Bedrock; TGI; vLLM and SGLang; OpenAI's client.
+DECODING_HOLDERS = ("generation_config", "inference_config", "parameters", "sampling_params", "extra_body")
+
+# Keys of the time at which a request arrived.
+TIME_KEYS = (
+    *("arrival_time", "start_time", "request_time", "timestamp", "ts", "time", "datetime"),
+    *("created_at", "created"),
+)
+
+# Keys of the prompt's and the answer's lengths in a trace, which has no text.
+LENGTH_KEYS = (
+    ("context_tokens", "generated_tokens"),  # Azure
+    ("input_length", "output_length"),  # Mooncake
+    ("request_tokens", "response_tokens"),  # BurstGPT
+)
+TIMED_IN_MS = "input_length"
 
 # Keys of a request's tools, output format and template variables. `options.py` reads each.
 OPTION_KEYS = (

@@ -1,4 +1,4 @@
-"""Reads the prompts of a workload file. A row that cannot be used is an error, never a silent gap."""
+"""Reads the requests of a workload file. A row that cannot be used is an error, never a silent gap."""
 
 import re
 import warnings
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.files.text import MIB, text_chunks
@@ -14,7 +15,9 @@ from ssd_runtime.hardware.machine import counted
 from ssd_tune.workloads.conversations import Conversation, ConversationReader
 from ssd_tune.workloads.csv_rows import CsvRows, starts_as_table
 from ssd_tune.workloads.json_rows import JsonRows
-from ssd_tune.workloads.layouts import DECODING_KEYS
+from ssd_tune.workloads.options import Holders
+from ssd_tune.workloads.parquet_rows import ParquetRows
+from ssd_tune.workloads.requests import length_keys, read_decoding, read_lengths, read_time
 from ssd_tune.workloads.rows import (
     AmbiguousError,
     FileRow,
@@ -22,11 +25,9 @@ from ssd_tune.workloads.rows import (
     Text,
     TextRows,
     is_empty,
-    listed,
-    plain_name,
 )
 from ssd_tune.workloads.settings import Format, WorkloadSettings
-from ssd_tune.workloads.workload import Prompt
+from ssd_tune.workloads.workload import Prompt, Request
 
 MAX_BYTES = 1024 * MIB
 MAX_ROWS = 1_000_000
@@ -39,26 +40,46 @@ _EXPORT_FIRST = (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".zip", ".zst", 
 _STARTS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*["{\[])')
 
 
-def read_prompts(path: Path, settings: WorkloadSettings) -> Iterator[tuple[Prompt, list[str]]]:
-    """Yields each row's prompt and the paths that were read. At the end, warns of what was left out."""
+class Row(NamedTuple):
+    request: Request
+    paths: list[str]
+    """The fields that its prompt or its lengths were read from."""
+    ignored: list[str]
+    """The fields that were not read. Only a file's first rows list them."""
+    line: int
+
+
+def read_rows(path: Path, settings: WorkloadSettings) -> Iterator[Row]:
+    """Yields each row as a request. At the end, warns of what was left out."""
     try:
-        yield from _prompts(path, settings)
+        yield from _requests(path, settings)
     except RowError as error:
-        raise InputError(f"{path}, line {error.line}: {error}.", "workload.path") from None
+        raise InputError(f"{_place(path, settings, error.line)}: {error}.", "workload.path") from None
 
 
-def _prompts(path: Path, settings: WorkloadSettings) -> Iterator[tuple[Prompt, list[str]]]:
-    rows = _rows(path, settings)
-    reader = ConversationReader(settings.field, islice(rows, SURVEYED_ROWS), isinstance(rows, JsonRows))
+def _requests(path: Path, settings: WorkloadSettings) -> Iterator[Row]:
+    rows, explicit = _rows(path, settings), settings.explicit
+    is_trace = not settings.field and any(length_keys(row.value) for row in islice(rows, 1))
+    surveyed = islice(rows, 0 if is_trace else SURVEYED_ROWS)
+    reader = ConversationReader(settings.field, surveyed, isinstance(rows, JsonRows | ParquetRows))
     left_out: Counter[str] = Counter()
-    overridden: dict[str, str] = {}  # by a row's key, the setting that is used in its place
-    count, skipped, first_skipped = 0, 0, ""
+    count, skipped, first_skipped, unanswered = 0, 0, "", 0
     for count, row in enumerate(rows, 1):
         if count > MAX_ROWS:
             raise RowError(f"more than the limit of {MAX_ROWS:,} rows. Give a sample of them", row.line)
         try:
-            conversation = reader.read(row)
-            prompt = _checked(conversation, settings.chat, f"{path}, line {row.line}")
+            if is_trace:
+                holders: Holders = [(row.value, "")]
+                request, paths = read_lengths(row.value, explicit)
+                read = list(paths)
+            else:
+                conversation = reader.read(row)
+                holders, paths, read = conversation.holders, conversation.paths, list(conversation.paths)
+                prompt = _checked(conversation, settings.chat, _place(path, settings, row.line))
+                request = Request(prompt, read_decoding(holders, explicit, read), read_time(holders)[1])
+                for name in dict.fromkeys(conversation.left_out):
+                    if name in left_out or len(left_out) <= _MOST_NAMED:
+                        left_out[name] += 1
         except AmbiguousError as error:
             raise RowError(str(error), row.line) from None
         except RowError as error:
@@ -67,27 +88,35 @@ def _prompts(path: Path, settings: WorkloadSettings) -> Iterator[tuple[Prompt, l
                 raise RowError(f"{error}{hint}", row.line) from None
             skipped, first_skipped = skipped + 1, first_skipped or f"line {row.line}: {error}"
             continue
-        for name in dict.fromkeys(conversation.left_out):
-            if name in left_out or len(left_out) <= _MOST_NAMED:
-                left_out[name] += 1
-        for key, value in conversation.decoding.items():
-            setting = DECODING_KEYS[plain_name(key)]
-            if not is_empty(value) and value != getattr(settings, setting):
-                overridden[key] = f"workload.{setting}={getattr(settings, setting)}"
-        yield prompt, conversation.paths
-    if skipped == count:
+        if request is None:
+            unanswered += 1
+        else:
+            yield Row(request, paths, _ignored(holders, read) if count <= SURVEYED_ROWS else [], row.line)
+    if skipped + unanswered == count:
         cause = f"The first row is on {first_skipped}" if skipped else "Give a file that has some"
         raise InputError(f"{path} holds no prompts. {cause}.", "workload.path")
     if skipped:
         _warn(path, f"left out {skipped:,} of {count:,} rows. The first is on {first_skipped}")
-    if overridden:
-        used = " and ".join(dict.fromkeys(overridden.values()))
-        _warn(path, f"every prompt runs with {used}, in place of its row's {listed(overridden)}")
+    if unanswered:
+        _warn(path, f"left out {unanswered:,} of {count:,} rows, whose prompt or answer has no tokens")
     if left_out:
         named = [f"{name} ({counted(rows, 'row')})" for name, rows in left_out.items()]
         if len(named) > _MOST_NAMED:
             named[_MOST_NAMED:] = ["and more"]
         _warn(path, f"this text is left out of the prompts: {', '.join(named)}")
+
+
+def _ignored(holders: Holders, read: list[str]) -> list[str]:
+    paths = (prefix + key for holder, prefix in holders for key in holder if not is_empty(holder[key]))
+    return [path for path in paths if not any(f"{each}.".startswith(f"{path}.") for each in read)]
+
+
+def _place(path: Path, settings: WorkloadSettings, line: int) -> str:
+    return f"{path}, {'row' if _is_parquet(path, settings) else 'line'} {line}"
+
+
+def _is_parquet(path: Path, settings: WorkloadSettings) -> bool:
+    return settings.format == "parquet" if settings.format else path.name.lower().endswith(".parquet")
 
 
 def _warn(path: Path, text: str) -> None:
@@ -101,6 +130,8 @@ def _rows(path: Path, settings: WorkloadSettings) -> Iterable[FileRow]:
     if not path.exists() and re.search("[,*]", str(path)):
         remedy = "List several files as workload.path=[A,B]."
         raise InputError(f"{path} does not exist. {remedy}", "workload.path")
+    if _is_parquet(path, settings):
+        return ParquetRows(path)
     if suffix in _EXPORT_FIRST:
         raise InputError(f"{path}: {suffix} files are not read. Export it as JSONL or CSV.", "workload.path")
     text = _text_of(path)
@@ -124,7 +155,7 @@ def _format_by_content(path: Path, suffix: str, text: Text, field: str | None) -
     if field or starts_as_table(text):
         return "csv"
     if suffix not in ("", ".txt", ".text"):
-        remedy = "Add workload.format=jsonl, json, csv or text."
+        remedy = "Add workload.format=jsonl, json, csv, text or parquet."
         raise InputError(f"Cannot tell the format of {path}. {remedy}", "workload.format")
     return "text"
 

@@ -7,24 +7,36 @@ from typing import Literal
 from ssd_runtime.errors import InputError
 from ssd_runtime.validation import check_number
 
-Format = Literal["jsonl", "json", "csv", "text"]
+Format = Literal["jsonl", "json", "csv", "text", "parquet"]
 BuiltIn = Literal["chat", "code", "math"]
+Rate = float | Literal["trace"]
+
+
+class _DefaultInt(int):
+    """Tells a default from the same number, given explicitly."""
+
+
+class _DefaultFloat(float):
+    """As `_DefaultInt`."""
+
+
+_MAX_TOKENS, _GREEDY = _DefaultInt(128), _DefaultFloat(0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkloadSettings:
     path: tuple[Path, ...] = ()
-    """Your own prompts, in place of the built-in ones: JSONL, JSON, CSV or text, gzipped or not."""
+    """Your own prompts, or a trace of lengths: JSONL, JSON, CSV, text or Parquet."""
     field: str | None = None
     """The column, key or path that holds the prompt, such as request.messages."""
     format: Format | None = None
     """The files' format, if their names do not show it."""
     skip_bad_rows: bool = False
     """Leave out rows that hold no usable prompt, with a warning, in place of stopping at the first."""
-    max_tokens: int = 128
-    """The length of each output."""
-    temperature: float = 0.0
-    """The sampling temperature; 0 is greedy."""
+    max_tokens: int = _MAX_TOKENS
+    """The most tokens in each output. If it is not given, a row's own comes first."""
+    temperature: float = _GREEDY
+    """The sampling temperature; 0 is greedy. If it is not given, a row's own comes first."""
     concurrency: tuple[int, ...] = (1,)
     """Requests in flight. Several values give a policy with an entry for each."""
     chat: bool = True
@@ -55,3 +67,16 @@ class WorkloadSettings:
         object.__setattr__(self, "concurrency", tuple(sorted(set(self.concurrency))))
         if not self.path and (self.field or self.format or not self.built_in):
             raise InputError("The workload names no file. Add workload.path=FILE.", "workload.path")
+
+    @property
+    def explicit(self) -> frozenset[str]:
+        """The settings that were given, and so replace every row's own."""
+        names = "max_tokens", "temperature"
+        return frozenset(n for n in names if not isinstance(getattr(self, n), _DefaultInt | _DefaultFloat))
+
+    @property
+    def given(self) -> dict[str, object]:
+        """The fields, without the defaults that give way to a row."""
+        return {
+            n: each for n, each in vars(self).items() if not isinstance(each, _DefaultInt | _DefaultFloat)
+        }

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ssd_runtime.structured_outputs import StructuredOutputsParams
 from ssd_tune.workloads.messages import is_plain
+from ssd_tune.workloads.settings import Rate
 
 if TYPE_CHECKING:
     from ssd_runtime.checkpoint.tokenizer import Tokenizer
@@ -117,6 +118,24 @@ def _texts(message: Mapping[str, Any]) -> list[str]:
     return [message["content"], *(json.dumps(call["function"]) for call in message.get("tool_calls", ()))]
 
 
+class Request(NamedTuple):
+    """One row of a workload."""
+
+    prompt: Prompt | int
+    """A trace has only its length in tokens."""
+    decoding: Mapping[str, float]
+    """The row's own fields of `SamplingParams`. `Workload.decoding` adds the workload's."""
+    time: float | None = None
+    blocks: Sequence[int] = ()
+    """Mooncake's `hash_ids`."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        """The prompt's length. With no tokenizer, that of a text is an estimate."""
+        prompt = self.prompt
+        return prompt if isinstance(prompt, int) else max(1, prompt.characters // _CHARACTERS_PER_TOKEN)
+
+
 @dataclass(frozen=True)
 class Workload:
     """The sampled prompts, split into a part to search with and a held-out part, and how to decode them.
@@ -134,6 +153,7 @@ class Workload:
     digest: str
     """The SHA-256 of the two parts' prompts alone. Store it in place of their text."""
     max_tokens: int
+    """For a request that has none of its own, like `temperature`."""
     temperature: float
     concurrency: tuple[int, ...]  # rising
     fields: tuple[str, ...] = ()
@@ -142,6 +162,29 @@ class Workload:
     """The number of the file that each prompt comes from."""
     skip_bad_rows: bool = False
     """Whether to leave out a prompt that the model's template or llguidance refuses."""
+    requests: Sequence[Request] = field(default=(), repr=False)
+    """Every row that has one of the sampled prompts, shuffled; or every row of a trace, in its order."""
+    timed: Sequence[Request] = field(default=(), repr=False)
+    """The log's first rows, by their times. Empty if some have no time."""
+    from_rows: tuple[str, ...] = ()
+    """The fields of `SamplingParams` that requests take from their rows."""
+    rate: tuple[Rate, ...] = ()
+    ignored: tuple[str, ...] = ()
+    """The paths of the fields that were not read."""
+
+    @property
+    def is_trace(self) -> bool:
+        """Whether the rows have only lengths, so that `prompts` are the text to fill them with."""
+        return bool(self.requests) and isinstance(self.requests[0].prompt, int)
+
+    def decoding(self, request: Request) -> dict[str, float]:
+        """Returns the request's `max_tokens`, `temperature` and any other sampling settings."""
+        own = {name: value for name, value in request.decoding.items() if name in self.from_rows}
+        return {"max_tokens": self.max_tokens, "temperature": self.temperature, **own}
+
+    def highest(self, name: str) -> float:
+        """Returns the highest `max_tokens` or `temperature` of any request."""
+        return max((self.decoding(each)[name] for each in self.requests), default=getattr(self, name))
 
     @property
     def prompts(self) -> tuple[Prompt, ...]:

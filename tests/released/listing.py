@@ -20,6 +20,7 @@ import pkgutil
 import re
 import tempfile
 from contextlib import redirect_stdout
+from enum import Enum
 from importlib import import_module
 from pathlib import Path
 
@@ -119,9 +120,9 @@ def _parameters(function):
 
 
 def _is_literal(value):
-    if type(value) is tuple:
+    if isinstance(value, tuple) and not hasattr(value, "_fields"):
         return all(map(_is_literal, value))
-    return value is None or type(value) in (bool, int, float, str)
+    return value is None or (isinstance(value, int | float | str) and not isinstance(value, Enum))
 
 
 def command_entries():

@@ -12,7 +12,7 @@ from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import ModelSource
 from ssd_tune.workloads import WorkloadSettings, load_workload
 from ssd_tune.workloads.fitting import tokenize_workload
-from ssd_tune.workloads.reading import read_prompts
+from ssd_tune.workloads.reading import read_rows
 from support.serving import serving, wait_until
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 9}}, "required": ["n"]}
@@ -101,7 +101,7 @@ def test_a_row_has_the_servers_ids_and_grammar(served, tmp_path, body):
     status, answer = site.ask(f"/v1/{path}", body | {cap: 1})
     assert status == 200, answer
     (tmp_path / "row.jsonl").write_text(json.dumps(body))
-    ((prompt, _),) = read_prompts(tmp_path / "row.jsonl", WorkloadSettings())
+    (prompt,) = (row.request.prompt for row in read_rows(tmp_path / "row.jsonl", WorkloadSettings()))
     assert prompt.encode(tokenizer) == seen[-1]
 
 

@@ -147,13 +147,6 @@ def test_a_cell_of_messages_as_pandas_writes_a_column_from_parquet(tmp_path):
     assert_turns(workload, (("system", "Be }\n { brief."), *PLAIN))
 
 
-def test_a_rows_own_decoding_is_named_unless_it_is_the_workloads(tmp_path):
-    row = {"body": {"messages": [USER], "temperature": 0.7, "max_completion_tokens": 64}}
-    with pytest.warns(UserWarning, match=r"workload.max_tokens=128, in place of its row's 'max_completion_"):
-        load(tmp_path, row, temperature=0.7)
-    assert_turns(load(tmp_path, row, temperature=0.7, max_tokens=64), PLAIN)
-
-
 def test_a_system_message_beside_the_list_of_prompts(tmp_path):
     (tmp_path / "a.json").write_text('{"system": "Be brief.", "prompts": ["Why is it 1?", "Why is it 2?"]}')
     workload = load_workload(path=tmp_path / "a.json")

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from ssd_runtime import InputError
 from ssd_runtime.files import text as text_files
 from ssd_tune.workloads import WorkloadSettings
-from ssd_tune.workloads.reading import read_prompts
+from ssd_tune.workloads.reading import read_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*left out of the prompts")
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
@@ -44,7 +44,7 @@ def read(tmp_path_factory):
             else (text.replace("\n", "\r\n") if crlf else text).encode(encoding)
         )
         (folder / name).write_bytes(gzip.compress(data) if zipped else data)
-        return [row.turns[-1][1] for row, _ in read_prompts(folder / name, WorkloadSettings())]
+        return [row.request.prompt.turns[-1][1] for row in read_rows(folder / name, WorkloadSettings())]
 
     return read
 

@@ -91,7 +91,7 @@ def test_the_line_and_the_cause_are_named(tmp_path, suffix, content, line, cause
         ("a.txt", "same\nsame\n", "only one distinct prompt"),
         ("a.json", '{"prompt": "Why?", "tags": ["science", "easy"]}', "only one distinct prompt"),
         ("a.json", '{"frage": "Why?", "stop": ["###", "END"]}', "only one distinct prompt"),
-        ("a.parquet", "PAR1", "Export it"),
+        ("a.arrow", "ARROW1", "Export it"),
         ("a.dat", "a\nb\n", "workload.format"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-9], "damaged gzip"),
     ],

@@ -52,8 +52,14 @@ def run(settings: Settings, terminal: Terminal) -> int:
 
     from ssd_tune.compare.bench import bench
     from ssd_tune.compare.rounds import PromptBatches, choose_workload
+    from ssd_tune.results.evidence import Evidence
 
-    batches = PromptBatches(choose_workload(settings.workload, opened.config), opened.spec.target)
+    workload, evidence = (
+        choose_workload(settings.workload, opened.config),
+        Evidence.from_json(opened.config.evidence),
+    )
+    length = evidence.workload.measured_tokens if evidence and settings.workload is None else 0
+    batches = PromptBatches(workload, opened.spec.target, length)
     server = _connect(settings, batches.tokenizer)
     models = {"draft": selection["draft"], "allow": selection["allow"]}
     with terminal.progress("Loading") as update:

@@ -16,7 +16,7 @@ from ssd_runtime.timeline import perfetto_json
 from ssd_tune.cli.config_settings import ConfigSettings
 from ssd_tune.cli.terminal import Terminal
 from ssd_tune.workloads import Prompt, WorkloadSettings
-from ssd_tune.workloads.reading import read_prompts
+from ssd_tune.workloads.reading import read_rows
 
 if TYPE_CHECKING:
     from ssd_runtime.frozen import Opened
@@ -79,8 +79,10 @@ def _prompt(settings: Settings) -> Prompt:
     if settings.request and settings.prompt:
         raise InputError("Give either prompt= or request=, not both.", "request")
     if settings.request:
-        rows = read_prompts(settings.request, WorkloadSettings(chat=settings.chat))
-        return next(rows)[0]
+        prompt = next(read_rows(settings.request, WorkloadSettings(chat=settings.chat))).request.prompt
+        if isinstance(prompt, int):
+            raise InputError(f"{settings.request} has lengths, and no text. Give a request.", "request")
+        return prompt
     if not settings.prompt:
         raise InputError('The prompt is empty. Give one: prompt="Why is the sky blue?".', "prompt")
     return Prompt((("user", settings.prompt),), settings.chat)

@@ -132,7 +132,7 @@ class Tracer:
             return trace
         batch = min(len(numbers), self.host.spec.capacity.max_batch)
         limit = None if seconds is None else min(seconds, (1 - _DRAFTS_SHARE) * self.resources.budget.left)
-        load = replace(self.problem.prompts.load(numbers, trace.length, batch), seconds=limit)
+        load = replace(self.problem.prompts.answers(numbers, trace.length, batch), seconds=limit)
         sample = self.resources.runner.run(Candidate(self.host, Strategy("ar"), batch, "default"), load)
         pairs = zip(numbers, sample.requests, strict=False)
         answers = {number: Answer(each.token_ids, sample.sum_order) for number, each in pairs if each.tokens}

@@ -27,7 +27,9 @@ def record_timeline(ranking: Ranking, predictor: Predictor, resources: Resources
         numbered = problem.prompts.numbered
         shortest = min(range(len(numbered)), key=lambda each: len(numbered[each]))
         load = problem.prompts.load([shortest] * candidate.concurrency, tokens)
-        load = replace(load, temperature=0.0, ignore_eos=True, seconds=resources.budget.left_with_overrun)
+        load = replace(
+            load, temperature=0.0, sampling=(), ignore_eos=True, seconds=resources.budget.left_with_overrun
+        )
         with suppress(RunFailed):
             spans = runner.timeline(candidate, load)
             spans = sorted((span for span in spans if span.name != "prefill"), key=lambda span: span.start)

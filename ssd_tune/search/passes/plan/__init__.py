@@ -66,7 +66,7 @@ class Problem:
 
 def plan(inputs: Inputs) -> Problem:
     settings, model, workload, machine = inputs.settings, inputs.model, inputs.workload, inputs.machine
-    space, top = settings.space.for_workload(workload.temperature), workload.concurrency[-1]
+    space, top = settings.space.for_workload(workload.highest("temperature")), workload.concurrency[-1]
     if model.acceptance is not None:
         space = space.for_imposed_acceptance()
     elif model.weights == "random":  # their confidence and their text would give proposals of the wrong sizes
@@ -78,7 +78,10 @@ def plan(inputs: Inputs) -> Problem:
     download_seconds = _download(model)
 
     prompts = tokenize_workload(workload, model.target_source)
-    demand = replace(demand, max_context=max(demand.max_context, len(prompts.longest) + workload.max_tokens))
+    longest = max(
+        len(prompts.longest) + min(workload.max_tokens, prompts.max_tokens), prompts.traffic.longest
+    )
+    demand = replace(demand, max_context=max(demand.max_context, longest))
     fitting_plan(model, machine, demand)
     deployments = plan_deployments(model, machine, demand, space, settings.deterministic)
     if inputs.earlier:
@@ -95,6 +98,9 @@ def plan(inputs: Inputs) -> Problem:
     if prompts.grammars:  # llguidance decides which tokens are legal and which are forced
         digest = hashlib.sha256(repr(list(prompts.grammars)).encode()).hexdigest()
         common["grammars"] = [digest, version("llguidance")]
+    if workload.from_rows:
+        own = repr([list(prompts.lengths), list(prompts.sampling)])
+        common["decoding"] = hashlib.sha256(own.encode()).hexdigest()
     if not settings.fast_paths:
         common["fast_paths"] = []
     return Problem(
