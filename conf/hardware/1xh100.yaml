@@ -1,6 +1,5 @@
 gpu: NVIDIA H100 80GB HBM3
 gpus: 1
-gpu_memory_gib: 79.6
 # A typical host.
 cores: 16
 memory_gib: 192

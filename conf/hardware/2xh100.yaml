@@ -1,6 +1,5 @@
 gpu: NVIDIA H100 80GB HBM3
 gpus: 2
-gpu_memory_gib: 79.6
 link: nvlink
 # A typical host.
 cores: 32

@@ -1,6 +1,5 @@
 gpu: NVIDIA GeForce RTX 4090
 gpus: 2
-gpu_memory_gib: 24
 link: pcie-host
 # A typical host.
 cores: 16

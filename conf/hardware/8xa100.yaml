@@ -1,6 +1,5 @@
 gpu: NVIDIA A100-SXM4-80GB
 gpus: 8
-gpu_memory_gib: 80
 link: nvswitch
 # A typical host.
 cores: 48

@@ -1,6 +1,6 @@
-"""Every figure that a prediction rests on. None was fitted to a published speed."""
+"""The rates that a prediction rests on: measured, stated by a maker, or assumed."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from ssd_kernels.formats import Quantization
@@ -9,27 +9,15 @@ from ssd_runtime.files.strict_json import StrictDecoder
 from ssd_runtime.files.text import MIB, read_text
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.validation import check_number
+from ssd_tune.plan.calibration import KERNELS, DeviceTimes, KernelFit, Link, fit_for, timed_like
 from ssd_tune.plan.sheets import gpu_sheet
 
-SHEET_BANDWIDTH_SHARE = 0.9
-"""Of a GPU's stated memory bandwidth, what a plain copy reaches."""
-SHEET_FLOPS_SHARE = 0.7
-"""Of its stated arithmetic, what a large matrix product reaches."""
-STEP_EFFICIENCY = 0.8
-"""Of those reachable rates, what a model's kernels get. It is this project's own aim for AR."""
-KERNELS_PER_LAYER = 7
-KERNEL_SECONDS = 2e-6
-"""The fixed cost of a kernel in a replayed step."""
-
-LINK_FIGURES = {
-    "nvlink": (10e-6, 200e9),
-    "pcie": (30e-6, 20e9),
-    "network": (50e-6, 20e9),
-    "cpu": (100e-6, 3e9),
-}
-"""Seconds for a small collective, and bytes per second into one rank."""
-ONE_SHOT_SECONDS = 5e-6
-"""For a small reduction through peer memory, which is assumed only over NVLink."""
+HOST_SECONDS = 4e-4
+"""An assumed time for the host's part of each step of a target on GPUs."""
+NETWORK = Link(50e-6, 20e9)
+BETWEEN_CPU_RANKS = Link(100e-6, 3e9)
+CPU_KERNELS = KernelFit(0.8, 0.8, 2e-6, 2e-6, 2e-6)
+"""Assumed, like the links above and the rates below. The shares are this project's own aim for AR."""
 CORE_BANDWIDTH = 20e9
 SOCKET_BANDWIDTH = 100e9
 CORE_FLOPS = 100e9
@@ -46,7 +34,7 @@ def cpu_multiply_gain(quantization: Quantization | None) -> float:
 
 @dataclass(frozen=True)
 class Figures:
-    """Measured rates, in bytes, operations and seconds. Each replaces the stated one."""
+    """Rates that are reached, in bytes, operations and seconds. Each replaces the planner's own."""
 
     gpu_bandwidth: float | None = None
     gpu_flops: float | None = None
@@ -57,29 +45,66 @@ class Figures:
     """Of all cores together."""
     core_flops: float | None = None
 
+    def over(self, other: "Figures") -> "Figures":
+        """Returns these figures, with the other's where one is missing."""
+        return replace(other, **{name: value for name, value in vars(self).items() if value is not None})
 
-def assumptions(machine: Machine, figures: Figures, acceptance: float) -> list[str]:
-    sources = []
+
+def gpu_times(name: str, figures: Figures) -> DeviceTimes | None:
+    """Returns None for a GPU that is not listed and has no figures."""
+    sheet, fit = gpu_sheet(name), fit_for(name, KERNELS)
+    bandwidth = figures.gpu_bandwidth or (sheet.bandwidth * fit.bandwidth_share if sheet else None)
+    flops = figures.gpu_flops or (sheet.flops * fit.flops_share if sheet else None)
+    return DeviceTimes(bandwidth, flops, fit) if bandwidth and flops else None
+
+
+def cpu_times(machine: Machine, cores: int, busy_cores: int, figures: Figures) -> DeviceTimes:
+    whole = figures.cpu_bandwidth or SOCKET_BANDWIDTH * max(1, len(machine.cpu.numa_nodes))
+    bandwidth = cores * min(figures.core_bandwidth or CORE_BANDWIDTH, whole / busy_cores)
+    flops, fit = cores * (figures.core_flops or CORE_FLOPS), CPU_KERNELS
+    return DeviceTimes(bandwidth * fit.bandwidth_share, flops * fit.flops_share, fit, on_cpu=True)
+
+
+def assumptions(machine: Machine, measured: Figures, stated: Figures, acceptance: float) -> list[str]:
+    sentences = [f"Assumed: the target keeps {acceptance:.0%} of the drafted tokens that it judges."]
     for name in dict.fromkeys(gpu.name for gpu in machine.gpus):
-        if figures.gpu_bandwidth:
-            sources.append(f"{name}: {figures.gpu_bandwidth / 1e9:.0f} GB/s, as bring-up measured.")
-        elif sheet := gpu_sheet(name):
-            stated = sheet.bandwidth / 1e9
-            sources.append(f"{name}: {SHEET_BANDWIDTH_SHARE:.0%} of the stated {stated:.0f} GB/s.")
-        else:
-            sources.append(f"{name}: no stated figures are known, so there is no prediction.")
-    if figures.core_bandwidth:
-        sources.append(f"A core: {figures.core_bandwidth / 1e9:.0f} GB/s, as bring-up measured.")
-    else:
-        sources.append(f"A core: a typical {CORE_BANDWIDTH / 1e9:.0f} GB/s.")
-    sentences = [
-        f"Assumed: kernels reach {STEP_EFFICIENCY:.0%} of the bandwidth, and the target keeps "
-        f"{acceptance:.0%} of the drafted tokens that it judges.",
-        " ".join(sources),
-    ]
-    if figures == Figures():
+        sentences.append(f"{name}: {_gpu_basis(name, measured, stated)}")
+    if len(machine.gpus) > 1:
+        sentences.append(f"Links: {_link_basis(machine, measured.over(stated))}")
+    rate = (measured.core_bandwidth or CORE_BANDWIDTH) / 1e9
+    core = (
+        f"the {rate:.0f} GB/s that bring-up measured"
+        if measured.core_bandwidth
+        else f"a typical {rate:.0f} GB/s"
+    )
+    sentences.append(f"A core: {CPU_KERNELS.bandwidth_share:.0%} of {core}.")
+    if measured == Figures():
         sentences.append("For measured rates, run `ssd-tune bringup out=DIR` and add bringup=DIR.")
     return sentences
+
+
+def _gpu_basis(name: str, measured: Figures, stated: Figures) -> str:
+    times = gpu_times(name, measured.over(stated))
+    if times is None:
+        return "no figures are known, so there is no prediction. A hardware file can state its rates."
+    rates = f"{times.bandwidth / 1e9:.0f} GB/s and {times.flops / 1e12:.0f} TFLOP/s"
+    if measured.gpu_bandwidth:
+        return f"{rates}, as bring-up measured."
+    share = times.fit.bandwidth_share
+    return (
+        f"{rates}. That is {share:.0%} of the stated {times.bandwidth / share / 1e9:.0f} GB/s, as vLLM's "
+        f"kernels reach on {f'the {like}' if (like := timed_like(name)) else 'other GPUs'}. Ours are assumed "
+        "to match them, and have not run on a GPU."
+    )
+
+
+def _link_basis(machine: Machine, figures: Figures) -> str:
+    link = machine.weakest_link(machine.gpus)
+    if figures.link_bandwidth:
+        return f"{link}, at {figures.link_bandwidth / 1e9:.3g} GB/s into each GPU."
+    if link in ("nvswitch", "nvlink"):
+        return f"{link}, fitted to NCCL's and vLLM's times on the A100 and H100."
+    return f"{link}, as slow as PCIe in one server of eight L40S. Servers differ widely."
 
 
 def read_figures(path: Path) -> Figures:

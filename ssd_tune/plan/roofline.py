@@ -1,10 +1,11 @@
-"""Predicted speed: a pass takes the longer of reading its weights and multiplying by them."""
+"""Predicted speed: a pass takes the sum of its kernels' and collectives' times."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from ssd_kernels.numerics import BYTES
+from ssd_kernels.tiles import LinearShape
 from ssd_runtime.hardware.binding import Assignment
 from ssd_runtime.hardware.key import link_class
 from ssd_runtime.hardware.machine import Gpu
@@ -14,12 +15,13 @@ from ssd_runtime.models.reduce_methods import Method, ReduceShape
 from ssd_runtime.policy import Mode, Strategy
 from ssd_runtime.speculation.imposed import hit_rate
 from ssd_tune.plan import figures as stated
+from ssd_tune.plan.calibration import NVLINK, ONE_SHOT, PCIE, DeviceTimes, Link, fit_for
 from ssd_tune.plan.figures import Figures
 from ssd_tune.plan.rounds import RoundModel, RoundShape
-from ssd_tune.plan.sheets import Rates, gpu_sheet
 
 DRAFT_LENGTHS = range(1, 9)
 FAN_OUT_BUDGETS = (4, 8, 12, 24)
+_NORM_BYTES = 14  # for each value: a sum and the residual are read, and the residual and its norm written
 
 
 @dataclass(frozen=True)
@@ -36,47 +38,61 @@ class Traffic:
 class RankLink:
     """What joins the target's ranks."""
 
-    latency: float
-    bandwidth: float
     reduction: ReduceShape
+    collective: Link
+    one_shot: Link
 
     def reduce_seconds(self, rows: int) -> float:
         method = self.reduction.default(rows)
-        fixed = {Method.ONE_SHOT: stated.ONE_SHOT_SECONDS, Method.SLICES: 2 * self.latency}
-        return fixed.get(method, self.latency) + self.reduction.received_bytes(method, rows) / self.bandwidth
+        link = self.one_shot if method == Method.ONE_SHOT else self.collective
+        second_collective = (method == Method.SLICES) * link.latency
+        return link.seconds(self.reduction.received_bytes(method, rows)) + second_collective
 
     def gather_seconds(self, floats: float) -> float:
-        return self.latency + 4 * floats * (self.reduction.ranks - 1) / self.bandwidth
+        return self.collective.seconds(4 * floats * (self.reduction.ranks - 1))
 
 
 @dataclass(frozen=True)
 class ModelTimer:
     model: Resident
-    rates: Rates
+    device: DeviceTimes
     traffic: Traffic
     ranks: int = 1
     link: RankLink | None = None
+    host_seconds: float = 0.0
 
     @cached_property
     def _shapes(self) -> ModelShapes:
         return self.model.config.shapes(self.ranks)
 
     def seconds(self, rows_per_request: float) -> float:
-        config, rows = self.model.config, rows_per_request * self.traffic.batch
-        shapes = self._shapes
-        keys = shapes.kv_bytes_per_token(self.model.kv) * self.traffic.context * self.traffic.batch
-        products = 0.0
+        """Returns the time of a decode or a verify of the whole batch."""
+        batch, context = self.traffic.batch, self.traffic.context
+        rows = rows_per_request * batch
+        return self.rows_seconds(rows, rows) + self.attention_seconds(batch, rows_per_request, context)
+
+    def rows_seconds(self, rows: float, logit_rows: float) -> float:
+        """Returns the time of a pass but for its attention."""
+        shapes, config = self._shapes, self.model.config
+        sums = 2 * config.layers + 1  # the embedding, and two in each layer
+        seconds = self.host_seconds + sums * self.device.product(_NORM_BYTES * config.hidden * rows, 0)
         for shape, calls in shapes.linear_calls.items():
-            gain = stated.cpu_multiply_gain(shape.quantization) if self.rates.on_cpu else 1
-            products += shape.inputs * shape.outputs * (2 if shape.gated else 1) * calls / gain
-        reading = (shapes.streamed_bytes + keys) / self.rates.bandwidth
-        multiplying = 2 * products * rows / self.rates.flops
-        launching = config.layers * stated.KERNELS_PER_LAYER * stated.KERNEL_SECONDS
-        seconds = max(reading, multiplying) / stated.STEP_EFFICIENCY + launching
-        if self.link:  # the ranks add their embeddings, their sums twice a layer, and gather their logits
-            seconds += (2 * config.layers + 1) * self.link.reduce_seconds(math.ceil(rows))
-            seconds += self.link.gather_seconds(shapes.head.outputs * rows)
+            seconds += calls * self._product(shape, rows)
+        seconds += self._product(shapes.head, logit_rows) - self._product(shapes.head, rows)
+        if self.link:
+            seconds += sums * self.link.reduce_seconds(math.ceil(rows))
+            seconds += self.link.gather_seconds(shapes.head.outputs * logit_rows)
         return seconds
+
+    def attention_seconds(self, requests: float, rows_each: float, context: float) -> float:
+        shapes, kv = self._shapes, self.model.kv
+        nbytes = requests * shapes.kv_bytes_per_token(kv) * context / shapes.layers
+        products = rows_each * nbytes / BYTES[kv] * shapes.attention.heads / shapes.attention.kv_heads
+        return shapes.layers * self.device.attention(nbytes, products)
+
+    def _product(self, shape: LinearShape, rows: float) -> float:
+        gain = stated.cpu_multiply_gain(shape.quantization) if self.device.on_cpu else 1
+        return self.device.product(shape.nbytes, shape.weight_rows * shape.inputs * rows / gain)
 
 
 def timers(
@@ -85,12 +101,13 @@ def timers(
     """Returns the target's timer and the draft's, or None for one whose device has no figures."""
     placement = assignment.placement
     first_gpu = assignment.target_gpus[0] if assignment.target_gpus else None
-    rates = _rates(assignment, first_gpu, placement.target_cores, figures)
+    device = _device(assignment, first_gpu, placement.target_cores, figures)
     link = _link(assignment, target, figures) if placement.ranks > 1 else None
-    verifier = ModelTimer(target, rates, traffic, placement.ranks, link) if rates else None
+    host_seconds = stated.HOST_SECONDS if first_gpu else 0.0
+    verifier = ModelTimer(target, device, traffic, placement.ranks, link, host_seconds) if device else None
     if placement.draft_is_worker:
-        rates = _rates(assignment, assignment.draft_gpu, placement.draft_cores, figures)
-    return verifier, ModelTimer(draft, rates, traffic) if draft and rates else None
+        device = _device(assignment, assignment.draft_gpu, placement.draft_cores, figures)
+    return verifier, ModelTimer(draft, device, traffic) if draft and device else None
 
 
 def predict(
@@ -129,24 +146,21 @@ class _Roofline(RoundModel):
         return self.drafter.seconds(rows / self.drafter.traffic.batch)
 
 
-def _rates(assignment: Assignment, gpu: Gpu | None, cores: int, figures: Figures) -> Rates | None:
+def _device(assignment: Assignment, gpu: Gpu | None, cores: int, figures: Figures) -> DeviceTimes | None:
     if gpu is None:
-        sockets = max(1, len(assignment.machine.cpu.numa_nodes))
-        whole = figures.cpu_bandwidth or stated.SOCKET_BANDWIDTH * sockets
-        each = min(figures.core_bandwidth or stated.CORE_BANDWIDTH, whole / assignment.local.cores)
-        return Rates(each * cores, (figures.core_flops or stated.CORE_FLOPS) * cores, on_cpu=True)
-    sheet = gpu_sheet(gpu.name)
-    bandwidth = figures.gpu_bandwidth or (sheet.bandwidth * stated.SHEET_BANDWIDTH_SHARE if sheet else None)
-    flops = figures.gpu_flops or (sheet.flops * stated.SHEET_FLOPS_SHARE if sheet else None)
-    return Rates(bandwidth, flops) if bandwidth and flops else None
+        return stated.cpu_times(assignment.machine, cores, assignment.local.cores, figures)
+    return stated.gpu_times(gpu.name, figures)
 
 
 def _link(assignment: Assignment, target: Resident, figures: Figures) -> RankLink:
-    kind = link_class(assignment) if assignment.target_gpus else "cpu"
-    latency, bandwidth = stated.LINK_FIGURES.get(kind, stated.LINK_FIGURES["pcie"])
-    if assignment.nodes == 1:  # bring-up measures the links inside a node
-        latency, bandwidth = figures.all_reduce_seconds or latency, figures.link_bandwidth or bandwidth
-    config, ranks = target.config, assignment.placement.ranks
-    normed_bytes = BYTES[config.dtype if assignment.target_gpus else "fp32"]
+    config, ranks, gpus = target.config, assignment.placement.ranks, assignment.target_gpus
+    kind, name = (link_class(assignment), gpus[0].name) if gpus else ("cpu", "")
+    links = {"cpu": stated.BETWEEN_CPU_RANKS, "network": stated.NETWORK}
+    link = links.get(kind) or (fit_for(name, NVLINK) if kind == "nvlink" else PCIE).among(ranks)
+    one_shot = fit_for(name, ONE_SHOT)
+    if assignment.nodes == 1:  # the figures are of the links inside a node
+        link = Link(figures.all_reduce_seconds or link.latency, figures.link_bandwidth or link.bandwidth)
+        one_shot = Link(one_shot.latency, figures.link_bandwidth or one_shot.bandwidth)
+    normed_bytes = BYTES[config.dtype if gpus else "fp32"]
     reduction = ReduceShape(config.hidden, ranks, normed_bytes, has_peer_memory=kind == "nvlink")
-    return RankLink(latency, bandwidth, reduction)
+    return RankLink(reduction, link, one_shot)

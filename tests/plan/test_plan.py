@@ -17,7 +17,8 @@ from ssd_runtime.models.families import parse_config
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Strategy
 from ssd_tune.plan import Demand, Figures, make_plan
-from ssd_tune.plan.figures import CPU_MULTIPLY_GAINS
+from ssd_tune.plan.calibration import KERNELS, fit_for
+from ssd_tune.plan.figures import CPU_MULTIPLY_GAINS, HOST_SECONDS, gpu_times
 from ssd_tune.plan.presets import suggested_draft
 from ssd_tune.plan.proposals import grown_round
 from ssd_tune.plan.roofline import Traffic, timers
@@ -70,7 +71,7 @@ def test_the_table_says_that_it_predicts_and_imports_no_torch():
         "not measurements",
         "4 GPUs + 1 GPU",
         'Rejected: "1 GPU" needs',
-        "90% of the stated",
+        "86% of the stated",
         "loaded set()",
     ):
         assert text in out
@@ -80,6 +81,9 @@ def test_the_table_says_that_it_predicts_and_imports_no_torch():
     ("hardware", "model", "offered"),
     [
         ("8xa100", "qwen2.5-72b", "4 GPUs + 1 GPU"),
+        ("8xh200", "llama3-70b", "2 GPUs + 1 GPU"),
+        ("8xb200", "llama3-70b", "1 GPU + 1 GPU"),
+        ("8xl4", "llama3-8b", "1 GPU + 1 GPU"),
         ("4xl40s", "llama3-70b", "4 GPUs, shared"),
         ("1xh100", "qwen3-32b", "1 GPU + 15 cores"),
         ("2xrtx4090", "llama3-8b", "1 GPU + 1 GPU"),
@@ -153,7 +157,7 @@ def test_integer_weights_multiply_faster_on_cores_and_not_on_a_gpu(monkeypatch, 
         slow, fast = (timers(assign(placement, machine), each, *work)[0].seconds(10**6) for each in models)
         return slow / fast
 
-    assert gain(Placement("cpu", 1, 4)) == pytest.approx(CPU_MULTIPLY_GAINS[activations], rel=0.001)
+    assert gain(Placement("cpu", 1, 4)) == pytest.approx(CPU_MULTIPLY_GAINS[activations], rel=0.01)
     assert gain(Placement("gpu", 1)) == pytest.approx(1)
 
 
@@ -174,6 +178,10 @@ def test_a_machine_that_is_too_small(cli):
     [
         (["hardware.gpus=4"], "reads this one"),
         (["hardware=8xh100", "hardware.gpus=99"], "at most 16"),
+        (["hardware=8xh100", "hardware.gpu=Future"], "Future is not listed. State hardware.gpu_memory_gib"),
+        (["hardware=8xh100", "hardware.gpu=X", "hardware.gpu_memory_gib=9", "hardware.gpu_tflops=9"], "both"),
+        (["hardware=8xh100", "hardware.gpu_gb_per_s=0"], "hardware.gpu_gb_per_s must be"),
+        (["hardware=8xh100", "hardware.gpus=0", "hardware.link_gb_per_s=9"], "the machine has none"),
         (["max_devices=0"], "max_devices must be"),
         (["max_context=0"], "max_context must be"),
         (["acceptance=75"], "at most 1"),
@@ -217,7 +225,8 @@ def test_a_busy_gpu_and_mig(monkeypatch):
     install(monkeypatch, mig_node())
     options = plan_for("llama3-8b")
     assert set(options) == {"1 GPU", "1 GPU, shared", "1 GPU + 15 cores"}
-    assert options["1 GPU"].speed == pytest.approx(whole / 2, rel=0.1)
+    reading = 15e9 / gpu_times("H100", Figures()).bandwidth  # half the bandwidth doubles it
+    assert 1 / options["1 GPU"].speed == pytest.approx(1 / whole + reading, rel=0.01)
 
 
 def test_pcie_is_predicted_slower_than_nvlink(monkeypatch):
@@ -227,6 +236,25 @@ def test_pcie_is_predicted_slower_than_nvlink(monkeypatch):
     assert plan_for("llama3-70b")["4 GPUs"].speed < 0.9 * linked
 
 
+def test_another_gpus_name_brings_its_memory(cli):
+    plan = cli("plan", "model=smollm2", "hardware=8xh100", "hardware.gpu=NVIDIA H200", "json=true").json
+    assert plan["machine"]["gpus"][0]["memory_total"] == pytest.approx(143771 * 2**20, rel=0.001)
+
+
+def test_a_file_states_any_gpus_rates(cli, tmp_path):
+    def speeds(text):
+        (tmp_path / "rack.yaml").write_text(f"gpus: 4\nlink: pcie-host\ncores: 32\nmemory_gib: 256\n{text}")
+        words = "plan", "model=llama3-8b", f"hardware={tmp_path}/rack.yaml", "concurrency=32", "json=true"
+        return {each["name"]: each["speeds"]["ar"] for each in cli(*words).json["options"]}
+
+    unlisted = "gpu: Future\ngpu_memory_gib: 24\ngpu_gb_per_s: 936\ngpu_tflops: 71\n"
+    stated = speeds(unlisted)
+    assert stated == pytest.approx(speeds("gpu: NVIDIA GeForce RTX 3090"))
+    faster, later = speeds(f"{unlisted}link_gb_per_s: 25"), speeds(f"{unlisted}link_latency_us: 500")
+    assert faster["1 GPU"] == stated["1 GPU"] == later["1 GPU"]
+    assert faster["4 GPUs"] > 2 * stated["4 GPUs"] > 3 * later["4 GPUs"]
+
+
 def test_an_unlisted_gpu_is_predicted_only_from_measured_figures(monkeypatch, cli, tmp_path):
     install(monkeypatch, FakeNvml([FakeGpu("NVIDIA Future")]))
     assert plan_for("llama3-8b")["1 GPU"].speed is None
@@ -234,8 +262,9 @@ def test_an_unlisted_gpu_is_predicted_only_from_measured_figures(monkeypatch, cl
     figures = Figures(gpu_bandwidth=1e12, gpu_flops=1e15)
     (tmp_path / "bringup.json").write_text(json.dumps({"figures": vars(figures)}))
     options = named(cli("plan", "model=llama3-8b", f"bringup={tmp_path}", "json=true").json["options"])
-    streamed = 2 * (8.03e9 - 128256 * 4096) + 512 * 2**17
-    assert options["1 GPU"]["speed"] == pytest.approx(1 / (streamed / 0.8e12 + 32 * 7 * 2e-6), rel=0.001)
+    streamed, fit = 2 * (8.03e9 - 128256 * 4096) + 512 * 2**17, fit_for("Future", KERNELS)
+    fixed = HOST_SECONDS + (32 * 6 + 2) * fit.product_seconds + 32 * fit.attention_seconds
+    assert options["1 GPU"]["speed"] == pytest.approx(1 / (streamed / 1e12 + fixed), rel=0.001)
 
 
 @pytest.mark.parametrize(
@@ -314,7 +343,7 @@ def test_with_no_draft_the_plan_is_lookup_against_ar_and_names_a_draft(cli):
     plan, text = cli(*words, "json=true").json, " ".join(cli(*words).out.split())
     (option,) = plan["options"]
     assert (plan["draft"], option["mode"], list(option["proposals"])) == (None, "ar", ["lookup"])
-    assert option["proposals"]["lookup"]["speed"] == pytest.approx(2 * option["speed"])
+    assert option["proposals"]["lookup"]["speed"] == pytest.approx(2 * option["speed"], rel=0.001)
     assert "AR Lookup" in text and "assumed to copy 50%" in text
     assert "add model.draft=meta-llama/Llama-3.2-1B-Instruct" in text
     assert cli("plan", "model=llama3-8b", "hardware=1xh100", "json=true").json["suggested_draft"] is None

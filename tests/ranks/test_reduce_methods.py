@@ -19,6 +19,7 @@ from ssd_runtime.policy import Policy
 from ssd_runtime.ranks.collectives import Collectives
 from ssd_runtime.spec import Capacity, ModelSource, Tiles
 from ssd_runtime.steps.sizes import step_bytes, target_sizes
+from ssd_tune.plan.calibration import Link
 from ssd_tune.plan.roofline import RankLink
 from support.decoding import AR, exactly
 
@@ -85,7 +86,7 @@ def test_the_memory_plan_counts_peer_memory():
 
 def test_the_roofline_counts_what_each_method_moves():
     row = 3 * 8192 * torch.float32.itemsize
-    fast, plain = (RankLink(1e-5, 1e9, shape) for shape in (LLAMA_70B, NO_PEERS))
+    fast, plain = (RankLink(shape, Link(1e-5, 1e9), Link(5e-6, 1e9)) for shape in (LLAMA_70B, NO_PEERS))
     assert fast.reduce_seconds(1) == pytest.approx(5e-6 + row / 1e9)
     assert plain.reduce_seconds(1) == pytest.approx(1e-5 + row / 1e9)
     assert plain.reduce_seconds(1024) == pytest.approx(2e-5 + 256 * 1.5 * row / 1e9)

@@ -59,10 +59,11 @@ def run(settings: Settings, terminal: Terminal) -> int:
         if demand.acceptance not in (Demand.acceptance, imposed):
             raise InputError("acceptance and model.acceptance differ. Give one of them.", "acceptance")
         demand = replace(demand, acceptance=imposed)
-    figures = read_figures(settings.bringup) if settings.bringup else Figures()
+    measured = read_figures(settings.bringup) if settings.bringup else Figures()
     model, machine = settings.model, settings.hardware.machine()
-    plan = fitting_plan(model, machine, demand, figures)
-    basis = assumptions(machine, figures, demand.acceptance)
+    stated = settings.hardware.figures()
+    plan = fitting_plan(model, machine, demand, measured.over(stated))
+    basis = assumptions(machine, measured, stated, demand.acceptance)
     basis.append(
         _proposal_assumptions(demand, bool(model.draft)) if imposed is None else imposed_rates(imposed)
     )
