@@ -139,7 +139,10 @@ def print_passes(
     steps = [capture(model, one) for one in passes]
     before = read_bandwidth(backend)
     results = median_profiles(profiler, steps, seconds)
-    bandwidth, peak = (before + read_bandwidth(backend)) / 2, multiply_rate(backend, shapes.layer.down.format)
+    bandwidth, peak = (
+        (before + read_bandwidth(backend)) / 2,
+        multiply_rate(backend, shapes.layer["down"].format),
+    )
     print(f"\nBandwidth {bandwidth / 1e9:.1f} GB/s; multiply rate {peak / 1e9:.0f} GFLOP/s.\n")
     print(
         "| Requests × rows | Context | ms | Over 1 row | Rows/s | Of bandwidth | Linear ms | Attention ms |"
@@ -192,7 +195,7 @@ def main() -> None:
     for source in sources:
         backend, model = open_model(source, device, arguments.instructions)
         profiler = OpProfiler(backend)
-        title = f"{source.name} in {read_config(source).shapes().layer.down.format}"
+        title = f"{source.name} in {read_config(source).shapes().layer['down'].format}"
         print(f"\n## {title}, {arguments.cores} cores, {arguments.instructions}")
         for name in ["rows"] if source is draft else tables:
             print_passes(profiler, model, source, PASSES[name], arguments.seconds)

@@ -81,11 +81,10 @@ def steps(config: Any, ranks: int, int8: bool = False) -> dict[int, list[Op]]:
 
     def all_layers(*arguments: Any) -> Any:
         loaded = one_layer(*arguments, int8=int8)
-        whole, layers = replace(loaded.weights.config, layers=config.layers), loaded.weights.layers
-        shapes = (
-            whole.shapes(ranks) if hasattr(whole, "rounded") else whole.shapes(ranks, int8)
-        )  # first release
-        weights = replace(loaded.weights, config=whole, shapes=shapes, layers=layers * config.layers)
+        whole = replace(loaded.weights.config, layer_specs=config.layer_specs)
+        kinds = {layer.spec: layer for layer in loaded.weights.layers}
+        layers = tuple(kinds[spec] for spec in whole.layer_specs)
+        weights = replace(loaded.weights, config=whole, shapes=whole.shapes(ranks), layers=layers)
         return replace(loaded, weights=weights, group=loaded.group and group)
 
     def torch_op(call: Any) -> Op:

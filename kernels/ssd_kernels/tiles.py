@@ -9,6 +9,7 @@ from ssd_kernels.numerics import BYTES, WeightFormat
 
 TILE_SCHEMA = 1
 """Incremented whenever the name or meaning of a tile parameter changes."""
+MAX_EXPERTS, MAX_ACTIVE_EXPERTS = 512, 32
 
 
 class Slowdown(str):

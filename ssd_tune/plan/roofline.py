@@ -10,8 +10,8 @@ from ssd_runtime.hardware.binding import Assignment
 from ssd_runtime.hardware.key import link_class
 from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.hardware.memory import Resident
-from ssd_runtime.models.config import ModelShapes
 from ssd_runtime.models.reduce_methods import Method, ReduceShape
+from ssd_runtime.models.shapes import ModelShapes
 from ssd_runtime.policy import Mode, Strategy
 from ssd_runtime.speculation.imposed import hit_rate
 from ssd_tune.plan import figures as stated

@@ -6,7 +6,7 @@ from itertools import chain
 
 from ssd_kernels.formats import Rounding
 from ssd_kernels.numerics import WeightFormat
-from ssd_runtime.models.config import ModelShapes
+from ssd_runtime.models.shapes import ModelShapes
 from ssd_tune.measure.quality import Quality
 
 

@@ -10,14 +10,14 @@ from ssd_kernels.backend import Backend
 from ssd_kernels.peers import SLOTS, PeerBuffers
 from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.profiling.layer_cases import random_cache
-from ssd_runtime.models.config import ModelShapes
+from ssd_runtime.models.shapes import ModelShapes
 from ssd_tune.selftest.scope import CAPACITY, differing_bits
 
 _EPS = 1e-5
 
 
 def rope_differences(backend: Backend, shapes: ModelShapes, rows: int) -> int:
-    product, heads = shapes.layer.qkv, shapes.attention
+    product, heads = shapes.layer["qkv"], shapes.attention
 
     def results(linear_rope: Callable[..., None]) -> list[Tensor]:
         inputs = CaseInputs(backend, backend.buffer_type, seed=0)
@@ -28,7 +28,7 @@ def rope_differences(backend: Backend, shapes: ModelShapes, rows: int) -> int:
         cache, rope = random_cache(inputs, heads, slots), inputs.place(inputs.normal(rows, heads.head_dim))
         x, qkv = inputs.buffer(rows, product.inputs), inputs.buffer(rows, product.outputs)
         linear_rope(backend, x, weight, qkv, backend.default_tile(product, rows), heads, layout, rope, cache)
-        return [qkv[:, : shapes.layer.output.inputs], cache.keys, cache.values]
+        return [qkv[:, : shapes.layer["output"].inputs], cache.keys, cache.values]
 
     return sum(map(differing_bits, results(type(backend).linear_rope), results(Backend.linear_rope)))
 

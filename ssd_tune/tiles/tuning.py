@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 from ssd_kernels.backend import Backend
 from ssd_kernels.profiling import Roofline, open_bench
 from ssd_kernels.tiles import TILE_SCHEMA, Shape, Tile, TileTable
-from ssd_runtime.models.config import ModelShapes
+from ssd_runtime.models.shapes import ModelShapes
 from ssd_tune.cache import PassCache
 from ssd_tune.measure import Interval
 from ssd_tune.tiles.compile_pool import CompilePool
@@ -195,8 +195,7 @@ def _result(
 
 
 def calls_per_pass(shapes: ModelShapes) -> dict[str, int]:
-    calls = {shape.key: count for shape, count in shapes.linear_calls.items()}
-    return calls | {shapes.attention.key: shapes.layers}
+    return {shape.key: count for shape, count in shapes.calls.items()}
 
 
 def _saving(shapes: ModelShapes, gains: Sequence[KernelGain], rows: int) -> float:
@@ -212,8 +211,8 @@ def _choices(backend: Backend, shapes: ModelShapes, config_dir: Path | None) -> 
     Attention reads least, but is furthest from its roofline, and its bench is the quickest to open.
     """
     space, calls = load_space(backend.numerics.backend, config_dir), shapes.linear_calls
-    products = sorted(calls, key=lambda shape: calls[shape] * shape.nbytes, reverse=True)
-    ops: list[Shape] = [shapes.attention, *products]
+    products = sorted(calls, key=lambda shape: calls[shape] * shape.bytes_read(1), reverse=True)
+    ops: list[Shape] = [*shapes.attention_calls, *products]
     return {shape: space.choices(backend, shape) for shape in ops}
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from ssd_runtime import InputError
 from ssd_runtime.checkpoint.locate import read_config
-from ssd_runtime.models.config import Rope
 from ssd_runtime.models.families import parse_config
+from ssd_runtime.models.layers.attention import Rope
 from ssd_runtime.spec import ModelSource
 from support.checkpoints import make_checkpoint
 from support.saved_forms import edit_json
@@ -55,28 +55,59 @@ def read(folder, content):
         ("Qwen2.5-72B-Instruct", (80, 8192, 64, 8, 128, 32768), 72.7, "default", (151645,)),
         ("Qwen3-0.6B", (28, 1024, 16, 8, 128, 40960), 0.596, "default", (151645,)),
         ("Qwen3-32B", (64, 5120, 64, 8, 128, 40960), 32.8, "default", (151645,)),
+        ("Qwen3-30B-A3B", (48, 2048, 32, 4, 128, 40960), 30.5, "default", (151645,)),
     ],
 )
 def test_real_configs_give_the_right_dimensions(tmp_path, name, sizes, billions, rope, end_tokens):
     c = read(tmp_path, (REAL / f"{name}.json").read_bytes())
     assert (c.layers, c.hidden, c.heads, c.kv_heads, c.head_dim, c.context) == sizes
     assert c.rounded("int8", "int8").shapes().weight_bytes / 1e9 == pytest.approx(billions, rel=0.005)
-    assert (c.rope.kind, c.end_tokens) == (rope, end_tokens)
-    assert c.rope.theta == (5e5 if name.startswith("Llama") else 1e6)
-    assert (c.qkv_bias, c.head_norm) == (name.startswith("Qwen2"), name.startswith("Qwen3"))
+    assert (c.attention.rope.kind, c.end_tokens) == (rope, end_tokens)
+    assert c.attention.rope.theta == (5e5 if name.startswith("Llama") else 1e6)
+    assert (c.attention.qkv_bias, c.attention.head_norm) == (
+        name.startswith("Qwen2"),
+        name.startswith("Qwen3"),
+    )
 
 
 @needs_real
-def test_the_real_mixture_of_experts_is_refused_by_name(tmp_path):
-    with pytest.raises(InputError, match=r"Qwen3MoeForCausalLM.*mixture of experts"):
-        read(tmp_path, (REAL / "Qwen3-30B-A3B.json").read_bytes())
+def test_a_mixture_of_experts_reads_its_active_weights_for_one_row_and_all_for_many(tmp_path):
+    shapes = read(tmp_path, (REAL / "Qwen3-30B-A3B.json").read_bytes()).shapes()
+    unread = shapes.embedding.nbytes
+    assert (shapes.streamed_bytes + unread) / 2e9 == pytest.approx(3.3, abs=0.06)
+    assert shapes.bytes_read(1000) + unread == pytest.approx(shapes.weight_bytes)
+
+
+def test_a_window_bounds_the_kv_that_is_read_but_not_what_is_kept():
+    shapes = parse(use_sliding_window=True, sliding_window=10, max_window_layers=1).shapes()
+    assert [each.key for each in shapes.attention_calls] == ["attention/4x2x16", "attention/4x2x16/window10"]
+    assert shapes.kv_bytes_per_token("bf16") == parse().shapes().kv_bytes_per_token("bf16") == 4 * 128
+    assert shapes.kv_bytes_read(100, "bf16") == (100 + 3 * 10) * 128
+
+
+@pytest.mark.parametrize(
+    ("model_type", "lacking"),
+    [
+        ("deepseek_v3", "latent attention and shared experts"),
+        ("qwen3_next", "linear attention and shared experts"),
+        ("qwen3_5", "linear attention"),
+        ("granitemoehybrid", "state-space layers"),
+        ("qwen2_moe", "shared experts"),
+        ("t5", "an encoder"),
+    ],
+)
+def test_other_architectures_are_refused_with_what_they_need_and_what_can_run(model_type, lacking):
+    from transformers import AutoConfig
+
+    with pytest.raises(InputError, match=f"'{model_type}'. with .*{lacking}.*Llama.*Mixtral.*Gemma3"):
+        parse_config(json.loads(AutoConfig.for_model(model_type).to_json_string(use_diff=False)), "tiny")
 
 
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"model_type": "mistral", "architectures": None}, "mistral"),
+        ({"model_type": "gemma2", "architectures": None}, "gemma2"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForSequenceClassification"),
         ({"model_type": None, "architectures": None}, "no model_type"),
         ({"quantization_config": {"quant_method": "awq", "bits": 3}}, "awq"),
@@ -89,7 +120,7 @@ def test_the_real_mixture_of_experts_is_refused_by_name(tmp_path):
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "different layers"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2}, "sliding_window=64"),
+        ({"use_sliding_window": True, "sliding_window": -1, "max_window_layers": 2}, "sliding_window"),
         ({"layer_types": ["linear_attention"] * 4}, "linear_attention"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"hidden_size": 64.5}, "hidden_size must be a whole number"),
@@ -129,7 +160,7 @@ def test_other_spellings_mean_the_same(changes):
 def test_both_forms_of_rope_scaling_are_read():
     older = parse(rope_scaling={"type": "linear", "factor": 4})
     newer = parse(rope_theta=None, rope_parameters={"rope_type": "linear", "factor": 4, "rope_theta": 500})
-    assert older.rope == newer.rope == Rope(500, "linear", {"factor": 4})
+    assert older.attention.rope == newer.attention.rope == Rope(500, "linear", {"factor": 4})
 
 
 def test_yarn_extends_the_context():
@@ -207,7 +238,7 @@ values = scalars | st.lists(scalars, max_size=2) | st.dictionaries(st.text(max_s
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(
     st.dictionaries(st.sampled_from(KEYS), values, max_size=2),
-    st.sampled_from(["default", "linear", "llama3", "yarn"]),
+    st.sampled_from(["default", "linear", "llama3", "yarn", "dynamic", "longrope"]),
     st.dictionaries(st.sampled_from(ROPE_KEYS), values, max_size=2),
 )
 def test_any_config_is_usable_or_refused_clearly(changes, kind, scaling):

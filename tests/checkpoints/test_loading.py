@@ -40,13 +40,16 @@ def test_the_ranks_slices_make_up_the_whole(tmp_path, monkeypatch, ranks, block_
     layer = whole.layers[1]
     for rank, part in enumerate(part.layers[1] for part in parts):
         for field in ("data", "bias"):
-            q, k, v = getattr(layer.qkv, field).split([64, 32, 32])
+            q, k, v = getattr(layer.matrices["qkv"], field).split([64, 32, 32])
             kv_head = rank * 2 // ranks  # with four ranks, two hold each KV head
             expected = torch.cat([q.chunk(ranks)[rank], k.chunk(2)[kv_head], v.chunk(2)[kv_head]])
-            assert torch.equal(getattr(part.qkv, field), expected)
-            halves = [half.chunk(ranks)[rank] for half in getattr(layer.gate_up, field).chunk(2)]
-            assert torch.equal(getattr(part.gate_up, field), torch.cat(halves))
-        for mine, full in ((part.output, layer.output), (part.down, layer.down)):
+            assert torch.equal(getattr(part.matrices["qkv"], field), expected)
+            halves = [half.chunk(ranks)[rank] for half in getattr(layer.matrices["gate_up"], field).chunk(2)]
+            assert torch.equal(getattr(part.matrices["gate_up"], field), torch.cat(halves))
+        for mine, full in (
+            (part.matrices["output"], layer.matrices["output"]),
+            (part.matrices["down"], layer.matrices["down"]),
+        ):
             assert torch.equal(mine.data, full.data.chunk(ranks, dim=1)[rank])
             assert torch.equal(mine.bias, full.bias) if rank == 0 else mine.bias is None
 
@@ -57,7 +60,7 @@ def test_a_rank_reads_its_own_rows_with_one_read_for_each_tensor(tmp_path, monke
     monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(preadv(*arguments)) or counts[-1])
     shapes = load(tmp_path, 1, 4).shapes
     others = sum(
-        3 * each.inputs * (each.outputs - 1) for each in (shapes.layer.output, shapes.layer.down)
+        3 * each.inputs * (each.outputs - 1) for each in (shapes.layer["output"], shapes.layer["down"])
     )  # columns
     assert sum(counts) == shapes.weight_bytes + 2 * (5 * 64 + shapes.layers * others)  # and five norms
     assert len(counts) == 9 * shapes.layers + 3
@@ -77,7 +80,10 @@ def test_tied_embeddings_are_held_once(tmp_path):
 
 
 def test_int8_is_within_half_a_step_of_the_checkpoint(tmp_path):
-    exact, small = load(make_checkpoint(tmp_path)).layers[0].down, load(tmp_path, int8=True).layers[0].down
+    exact, small = (
+        load(make_checkpoint(tmp_path)).layers[0].matrices["down"],
+        load(tmp_path, int8=True).layers[0].matrices["down"],
+    )
     assert small.data.dtype == torch.int8
     assert (small.data - exact.data / small.scale).abs().max() <= 0.5
 
@@ -86,9 +92,9 @@ def test_random_weights_need_no_files(tmp_path):
     config = Path(make_checkpoint(tmp_path), "config.json").read_text()
     source = ModelSource("not a folder or an id", weights="random", config_json=config)
     weights = load_weights(source, REFERENCE)
-    down = weights.layers[0].down.data
+    down = weights.layers[0].matrices["down"].data
     assert down.float().std() == pytest.approx(128**-0.5, rel=0.05)
-    assert not torch.equal(down, weights.layers[1].down.data)
+    assert not torch.equal(down, weights.layers[1].matrices["down"].data)
     assert len(weights.head.data.unique(dim=0)) == 260
     assert load_weights(replace(source, int8=True), REFERENCE).head.data.dtype == torch.int8
 

@@ -132,10 +132,10 @@ def test_smollm2_in_bf16_is_no_further_from_fp32_than_transformers_in_bf16(smoll
 def test_rope_tables_match_transformers_at_real_sizes(tmp_path, scaling):
     values = json.loads(Path(make_checkpoint(tmp_path), "config.json").read_text())
     values |= {"head_dim": 128, "rope_theta": 5e5, "max_position_embeddings": 131072, "rope_scaling": scaling}
-    ours = rope_table(parse_config(values, "tiny"), 4099)
+    ours = rope_table(parse_config(values, "tiny").attention, 4099, 4099)
     cos, sin = LlamaRotaryEmbedding(LlamaConfig(**values))(torch.zeros(1), torch.arange(4099)[None])
     torch.testing.assert_close(ours, torch.cat([cos[0, :, :64], sin[0, :, :64]], 1), atol=1e-5, rtol=0)
-    assert torch.equal(ours[:33], rope_table(parse_config(values, "tiny"), 33))
+    assert torch.equal(ours[:33], rope_table(parse_config(values, "tiny").attention, 33, 33))
 
 
 def test_random_weights_stay_finite_in_fp16_at_depth(tmp_path):

@@ -40,7 +40,7 @@ def attend(backend, out):
 
 def test_a_field_added_to_a_nested_c_struct_is_refused(edited_backend):
     backend, out = edited_backend("layout.h", "BatchLayout"), torch.zeros(1, 32)
-    with pytest.raises(StructMismatch, match=r"216 bytes for the struct of `attention`.* read 224"):
+    with pytest.raises(StructMismatch, match=r"224 bytes for the struct of `attention`.* read 232"):
         attend(backend, out)
     assert not out.any()
     with pytest.raises(StructMismatch):
@@ -68,7 +68,7 @@ def test_a_sampling_setting_added_in_python_is_refused(monkeypatch):
 def test_a_field_added_in_python_is_refused(monkeypatch):
     cache_fields, out = arguments.cache_fields, torch.zeros(1, 32)
     monkeypatch.setattr(arguments, "cache_fields", lambda *operands: (*cache_fields(*operands), 0))
-    with pytest.raises(StructMismatch, match=r"224 bytes for the struct of `attention`.* read 216"):
+    with pytest.raises(StructMismatch, match=r"232 bytes for the struct of `attention`.* read 224"):
         attend(cpu_backend(), out)
     assert not out.any()
 

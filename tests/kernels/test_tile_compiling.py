@@ -53,8 +53,8 @@ def finish(pool, wanted):
 
 def test_the_check_and_the_launch_find_what_the_pool_compiled(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    good = [job_for(SHAPES.layer.qkv, stages=3), job_for(SHAPES.attention, stages=2)]
-    refused = job_for(SHAPES.layer.output, stages=7)
+    good = [job_for(SHAPES.layer["qkv"], stages=3), job_for(SHAPES.attention, stages=2)]
+    refused = job_for(SHAPES.layer["output"], stages=7)
     with closing(CompilePool(1)) as pool:
         pool.submit({good[0]: 2, good[1]: 1, refused: 0})
         finish(pool, {*good, refused})
@@ -65,7 +65,7 @@ def test_the_check_and_the_launch_find_what_the_pool_compiled(monkeypatch, tmp_p
     assert "stages=7" in pool.finished[refused] and not any(map(pool.finished.get, good))
 
     # A process of its own meets the kernels in another order than the pool did, as an engine does.
-    jobs = encode_json([*good, job_for(SHAPES.layer.qkv, stages=4)])
+    jobs = encode_json([*good, job_for(SHAPES.layer["qkv"], stages=4)])
     command = [sys.executable, "-m", "support.cache_hits", jobs]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     *compiled, other = json.loads(subprocess.check_output(command, env=environment, timeout=300))
@@ -73,7 +73,7 @@ def test_the_check_and_the_launch_find_what_the_pool_compiled(monkeypatch, tmp_p
 
 
 def test_a_compiler_that_dies_costs_only_its_own_tiles(caplog):
-    first, second = (job_for(SHAPES.layer.output, stages=stages) for stages in (7, 9))
+    first, second = (job_for(SHAPES.layer["output"], stages=stages) for stages in (7, 9))
     with closing(CompilePool(1)) as pool:
         pool.submit({first: 0})
         (dead,) = pool._waiting

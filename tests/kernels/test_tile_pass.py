@@ -11,16 +11,16 @@ from ssd_kernels.numerics import Numerics
 from ssd_kernels.profiling import Roofline, limits, open_bench, shape_bench
 from ssd_kernels.reference import ReferenceBackend
 from ssd_runtime.errors import InputError
-from ssd_runtime.models.config import ModelConfig, Rope
 from ssd_runtime.models.tiling import Tiling
 from ssd_tune.cache import PassCache
 from ssd_tune.measure import Interval
 from ssd_tune.tiles import study, tune_tiles, tuning
 from ssd_tune.tiles.space import load_space
+from support.checkpoints import dense_config
 from support.clocks import tile_clock
 from support.cpu_backends import cpu_backend
 
-SHAPES = ModelConfig("llama", 2, 8, 8, 1, 1, 8, 8, 64, 1e-5, Rope(1e4), "fp32").shapes()
+SHAPES = dense_config(2, 8, 8, 1, 1, 8, 8, 64, "fp32").shapes()
 ALL = [*SHAPES.linear_calls, SHAPES.attention]
 WRONG, INVALID = 3, 4
 
@@ -189,9 +189,9 @@ def test_short_time_goes_to_the_first_row_count(tune):
 
 def test_shapes_are_studied_in_order_of_what_a_pass_could_gain(tune, monkeypatch):
     reached = {
-        SHAPES.layer.gate_up: 0.1,
+        SHAPES.layer["gate_up"]: 0.1,
         SHAPES.head: 0.7,
-        SHAPES.layer.qkv: 0.5,
+        SHAPES.layer["qkv"]: 0.5,
     }  # a pass has 2, 5 and 2 such calls
     monkeypatch.setattr(Roofline, "seconds", lambda _, bench, rows: 1e-3 * reached.get(bench.shape, 1))
     opened = []

@@ -11,7 +11,6 @@ from ssd_kernels.registry import open_backend
 from ssd_runtime import Engine, InputError
 from ssd_runtime.frozen import freeze, write_frozen
 from ssd_runtime.hardware.defaults import default_spec
-from ssd_runtime.models.config import ModelConfig, Rope
 from ssd_runtime.models.reduce_methods import Method, ReduceShape, peer_rows
 from ssd_runtime.models.tiling import Tiling
 from ssd_runtime.placement import Placement
@@ -21,12 +20,13 @@ from ssd_runtime.spec import Capacity, ModelSource, Tiles
 from ssd_runtime.steps.sizes import step_bytes, target_sizes
 from ssd_tune.plan.calibration import Link
 from ssd_tune.plan.roofline import RankLink
+from support.checkpoints import dense_config
 from support.decoding import AR, exactly
 
 GATHER, SLICES, ONE_SHOT, ALL_REDUCE = Method
 LLAMA_70B = ReduceShape(8192, 4, 2, has_peer_memory=True)
 NO_PEERS = replace(LLAMA_70B, has_peer_memory=False)
-CONFIG = ModelConfig("llama", 2, 8192, 4096, 8, 8, 128, 8, 64, 1e-5, Rope(1e4), "bf16")
+CONFIG = dense_config(2, 8192, 4096, 8, 8, 128, 8, 64, "bf16")
 
 
 def table(method, *counts):

@@ -75,7 +75,7 @@ def both(wide):
 
 
 def table(engine, source, rows, **changes):
-    shape = read_config(source).shapes().layer.down
+    shape = read_config(source).shapes().layer["down"]
     with closing(open_backend(engine.spec.numerics)) as backend:
         return {shape.key: {rows: {**backend.default_tile(shape, rows), **changes}}}
 

@@ -12,7 +12,7 @@ from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.policy import Policy, PolicyEntry, Strategy
 from ssd_runtime.spec import Tiles
 from support.checkpoints import make_checkpoint
-from support.decoding import AR, SD, SSD, SSD_TREE, TREE, VARYING, exactly, ids, label, under
+from support.decoding import AR, SD, SSD, SSD_TREE, TREE, VARYING, exactly, ids, label, random_tiles, under
 
 PROMPTS = ["Why is the sky blue?", "a", "def f(x):\n" * 5, [5, 6, 7, 8], "one two three " * 3, "Zürich"]
 PARAMS = [
@@ -92,18 +92,6 @@ def test_the_policy_switches_in_mid_request_and_back(engine):
     assert phases[:3] == [4, 0, 2]
     assert phases[-1] == 4
     assert any(each.hit for each in outputs[0].stats.history[-8:])
-
-
-def random_tiles(backend, shapes, rng):
-    table = {}
-    for shape in [shapes.attention, *shapes.linear_calls]:
-        choices = backend.tile_choices(shape)
-        assert choices
-        for rows in (1, 5, 16, 128):
-            tiles = ({name: rng.choice(list(values)) for name, values in choices.items()} for _ in range(999))
-            valid = next(tile for tile in tiles if not backend.tile_problem(shape, rows, tile))
-            table.setdefault(shape.key, {})[rows] = valid
-    return table
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -8,11 +8,11 @@ from ssd_kernels.numerics import Numerics
 from ssd_kernels.triton.backend import TritonBackend
 from ssd_kernels.triton.launcher import DryLauncher
 from ssd_kernels.triton.resources import KernelResources
-from ssd_runtime.models.config import ModelConfig, Rope
 from ssd_runtime.models.tiling import Tiling
+from support.checkpoints import dense_config
 
-SHAPES = ModelConfig("llama", 2, 1024, 4096, 8, 8, 128, 1000, 64, 1e-5, Rope(1e4), "bf16").shapes()
-SHAPE, ORDER = SHAPES.layer.down, {"block_k": 32, "splits": 2}
+SHAPES = dense_config(2, 1024, 4096, 8, 8, 128, 1000, 64, "bf16").shapes()
+SHAPE, ORDER = SHAPES.layer["down"], {"block_k": 32, "splits": 2}
 
 
 @pytest.fixture

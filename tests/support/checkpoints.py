@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from ssd_runtime.models.families import parse_config
+
 START, END, ROLE, THINK = 256, 257, 258, 259
 VOCABULARY = 260
 CHAT_TEMPLATE = (
@@ -45,6 +47,18 @@ def make_checkpoint(folder, *, seed=0, family="llama", dtype="bf16", like=None, 
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     write_tokenizer(folder)
     return str(folder)
+
+
+def dense_config(
+    layers, hidden, inner, heads, kv_heads, head_dim, vocabulary, context, dtype, family="llama", **more
+):
+    """The parsed config of a model of these sizes."""
+    sizes = {
+        "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": inner,
+        "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim,
+        "vocab_size": vocabulary, "max_position_embeddings": context,
+    }  # fmt: skip
+    return parse_config(_tiny_config(family, dtype) | sizes | more, "tiny")
 
 
 def write_tokenizer(folder):

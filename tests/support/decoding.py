@@ -55,3 +55,15 @@ def eventually(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
+
+
+def random_tiles(backend, shapes, rng):
+    table = {}
+    for shape in shapes.calls:
+        choices = backend.tile_choices(shape)
+        assert choices
+        for rows in (1, 5, 16, 128):
+            tiles = ({name: rng.choice(list(values)) for name, values in choices.items()} for _ in range(999))
+            valid = next(tile for tile in tiles if not backend.tile_problem(shape, rows, tile))
+            table.setdefault(shape.key, {})[rows] = valid
+    return table

@@ -6,8 +6,8 @@ from unittest.mock import patch
 import torch
 
 from ssd_kernels.numerics import Numerics
-from ssd_kernels.operands import HeadNorm
 from ssd_kernels.peers import PeerBuffers
+from ssd_kernels.tiles import ExpertsShape
 from ssd_kernels.triton.backend import TritonBackend
 from ssd_kernels.triton.launcher import DryLauncher, Launch
 from ssd_kernels.triton.resources import specialise
@@ -108,34 +108,29 @@ def blank_peers(backend, hidden, ranks):
 
 
 def blank_model(config, backend, ranks=1, int8=False):
-    """One layer of the model, which launches all that the others would."""
-    config = replace(config.rounded("int8", "int8") if int8 else config, layers=1)
+    """One layer of each kind, which launches all that the others would."""
+    config = config.rounded("int8", "int8") if int8 else config
+    config = replace(config, layer_specs=tuple(dict.fromkeys(config.layer_specs)))
     shapes = config.shapes(ranks)
 
     def gain(size=config.hidden):
         return backend.zeros((size,), torch.float32)
 
     def weight(shape, biased=False):
-        count = shape.outputs * (1 + shape.gated)
-        return backend.pack(
-            shape, backend.zeros((count, shape.inputs), torch.float32), gain(count) if biased else None
-        )
+        matrix = backend.zeros((shape.weight_rows, shape.inputs), torch.float32)
+        if isinstance(shape, ExpertsShape):
+            return backend.pack_experts(shape, [matrix] * shape.experts)
+        return backend.pack(shape, matrix, gain(shape.weight_rows) if biased else None)
 
-    head_norm = HeadNorm(gain(config.head_dim), gain(config.head_dim), 1e-6) if config.head_norm else None
-    qkv, head = weight(shapes.layer.qkv, config.qkv_bias), weight(shapes.head)
-    layer = LayerWeights(
-        gain(),
-        qkv,
-        head_norm,
-        weight(shapes.layer.output),
-        gain(),
-        weight(shapes.layer.gate_up),
-        weight(shapes.layer.down),
-    )
-    weights = ModelWeights(config, shapes, head, (layer,), gain(), head)
+    def layer(spec, shapes):
+        matrices = {name: weight(shapes[name], each.biased) for name, each in spec.matrices(ranks).items()}
+        return LayerWeights(spec, matrices, {name: gain(size) for name, size in spec.norms().items()})
+
+    head, layers = weight(shapes.head), tuple(map(layer, config.layer_specs, shapes.per_layer))
+    weights = ModelWeights(config, shapes, head, layers, gain(), head)
     rope = backend.zeros((config.context, config.head_dim), torch.float32)
     group = (LoneRank(ranks), blank_peers(backend, config.hidden, ranks)) if ranks > 1 else ()
-    return LoadedModel(backend, weights, rope, config.vocabulary, *group)
+    return LoadedModel(backend, weights, dict.fromkeys(config.parts, rope), config.vocabulary, *group)
 
 
 def _spec(config, capacity, deterministic, policy):

@@ -13,7 +13,6 @@ from ssd_kernels.numerics import Numerics
 from ssd_kernels.reference.layers import widened
 from ssd_kernels.registry import open_backend
 from ssd_runtime.checkpoint.loading import load_weights
-from ssd_runtime.models.tensor_names import FUSED
 from ssd_runtime.spec import ModelSource
 from support.checkpoints import make_checkpoint
 from support.saved_forms import edit_json, edit_tensors
@@ -50,15 +49,13 @@ def loaded_matrices(model, rank=0, ranks=1, **fields):
     """One rank's part of each linear module as the runtime holds it, widened to fp32."""
     source, backend = ModelSource(str(model), **fields), open_backend(Numerics("reference"))
     weights = load_weights(source, backend, rank, ranks)
-    heads = weights.shapes.attention
-    qkv = [count * heads.head_dim for count in (heads.heads, heads.kv_heads, heads.kv_heads)]
     matrices = {"lm_head": widened(weights.head, dtype=torch.float32)}
     for index, layer in enumerate(weights.layers):
-        for name, modules in FUSED.items():
-            fused = widened(getattr(layer, name), dtype=torch.float32)
-            parts = fused.split(qkv) if name == "qkv" else fused.chunk(len(modules))
+        for name, matrix in layer.spec.matrices(ranks).items():
+            fused, blocks = widened(layer.matrices[name], dtype=torch.float32), matrix.blocks
+            parts = fused.split([len(each.share(rank, ranks)) for each in blocks]) if blocks[1:] else [fused]
             matrices |= {
-                f"model.layers.{index}.{each}": part for each, part in zip(modules, parts, strict=True)
+                f"model.layers.{index}.{each.module}": part for each, part in zip(blocks, parts, strict=True)
             }
     return matrices
 

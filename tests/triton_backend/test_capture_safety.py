@@ -10,7 +10,6 @@ pytest.importorskip("triton")
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.settings import pack_settings
 from ssd_kernels.triton.backend import TritonBackend
-from ssd_runtime.models.config import ModelConfig, Rope
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import Capacity
 from ssd_runtime.speculation.draft_model.wire import Query
@@ -18,11 +17,10 @@ from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.constraints import Constraint, pack_biases
 from ssd_runtime.steps.segment import Segment
 from support.capture_safety import CheckingLauncher, UnsafeStep
+from support.checkpoints import dense_config
 from support.dry_runs import FIXED, VARYING, dry_draft, dry_target
 
-CONFIG = ModelConfig(
-    "qwen3", 1, 32, 64, 4, 2, 16, 100, 64, 1e-6, Rope(1e4), "bf16", qkv_bias=True, head_norm=True
-)
+CONFIG = dense_config(1, 32, 64, 4, 2, 16, 100, 64, "bf16", "qwen3", attention_bias=True)
 CAPACITY = Capacity(max_batch=4, max_context=64, kv_pages=16, prefill_chunk=8)
 TARGETS = [{"ranks": 1}, {"ranks": 4}, {"ranks": 2, "deterministic": False}]
 

@@ -54,7 +54,7 @@ def launches():
     dry_target(target, collector, CAPACITY, ranks, policy=VARYING)
     dry_draft(draft, collector, CAPACITY, policy=VARYING)
     cublas = TritonBackend(replace(BF16, deterministic=False), collector)
-    shape = target.shapes().layer.gate_up
+    shape = target.shapes().layer["gate_up"]
     collector.capture(
         lambda: cublas._call_on_dummy_operands(shape, 8, {**cublas.default_tile(shape, 8), "cublas": 1})
     )

@@ -11,27 +11,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ssd_runtime.models.tensor_names import FUSED
+from ssd_runtime.models.layers.part import Matrix
 
 Reader = Callable[[str, range, range | None], Iterator[Tensor]]
-"""Yields these rows and columns of a tensor, in blocks of rows. Rows past its end are left out."""
+"""Yields these rows and columns of a tensor, in blocks of rows."""
 
-_CLEAREST = {part: parts[-1] for parts in FUSED.values() for part in parts}  # of those with the same inputs
-_SAMPLED_ROWS = range(1024)
+_SAMPLED_ROWS = 1024
 _EXPONENT = -3  # of a column's mean square. Fitted on SmolLM2-1.7B, where -2 to -4 do almost as well.
 _MOST = 256  # times a group's median
 
 
-def input_importance(name: str, columns: range, group: int, read: Reader) -> Tensor:
-    """Estimates the mean square of a layer's inputs, over their group's median. None counts as below it."""
-    layer, block, projection, _ = name.rsplit(".", 3)
-    module = f"{block}.{projection}"
-    sample = read(f"{layer}.{_CLEAREST[module]}.weight", _SAMPLED_ROWS, columns)
+def input_importance(matrix: Matrix, columns: range, group: int, read: Reader) -> Tensor:
+    """Estimates the mean square of a matrix's inputs, over their group's median. None counts as below it."""
+    clearest = matrix.blocks[-1]
+    sample = read(f"{clearest.module}.weight", clearest.share()[:_SAMPLED_ROWS], columns)
     logs = _EXPONENT * torch.stack([_squares(each, 0) for each in sample]).sum(0).log2()
-    if module in FUSED["down"]:
-        for source in FUSED["gate_up"]:
-            rows = read(f"{layer}.{source}.weight", columns, None)
-            logs += torch.cat([_squares(each, 1) for each in rows]).log2()
+    for source in matrix.made_by:
+        rows = read(f"{source.module}.weight", source.share()[columns.start : columns.stop], None)
+        logs += torch.cat([_squares(each, 1) for each in rows]).log2()
     # Only ratios in a group count, so ranks need not compare theirs. Whole powers of two hide the last bits
     # of a sum, which differ between processors.
     groups = pad(logs, (0, -len(logs) % group), value=torch.nan).view(-1, group)

@@ -1,6 +1,6 @@
 """Reads one rank's slice of a model, one fused matrix at a time, and packs it for the back end."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -10,17 +10,18 @@ from ssd_kernels.backend import Backend
 from ssd_kernels.cpu.memory import small_page_zeros
 from ssd_kernels.errors import allocating
 from ssd_kernels.numerics import BYTES
-from ssd_kernels.operands import TORCH_TYPES, HeadNorm, Weight
+from ssd_kernels.operands import TORCH_TYPES, Weight
 from ssd_kernels.quantized import VALUE_TYPES, Quantized
-from ssd_kernels.tiles import LinearShape
+from ssd_kernels.tiles import ExpertsShape, LinearShape
 from ssd_runtime.checkpoint.files import model_files
 from ssd_runtime.checkpoint.locate import fetch, read_config
 from ssd_runtime.checkpoint.random_tensors import RandomTensors
 from ssd_runtime.checkpoint.shards import read_headers
 from ssd_runtime.checkpoint.tensors import CheckpointTensors
 from ssd_runtime.errors import InputError
-from ssd_runtime.models.config import LayerShapes, ModelConfig
-from ssd_runtime.models.tensor_names import EMBEDDING, FINAL_NORM, FUSED, HEAD, layer_prefix
+from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.models.layers.part import Matrix
+from ssd_runtime.models.tensor_names import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
 from ssd_runtime.models.weights import LayerWeights, ModelWeights
 from ssd_runtime.spec import ModelSource
 
@@ -28,10 +29,11 @@ from ssd_runtime.spec import ModelSource
 def check_ranks(name: str, config: ModelConfig, ranks: int) -> None:
     if not config.splits_over(ranks):
         fitting = [str(count) for count in range(1, min(config.heads, 256) + 1) if config.splits_over(count)]
+        widths = " and ".join(dict.fromkeys(str(spec.mlp.width) for spec in config.layer_specs))
         cause = f": {problem}" if (problem := config.cut_problem(ranks)) else ""
         raise InputError(
-            f"The model {name} ({config.heads} heads, {config.kv_heads} KV heads, MLP width "
-            f"{config.intermediate}) cannot be split over {ranks} ranks{cause}. "
+            f"The model {name} ({config.heads} heads, {config.kv_heads} KV heads, MLP width {widths}) "
+            f"cannot be split over {ranks} ranks{cause}. "
             f"Choose from: {', '.join(fitting)}."
         )
 
@@ -67,60 +69,61 @@ class _RankLoader:
         self._config = tensors.config
         self._shapes = tensors.config.shapes(ranks)
         # Every layer passes through this one buffer: fresh ones would cost page faults and fragment the heap.
-        largest = max(shape.nbytes for layer in set(self._shapes.per_layer) for shape in layer)
+        shapes = (shape for layer in set(self._shapes.per_layer) for shape in layer)
+        largest = max((each.expert if isinstance(each, ExpertsShape) else each).nbytes for each in shapes)
         self._staging = torch.empty(largest, dtype=torch.uint8, device="cpu")
 
     def without_layers(self) -> ModelWeights:
         # The largest matrices come first, while their temporary copies cannot raise the peak.
         embedding = self._vocabulary(EMBEDDING, self._shapes.embedding)
         head = embedding if self._config.tied_embeddings else self._vocabulary(HEAD, self._shapes.head)
-        final_norm = self._norm_weight(FINAL_NORM, self._config.hidden)
+        final_norm = self._norm_weight(FINAL_NORM, self._config.hidden).mul_(self._config.logit_scale)
         return ModelWeights(self._config, self._shapes, embedding, (), final_norm, head)
 
     def layers(self) -> Iterator[LayerWeights]:
-        return (self._layer(layer_prefix(index), each) for index, each in enumerate(self._shapes.per_layer))
+        return map(self._layer, range(self._config.layers))
 
     @allocating()
-    def _layer(self, prefix: str, shapes: LayerShapes) -> LayerWeights:
-        config, attention = self._config, f"{prefix}self_attn."
-        modules = {matrix: [prefix + part for part in parts] for matrix, parts in FUSED.items()}
-        queries = _span(self._rank * shapes.output.inputs, shapes.output.inputs)
-        first_kv_head = self._rank * config.kv_heads // self._ranks
-        keys = _span(first_kv_head * config.head_dim, self._shapes.attention.kv_heads * config.head_dim)
-        inner = _span(self._rank * shapes.down.inputs, shapes.down.inputs)
-        qkv = dict(zip(modules["qkv"], (queries, keys, keys), strict=True))
-        gate_up = dict.fromkeys(modules["gate_up"], inner)
-        head_norm = None
-        if config.head_norm:
-            query = self._norm_weight(f"{attention}q_norm.weight", config.head_dim)
-            key = self._norm_weight(f"{attention}k_norm.weight", config.head_dim)
-            head_norm = HeadNorm(query, key, config.norm_eps)
-        return LayerWeights(
-            attention_norm=self._norm_weight(f"{prefix}input_layernorm.weight", config.hidden),
-            qkv=self._split_by_outputs(shapes.qkv, qkv, config.qkv_bias),
-            head_norm=head_norm,
-            output=self._split_by_inputs(shapes.output, modules["output"][0], config.output_bias),
-            mlp_norm=self._norm_weight(f"{prefix}post_attention_layernorm.weight", config.hidden),
-            gate_up=self._split_by_outputs(shapes.gate_up, gate_up, config.mlp_bias),
-            down=self._split_by_inputs(shapes.down, modules["down"][0], config.mlp_bias),
+    def _layer(self, index: int) -> LayerWeights:
+        spec, shapes, prefix = (
+            self._config.layer_specs[index],
+            self._shapes.per_layer[index],
+            layer_prefix(index),
         )
+        matrices = {
+            name: self._packed(replace(each, shape=shapes[name]), prefix)
+            for name, each in spec.matrices(self._ranks).items()
+        }
+        norms = {
+            name: self._norm_weight(f"{prefix}{name}.weight", size) for name, size in spec.norms().items()
+        }
+        return LayerWeights(spec, matrices, norms)
 
-    def _split_by_outputs(self, shape: LinearShape, parts: Mapping[str, range], biased: bool) -> Weight:
-        """Packs this rank's rows of several projections into one weight."""
-        matrix, biases, filled = _matrix(shape, self._staging), [], 0
-        for name, rows in parts.items():
-            self._tensors.read(f"{name}.weight", matrix[filled : filled + len(rows)], rows.start)
-            if biased:
-                biases.append(self._vector(f"{name}.bias", rows))
+    def _packed(self, matrix: Matrix, prefix: str) -> Weight:
+        if isinstance(matrix.shape, ExpertsShape):
+            return self._backend.pack_experts(matrix.shape, map(self._read, matrix.stored(prefix)))
+        (matrix,) = matrix.stored(prefix)
+        bias = None
+        if matrix.biased and (matrix.split != "inputs" or self._rank == 0):  # the ranks' results are summed
+            bias = torch.cat([self._vector(f"{name}.bias", rows) for name, rows in self._shares(matrix)])
+            bias = bias[list(matrix.order) or slice(None)]
+        return self._backend.pack(matrix.shape, self._read(matrix), bias)
+
+    def _read(self, matrix: Matrix) -> Tensor | Quantized:
+        """Returns this rank's share of a matrix, which is valid until the next is read."""
+        held, filled, inputs = _matrix(matrix.shape, self._staging), 0, matrix.shape.inputs
+        first = self._rank * inputs if matrix.split == "inputs" else 0
+        importance = self._tensors.importance(matrix, range(first, first + inputs))
+        for name, rows in self._shares(matrix):
+            self._tensors.read(
+                f"{name}.weight", held[filled : filled + len(rows)], rows.start, first, importance
+            )
             filled += len(rows)
-        return self._backend.pack(shape, matrix, torch.cat(biases) if biased else None)
+        return held[torch.tensor(matrix.order, device="cpu")] if matrix.order else held
 
-    def _split_by_inputs(self, shape: LinearShape, name: str, biased: bool) -> Weight:
-        """Packs this rank's columns of a projection. Results are summed, so only rank 0 has the bias."""
-        matrix = _matrix(shape, self._staging)
-        self._tensors.read(f"{name}.weight", matrix, first_column=self._rank * shape.inputs)
-        bias = self._vector(f"{name}.bias", range(shape.outputs)) if biased and self._rank == 0 else None
-        return self._backend.pack(shape, matrix, bias)
+    def _shares(self, matrix: Matrix) -> list[tuple[str, range]]:
+        place = (self._rank, self._ranks) if matrix.split == "outputs" else ()
+        return [(block.module, block.share(*place)) for block in matrix.blocks]
 
     def _vocabulary(self, name: str, shape: LinearShape) -> Weight:
         first = self._rank * shape.outputs
@@ -132,7 +135,8 @@ class _RankLoader:
         return self._backend.pack(shape, matrix)
 
     def _norm_weight(self, name: str, size: int) -> Tensor:
-        return self._backend.zeros([size], torch.float32).copy_(self._vector(name, range(size)))
+        weight = self._vector(name, range(size)) + self._config.norm_offset
+        return self._backend.zeros([size], torch.float32).copy_(weight)
 
     def _vector(self, name: str, rows: range) -> Tensor:
         vector = torch.empty(len(rows), dtype=torch.float32, device="cpu")
@@ -155,7 +159,3 @@ def _matrix(shape: LinearShape, room: Tensor) -> Tensor | Quantized:
         scales.view(TORCH_TYPES[form.scales]).view(rows, -1),
         zeros.view(rows, -1) if form.zeros else None,
     )
-
-
-def _span(start: int, count: int) -> range:
-    return range(start, start + count)

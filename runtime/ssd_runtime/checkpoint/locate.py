@@ -16,6 +16,7 @@ from ssd_runtime.errors import InputError
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.models.families import parse_config
 from ssd_runtime.models.fields import Fields
+from ssd_runtime.models.fingerprint import arithmetic
 from ssd_runtime.models.readers.common import REMEDY
 from ssd_runtime.sampling_params import SamplingParams
 from ssd_runtime.spec import ModelSource
@@ -101,10 +102,11 @@ def read_sampling_defaults(source: ModelSource) -> dict[str, float | int]:
 
 def fetch(source: ModelSource) -> Path:
     """Downloads the model's weights if need be, checks their headers, and returns its folder."""
-    config = read_config(source)  # refuses an unsupported model before the download
+    read_config(source)  # refuses an unsupported model before the download
     files = model_files(source)
     if source.weights == "checkpoint":
-        checked_tensors(source.name, config, read_headers(files))
+        stored = read_headers(files)
+        checked_tensors(source.name, read_config(source), stored)  # the config now has the stored types
         if (files.folder / ADAPTER_CONFIG).is_file():
             logger.warning("The adapter beside the weights of %s is ignored. Merge it to use it.", files.name)
     return files.folder
@@ -113,9 +115,7 @@ def fetch(source: ModelSource) -> Path:
 def identify(source: ModelSource) -> ModelIdentity:
     """Returns a model's commit and fingerprint. Downloads the weights if they are not here."""
     c = read_config(source)
-    sizes = (c.layers, c.hidden, c.intermediate, c.heads, c.kv_heads, c.head_dim, c.vocabulary)
-    rope = (c.rope.theta, c.rope.kind, sorted(c.rope.parameters.items()))
-    digest = hashlib.sha256(json.dumps([c.family, sizes, c.norm_eps, rope]).encode())
+    digest = hashlib.sha256(json.dumps(arithmetic(c)).encode())
     if source.weights == "random":
         digest.update(f"random {c.dtype}".encode())
         return ModelIdentity(None, digest.hexdigest()[:32])

@@ -9,7 +9,8 @@ from ssd_kernels.formats import MIDDLE, ZERO_STEPS, Quantization, ValueType
 from ssd_kernels.quantized import Quantized
 from ssd_kernels.rounding import round_matrix
 from ssd_runtime.models.config import ModelConfig
-from ssd_runtime.models.tensor_names import linear_shapes
+from ssd_runtime.models.layers.part import Matrix
+from ssd_runtime.models.tensor_names import linear_modules
 
 _WINDOWS = 524_287  # a prime above any real row count, so that no two rows of a matrix are equal
 _STEP = 200_003
@@ -20,16 +21,26 @@ class RandomTensors:
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self._shapes = linear_shapes(config)
+        self._inputs = {f"{name}.weight": each.inputs for name, each in linear_modules(config).items()}
         self._pools: dict[tuple[int, torch.dtype], Tensor] = {}
         self._rounded_pools: dict[tuple[int, ValueType], Quantized] = {}
 
-    def read(self, name: str, out: Tensor | Quantized, first_row: int = 0, first_column: int = 0) -> None:
+    def importance(self, matrix: Matrix, columns: range) -> Tensor | None:
+        return None
+
+    def read(
+        self,
+        name: str,
+        out: Tensor | Quantized,
+        first_row: int = 0,
+        first_column: int = 0,
+        importance: Tensor | None = None,
+    ) -> None:
         filled = out if isinstance(out, Tensor) else out.values
         if filled.dim() == 1:
-            filled.fill_(0 if name.endswith(".bias") else 1)
+            filled.fill_(0 if name.endswith(".bias") else 1 - self.config.norm_offset)
             return
-        _, inputs = self._shapes.get(name.removesuffix(".weight"), (0, self.config.hidden))
+        inputs = self._inputs.get(name, self.config.hidden)
         rows = torch.arange(first_row, first_row + len(filled), device="cpu")
         starts = (zlib.crc32(name.encode()) + rows * _STEP) % _WINDOWS + first_column
         if isinstance(out, Tensor):

@@ -1,6 +1,5 @@
 """A checkpoint's tensors, read block by block without mapping any file."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -19,8 +18,9 @@ from ssd_runtime.checkpoint.quantized import read_quantized
 from ssd_runtime.checkpoint.shards import AGAIN, FLOAT_TYPES, StoredTensor
 from ssd_runtime.errors import InputError
 from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.models.layers.part import Matrix
 from ssd_runtime.models.scheme import Bytes
-from ssd_runtime.models.tensor_names import EMBEDDING, HEAD, has_bias, linear_shapes
+from ssd_runtime.models.tensor_names import EMBEDDING, HEAD, linear_modules
 
 _LARGEST_READ = 2**30
 _BLOCK_BYTES = 2**24
@@ -34,19 +34,31 @@ class CheckpointTensors:
         self, name: str, config: ModelConfig, stored: Mapping[str, StoredTensor], backend: Backend
     ) -> None:
         """Floats are rounded by `backend`."""
-        self._name, self._backend, self._sizes = name, backend, linear_shapes(config)
+        self._name, self._backend, self._modules = name, backend, linear_modules(config)
         self._stored = checked_tensors(name, config, stored)
-        if config.tied_embeddings and HEAD in stored:
+        if config.tied_embeddings and HEAD in self._stored:
             # Two copies that differ anywhere were trained apart, whatever the config says.
-            config = replace(config, tied_embeddings=self._stored[EMBEDDING].equals(stored[HEAD]))
+            config = replace(config, tied_embeddings=self._stored[EMBEDDING].equals(self._stored[HEAD]))
         self.config = config
         # The heap keeps several freed blocks of floats, so one is a small share of the model.
-        share = sum(map(math.prod, self._sizes.values())) // 1024
+        share = sum(each.rows * each.inputs for each in self._modules.values()) // 1024
         self._floats_at_once = max(
             share, _LEAST_CPU_FLOATS if backend.device.type == "cpu" else _LEAST_GPU_FLOATS
         )
 
-    def read(self, name: str, out: Tensor | Quantized, first_row: int = 0, first_column: int = 0) -> None:
+    def importance(self, matrix: Matrix, columns: range) -> Tensor | None:
+        """Returns how much each of these inputs matters, if the matrix is rounded in a way that asks."""
+        form = None if self.config.schemes else matrix.shape.quantization
+        return input_importance(matrix, columns, form.group, self._blocks) if form and form.zeros else None
+
+    def read(
+        self,
+        name: str,
+        out: Tensor | Quantized,
+        first_row: int = 0,
+        first_column: int = 0,
+        importance: Tensor | None = None,
+    ) -> None:
         """Fills a contiguous vector or matrix with the block that starts at this row and column.
 
         `name` is the tensor's in a float checkpoint.
@@ -54,34 +66,35 @@ class CheckpointTensors:
         if (module := name.removesuffix(".weight")) in self.config.schemes:
             self._read_quantized(module, out, first_row, first_column)
         elif isinstance(out, Quantized):
-            self._round(name, out, first_row, first_column)
+            self._round(name, out, first_row, first_column, importance)
         else:
             _read_floats(name, self._stored[name], out, first_row, first_column)
 
     def _read_quantized(
         self, module: str, out: Tensor | Quantized, first_row: int, first_column: int
     ) -> None:
-        scheme, size = self.config.schemes[module], self._sizes[module]
+        scheme, size = self.config.schemes[module], self._modules[module][:2]
         parts = _Parts(self._name, module, self._stored)
-        if parts.has("bias") and not has_bias(self.config, module) and parts.floats("bias").any():
+        if parts.has("bias") and not self._modules[module].biased and parts.floats("bias").any():
             raise parts.fault("bias", "is not zero, and config.json has no such bias. Correct the file.")
         if isinstance(out, Quantized):
             read_quantized(scheme, parts, size, out, first_row, first_column)
             return
-        # Only a fused matrix is widened, and ranks share those by rows.
-        form, (rows, inputs) = scheme.form(size[1]), out.shape
-        held = Quantized.empty(form, rows, inputs, "cpu")
-        read_quantized(scheme, parts, size, held, first_row, first_column)
+        (rows, columns), inputs = out.shape, size[1]
+        held = Quantized.empty(scheme.form(inputs), rows, inputs, "cpu")
+        read_quantized(scheme, parts, size, held, first_row, 0)
         step = max(1, self._floats_at_once // inputs)
         for first in range(0, rows, step):
-            out[first : first + step] = held[first : first + step].widened()
+            out[first : first + step] = held[first : first + step].widened()[
+                :, first_column : first_column + columns
+            ]
 
-    def _round(self, name: str, out: Quantized, first_row: int, first_column: int) -> None:
+    def _round(
+        self, name: str, out: Quantized, first_row: int, first_column: int, importance: Tensor | None
+    ) -> None:
         rows = range(first_row, first_row + len(out.values))
         columns = range(first_column, first_column + out.inputs)
-        importance, filled = None, 0
-        if out.form.zeros:
-            importance = input_importance(name, columns, out.form.group, self._blocks)
+        filled = 0
         for block in self._blocks(name, rows, columns):
             rounded = self._backend.round(block, out.form, importance)
             into = out[filled : filled + len(block)]
@@ -94,7 +107,7 @@ class CheckpointTensors:
     def _blocks(self, name: str, rows: range, columns: range | None) -> Iterator[Tensor]:
         """Yields a float tensor's rows, a few at a time, in one buffer."""
         tensor = self._stored[name]
-        rows, columns = rows[: tensor.shape[0] - rows.start], columns or range(tensor.shape[1])
+        columns = columns or range(tensor.shape[1])
         step = min(len(rows), max(1, self._floats_at_once // len(columns)))
         floats = torch.empty(step, len(columns), dtype=TORCH_TYPES[FLOAT_TYPES[tensor.dtype]], device="cpu")
         for first in rows[::step]:

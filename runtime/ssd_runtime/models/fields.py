@@ -1,7 +1,7 @@
 """Typed values from a model's JSON files. A null counts as absent, and 3.0 as 3."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from reprlib import repr as shortened
 from typing import Any
 
@@ -18,6 +18,11 @@ def _is_number(value: object, low: float, high: float) -> bool:
 class Fields:
     values: Mapping[str, Any]
     origin: str
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """A family's values for keys that are left out. A null takes the call's default first."""
+
+    def with_defaults(self, **defaults: object) -> "Fields":
+        return replace(self, defaults={**self.defaults, **defaults})
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -26,6 +31,8 @@ class Fields:
         """Returns the key's value or `default`. With no default, the key is required."""
         if self.has(key):
             return self.values[key]
+        if key in self.defaults and (key not in self.values or default is None):
+            return self.defaults[key]
         if default is None:
             raise InputError(f"{self.origin} lacks {key}. Add it, or download the model again.")
         return default
@@ -66,6 +73,12 @@ class Fields:
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
             raise self.wrong(key, "a list of names")
         return value
+
+    def numbers(self, key: str) -> tuple[float, ...]:
+        value = self.get(key, [])
+        if not isinstance(value, list) or not all(_is_number(item, -1e30, 1e30) for item in value):
+            raise self.wrong(key, "a list of numbers")
+        return tuple(map(float, value))
 
     def section(self, key: str) -> "Fields":
         value = self.get(key, {})

@@ -1,5 +1,6 @@
 """The forward pass. Prefill, decode, verify and branch decode differ only in their `BatchLayout`."""
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.operands import BatchLayout, LayerCache, Weight
+from ssd_kernels.operands import TORCH_TYPES, BatchLayout, LayerCache
 from ssd_kernels.peers import PeerBuffers
 from ssd_kernels.tiles import TileTable
 from ssd_runtime.models.kv_cache import KVCache
+from ssd_runtime.models.layer_ops import LayerBuffers, LayerOps
+from ssd_runtime.models.layers.part import Part
 from ssd_runtime.models.reduce_methods import ReduceShape
 from ssd_runtime.models.reduction import (
     ATTENTION,
@@ -30,7 +33,7 @@ class LoadedModel:
 
     backend: Backend
     weights: ModelWeights
-    rope: Tensor
+    ropes: Mapping[Part, Tensor]
     vocabulary: int
     """How many logits are used. A draft uses no more than the target has."""
     group: TensorParallel | None = None
@@ -51,18 +54,22 @@ class Model:
         self, loaded: LoadedModel, cache: KVCache, tiles: TileTable, rows: int, logit_rows: int
     ) -> None:
         self.backend, self.cache, self.vocabulary = loaded.backend, cache, loaded.vocabulary
-        self._weights, self._rope, self._group = loaded.weights, loaded.rope, loaded.group
+        self._weights, self._ropes, self._group = loaded.weights, loaded.ropes, loaded.group
         self.tiling = Tiling(loaded.backend, loaded.weights.shapes, tiles, loaded.reduction)
         self._first_token = loaded.group.rank * loaded.weights.shapes.head.outputs if loaded.group else 0
-        shapes, hidden = loaded.weights.shapes, loaded.weights.config.hidden
-        zeros, between_ops = self.backend.zeros, self.backend.buffer_type
-        self._qkv = zeros((rows, shapes.layer.qkv.outputs), between_ops)
-        self._attended = zeros((rows, shapes.layer.output.inputs), between_ops)
-        self._gated = zeros((rows, shapes.layer.down.inputs), between_ops)
+        shapes, config, zeros = loaded.weights.shapes, loaded.weights.config, self.backend.zeros
+        # transformers rounds the embedding's scale to the type that it runs in.
+        scale = torch.tensor(
+            config.embedding_scale, dtype=TORCH_TYPES[self.backend.numerics.activations], device="cpu"
+        )
+        # The residual is held divided by residual_scale, so that no output is scaled. Norms hide that.
+        self._embedding_scale = float(scale) / config.residual_scale
+        self._eps = config.norm_eps / config.residual_scale**2
+        self._room = LayerBuffers(self.backend, config, loaded.group.size if loaded.group else 1, rows)
         self._logits = zeros((logit_rows, shapes.head.outputs), torch.float32)
         self._scores = zeros((logit_rows, self.vocabulary), torch.float32)
         self._sums = ReductionBuffers(
-            self.backend, rows, hidden, loaded.group, loaded.peers, self._logits.numel()
+            self.backend, rows, config.hidden, loaded.group, loaded.peers, self._logits.numel()
         )
         if self._group:
             self._all_logits = zeros((logit_rows, self._group.size * shapes.head.outputs), torch.float32)
@@ -75,27 +82,35 @@ class Model:
 
     def forward(self, tokens: Tensor, layout: BatchLayout) -> Tensor:
         """Writes the rows' KV and returns their final states, [rows, hidden]."""
-        weights, eps = self._weights, self._weights.config.norm_eps
+        weights, post_norm = self._weights, None
         sums = self._sums.reduction(self.tiling.method(len(tokens)), len(tokens))
         self.backend.record_tokens(tokens, layout, self.cache.history)
-        self.backend.embed(weights.embedding, tokens, sums.part(EMBEDDING), self._first_token)
+        self.embed(tokens, sums.part(EMBEDDING))
         for index, (layer, cache) in enumerate(zip(weights.layers, self.cache.layers, strict=True)):
-            self._layer(layer, cache, layout, sums, MLP if index else EMBEDDING)
-        sums.add_norm(MLP, weights.final_norm, eps)
+            post_norm = self._layer(layer, cache, layout, sums, MLP if index else EMBEDDING, post_norm)
+        sums.add_norm(MLP, weights.final_norm, self._eps, post_norm)
         return sums.normed
 
-    def apply_layer(self, layer: LayerWeights, residual: Tensor, layout: BatchLayout) -> None:
-        """Adds one layer's output to `residual` (fp32), on one rank, using the cache's first layer."""
+    def embed(self, tokens: Tensor, out: Tensor) -> None:
+        self.backend.embed(self._weights.embedding, tokens, out, self._first_token, self._embedding_scale)
+
+    def apply_layer(self, layer: LayerWeights, residual: Tensor, layout: BatchLayout) -> Tensor:
+        """Adds one layer's output to `residual` (fp32), on one rank, using the cache's first layer.
+
+        Returns what the final states would be if it were the last layer.
+        """
         sums = self._sums.reduction(None, len(residual))
         sums.part(EMBEDDING).copy_(residual)
-        self._layer(layer, self.cache.layers[0], layout, sums, EMBEDDING)
-        torch.add(sums.residual, sums.part(MLP), out=residual)
+        post_norm = self._layer(layer, self.cache.layers[0], layout, sums, EMBEDDING, None)
+        sums.add_norm(MLP, self._weights.final_norm, self._eps, post_norm)
+        residual.copy_(sums.residual)
+        return sums.normed
 
     def logits(self, states: Tensor) -> Tensor:
         """Returns the logits, fp32 [rows, vocabulary], valid until the next call."""
         count = len(states)
-        logits = self._logits[:count]
-        self._linear(states, self._weights.head, logits, count)
+        logits, head = self._logits[:count], self._weights.head
+        self.backend.linear(states, head, logits, self.tiling.tile(head.shape, count))
         if self._group:
             shards = self._sums.gather(logits).transpose(0, 1)  # [rows, ranks, shard]
             logits = self._all_logits[:count]
@@ -120,21 +135,23 @@ class Model:
         return out
 
     def _layer(
-        self, layer: LayerWeights, cache: LayerCache, layout: BatchLayout, sums: Reduction, slot: int
-    ) -> None:
-        """Adds the partial sums in `slot` to the residual, and leaves the layer's last ones in MLP."""
-        ops, shape, eps = self.backend, self._weights.shapes.attention, self._weights.config.norm_eps
-        x, count = sums.normed, len(sums.normed)
-        qkv, attended, gated = self._qkv[:count], self._attended[:count], self._gated[:count]
-        queries, qkv_tile = qkv[:, : attended.shape[1]], self.tiling.tile(layer.qkv.shape, count)
+        self,
+        layer: LayerWeights,
+        cache: LayerCache,
+        layout: BatchLayout,
+        sums: Reduction,
+        slot: int,
+        post_norm: Tensor | None,
+    ) -> Tensor | None:
+        """Adds the partial sums in `slot` to the residual, and leaves the layer's last ones in MLP.
 
-        sums.add_norm(slot, layer.attention_norm, eps)
-        ops.linear_rope(x, layer.qkv, qkv, qkv_tile, shape, layout, self._rope, cache, layer.head_norm)
-        ops.attention(shape, queries, layout, cache, attended, self.tiling.tile(shape, count))
-        self._linear(attended, layer.output, sums.part(ATTENTION), count)
-        sums.add_norm(ATTENTION, layer.mlp_norm, eps)
-        self._linear(x, layer.gate_up, gated, count)
-        self._linear(gated, layer.down, sums.part(MLP), count)
-
-    def _linear(self, x: Tensor, weight: Weight, out: Tensor, count: int) -> None:
-        self.backend.linear(x, weight, out, self.tiling.tile(weight.shape, count))
+        Takes the norm that those sums go through first, if any, and returns the one for its own.
+        """
+        ops = LayerOps(
+            self.backend, layer, cache, layout, self._ropes, self.tiling, self._room, len(sums.normed)
+        )
+        for part, own_slot in zip(layer.spec, (ATTENTION, MLP), strict=True):
+            sums.add_norm(slot, layer.norms[part.norm], self._eps, post_norm)
+            part.run(ops, sums.normed, sums.part(own_slot))
+            slot, post_norm = own_slot, layer.post_norm(part)
+        return post_norm

@@ -4,7 +4,7 @@ import torch
 
 from ssd_kernels.backend import Backend
 from ssd_kernels.operands import TORCH_TYPES, LayerCache
-from ssd_runtime.models.config import ModelShapes
+from ssd_runtime.models.shapes import ModelShapes
 
 
 class KVCache:

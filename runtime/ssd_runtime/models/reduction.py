@@ -42,10 +42,16 @@ class Reduction:
         """Returns where this rank writes its partial sums, fp32 [rows, hidden]."""
         return self._buffers.part[: self._rows]
 
-    def add_norm(self, slot: int, weight: Tensor, eps: float) -> None:
+    def add_norm(self, slot: int, weight: Tensor, eps: float, post_norm: Tensor | None = None) -> None:
         """Adds every rank's part to the residual, and sets `normed`. The embedding starts a new residual."""
         self._ops.add_rms_norm(
-            self._parts(), self.residual, weight, eps, self.normed, first=slot == EMBEDDING
+            self._parts(),
+            self.residual,
+            weight,
+            eps,
+            self.normed,
+            first=slot == EMBEDDING,
+            post_norm=post_norm,
         )
 
     def _parts(self) -> Tensor:
@@ -71,12 +77,14 @@ class _Slices(Reduction):
         super().__init__(buffers, rows)
         self.residual = buffers.residual[: math.ceil(rows / buffers.group.size)]
 
-    def add_norm(self, slot: int, weight: Tensor, eps: float) -> None:
+    def add_norm(self, slot: int, weight: Tensor, eps: float, post_norm: Tensor | None = None) -> None:
         buffers, group, share = self._buffers, self._buffers.group, len(self.residual)
         sent, normed = buffers.part[: group.size * share], buffers.normed[: group.size * share]
         parts, own = buffers.received(self.residual), buffers.normed_slice[:share]
         self._ops.call_torch(lambda: group.all_to_all(parts, sent))
-        self._ops.add_rms_norm(parts, self.residual, weight, eps, own, first=slot == EMBEDDING)
+        self._ops.add_rms_norm(
+            parts, self.residual, weight, eps, own, first=slot == EMBEDDING, post_norm=post_norm
+        )
         self._ops.call_torch(lambda: group.all_gather(normed, own))
 
 
@@ -84,9 +92,11 @@ class _OneShot(Reduction):
     def part(self, slot: int) -> Tensor:
         return self._buffers.peers.part(slot, *self.residual.shape)
 
-    def add_norm(self, slot: int, weight: Tensor, eps: float) -> None:
+    def add_norm(self, slot: int, weight: Tensor, eps: float, post_norm: Tensor | None = None) -> None:
         peers, first = self._buffers.peers, slot == EMBEDDING
-        self._ops.reduce_rms_norm(peers, slot, self.residual, weight, eps, self.normed, first=first)
+        self._ops.reduce_rms_norm(
+            peers, slot, self.residual, weight, eps, self.normed, first=first, post_norm=post_norm
+        )
 
 
 _REDUCTIONS: dict[Method | None, type[Reduction]] = {

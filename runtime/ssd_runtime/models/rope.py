@@ -1,27 +1,56 @@
-"""The table of rotary position embeddings."""
+"""The tables of rotary position embeddings."""
 
 import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ssd_runtime.models.config import ModelConfig, Rope
+from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.models.layers.attention import Attention, Rope
+from ssd_runtime.models.layers.part import Part
 
 
-def rope_table(config: ModelConfig, positions: int) -> Tensor:
-    """Returns cosines, then sines, as fp32 [positions, head_dim] on the CPU, even past the context."""
+def rope_tables(config: ModelConfig, context: int, spare: int, device: torch.device) -> dict[Part, Tensor]:
+    """Returns a table for each kind of attention, for texts of up to `context` and `spare` more positions."""
+    kinds = (part for part in config.parts if isinstance(part, Attention))
+    return {each: rope_table(each, context, context + spare).to(device) for each in kinds}
+
+
+def rope_table(attention: Attention, context: int, positions: int) -> Tensor:
+    """Returns cosines, then sines, as fp32 [positions, head_dim] on the CPU.
+
+    Frequencies that transformers chooses by a text's length are chosen by `context`, so they never change.
+    """
     # Angles are rounded to fp32 because the models were trained that way.
-    frequencies = _frequencies(config.rope, config.head_dim)
+    frequencies = _frequencies(attention.rope, attention.rotated, context)
     angles = torch.outer(torch.arange(positions, dtype=torch.float32, device="cpu"), frequencies).double()
-    amplitude = config.rope.parameters.get("amplitude", 1.0)
-    return (torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude).float()
+    amplitude, unturned = (
+        attention.rope.parameters.get("amplitude", 1.0),
+        (attention.head_dim - attention.rotated) // 2,
+    )
+    cos, sin = (
+        pad(amplitude * angles.cos(), (0, unturned), value=1),
+        pad(amplitude * angles.sin(), (0, unturned)),
+    )
+    # Queries and keys each take the root of the factor by which the scores' scale is not the usual one.
+    gain = math.sqrt(attention.scale * math.sqrt(attention.head_dim)) if attention.scale else 1
+    return (torch.cat([cos, sin], dim=1) * gain).float()
 
 
-def _frequencies(rope: Rope, head_dim: int) -> Tensor:
-    """Returns each pair's frequency. A scaling divides slow ones by `factor` and leaves fast ones alone."""
-    pairs = torch.arange(head_dim // 2, dtype=torch.float32, device="cpu")
-    plain = 1 / rope.theta ** (2 * pairs / head_dim)
-    if rope.kind == "default":
+def _frequencies(rope: Rope, rotated: int, context: int) -> Tensor:
+    """Returns each pair's frequency. Most scalings divide slow ones by `factor` and leave fast ones alone."""
+    pairs, theta = torch.arange(rotated // 2, dtype=torch.float32, device="cpu"), rope.theta
+    if rope.kind == "dynamic" and rope.is_stretched(context):
+        excess = context / rope.parameters["original_context"] - 1
+        theta *= (1 + rope.parameters["factor"] * excess) ** (rotated / max(rotated - 2, 1))
+    periods: Tensor = theta ** (2 * pairs / rotated)
+    if rope.kind == "longrope":
+        periods *= pairs.new_tensor(
+            rope.parameters["long_factor" if rope.is_stretched(context) else "short_factor"]
+        )
+    plain = periods.reciprocal()
+    if rope.kind in ("default", "dynamic", "longrope"):
         return plain
     share = torch.ones_like(plain)
     if rope.kind == "llama3":

@@ -1,35 +1,46 @@
 """The names and shapes of the tensors that a model's checkpoint holds."""
 
+from typing import NamedTuple
+
 from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.models.layers.part import Part
 from ssd_runtime.models.scheme import FLOATS, Expected
 
 EMBEDDING_MODULE, HEAD_MODULE, LAYERS = "model.embed_tokens", "lm_head", "model.layers."
 EMBEDDING, HEAD, FINAL_NORM = f"{EMBEDDING_MODULE}.weight", f"{HEAD_MODULE}.weight", "model.norm.weight"
-FUSED = {
-    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "output": ("self_attn.o_proj",),
-    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-    "down": ("mlp.down_proj",),
-}
-"""The modules whose rows make up each matrix of a layer."""
+
+
+class Module(NamedTuple):
+    """A stored matrix."""
+
+    rows: int
+    inputs: int
+    biased: bool = False
 
 
 def layer_prefix(layer: int) -> str:
     return f"{LAYERS}{layer}."
 
 
-def linear_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
-    """Returns the rows and inputs of every linear module, the head included."""
-    hidden, queries, keys = config.hidden, config.heads * config.head_dim, config.kv_heads * config.head_dim
-    sizes = {
-        "qkv": [(queries, hidden), (keys, hidden), (keys, hidden)],
-        "output": [(hidden, queries)],
-        "gate_up": [(config.intermediate, hidden)] * 2,
-        "down": [(hidden, config.intermediate)],
+def part_modules(part: Part) -> dict[str, Module]:
+    """Returns a part's linear modules, by their names in a layer. A fused one ends with its last block."""
+    return {
+        block.module: Module(block.first + block.rows, each.shape.inputs, each.biased)
+        for matrix in part.matrices(1).values()
+        for each in matrix.stored("")
+        for block in each.blocks
     }
-    layer = [pair for matrix, modules in FUSED.items() for pair in zip(modules, sizes[matrix], strict=True)]
-    shapes = {layer_prefix(index) + name: shape for index in range(config.layers) for name, shape in layer}
-    return {HEAD_MODULE: (config.vocabulary, hidden)} | shapes
+
+
+def linear_modules(config: ModelConfig) -> dict[str, Module]:
+    """Returns every linear module, the head included."""
+    modules, by_part = (
+        {HEAD_MODULE: Module(config.vocabulary, config.hidden)},
+        {part: part_modules(part) for part in config.parts},
+    )
+    for index, spec in enumerate(config.layer_specs):
+        modules |= {layer_prefix(index) + name: each for part in spec for name, each in by_part[part].items()}
+    return modules
 
 
 def expected_tensors(config: ModelConfig) -> dict[str, Expected]:
@@ -37,14 +48,11 @@ def expected_tensors(config: ModelConfig) -> dict[str, Expected]:
         EMBEDDING: (config.vocabulary, config.hidden),
         FINAL_NORM: (config.hidden,),
     }
-    norms = {"input_layernorm": config.hidden, "post_attention_layernorm": config.hidden}
-    if config.head_norm:
-        norms |= {"self_attn.q_norm": config.head_dim, "self_attn.k_norm": config.head_dim}
-    for index in range(config.layers):
-        floats |= {f"{layer_prefix(index)}{name}.weight": (size,) for name, size in norms.items()}
+    for index, spec in enumerate(config.layer_specs):
+        floats |= {f"{layer_prefix(index)}{name}.weight": (size,) for name, size in spec.norms().items()}
     expected = {name: Expected(FLOATS, shape) for name, shape in floats.items()}
-    for module, (rows, inputs) in linear_shapes(config).items():
-        scheme, biased = config.schemes.get(module), has_bias(config, module)
+    for module, (rows, inputs, biased) in linear_modules(config).items():
+        scheme = config.schemes.get(module)
         parts = scheme.tensors(rows, inputs) if scheme else {"weight": Expected(FLOATS, (rows, inputs))}
         if biased or scheme:  # some quantisers give every module a bias of zeros
             parts["bias"] = Expected(FLOATS, (rows,), required=biased)
@@ -52,11 +60,3 @@ def expected_tensors(config: ModelConfig) -> dict[str, Expected]:
     if config.tied_embeddings:
         expected[HEAD] = expected[HEAD]._replace(required=False)
     return expected
-
-
-def has_bias(config: ModelConfig, module: str) -> bool:
-    if module.endswith(FUSED["qkv"]):
-        return config.qkv_bias
-    if module.endswith(FUSED["output"]):
-        return config.output_bias
-    return config.mlp_bias and module != HEAD_MODULE

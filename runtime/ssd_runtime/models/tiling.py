@@ -3,13 +3,12 @@
 import logging
 from collections.abc import Hashable
 from copy import copy
-from itertools import chain
 
 from ssd_kernels.backend import Backend
 from ssd_kernels.tiles import Shape, Slowdown, Tile, TileTable, find_tile
 from ssd_runtime.errors import InputError
-from ssd_runtime.models.config import ModelShapes
 from ssd_runtime.models.reduce_methods import Method, ReduceShape
+from ssd_runtime.models.shapes import ModelShapes
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +52,8 @@ class Tiling:
         """Returns a key that is equal for tables which give the same tiles to a pass of this size."""
         if (rows, logit_rows) not in self._keys:
             shapes = self._shapes
-            layer: list[Shape] = [shapes.attention, *chain(*dict.fromkeys(shapes.per_layer))]
-            tiles = [self.tile(shape, rows) for shape in layer]
+            used = (shape for layer in dict.fromkeys(shapes.per_layer) for shape in (layer.attention, *layer))
+            tiles = [self.tile(shape, rows) for shape in used]
             tiles += [self.tile(shapes.head, logit_rows)] if logit_rows else []
             self._keys[rows, logit_rows] = self.method(rows), *(frozenset(tile.items()) for tile in tiles)
         return self._keys[rows, logit_rows]
@@ -70,8 +69,7 @@ class Tiling:
         self._table = {key: {rows: dict(tile) for rows, tile in each.items()} for key, each in table.items()}
         self._chosen: dict[tuple[Shape, int], Tile] = {}
         self._keys: dict[tuple[int, int], Hashable] = {}
-        used: list[Shape] = [self._shapes.attention, *self._shapes.linear_calls]
-        self.sum_order = {shape: self._one_order(shape) for shape in used}
+        self.sum_order = {shape: self._one_order(shape) for shape in self._shapes.calls}
         """The tile values that set the bits of each op's result, where the table gives any."""
 
     def _unlisted(self, shape: Shape, rows: int) -> Tile:

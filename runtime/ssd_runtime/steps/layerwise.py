@@ -11,7 +11,7 @@ from ssd_kernels.operands import BatchLayout
 from ssd_runtime.checkpoint.loading import load_lazily
 from ssd_runtime.models.forward import LoadedModel, Model
 from ssd_runtime.models.kv_cache import KVCache
-from ssd_runtime.models.rope import rope_table
+from ssd_runtime.models.rope import rope_tables
 from ssd_runtime.spec import ModelSource
 
 _PAGE = 16  # texts are padded to whole pages, so a GPU compiles for few sizes
@@ -22,8 +22,9 @@ _LOGIT_ROWS = 64
 class LayerwisePass:
     """A model's final states after each token of some texts, from token `starts[i]` of text i.
 
-    While it is made, the device holds the embedding, the head, one layer, one layer's KV for one text, and a
-    state for every token. The logits are those of an engine on one rank with the default tiles.
+    While it is made, the device holds the embedding, the head, one layer, one layer's KV for one text, and
+    two states for every token. The logits are those of an engine on one rank with the default tiles, whose
+    context is the longest text.
     """
 
     def __init__(
@@ -33,35 +34,28 @@ class LayerwisePass:
         config, padded = weights.config, [[*text, *[0] * (-len(text) % _PAGE)] for text in texts]
         longest = max(map(len, padded))
         cache = KVCache(backend, replace(weights.shapes, per_layer=weights.shapes.per_layer[:1]), longest)
-        rope = rope_table(config, longest).to(backend.device)
-        loaded = LoadedModel(backend, weights, rope, config.vocabulary)
+        ropes = rope_tables(config, max(map(len, texts)), _PAGE, backend.device)
+        loaded = LoadedModel(backend, weights, ropes, config.vocabulary)
         self._model = Model(loaded, cache, {}, _CHUNK, _LOGIT_ROWS)
 
         residuals = [backend.zeros((len(text), config.hidden), torch.float32) for text in padded]
         for text, residual in zip(padded, residuals, strict=True):
             tokens = torch.tensor(text, dtype=torch.int32, device=backend.device)
-            backend.embed(weights.embedding, tokens, residual)
+            self._model.embed(tokens, residual)
         positions = torch.arange(longest, dtype=torch.int32, device=backend.device)
         pages = positions[None, : longest // _PAGE]
+        finals = [backend.zeros(each.shape, backend.buffer_type) for each in residuals]
         for layer in layers:
-            for residual in residuals:  # each text overwrites the last one's KV
-                for rows, at in zip(residual.split(_CHUNK), positions.split(_CHUNK), strict=False):
-                    self._model.apply_layer(
-                        layer, rows, BatchLayout(len(rows), at[: len(rows)], pages, _PAGE)
+            for residual, final in zip(residuals, finals, strict=True):  # each overwrites the last one's KV
+                chunks = (each.split(_CHUNK) for each in (residual, final, positions[: len(final)]))
+                for rows, states, at in zip(*chunks, strict=True):
+                    states.copy_(
+                        self._model.apply_layer(layer, rows, BatchLayout(len(rows), at, pages, _PAGE))
                     )
             del layer  # before the next is loaded
 
-        kept = zip(residuals, texts, starts, strict=True)
-        final = torch.cat([residual[start : len(text)] for residual, text, start in kept])
-        self._states = backend.zeros(final.shape, backend.buffer_type)
-        backend.add_rms_norm(
-            final[None],
-            torch.empty_like(final),
-            weights.final_norm,
-            config.norm_eps,
-            self._states,
-            first=True,
-        )
+        kept = zip(finals, texts, starts, strict=True)
+        self._states = torch.cat([final[start : len(text)] for final, text, start in kept])
 
     def logits(self) -> Iterator[Tensor]:
         """Yields the logits in order, as fp32 [rows, vocabulary]. A block is valid until the next."""

@@ -19,7 +19,7 @@ from ssd_runtime.checkpoint.loading import load_weights
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.errors import EngineError, OutOfMemory
 from ssd_runtime.models.forward import LoadedModel
-from ssd_runtime.models.rope import rope_table
+from ssd_runtime.models.rope import rope_tables
 from ssd_runtime.placement import Device
 from ssd_runtime.policy import MAX_DRAFT_LENGTH
 from ssd_runtime.spec import Capacity, EngineSpec, ModelSource, Options, Tiles
@@ -66,9 +66,13 @@ def load_model(
     config = read_config(source)
     peers = group.connect(backend, config.hidden) if group else None  # first: loading can take minutes
     weights = load_weights(source, backend, group.rank if group else 0, group.size if group else 1)
-    rope = rope_table(config, min(config.context, capacity.max_context) + _BRANCH_REACH).to(backend.device)
+    context, rope = min(config.context, capacity.max_context), config.attention.rope
+    if rope.is_stretched(context) and not (group and group.rank):
+        message = "%s uses its %s frequencies for long texts on short ones too, as max_context is above %d."
+        log.warning(message, source.name, rope.kind, rope.parameters["original_context"])
+    ropes = rope_tables(config, context, _BRANCH_REACH, backend.device)
     backend.synchronize()
-    return LoadedModel(backend, weights, rope, config.vocabulary, group, peers)
+    return LoadedModel(backend, weights, ropes, config.vocabulary, group, peers)
 
 
 @contextmanager

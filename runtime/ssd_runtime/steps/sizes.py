@@ -6,6 +6,7 @@ from functools import reduce
 from itertools import starmap
 
 from ssd_runtime.models.config import ModelConfig
+from ssd_runtime.models.layers.attention import Attention
 from ssd_runtime.models.reduce_methods import peer_rows
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.sampling_params import MAX_BIASES
@@ -111,17 +112,13 @@ def draft_sizes(policy: Policy, capacity: Capacity) -> BufferSizes:
 
 def step_bytes(config: ModelConfig, ranks: int, capacity: Capacity, sizes: BufferSizes) -> int:
     """Returns an upper bound on one rank's buffers and spare steps."""
-    rows, shapes = max(sizes.rows, draft_chunk(capacity)), config.shapes(ranks)
-    activations = (
-        (3 + ranks) * config.hidden
-        + shapes.layer.qkv.outputs
-        + shapes.layer.output.inputs
-        + shapes.layer.down.inputs
-    )
+    rows = max(sizes.rows, draft_chunk(capacity))
+    activations = (3 + ranks) * config.hidden + sum(each.lines * each.width for each in config.buffers(ranks))
     probabilities = 2 * sizes.chain_q + sizes.branch_q + sizes.pass_q  # a worker shares a copy of the first
     logits = (2 if ranks == 1 else 4) * sizes.rows + probabilities
     masks = sizes.rows * (config.vocabulary // 32 + 1) + 2 * MAX_BIASES * capacity.max_batch
-    rope = min(capacity.max_context, config.context) * config.head_dim
+    rope_width = sum(part.head_dim for part in config.parts if isinstance(part, Attention))
+    rope = min(capacity.max_context, config.context) * rope_width
     # Slices pad two buffers to whole shares and add one share. Peer memory has three slots.
     reducing = 2 * ranks + math.ceil(rows / ranks) + 3 * peer_rows(config.hidden, ranks) if ranks > 1 else 0
     values = rows * activations + reducing * config.hidden + logits * config.vocabulary + masks + rope

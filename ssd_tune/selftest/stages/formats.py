@@ -32,7 +32,7 @@ def parts(scope: Scope) -> list[Part]:
 
 def _product(scope: Scope, form: WeightFormat) -> Iterator[StageResult]:
     """A bench's check also fails if a row count's tile gives other bits than one row's."""
-    shape = replace(read_config(scope.small).shapes().layer.qkv, format=form)
+    shape = replace(read_config(scope.small).shapes().layer["qkv"], format=form)
     with closing(scope.open()) as backend:
         bench = open_bench(backend, shape, cold_bytes=1)
         worst = max(map(bench.check, scope.tile_rows), key=lambda check: check.error)
@@ -40,7 +40,7 @@ def _product(scope: Scope, form: WeightFormat) -> Iterator[StageResult]:
 
 
 def _tiles(scope: Scope) -> Iterator[StageResult]:
-    shape = replace(read_config(scope.small).shapes().layer.output, format=ROUNDED["int4"])
+    shape = replace(read_config(scope.small).shapes().layer["output"], format=ROUNDED["int4"])
     with closing(scope.open()) as backend:
         bench, rows, count = open_bench(backend, shape, cold_bytes=1), max(scope.tile_rows), 0
         for tile in free_tiles(backend, shape, rows):

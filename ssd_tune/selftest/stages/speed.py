@@ -67,7 +67,7 @@ def _kernels(scope: Scope) -> Iterator[StageResult]:
 
 def _formats(scope: Scope) -> Iterator[StageResult]:
     """Times a layer's largest product in each quantised format, beside our own with float weights."""
-    floats = read_config(scope.timed_target).shapes().layer.gate_up
+    floats = read_config(scope.timed_target).shapes().layer["gate_up"]
     with closing(scope.open()) as backend:
         bandwidth = read_bandwidth(backend, nbytes=scope.cold_bytes)
 

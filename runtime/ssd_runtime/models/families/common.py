@@ -1,73 +1,110 @@
-"""The keys of config.json that every family shares. A default is the one that transformers uses."""
+"""The keys of config.json that families share. A default is the one that transformers uses."""
+
+from collections.abc import Callable
+from dataclasses import replace
 
 from ssd_kernels.numerics import FloatType
+from ssd_kernels.tiles import MAX_ACTIVE_EXPERTS, MAX_EXPERTS, Activation
 from ssd_runtime.models.config import ModelConfig
-from ssd_runtime.models.families.rope_scaling import parse_rope
+from ssd_runtime.models.families.rope_scaling import USUAL_KEYS, RopeKeys, parse_rope
 from ssd_runtime.models.fields import Fields
+from ssd_runtime.models.layers.attention import Attention
+from ssd_runtime.models.layers.experts import Experts
+from ssd_runtime.models.layers.layer import LayerSpec
+from ssd_runtime.models.layers.mlp import Mlp
 
 MAX_LAYERS = 4096
 _FLOAT_TYPES: dict[str, FloatType] = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu",
+    "gelu_new": "gelu",
+}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
-def parse_decoder(fields: Fields, family: str, *, context: int, head_dim: int | None = None) -> ModelConfig:
-    """Parses a pre-norm decoder with RoPE, grouped-query attention and SwiGLU. Keywords are defaults."""
-    _refuse_other_arithmetic(fields)
-    layers, hidden = fields.count("num_hidden_layers"), fields.count("hidden_size")
-    if layers > MAX_LAYERS:
-        raise fields.wrong("num_hidden_layers", f"at most {MAX_LAYERS}")
-    heads, vocabulary = fields.count("num_attention_heads"), fields.count("vocab_size")
-    kv_heads = fields.count("num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise fields.wrong("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
-    head_dim = fields.count("head_dim", head_dim or hidden // heads)
-    if head_dim % 2:
-        raise fields.unsupported(f"an odd head_dim ({head_dim})")
-    context = fields.count("max_position_embeddings", context)
-    rope = parse_rope(fields, context)
-    if rope.kind == "yarn":  # Qwen's instructions add the scaling and leave max_position_embeddings alone
+def parse_decoder(fields: Fields, family: str, layer: Callable[[int], LayerSpec]) -> ModelConfig:
+    """Parses what lies around the layers. `layer` gives each layer by its index."""
+    if fields.flag("rope_interleaved"):
+        raise fields.unsupported("interleaved RoPE (rope_interleaved)")
+    if kind := next((each for each in fields.names("layer_types") if each not in (_FULL, _SLIDING)), None):
+        raise fields.unsupported(f"layers of type {kind!r} (layer_types)")
+    specs = [layer(index) for index in range(_at_most(fields, "num_hidden_layers", MAX_LAYERS))]
+    rope, context = specs[0].attention.rope, fields.count("max_position_embeddings")
+    if rope.kind in (
+        "yarn",
+        "dynamic",
+    ):  # their users add the scaling and leave max_position_embeddings alone
         context = max(context, int(rope.parameters["original_context"] * rope.parameters["factor"]))
+    vocabulary = fields.count("vocab_size")
     return ModelConfig(
         family=family,
-        layers=layers,
-        hidden=hidden,
-        intermediate=fields.count("intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
+        layer_specs=tuple(
+            LayerSpec(replace(attention, window=0) if attention.window >= context else attention, mlp)
+            for attention, mlp in specs
+        ),
         vocabulary=vocabulary,
         context=context,
         norm_eps=fields.positive("rms_norm_eps", 1e-6),
-        rope=rope,
         dtype=_float_type(fields),
         tied_embeddings=fields.flag("tie_word_embeddings"),
         end_tokens=fields.token_ids("eos_token_id", vocabulary),
     )
 
 
-def refuse_sliding_window(fields: Fields, config: ModelConfig) -> None:
-    """Refuses a sliding window, unless it is off, covers no layer, or spans the whole context."""
-    if not fields.flag("use_sliding_window") or fields.values.get("sliding_window", 4096) is None:
-        return
-    if fields.has("layer_types"):
-        used = "sliding_attention" in fields.names("layer_types")
-    else:
-        used = fields.count("max_window_layers", 28, low=0) < config.layers
-    window = fields.count("sliding_window", 4096)
-    if used and window < config.context:
-        raise fields.unsupported(
-            f"sliding-window attention (sliding_window={window})",
-            f"Choose another model, or lower max_position_embeddings to {window}.",
-        )
+def parse_attention(fields: Fields, keys: RopeKeys = USUAL_KEYS) -> Attention:
+    """Parses attention over the whole text, with no biases."""
+    hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
+    kv_heads = fields.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise fields.wrong("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
+    head_dim = fields.count("head_dim", hidden // heads)
+    if head_dim % 2:
+        raise fields.unsupported(f"an odd head_dim ({head_dim})")
+    rope = parse_rope(fields, head_dim, keys)
+    return Attention(hidden=hidden, heads=heads, kv_heads=kv_heads, head_dim=head_dim, rope=rope)
 
 
-def _refuse_other_arithmetic(fields: Fields) -> None:
-    if (activation := fields.text("hidden_act", "silu")) not in ("silu", "swish"):
-        raise fields.unsupported(f"the activation {activation!r} (hidden_act)")
-    if fields.flag("rope_interleaved"):
-        raise fields.unsupported("interleaved RoPE (rope_interleaved)")
-    for kind in fields.names("layer_types"):
-        if kind not in ("full_attention", "sliding_attention"):
-            raise fields.unsupported(f"layers of type {kind!r} (layer_types)")
+def with_biases(attention: Attention, fields: Fields) -> Attention:
+    bias = fields.flag("attention_bias")
+    return replace(attention, qkv_bias=bias, output_bias=bias)
+
+
+def parse_window(fields: Fields) -> int:
+    """Returns the sliding window, or 0 if it is null."""
+    return fields.count("sliding_window", 0, low=0)
+
+
+def slides(fields: Fields, index: int, default: bool) -> bool:
+    """Tells whether a layer has the window, by layer_types if that is given."""
+    if not (kinds := fields.names("layer_types")):
+        return default
+    if len(kinds) != fields.count("num_hidden_layers"):
+        raise fields.wrong("layer_types", "a list with one name for each of num_hidden_layers")
+    return kinds[index] == _SLIDING
+
+
+def parse_mlp(fields: Fields, width: str = "intermediate_size", activation: str = "hidden_act") -> Mlp:
+    """Parses a gated MLP. The keywords are its keys."""
+    if (name := fields.text(activation, "silu")) not in _ACTIVATIONS:
+        raise fields.unsupported(f"the activation {name!r} ({activation})")
+    return Mlp(hidden=fields.count("hidden_size"), width=fields.count(width), activation=_ACTIVATIONS[name])
+
+
+def parse_experts(fields: Fields, width: str = "intermediate_size") -> Experts:
+    key = next((key for key in ("num_experts", "num_local_experts") if fields.has(key)), "num_local_experts")
+    count, each = _at_most(fields, key, MAX_EXPERTS), parse_mlp(fields, width)
+    active = _at_most(fields, "num_experts_per_tok", min(count, MAX_ACTIVE_EXPERTS))
+    return Experts(
+        hidden=each.hidden, width=each.width, activation=each.activation, count=count, active=active
+    )
+
+
+def _at_most(fields: Fields, key: str, most: int) -> int:
+    if (count := fields.count(key)) > most:
+        raise fields.wrong(key, f"at most {most}")
+    return count
 
 
 def _float_type(fields: Fields) -> FloatType:

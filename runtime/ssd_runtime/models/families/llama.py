@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from ssd_runtime.models.config import ModelConfig
-from ssd_runtime.models.families.common import parse_decoder
+from ssd_runtime.models.families.common import parse_attention, parse_decoder, parse_mlp, with_biases
 from ssd_runtime.models.fields import Fields
+from ssd_runtime.models.layers.layer import LayerSpec
 
-ARCHITECTURE = "LlamaForCausalLM"
+ARCHITECTURES = {"llama": "LlamaForCausalLM"}
 
 
 def parse(fields: Fields) -> ModelConfig:
-    config = parse_decoder(fields, "llama", context=2048)
-    bias = fields.flag("attention_bias")
-    return replace(config, qkv_bias=bias, output_bias=bias, mlp_bias=fields.flag("mlp_bias"))
+    fields = fields.with_defaults(max_position_embeddings=2048)
+    attention = with_biases(parse_attention(fields), fields)
+    mlp = replace(parse_mlp(fields), bias=fields.flag("mlp_bias"))
+    return parse_decoder(fields, "llama", lambda _: LayerSpec(attention, mlp))

@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 from ssd_runtime.models.config import ModelConfig
-from ssd_runtime.models.families.common import parse_decoder, refuse_sliding_window
+from ssd_runtime.models.families.common import parse_attention, parse_decoder, parse_mlp, with_biases
+from ssd_runtime.models.families.qwen2 import DEFAULTS, windowed
 from ssd_runtime.models.fields import Fields
+from ssd_runtime.models.layers.layer import LayerSpec
 
-ARCHITECTURE = "Qwen3ForCausalLM"
+ARCHITECTURES = {"qwen3": "Qwen3ForCausalLM"}
 
 
 def parse(fields: Fields) -> ModelConfig:
-    config = parse_decoder(fields, "qwen3", context=32768, head_dim=128)
-    refuse_sliding_window(fields, config)
-    bias = fields.flag("attention_bias")
-    return replace(config, head_norm=True, qkv_bias=bias, output_bias=bias)
+    fields = fields.with_defaults(**DEFAULTS, head_dim=128)
+    attention, mlp = replace(with_biases(parse_attention(fields), fields), head_norm=True), parse_mlp(fields)
+    return parse_decoder(fields, "qwen3", lambda index: LayerSpec(windowed(attention, fields, index), mlp))

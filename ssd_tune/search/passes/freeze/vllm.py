@@ -67,7 +67,7 @@ def vllm_obstacle(spec: EngineSpec) -> str | None:
 
 
 def _cuts_a_group(config: ModelConfig, ranks: int) -> bool:
-    cut = (shape for layer in config.shapes().per_layer for shape in (layer.output, layer.down))
+    cut = (shape for layer in config.shapes().per_layer for shape in (layer["output"], layer["down"]))
     groups = {(shape.inputs, shape.quantization.group) for shape in cut if shape.quantization}
     return any(0 < group < inputs and inputs % (ranks * group) for inputs, group in groups if ranks > 1)
 

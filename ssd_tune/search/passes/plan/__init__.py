@@ -101,6 +101,9 @@ def plan(inputs: Inputs) -> Problem:
     if workload.from_rows:
         own = repr([list(prompts.lengths), list(prompts.sampling)])
         common["decoding"] = hashlib.sha256(own.encode()).hexdigest()
+    context, models = deployments[0].spec.capacity.max_context, (model.target_source, *model.draft_sources)
+    if any(read_config(each).attention.rope.is_stretched(context) for each in models):
+        common["rope_context"] = context  # it sets the frequencies, and so the tokens
     if not settings.fast_paths:
         common["fast_paths"] = []
     return Problem(

@@ -13,10 +13,9 @@ from typing import Literal, TypeVar
 import torch
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.tiles import Shape
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.engine import Engine
-from ssd_runtime.models.config import ModelShapes
+from ssd_runtime.models.shapes import ModelShapes
 from ssd_runtime.placement import Binding
 from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_runtime.speculation.draft_model.runner import open_draft_device
@@ -149,8 +148,7 @@ def _on_device(opener: Opener, work: Callable[[Backend], Result]) -> Result:
 
 
 def _has_order(shapes: ModelShapes, backend: Backend) -> bool:
-    ops: list[Shape] = [*shapes.linear_calls, shapes.attention]
-    return any(map(backend.order_parameters, ops))
+    return any(map(backend.order_parameters, shapes.calls))
 
 
 def _free_order_gain(shapes: ModelShapes, held: TileResult, free: TileResult) -> float | None:
