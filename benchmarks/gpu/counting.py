@@ -17,7 +17,7 @@ from tests.support import dry_runs
 
 CONTEXT, PREFILL_ROWS, RANKS = 512, 1024, (4, 8)
 _CAPACITY = Capacity(max_batch=4, prefill_chunk=PREFILL_ROWS)
-_PREFILL, _VERIFY = 0, 1
+_PREFILL, _VERIFY, _HEAD = 0, 1, 4
 _ONE_PROGRAM = 2
 
 
@@ -96,6 +96,8 @@ def steps(config: Any, ranks: int, int8: bool = False) -> dict[int, list[Op]]:
         positions = [*range(width)] if kind == _PREFILL else [*range(CONTEXT - width, CONTEXT)]
         steps = {shape[:3]: step for shape, step in runner.steps.items()}  # none of them is packed
         recorded = launcher.record(steps[kind, requests, width].replay)
+        if kind == _PREFILL and (head := steps.get((_HEAD, 1, 1))):  # the first release has no such step
+            recorded = [*recorded, *launcher.record(head.replay)]
         return [
             kernel_op(work, positions) if isinstance(work, Launch) else torch_op(work) for work in recorded
         ]

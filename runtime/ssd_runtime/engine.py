@@ -68,8 +68,9 @@ class Engine:
         """Loads a frozen file, or from a folder the one for this hardware and `model=`.
 
         `allow=["hardware"]` and its like waive a check, `mode="ar"` loads no draft, `target=` and `draft=`
-        name models that have moved, and `max_context=` sets the longest request. `proposer=`,
-        `min_confidence=` and `tree_nodes=` replace the tuned ones. Other keywords are fields of `Options`.
+        name models that have moved, and `max_context=` sets the longest request. `max_batch=`,
+        `prefill_chunk=`, `proposer=`, `min_confidence=` and `tree_nodes=` replace the tuned ones. Other
+        keywords are fields of `Options`.
         """
         spec, binding, options, digest = startup.arguments_from_config(path, **settings)
         return cls(spec, binding=binding, options=options, digest=digest)
@@ -153,10 +154,18 @@ class Engine:
         self._thread.submit(requests)
         return Ticket(partial(self._thread.cancel, requests))
 
-    def reconfigure(self, policy: Policy | None = None, tiles: Tiles | None = None) -> None:
+    def reconfigure(
+        self,
+        policy: Policy | None = None,
+        tiles: Tiles | None = None,
+        *,
+        max_batch: int | None = None,
+        prefill_chunk: int | None = None,
+    ) -> None:
         """Changes how an idle engine decodes, without loading its models again.
 
         Buffers only grow and captured steps are kept, so load with the widest policy that will be used.
+        `max_batch` and `prefill_chunk` capture nothing, and may be at most what it was loaded with.
         A larger tree or fan-out replaces a KV pool, whose cached prefixes are then computed again.
         If the new steps cannot be captured, for lack of memory or a bad tile, the engine stops.
         """
@@ -164,7 +173,7 @@ class Engine:
 
         def change(core: Core) -> EngineSpec | InputError:
             try:
-                spec = core.changed_spec(policy, tiles)
+                spec = core.changed_spec(policy, tiles, max_batch, prefill_chunk)
             except InputError as refusal:
                 return refusal  # raising it here would stop the engine
             core.reconfigure(spec)

@@ -18,10 +18,17 @@ class Round:
     hit: bool | None  # None if the speculation cache was not asked
     rejected: bool | None = None  # whether tokens were proposed after the last accepted one
     copied: bool = False  # whether lookup made the proposal
+    prefill_tokens: int = 0  # tokens of prompts that the target read in the same pass
+    draft_prefill_tokens: int = 0  # those that the round waited for the draft to read
 
     def __post_init__(self) -> None:
         if self.rejected is None:  # as in a chain
             object.__setattr__(self, "rejected", self.accepted < self.drafted)
+
+    @property
+    def has_prefill(self) -> bool:
+        """Whether the round's time includes reading prompts, and so is not that of decoding alone."""
+        return bool(self.prefill_tokens or self.draft_prefill_tokens)
 
 
 @dataclass(frozen=True)

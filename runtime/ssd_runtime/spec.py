@@ -70,6 +70,7 @@ class Capacity:
     kv_pages: int = 1024
     page_size: int = 16
     prefill_chunk: int = 128
+    """The budget of tokens for a pass of the target. Prompts get what decoding leaves, and at least half."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -78,6 +79,15 @@ class Capacity:
 
     def pages_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.page_size)
+
+    def prompt_room(self, decode_rows: int) -> int:
+        """Returns how many tokens of prompts a pass may read beside these rows."""
+        return max(self.prefill_chunk - decode_rows, math.ceil(self.prefill_chunk / 2))
+
+    def limited(self, max_batch: int | None, prefill_chunk: int | None) -> "Capacity":
+        """Returns the capacity with those of these values that are not None."""
+        given = {"max_batch": max_batch, "prefill_chunk": prefill_chunk}
+        return replace(self, **{name: value for name, value in given.items() if value is not None})
 
 
 @dataclass(frozen=True)

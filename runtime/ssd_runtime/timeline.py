@@ -16,7 +16,7 @@ class Span:
     """One piece of work, timed by `time.perf_counter()`, which all processes of a machine share.
 
     The target's spans are "prefill", "decode", "verify", "lookup" and "wait for draft"; the draft's are
-    "prefill", "draft", "miss" and "branches".
+    "prefill", "draft", "miss" and "branches". The target's "prefill" may hold a round too.
     """
 
     track: Track

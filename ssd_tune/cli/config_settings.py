@@ -46,6 +46,10 @@ class EngineSettings(ConfigSettings):
     """Decode in this mode, whatever was tuned. ar is the switch for an incident."""
     max_context: int | None = None
     """The longest prompt plus output, in tokens, if not the tuned one."""
+    max_batch: int | None = None
+    """The most requests that run at once, if not the tuned number."""
+    prefill_chunk: int | None = None
+    """The budget of tokens for a pass, if not the tuned one. With fewer, prompts pause streams less."""
     proposer: ProposerName | None = None
     """What proposes tokens, whatever was tuned. lookup copies from the text, and loads no draft."""
     min_confidence: float | None = None
@@ -58,5 +62,6 @@ class EngineSettings(ConfigSettings):
         from ssd_runtime.engine import Engine
 
         options |= {"mode": self.mode, "max_context": self.max_context, "cache_dir": self.cache_dir}
-        options |= {name: getattr(self, name) for name in ("proposer", "min_confidence", "tree_nodes")}
+        names = ("max_batch", "prefill_chunk", "proposer", "min_confidence", "tree_nodes")
+        options |= {name: getattr(self, name) for name in names}
         return Engine.from_config(self.config, **self.selection(), **options, fast_paths=self.fast_paths)

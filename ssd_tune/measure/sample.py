@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from statistics import fmean, median
 
 import numpy as np
@@ -116,7 +116,7 @@ class Sample:
         answers = list(map(_rounds_before, outputs, ends))
         stats = [output.stats for output in outputs]
         history = [each for stat in stats for each in stat.history]
-        spans = [(s.first_token_time, s.history[-1].time) for s in stats if s.history and s.first_token_time]
+        spans = [(_decode_start(s), s.history[-1].time) for s in stats if s.history and s.first_token_time]
         windows = fullest_windows(spans)
         counted = [each for each in history if any(start < each.time <= end for start, end in windows)]
         passes = {each.time for each in counted}
@@ -154,6 +154,12 @@ class Sample:
             stalled=len(stalled) / len(passes) if passes else 1.0,
             proposed=Proposed.of(counted) if counted else None,
         )
+
+
+def _decode_start(stats: Stats) -> float:
+    """Returns when the request had its first token, and the draft had read its prompt."""
+    reading = takewhile(lambda each: each.draft_prefill_tokens, stats.history[:-1])
+    return max([stats.first_token_time or 0.0, *(each.time for each in reading)])
 
 
 def _rounds_before(output: Output, end: int) -> list[tuple[float, int]]:

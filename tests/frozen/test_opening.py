@@ -200,6 +200,16 @@ def test_the_pool_follows_free_memory_and_max_context(node, file, spec, caplog):
         open_config(file)
 
 
+def test_the_batch_and_the_budget_can_be_replaced(node, file, spec):
+    capacity = open_config(file, max_batch=16, prefill_chunk=64).spec.capacity
+    assert capacity == replace(
+        spec.capacity, max_batch=16, prefill_chunk=64, kv_pages=2 * spec.capacity.kv_pages
+    )
+    assert open_config(file, max_batch=2).spec.capacity == replace(spec.capacity, max_batch=2)
+    with pytest.raises(InputError, match="prefill_chunk"):
+        open_config(file, prefill_chunk=0)
+
+
 def test_a_folder_serves_a_mixed_fleet(monkeypatch, file, models, caplog):
     folder = file.parent
     install(monkeypatch, l40s_node())

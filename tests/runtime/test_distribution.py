@@ -83,12 +83,12 @@ def next_token_odds(logits, output, params):
 def truth(engine):
     """For each set of params, the probability of every possible output."""
     under(engine, AR)
-    logits, prefill = {}, TargetRunner.prefill
+    logits, verify = {}, TargetRunner.verify
 
     def spy(self, *arguments):
-        token = prefill(self, *arguments)
+        tokens = verify(self, *arguments)
         logits["latest"] = self.logits(0, [-1])[0].astype(float)
-        return token
+        return tokens
 
     def after(output):
         if output not in logits:
@@ -98,7 +98,7 @@ def truth(engine):
 
     joints = {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TargetRunner, "prefill", spy)
+        patch.setattr(TargetRunner, "verify", spy)
         for params in (FILTERED, PLAIN, IN_FORM):
             joint = {(): 1.0}
             for _ in range(LENGTH):

@@ -102,7 +102,7 @@ def test_a_tile_recaptures_only_the_steps_that_use_it(wide, both):
     assert both(strategy, Tiles(table(wide, spec.target, 10), table(wide, spec.draft, 1))) == {}
     assert both(strategy, Tiles(table(wide, spec.target, 100, prefetch=0))) == {}
     one_row = Tiles(table(wide, spec.target, 1, prefetch=0), table(wide, spec.draft, 1, prefetch=0))
-    assert both(strategy, one_row) == {"TargetStep": 2, "ChainStep": 1, "PrefillStep": 1}
+    assert both(strategy, one_row) == {"TargetStep": 3, "ChainStep": 1, "PrefillStep": 1}
     assert both(strategy) == both(strategy, one_row) == {}
 
 

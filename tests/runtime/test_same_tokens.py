@@ -2,6 +2,8 @@
 
 import random
 from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
 
 import pytest
 
@@ -83,9 +85,22 @@ def test_rejection_is_greedy_matching_at_temperature_zero(engine, plain, mode):
 def test_the_policy_switches_in_mid_request_and_back(engine):
     policy = Policy((PolicyEntry(1, SSD), PolicyEntry(2, Strategy("sd", 2)), PolicyEntry(3, AR)))
     params = [exactly(120, temperature=0.8, seed=7), exactly(50), exactly(25)]
-    prompts = ["a" * 15, "b", "c"]  # the first fills a step, and so starts alone
+    prompts = ["a" * 15, "b", "c"]
     expected = ids(under(engine, AR).generate(prompts, params))
-    outputs = under(engine, policy).generate(prompts, params)
+    outputs, ended = [None] * 3, SimpleQueue()
+
+    def deliver(first, index, delta):
+        if first == 0 and not others:  # they arrive when the first has had a round alone
+            seen.append(delta)
+            if len(seen) == 2:
+                others.append(engine.submit(prompts[1:], params[1:], partial(deliver, 1)))
+        if delta.output:
+            ended.put((first + index, delta.output))
+
+    seen, others = [], []
+    under(engine, policy).submit(prompts[:1], params[0], partial(deliver, 0))
+    for index, output in (ended.get(timeout=120) for _ in prompts):
+        outputs[index] = output
     assert ids(outputs) == expected
     lengths = [each.drafted for each in outputs[0].stats.history[:-1]]
     phases = [length for length, before in zip(lengths, [None, *lengths], strict=False) if length != before]

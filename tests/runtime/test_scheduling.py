@@ -40,7 +40,7 @@ def arrive(core, prompt, params, events):
 
 def step(core):
     core.poll()
-    list(core.loop.step())
+    core.loop.step()
     core.loop.deliver()
 
 
@@ -107,7 +107,7 @@ def test_a_long_prompt_does_not_stall_a_running_request(core, policy):
     for chunk in range(1, 5):
         before = len(running.tokens)
         step(core)
-        assert long.computed == chunk * CAPACITY.prefill_chunk
+        assert long.computed == chunk * (7 if policy == "ar" else 4)  # what the round leaves, or half
         assert len(running.tokens) > before
     for request in (running, long):
         core.loop.cancel(request)
@@ -117,6 +117,7 @@ def test_short_prompts_join_the_batch_in_one_step(core):
     core.reconfigure(core.changed_spec(POLICIES["ar"], None))
     requests = [arrive(core, [token] * 3, exactly(9), []) for token in range(3)]
     step(core)
+    assert [request.computed for request in requests] == [3, 3, 2]
     assert [request.decoding for request in requests] == [True, True, False]
     for request in requests:
         core.loop.cancel(request)

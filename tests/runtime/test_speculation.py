@@ -83,7 +83,7 @@ def test_the_draft_reads_pages_that_only_the_target_cached(mirror, strategy):
 
 
 def test_a_page_that_the_target_refills_alone_has_no_draft_kv(mirror):
-    under(mirror, SD).generate(["a" * 120], exactly(1))
+    under(mirror, SD).generate(["a" * 120], exactly(2))
     under(mirror, AR).generate([PROMPTS[2] * 4], exactly(1))  # into the same pages
     mirror.reconfigure(Policy.always(SD))
     (output,) = mirror.generate([PROMPTS[2] * 4], exactly(25))
@@ -92,7 +92,7 @@ def test_a_page_that_the_target_refills_alone_has_no_draft_kv(mirror):
 
 
 def test_the_draft_does_not_prefill_cached_pages_again(mirror):
-    under(mirror, SD).generate([[9] * 50], exactly(1))
+    under(mirror, SD).generate([[9] * 50], exactly(2))
     with mirror.timeline() as spans:
         mirror.generate([[9] * 50], exactly(9))
     assert [span.args["tokens"] for span in spans if (span.track, span.name) == ("draft", "prefill")] == [2]
@@ -211,7 +211,8 @@ def test_the_draft_finishes_its_branches_while_the_target_is_still_verifying(eng
         return draft(self, *arguments)
 
     def held(self, *arguments):
-        during.append([span.name for span in workers[-1].record(True)])  # answered once the worker is free
+        if workers:  # the worker answers once it is free
+            during.append([span.name for span in workers[-1].record(True)])
         return verify(self, *arguments)
 
     monkeypatch.setattr(RemoteDraft, "draft", noted)

@@ -108,9 +108,9 @@ def test_ssd_keeps_the_drafts_first_choice_wherever_it_keeps_another():
 def test_short_proposals_take_fewer_rows_and_fewer_draft_passes(engine, monkeypatch):
     shapes, run = [], TargetRunner._run
 
-    def spy(self, shape, segments, *others):
-        shapes.append((shape, [len(each.tokens) for each in segments]))
-        return run(self, shape, segments, *others)
+    def spy(self, steps, segments, *others):
+        shapes.append((steps[0], [len(each.tokens) for each in segments]))
+        return run(self, steps, segments, *others)
 
     under(engine, UNSURE)
     monkeypatch.setattr(TargetRunner, "_run", spy)

@@ -1,5 +1,6 @@
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -71,7 +72,7 @@ def test_the_target_freezes_no_value_and_reads_once_a_round(variant):
     for turn, biased in enumerate((None, {0: Constraint(pack_biases({3: 1.0}), None)})):
         for size in range(1, 9):
             assert reads(target.prefill, *segments(1, size, turn), biased) == 1
-        target.score(turn, [turn] * (8 - turn), turn)
+        target.score(0, turn, [turn] * (7 - turn), turn)
         for batch in range(1, 5):
             for strategy in (FIXED.at(batch), Strategy("ar")):
                 q = (
@@ -81,6 +82,11 @@ def test_the_target_freezes_no_value_and_reads_once_a_round(variant):
                 )
                 verified = segments(batch, strategy.lookahead + 1, turn)
                 assert reads(target.verify, verified, strategy, q, None, biased) == 1
+                for rows, read in product(range(1, (batch - 1) * (strategy.lookahead + 1) + 2), range(4)):
+                    ragged = segments(1, rows, turn)
+                    judged = {0: torch.rand(1, 100)} if q and rows > 1 else {}
+                    prompts = segments(1, read, 1 - turn)
+                    assert reads(target.verify, ragged, strategy, judged, None, biased, prompts) == 1
     assert set(launcher.replayed) == set(launcher.captured)
 
 

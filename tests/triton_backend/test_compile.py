@@ -119,8 +119,9 @@ def test_sampling_again_under_constraints_compiles_and_allocates_nothing(ranks, 
     collector = Collector()
     runner = dry_target(replace(preset("llama3-8b")[0], vocabulary=vocabulary), collector, CAPACITY, ranks)
     binaries, workspaces = set(collector.launches), dict(collector._workspaces)
-    for step in runner.steps.values():
-        step.resample(runner._captured.constraints)
+    for shape, step in runner.steps.items():
+        if shape.sampled:
+            step.resample(runner._captured.constraints)
     assert set(collector.launches) == binaries
     assert all(held is workspaces[name] for name, held in collector._workspaces.items())
 

@@ -52,12 +52,14 @@ def open_config(
     proposer: ProposerName | None = None,
     min_confidence: float | None = None,
     tree_nodes: int | None = None,
+    max_batch: int | None = None,
+    prefill_chunk: int | None = None,
 ) -> Opened:
     """Checks a frozen file against this machine and its models, and returns its spec and devices.
 
     `path` is a file or a folder of them. `target` and `draft` say where models that have moved are now.
-    The last three replace the tuned values wherever the policy speculates. Checks that need no download
-    come first.
+    `proposer`, `min_confidence` and `tree_nodes` replace the tuned values wherever the policy speculates.
+    Checks that need no download come first.
     """
     allow, machine, drafted = parse_waivers(allow), probe_machine(), mode != "ar" and proposer != "lookup"
     given = {"proposer": proposer, "min_confidence": min_confidence, "tree_nodes": tree_nodes}
@@ -73,12 +75,13 @@ def open_config(
         problem = f"{file} is for other hardware: {'; '.join(differences)}."
         refuse_unless_allowed("hardware", allow, problem, _RETUNE)
     spec = in_mode(_with_usable_tiles(config, file, allow), mode, **changes)
+    spec = replace(spec, capacity=spec.capacity.limited(max_batch, prefill_chunk))
     placement, key = wanted_hardware(config, drafted)
     assign(placement, machine)  # no waiver makes up for missing GPUs
     spec = replace(spec, target=locate_model("target", config.models.target, target, allow))
     if spec.draft is not None and config.models.draft is not None:
         spec = replace(spec, draft=locate_draft(config, config.models.draft, spec.target, draft, allow))
-    spec, binding = _fit_to_memory(spec, machine, key, max_context)
+    spec, binding = _fit_to_memory(spec, machine, key, max_context, config.spec.capacity.max_batch)
     _warn_if_unconfirmed_or_stale(config, file, machine)
     tuned = config.tuned_range
     if tuned and changes:  # other proposals are accepted at another rate
@@ -154,7 +157,7 @@ def locate_draft(
 
 
 def _fit_to_memory(
-    spec: EngineSpec, machine: Machine, prefer: HardwareKey, max_context: int | None
+    spec: EngineSpec, machine: Machine, prefer: HardwareKey, max_context: int | None, tuned_batch: int
 ) -> tuple[EngineSpec, Binding]:
     """Assigns devices, and shrinks the KV pool to their free memory. It must hold the longest request."""
     if max_context is not None:
@@ -162,6 +165,8 @@ def _fit_to_memory(
     needs, pages = spec_needs(spec), spec.capacity.kv_pages
     if max_context is not None:
         pages = min(max(pages, needs.least_pages), needs.most_pages)
+    if spec.capacity.max_batch > tuned_batch:  # each request keeps its share of the pool
+        pages = min(pages * spec.capacity.max_batch // tuned_batch, needs.most_pages)
     assignment = assign(spec.placement, machine, needs, prefer)
     assignment.require_room(needs, min(pages, needs.least_pages))
     if (room := assignment.pages(needs)) < pages:

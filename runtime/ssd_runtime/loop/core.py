@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 class Core:
     def __init__(self, spec: EngineSpec, binding: Binding, options: Options) -> None:
-        self.spec, self._options = spec, options
+        self.spec, self._loaded, self._options = spec, spec.capacity, options
         timeline, drift = TimelineRecorder(), DriftMonitor(options.tuned_range)
         self.group: RankGroup | None = None
         with ExitStack() as resources, memory_errors("engine"):
@@ -56,23 +56,38 @@ class Core:
         if self.group and self.idle:
             self.group.check()
 
-    def changed_spec(self, policy: Policy | None, tiles: Tiles | None) -> EngineSpec:
-        """Returns the spec with this policy and these tiles. Raises InputError if it cannot be used now."""
+    def changed_spec(
+        self,
+        policy: Policy | None,
+        tiles: Tiles | None,
+        max_batch: int | None = None,
+        prefill_chunk: int | None = None,
+    ) -> EngineSpec:
+        """Returns the spec with the values that are given. Raises InputError if it cannot be used now."""
         if not self.idle:
             raise InputError(
                 "An engine can be reconfigured only while it is idle. Let its requests end first."
             )
-        return replace(self.spec, policy=policy or self.spec.policy, tiles=tiles or self.spec.tiles)
+        capacity = self.spec.capacity.limited(max_batch, prefill_chunk)
+        for name, loaded in vars(self._loaded).items():
+            if (value := getattr(capacity, name)) > loaded:
+                raise InputError(
+                    f"{name}={value} is above the {loaded} that the engine was loaded with. Load it anew.",
+                    name,
+                )
+        return replace(
+            self.spec, policy=policy or self.spec.policy, tiles=tiles or self.spec.tiles, capacity=capacity
+        )
 
     def reconfigure(self, spec: EngineSpec) -> None:
         with memory_errors("engine"):
-            tiles = with_runnable_tiles(spec, self._options).tiles
-            self.proposer.configure(spec.policy, tiles)  # first, so that a worker captures meanwhile
+            tiles = with_runnable_tiles(replace(spec, capacity=self._loaded), self._options).tiles
+            self.proposer.configure(replace(spec, tiles=tiles))  # first, so that a worker captures meanwhile
             kv_holds = self.target.configure(spec.policy, tiles)
             self.proposer.await_configured()
         if not kv_holds:
             self.scheduler.clear_prefix_cache()
-        self.spec, self.loop.policy = spec, spec.policy
+        self.spec, self.loop.policy, self.scheduler.capacity = spec, spec.policy, spec.capacity
 
     def record(self, spans: list[Span] | None) -> None:
         """Records the timeline into `spans` from now on. None stops the recording."""

@@ -1,9 +1,8 @@
 """The decode loop that AR, SD and SSD share. They differ only in what the proposer offers."""
 
 import logging
-import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,7 +16,7 @@ from ssd_runtime.outputs import Delta, Round
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.requests.outputs import token_logprobs
 from ssd_runtime.requests.request import Request
-from ssd_runtime.scheduling.scheduler import Scheduler
+from ssd_runtime.scheduling.scheduler import Chunk, Scheduler, Step
 from ssd_runtime.speculation.proposer import NOTHING, Proposal, Proposer
 from ssd_runtime.steps.constraints import Constraint
 from ssd_runtime.steps.segment import Segment
@@ -26,7 +25,6 @@ from ssd_runtime.timeline import TimelineRecorder
 
 log = logging.getLogger(__name__)
 _PLAIN = Strategy("ar")
-_PREFILLS_PER_STEP = 8  # a pass reads every weight, however short its prompt
 _COUNTS = (
     *("prompt_tokens", "cached_tokens", "generated_tokens", "steps", "rounds"),
     *("drafted", "accepted", "cache_lookups", "cache_hits"),
@@ -37,115 +35,128 @@ _COUNTS = (
 class DecodeLoop:
     target: TargetRunner
     proposer: Proposer
-    scheduler: Scheduler
+    scheduler: Scheduler[Request]
     policy: Policy
     timeline: TimelineRecorder
     drift: DriftMonitor
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_COUNTS, 0))
     _outbox: list[tuple[Request, Delta | EngineError]] = field(default_factory=list)
+    _draft_prefill: int = 0
 
-    def step(self) -> Iterator[None]:
-        """Prefills at most one chunk's worth of prompts, then decodes one round. Yields after each pass."""
-        allowance = chunk = self.scheduler.prefill_chunk
-        while request := self.scheduler.next_prefill():
-            segment = request.segment(request.computed, request.computed + chunk)
-            allowance -= max(len(segment.tokens), math.ceil(chunk / _PREFILLS_PER_STEP))
-            if allowance < 0:
-                break
-            self._prefill(request, segment)
-            yield
-        if batch := self.scheduler.next_batch():
-            self._decode(batch)
-            yield
-
-    def _prefill(self, request: Request, segment: Segment) -> None:
-        self.proposer.prefill(request, segment.end, self.policy.at(len(self.scheduler.running)))
-        is_last, alternatives = segment.end == len(request.tokens), request.output.alternatives
-        with self.timeline.span("target", "prefill", tokens=len(segment.tokens)):
-            token = self.target.prefill(segment, _constraints([request], [NOTHING]) if is_last else None)
-            logits = self.target.logits(0, [0]) if is_last and alternatives is not None else None
-            finite = self._score_prompt(request, segment) and not (is_last and token == NO_TOKEN)
-        request.computed = segment.end
-        if error := _error(request, finite):
-            self._fail(request, error)
+    def step(self) -> None:
+        """Runs one pass of the target: a round for the requests that decode, and chunks of prompts."""
+        step = self.scheduler.schedule(self.policy)
+        if not step.batch and not step.chunks:
             return
-        if not is_last:
-            self.scheduler.publish(request)
-            return
-        request.decoding = True
-        self._append(request, [token], logits)
-        if request.output.first_token_time is None:
-            request.output.first_token_time = time.perf_counter()
-            self.counts["prompt_tokens"] += segment.end
-            self.counts["cached_tokens"] += request.cached_tokens
-        else:
-            request.output.rounds.append(Round(time.perf_counter(), 1, 0, 0, None))
-        self._report(request)
-
-    def _score_prompt(self, request: Request, segment: Segment) -> bool:
-        """Adds the prompt's logprobs that this chunk gives, if asked for. Returns whether they are finite."""
-        scored, alternatives = request.output.prompt_logprobs, request.output.prompt_alternatives
-        if scored is None or alternatives is None or request.output.length:
-            return True
-        tokens = request.tokens[len(scored) : segment.end + 1]
-        more = self.target.score(len(scored) - 1 - segment.start, tokens, alternatives)
-        scored += more or ()
-        return more is not None
-
-    def _decode(self, batch: Sequence[Request]) -> None:
-        strategy = self.policy.at(len(batch))
-        proposals = self._propose(batch, strategy)
-        samples = self._verify(batch, proposals, strategy)
-        if any(again := list(map(_runs_again, batch, proposals, samples))):
-            proposals = [NOTHING if alone else each for each, alone in zip(proposals, again, strict=True)]
-            samples = self._verify(batch, proposals, strategy)
+        offered = self.proposer.propose(step.with_room, step.strategy) if step.with_room else {}
+        for chunk in step.chunks:  # after the proposals, which would wait behind a worker's prefill
+            self.proposer.prefill(chunk.request, chunk.end, step.strategy)
+        # A prompt that ends here gets its first token as if from a round with no proposal.
+        sampled = [*step.batch, *(chunk.request for chunk in step.chunks if chunk.is_last)]
+        proposals = [offered.get(request, NOTHING) for request in sampled]
+        samples = self._verify(step, sampled, proposals)
+        if any(again := list(map(_runs_again, step.batch, proposals, samples))):
+            proposals[: len(again)] = [
+                NOTHING if alone else each for alone, each in zip(again, proposals, strict=False)
+            ]
+            samples = self._verify(step, sampled, proposals)
 
         paths = [each.accepted_path(chosen) for each, chosen in zip(proposals, samples, strict=True)]
         self.target.keep([path[-1] for path in paths])
+        before, self._draft_prefill = self._draft_prefill, self.proposer.status().prefill_tokens
+        prefill = sum(chunk.end - chunk.start for chunk in step.chunks), self._draft_prefill - before
+        if step.batch:
+            self._end_round(step, proposals, samples, paths, prefill)
+        if step.chunks:
+            self._end_chunks(step, samples[len(step.batch) :], prefill)
 
+    def _verify(
+        self, step: Step[Request], sampled: Sequence[Request], proposals: Sequence[Proposal]
+    ) -> list[list[int]]:
+        speculating, strategy = any(proposal.tokens for proposal in proposals), step.strategy
+        segments = [
+            Segment(
+                [each.tokens[-1], *proposal.tokens], len(each.tokens) - 1, each.block_table, each.settings
+            )
+            for each, proposal in zip(sampled, proposals, strict=True)
+        ]
+        prompts = [each.request.segment(each.start, each.end - each.is_last) for each in step.chunks]
+        q = {index: each.q for index, each in enumerate(proposals) if each.tokens and each.q is not None}
+        trees = {index: each.tree for index, each in enumerate(proposals) if each.tree and strategy.is_tree}
+        name = "prefill" if prompts else "verify" if speculating else "decode"
+        rows = sum(len(each.tokens) for each in segments[: len(step.batch)])
+        with self.timeline.span("target", name, requests=len(step.batch), rows=rows) as notes:
+            if prompts:
+                notes.update(tokens=sum(chunk.end - chunk.start for chunk in step.chunks))
+            constraints, used = _constraints(sampled, proposals), strategy if speculating else _PLAIN
+            return self.target.verify(segments, used, q, trees, constraints, prompts)
+
+    def _end_round(
+        self,
+        step: Step[Request],
+        proposals: Sequence[Proposal],
+        samples: Sequence[Sequence[int]],
+        paths: Sequence[Sequence[int]],
+        prefill: tuple[int, int],
+    ) -> None:
         now, load = time.perf_counter(), len(self.scheduler.running) + len(self.scheduler.waiting)
         rounds = []
-        for index, request in enumerate(batch):
+        for index, request in enumerate(step.batch):
             proposal, chosen, path = proposals[index], samples[index], paths[index]
             if error := _error(request, NO_TOKEN not in chosen):
                 self._fail(request, error)
                 continue
             accepted = [proposal.tokens[node - 1] for node in path[1:]]
-            logits = None if request.output.alternatives is None else self.target.logits(index, path)
-            kept = self._append(request, [*accepted, chosen[path[-1]]], logits)
+            kept = self._append(request, [*accepted, chosen[path[-1]]], self._logits(request, index, path))
             if kept > len(accepted):
                 counts = len(proposal.tokens), len(accepted), proposal.hit, proposal.goes_on_after(path[-1])
             else:  # nothing counts past the output's end
                 counts = kept, kept, proposal.hit, False
-            rounds.append(Round(now, kept, *counts, proposal.copied))
+            rounds.append(Round(now, kept, *counts, proposal.copied, *prefill))
             request.output.rounds.append(rounds[-1])
             request.computed += kept
-            self.proposer.commit(request, strategy, proposal, path[:kept])
+            self.proposer.commit(request, step.strategy, proposal, path[:kept])
             self._report(request)
         self._tally(rounds, load)
 
-    def _propose(self, batch: Sequence[Request], strategy: Strategy) -> list[Proposal]:
-        """Returns a proposal for each request. It is empty where pages or context are too short for one."""
-        if not (lookahead := strategy.lookahead):
-            return [NOTHING] * len(batch)
-        with_room = [each for each in batch if self.scheduler.reserve(each, len(each.tokens) + lookahead)]
-        offered = self.proposer.propose(with_room, strategy)
-        return [offered.get(request, NOTHING) for request in batch]
+    def _end_chunks(
+        self, step: Step[Request], samples: Sequence[Sequence[int]], prefill: tuple[int, int]
+    ) -> None:
+        """Takes the first token of each prompt that has ended. Only the last chunk can have none."""
+        chunks, first = step.chunks, len(step.batch)
+        logits = [self._logits(chunks[n].request, first + n, [0]) for n in range(len(samples))]
+        scored = [self._score_prompt(n, chunk) for n, chunk in enumerate(chunks)]  # overwrites the logits
+        now = time.perf_counter()
+        for index, (request, _, end, is_last) in enumerate(chunks):
+            request.computed = end
+            if error := _error(request, scored[index] and not (is_last and NO_TOKEN in samples[index])):
+                self._fail(request, error)
+            elif not is_last:
+                self.scheduler.publish(request)
+            else:
+                request.decoding = True
+                self._append(request, samples[index], logits[index])
+                if request.output.first_token_time is None:
+                    request.output.first_token_time = now
+                    self.counts["prompt_tokens"] += end
+                    self.counts["cached_tokens"] += request.cached_tokens
+                else:  # it was preempted
+                    request.output.rounds.append(Round(now, 1, 0, 0, None, None, False, *prefill))
+                self._report(request)
 
-    def _verify(
-        self, batch: Sequence[Request], proposals: Sequence[Proposal], strategy: Strategy
-    ) -> list[list[int]]:
-        speculating = any(proposal.tokens for proposal in proposals)
-        segments = [
-            Segment([each.tokens[-1], *proposal.tokens], each.computed, each.block_table, each.settings)
-            for each, proposal in zip(batch, proposals, strict=True)
-        ]
-        q = {index: each.q for index, each in enumerate(proposals) if each.tokens and each.q is not None}
-        trees = {index: each.tree for index, each in enumerate(proposals) if each.tree and strategy.is_tree}
-        name, rows = "verify" if speculating else "decode", sum(len(each.tokens) for each in segments)
-        with self.timeline.span("target", name, requests=len(batch), rows=rows):
-            constraints = _constraints(batch, proposals)
-            return self.target.verify(segments, strategy if speculating else _PLAIN, q, trees, constraints)
+    def _score_prompt(self, index: int, chunk: Chunk[Request]) -> bool:
+        """Adds the prompt's logprobs that this chunk gives, if asked for. Returns whether they are finite."""
+        output = chunk.request.output
+        scored, alternatives = output.prompt_logprobs, output.prompt_alternatives
+        if scored is None or alternatives is None or output.length:
+            return True
+        tokens = chunk.request.tokens[len(scored) : chunk.end + 1]
+        more = self.target.score(index, len(scored) - 1 - chunk.start, tokens, alternatives)
+        scored += more or ()
+        return more is not None
+
+    def _logits(self, request: Request, index: int, rows: Sequence[int]) -> NDArray[np.float32] | None:
+        return None if request.output.alternatives is None else self.target.logits(index, rows)
 
     def cancel(self, request: Request) -> None:
         if self.scheduler.remove(request):

@@ -22,7 +22,8 @@ from ssd_runtime.validation import did_you_mean
 PathLike = str | os.PathLike[str]
 ModelLike = PathLike | ModelSource
 _PROPOSAL_KEYWORDS = ("proposer", "min_confidence", "tree_nodes")
-_CONFIG_KEYWORDS = ("allow", "mode", "model", "target", "draft", "max_context", *_PROPOSAL_KEYWORDS)
+_CAPACITY_KEYWORDS = ("max_context", "max_batch", "prefill_chunk")
+_CONFIG_KEYWORDS = ("allow", "mode", "model", "target", "draft", *_CAPACITY_KEYWORDS, *_PROPOSAL_KEYWORDS)
 _MODEL_KEYWORDS: Mapping[str, type] = {
     "policy": Policy,
     "placement": Placement,

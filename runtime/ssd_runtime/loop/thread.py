@@ -136,8 +136,8 @@ class EngineThread:
             return
         core.poll()
         self._publish(core)
-        for _ in core.loop.step():
-            self._publish(core)
+        core.loop.step()
+        self._publish(core)
 
     def _drain(self, core: Core, wait: float) -> None:
         try:

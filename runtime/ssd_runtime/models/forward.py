@@ -91,6 +91,10 @@ class Model:
         sums.add_norm(MLP, weights.final_norm, self._eps, post_norm)
         return sums.normed
 
+    def final_states(self, rows: int) -> Tensor:
+        """Returns where `forward` leaves the states of its first rows."""
+        return self._sums.normed[:rows]
+
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         self.backend.embed(self._weights.embedding, tokens, out, self._first_token, self._embedding_scale)
 

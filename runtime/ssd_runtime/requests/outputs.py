@@ -28,7 +28,7 @@ class OutputProcessor:
         self.finish_reason: FinishReason | None = None
         self.first_token_time: float | None = None
         self.rounds: list[Round] = []
-        self._min_tokens, self._max_tokens, self._end_tokens = params.min_tokens, max_tokens, end_tokens
+        self._min_tokens, self.max_tokens, self._end_tokens = params.min_tokens, max_tokens, end_tokens
         self._stream = stream
         self._special_tokens = stream.tokenizer.special_tokens if stream and params.stop_strings else {}
         names = self._special_tokens.values()
@@ -56,7 +56,7 @@ class OutputProcessor:
             return
         if self.finish_reason is None and self._stream is not None:
             self._add_text(self._stream.push(token))
-        if len(self._tokens) == self._max_tokens:
+        if len(self._tokens) == self.max_tokens:
             self.finish("length")
 
     def finish(self, reason: FinishReason) -> None:

@@ -9,15 +9,15 @@ from ssd_runtime.errors import EngineError
 from ssd_runtime.grammar.matcher import GrammarMatcher
 from ssd_runtime.outputs import Delta
 from ssd_runtime.requests.outputs import OutputProcessor
+from ssd_runtime.requests.scheduled import Scheduled, page_key
 from ssd_runtime.steps.segment import Segment
 
 _ids = count()
 
 
 @dataclass(eq=False, slots=True)
-class Request:
+class Request(Scheduled):
     tokens: list[int]
-    """The prompt and the output so far."""
     settings: bytes
     sampled: bool
     output: OutputProcessor
@@ -27,17 +27,8 @@ class Request:
     prediction: Sequence[int] = ()
     id: int = field(default_factory=lambda: next(_ids))
     arrival: float = field(default_factory=time.perf_counter)
-
-    block_table: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
     """The prefix cache's key for each full page of `tokens`, as far as they were needed."""
-    computed: int = 0
-    """Tokens that the target's KV holds."""
-    published: int = 0
-    """Pages offered to the prefix cache."""
-    decoding: bool = False
-    cached_tokens: int = 0
-    preemptions: int = 0
 
     @property
     def active_grammar(self) -> GrammarMatcher | None:
@@ -45,9 +36,18 @@ class Request:
 
     @property
     def reusable(self) -> int:
-        """The most tokens whose KV may come from the prefix cache. The rest must be run, for their logits."""
         scored = self.output.prompt_logprobs
         return len(scored if scored and not self.output.length else self.tokens) - 1
+
+    @property
+    def tokens_left(self) -> int:
+        return self.output.max_tokens - self.output.length
+
+    def page_key(self, index: int, page_size: int) -> bytes:
+        keys = self.page_keys
+        for start in range(len(keys) * page_size, (index + 1) * page_size, page_size):
+            keys.append(page_key(keys[-1] if keys else b"", self.tokens[start : start + page_size]))
+        return keys[index]
 
     def segment(self, start: int, end: int) -> Segment:
         return Segment(self.tokens[start:end], start, self.block_table, self.settings)

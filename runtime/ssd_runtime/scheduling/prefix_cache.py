@@ -1,34 +1,29 @@
 """Finds full pages by the text that leads up to their end."""
 
-from array import array
-from collections.abc import Sequence
-from hashlib import blake2b
-
-
-def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
-    return blake2b(previous + array("i", tokens).tobytes(), digest_size=20).digest()
+from collections import OrderedDict
+from collections.abc import Hashable
 
 
 class PrefixCache:
     def __init__(self) -> None:
-        self._pages: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
-        self.idle: dict[int, None] = {}
+        self._pages: dict[Hashable, int] = {}
+        self._keys: dict[int, Hashable] = {}
+        self.idle: OrderedDict[int, None] = OrderedDict()
         """Cached pages that no request holds, the longest unused first."""
 
-    def find(self, key: bytes) -> int | None:
+    def find(self, key: Hashable) -> int | None:
         return self._pages.get(key)
 
     def __contains__(self, page: int) -> bool:
         return page in self._keys
 
-    def add(self, key: bytes, page: int) -> None:
+    def add(self, key: Hashable, page: int) -> None:
         if key not in self._pages:
             self._pages[key], self._keys[page] = page, key
 
     def evict(self) -> int:
-        page = next(iter(self.idle))
-        del self.idle[page], self._pages[self._keys.pop(page)]
+        page, _ = self.idle.popitem(last=False)
+        del self._pages[self._keys.pop(page)]
         return page
 
     def clear(self) -> list[int]:

@@ -5,10 +5,8 @@ from dataclasses import dataclass, field
 
 from ssd_runtime.policy import Strategy
 from ssd_runtime.requests.request import Request
-from ssd_runtime.spec import Capacity
 from ssd_runtime.speculation.matching import LONGEST_MATCH, DraftRecord, Matcher, copy_length
-from ssd_runtime.speculation.proposer import NOTHING, Proposal, Proposer, WrappingProposer
-from ssd_runtime.steps.sizes import draft_chunk
+from ssd_runtime.speculation.proposer import Proposal, Proposer, WrappingProposer
 from ssd_runtime.timeline import TimelineRecorder
 
 
@@ -16,8 +14,6 @@ from ssd_runtime.timeline import TimelineRecorder
 class _State:
     matcher: Matcher = field(default_factory=Matcher)
     record: DraftRecord = field(default_factory=DraftRecord)
-    copied: int = 0
-    """Tokens that the draft has not seen, since lookup's rounds gave them."""
 
 
 class LookupProposer(WrappingProposer):
@@ -27,9 +23,9 @@ class LookupProposer(WrappingProposer):
     that looked at the drawn tokens would bias them.
     """
 
-    def __init__(self, draft: Proposer, capacity: Capacity, timeline: TimelineRecorder) -> None:
+    def __init__(self, draft: Proposer, timeline: TimelineRecorder) -> None:
         super().__init__(draft)
-        self._chunk, self._timeline = draft_chunk(capacity), timeline
+        self._timeline = timeline
         self._states: dict[Request, _State] = {}
 
     def prefill(self, request: Request, end: int, strategy: Strategy) -> None:
@@ -57,16 +53,9 @@ class LookupProposer(WrappingProposer):
         return copies | self._inner.propose(to_draft, strategy) if to_draft else copies
 
     def commit(self, request: Request, strategy: Strategy, proposal: Proposal, path: Sequence[int]) -> None:
-        state = self._states[request]
-        self._inner.commit(request, strategy, NOTHING if proposal.copied else proposal, path)
+        self._inner.commit(request, strategy, proposal, path)
         if not proposal.copied:
-            state.record.add(len(path) - 1, proposal.goes_on_after(path[-1]))
-            state.copied = 0
-            return
-        state.copied += len(path)
-        if state.copied + strategy.lookahead >= self._chunk:  # so one chunk always brings the draft level
-            self._inner.prefill(request, request.computed, strategy)
-            state.copied = 0
+            self._states[request].record.add(len(path) - 1, proposal.goes_on_after(path[-1]))
 
     def release(self, request: Request) -> None:
         self._states.pop(request, None)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ssd_kernels.backend import Backend
 from ssd_runtime.outputs import DraftState
-from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.policy import Strategy
 from ssd_runtime.requests.request import Request
-from ssd_runtime.spec import Tiles
+from ssd_runtime.spec import EngineSpec
 from ssd_runtime.steps.copying import Rows
 from ssd_runtime.timeline import Span
 
@@ -54,6 +54,8 @@ class ProposerStatus(NamedTuple):
     state: DraftState = "none"
     restarts: int = 0
     pid: int | None = None
+    prefill_tokens: int = 0
+    """The tokens of prompts that the engine has waited for the draft to read, since it loaded."""
 
 
 class Proposer:
@@ -86,8 +88,8 @@ class Proposer:
     def load(self, backend: Backend) -> None:
         """Finishes loading, after the target has loaded onto `backend`."""
 
-    def configure(self, policy: Policy, tiles: Tiles) -> None:
-        """Prepares for another policy or other tiles, or sets a worker to it. The engine is idle."""
+    def configure(self, spec: EngineSpec) -> None:
+        """Prepares for the spec's policy, tiles and budget, or sets a worker to it. The engine is idle."""
 
     def await_configured(self) -> None:
         """Waits for what `configure` started, after the target has been configured."""
@@ -121,8 +123,8 @@ class WrappingProposer(Proposer):
     def load(self, backend: Backend) -> None:
         self._inner.load(backend)
 
-    def configure(self, policy: Policy, tiles: Tiles) -> None:
-        self._inner.configure(policy, tiles)
+    def configure(self, spec: EngineSpec) -> None:
+        self._inner.configure(spec)
 
     def await_configured(self) -> None:
         self._inner.await_configured()

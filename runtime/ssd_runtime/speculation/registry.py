@@ -19,4 +19,4 @@ def open_proposer(
         draft = ImposedProposer(spec, binding, options, timeline, spec.target.acceptance)
     elif spec.draft:
         draft = DraftModelProposer(spec, binding, options, timeline)
-    return GrammarProposer(LookupProposer(draft, spec.capacity, timeline))
+    return GrammarProposer(LookupProposer(draft, timeline))

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -62,11 +65,11 @@ class StepInputs:
             **dict.fromkeys(("tokens", "positions", "drafted"), (self.rows,)),
             last=(requests,),
             settings=(requests, SETTINGS_WIDTH),
-            block_tables=(requests, capacity.pages_for(capacity.max_context)),
             owners=(packed_rows,),
             starts=(requests + 1 if packed_rows else 0,),
             forks=(trees * self.rows,),
             slots=(trees * self.rows, MOST_SLOTS),
+            block_tables=(requests, capacity.pages_for(capacity.max_context)),
         )
         fields, self.nbytes = self._buffer.device, self._buffer.nbytes
         self.tokens, self.settings = fields["tokens"], fields["settings"]
@@ -78,6 +81,16 @@ class StepInputs:
         self.layout = BatchLayout(width, fields["positions"], *pages, 0, scratch, packing)
         self.last_layout = BatchLayout(1, fields["last"], *pages)
         self.fill([])
+
+    def leading(self, rows: int) -> "StepInputs":
+        """Returns packed inputs of fewer rows that share this buffer."""
+        part, layout = copy(self), self.layout
+        part.rows, part.nbytes = rows, 0
+        part.tokens, part.drafted = self.tokens[:rows], self.drafted[:rows]
+        scratch = layout.scratch and Scratch(layout.scratch.forks[:rows], layout.scratch.slots[:rows])
+        packing = layout.packing and Packing(layout.packing.requests[:rows], layout.packing.starts)
+        part.layout = replace(layout, positions=layout.positions[:rows], scratch=scratch, packing=packing)
+        return part
 
     def last(self, matrix: Tensor) -> Tensor:
         """Returns the rows of `matrix` that `last_layout` describes. The step must not be packed."""
@@ -109,17 +122,14 @@ class StepInputs:
             host["drafted"][spans[index]][:count] = tokens[spans[index]][1 : count + 1]
         if self.layout.packing:
             host["starts"][1:] = ends
-            host["owners"][:] = host["starts"][1:].searchsorted(np.arange(self.rows), "right")
-        self._buffer.upload()
+            host["owners"][: self.rows] = host["starts"][1:].searchsorted(np.arange(self.rows), "right")
+        self._buffer.upload(host["block_tables"][len(segments) :].size)
         return spans
 
     def _ends(self, segments: Sequence[Segment]) -> Sequence[int]:
-        """Returns where each request's rows end. The padding goes to the first ones that have room."""
+        """Returns where each request's rows end. The padding goes to the last ones that have room."""
         if not self.layout.packing:
             return range(self.width, self.rows + 1, self.width)
-        lengths = [len(each.tokens) for each in segments]
-        ends, unplaced = [], sum(lengths)
-        for index in range(self.requests):
-            unplaced -= lengths[index] if index < len(lengths) else 0
-            ends.append(min((index + 1) * self.width, self.rows - unplaced))
-        return ends
+        lengths = [len(each.tokens) for each in segments] + [0] * (self.requests - len(segments))
+        least = range(self.rows - (self.requests - 1) * self.width, self.rows + 1, self.width)
+        return list(map(max, accumulate(lengths), least))

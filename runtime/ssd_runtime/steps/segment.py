@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +23,12 @@ class Segment:
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    def split_last(self) -> tuple["Segment", "Segment"]:
+        """Returns all but the last token, and the last."""
+        return replace(self, tokens=self.tokens[:-1]), replace(
+            self, tokens=self.tokens[-1:], start=self.end - 1
+        )
 
     def to_bytes(self) -> bytes:
         words = [self.start, len(self.tokens), len(self.block_table), *self.tokens, *self.block_table]

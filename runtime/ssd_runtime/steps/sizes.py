@@ -65,6 +65,11 @@ def draft_chunk(capacity: Capacity) -> int:
     return max(capacity.prefill_chunk, 8)
 
 
+def pass_rows(capacity: Capacity, decode_rows: int) -> int:
+    """Returns the most rows in a pass that reads prompts beside up to this many."""
+    return decode_rows + capacity.prompt_room(decode_rows)
+
+
 def _largest_batches(policy: Policy, capacity: Capacity) -> list[tuple[Strategy, int]]:
     ranges = batch_ranges(policy, capacity)
     return [(strategy, bucket(high, capacity.max_batch)) for strategy, (_, high) in ranges.items()]
@@ -112,7 +117,7 @@ def draft_sizes(policy: Policy, capacity: Capacity) -> BufferSizes:
 
 def step_bytes(config: ModelConfig, ranks: int, capacity: Capacity, sizes: BufferSizes) -> int:
     """Returns an upper bound on one rank's buffers and spare steps."""
-    rows = max(sizes.rows, draft_chunk(capacity))
+    rows = max(pass_rows(capacity, sizes.rows), draft_chunk(capacity))
     activations = (3 + ranks) * config.hidden + sum(each.lines * each.width for each in config.buffers(ranks))
     probabilities = 2 * sizes.chain_q + sizes.branch_q + sizes.pass_q  # a worker shares a copy of the first
     logits = (2 if ranks == 1 else 4) * sizes.rows + probabilities

@@ -24,10 +24,10 @@ from ssd_runtime.steps.rank_group import RankGroup
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.sizes import SCORED_ROWS, batch_ranges, bucket
 from ssd_runtime.steps.target_capture import CapturedTarget
-from ssd_runtime.steps.target_step import Pass, StepShape, TargetStep, verify_shape
+from ssd_runtime.steps.target_step import StepShape, TargetStep, head_shape, prefill_shape, verify_shape
 from ssd_runtime.workers.messages import encode_json, from_json
 
-_CONFIGURE, _MOVE, _SCORE = range(len(Pass), len(Pass) + 3)  # the messages to other ranks that are not passes
+_RUN, _CONFIGURE, _MOVE, _SCORE = range(4)  # the messages to other ranks
 
 
 class TargetRunner:
@@ -46,7 +46,7 @@ class TargetRunner:
             self.backend.claim_thread()
             self._captured = CapturedTarget(loaded, spec.capacity, options, group)
             self._capture(spec.policy, spec.tiles.target)
-            step = next(iter(self.steps.values()))
+            step = next(step for shape, step in self.steps.items() if shape.sampled)
             if hasattr(step, "logits"):  # a back end that records no steps has none yet, and compiles nothing
                 step.resample(self._captured.constraints)  # compile before a request needs it
         except BaseException:
@@ -67,15 +67,17 @@ class TargetRunner:
 
     def prefill(self, segment: Segment, constraints: Mapping[int, Constraint] | None = None) -> int:
         """Writes the segment's KV, and returns the token that follows it."""
-        width = bucket(len(segment.tokens), self._capacity.prefill_chunk)
-        return self._run(StepShape(Pass.PREFILL, 1, width), [segment], {}, constraints)[0][0]
+        body, last = segment.split_last()
+        return self.verify([last], Strategy("ar"), {}, None, constraints, [body])[0][0]
 
-    def score(self, first: int, tokens: Sequence[int], alternatives: int) -> list[TokenLogprobs] | None:
-        """Scores the tokens that follow the latest prefill's rows from `first` on, or returns None for NaN.
+    def score(
+        self, prompt: int, first: int, tokens: Sequence[int], alternatives: int
+    ) -> list[TokenLogprobs] | None:
+        """Scores the tokens that follow the rows of one of the latest pass's `prompts`, from `first` on.
 
-        It overwrites that prefill's `logits`.
+        Returns None for NaN. It overwrites that pass's `logits`.
         """
-        scored, first = [], first + self._latest.width - len(self._segments[0].tokens)
+        scored, first = [], first + self._spans[len(self._segments) + prompt].start
         for start in range(0, len(tokens), SCORED_ROWS):
             if self._group:
                 self._group.send(_SCORE, json.dumps(first + start).encode())
@@ -94,20 +96,28 @@ class TargetRunner:
         q: Mapping[int, Rows],
         trees: Mapping[int, Sequence[int]] | None = None,
         constraints: Mapping[int, Constraint] | None = None,
+        prompts: Sequence[Segment] = (),
     ) -> list[list[int]]:
         """Returns the target's token after each token of each segment. Segments may differ in length.
 
         By segment, `q` gives the probabilities that its leading drafted tokens were drawn from, and
-        `trees` the parent of each token after the first.
+        `trees` the parent of each token after the first. The same pass writes the KV of `prompts`, which
+        get no tokens, and may be empty.
         """
         segments, max_batch = list(segments), self._capacity.max_batch
         for index, parents in (trees or {}).items():
             scratch = self._captured.paged + index * strategy.tree_nodes
             places = tree_places(segments[index].start, 1, parents, scratch)
             segments[index] = replace(segments[index], places=places)
-        most = bucket(self._batches[strategy][1], max_batch) if strategy.varies else max_batch
-        shape = verify_shape(strategy, len(segments), sum(len(each.tokens) for each in segments), most)
-        return self._run(shape, segments, q, constraints)
+        rows = sum(len(each.tokens) for each in segments)
+        if prompts:
+            read, sizes = sum(len(each.tokens) for each in prompts), self._captured.sizes
+            shapes = [prefill_shape(rows + read, self._capacity, sizes)]
+            shapes += [head_shape(rows, bool(q), sizes)] if rows else []
+        else:
+            most = bucket(self._batches[strategy][1], max_batch) if strategy.varies else max_batch
+            shapes = [verify_shape(strategy, len(segments), rows, most)]
+        return self._run(shapes, segments, prompts, q, constraints)
 
     def keep(self, last_rows: Sequence[int]) -> None:
         """Leaves in each segment's pages the KV of the path to this row of the latest verify."""
@@ -119,7 +129,7 @@ class TargetRunner:
 
     def logits(self, segment: int, rows: Iterable[int]) -> NDArray[np.float32]:
         """Returns the latest step's unprocessed logits after these of a segment's sampled rows."""
-        logits = self.steps[self._latest].logits[self._spans[segment]]
+        logits = self._latest.logits[self._spans[segment]]
         return np.stack([logits[row].cpu().numpy() for row in rows])
 
     def sum_order(self) -> str | None:
@@ -140,10 +150,10 @@ class TargetRunner:
         elif kind == _SCORE:
             self._replay_scoring(json.loads(parts[0]))
         else:
-            self._latest = StepShape(Pass(kind), *json.loads(parts[0]))
-            step = self.steps[self._latest]
-            step.inputs.fill([Segment.from_bytes(part) for part in parts[1:]])
-            step.replay()
+            steps = [self.steps[StepShape(*shape)] for shape in json.loads(parts[0])]
+            steps[0].inputs.fill([Segment.from_bytes(part) for part in parts[1:]])
+            for step in steps:
+                step.replay()
 
     def _capture(self, policy: Policy, tiles: TileTable) -> None:
         self._batches = batch_ranges(policy, self._capacity)
@@ -155,7 +165,7 @@ class TargetRunner:
             self._group.await_step()
 
     def _replay_scoring(self, first: int) -> None:
-        self._captured.scoring.replay(self.steps[self._latest].states[first : first + SCORED_ROWS])
+        self._captured.scoring.replay(self._captured.model.final_states(first + SCORED_ROWS)[first:])
 
     def _replay_moves(self, moves: Sequence[Move]) -> None:
         if step := self._captured.move:
@@ -164,24 +174,30 @@ class TargetRunner:
 
     def _run(
         self,
-        shape: StepShape,
+        shapes: Sequence[StepShape],
         segments: Sequence[Segment],
+        prompts: Sequence[Segment],
         q: Mapping[int, Rows],
         constraints: Mapping[int, Constraint] | None,
     ) -> list[list[int]]:
+        every, steps = [*segments, *prompts], [self.steps[shape] for shape in shapes]
         if self._group:
-            self._group.send(shape.kind, json.dumps(shape[1:]).encode(), *map(Segment.to_bytes, segments))
-        self._latest, self._segments, step = shape, segments, self.steps[shape]
-        spans = step.inputs.fill(segments, {index: len(rows) for index, rows in q.items()})
-        self._spans = [slice(0, 1)] if shape.kind is Pass.PREFILL else spans
+            self._group.send(_RUN, json.dumps(shapes).encode(), *map(Segment.to_bytes, every))
+        self._segments, step = segments, steps[-1]
+        self._latest = step
+        self._spans = spans = steps[0].inputs.fill(every, {index: len(rows) for index, rows in q.items()})
         for index, rows in q.items():
             copy_rows(step.q[spans[index]][: len(rows), : rows[0].numel()], rows)
-        step.replay()
+        for each in steps:
+            each.replay()
         if constraints:
             self._captured.constraints.fill(constraints, self._spans)  # a GPU is running the pass meanwhile
         self._await_ranks()
         if constraints:
             self._captured.constraints.upload()
             step.resample(self._captured.constraints)
+        if not segments:
+            self.backend.synchronize()  # or the host would queue chunks ahead of requests that arrive
+            return []
         tokens = step.tokens.tolist()
-        return [tokens[span] for span in self._spans]
+        return [tokens[span] for span in spans[: len(segments)]]

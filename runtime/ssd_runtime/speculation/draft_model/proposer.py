@@ -1,71 +1,59 @@
-"""The proposer that uses a draft model. It tracks which tokens and pages the draft has KV for."""
+"""The proposer that uses a draft model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ssd_kernels.backend import Backend
 from ssd_runtime.checkpoint.locate import read_config
+from ssd_runtime.outputs import DraftState
 from ssd_runtime.placement import Binding
-from ssd_runtime.policy import Policy, Strategy
+from ssd_runtime.policy import Strategy
 from ssd_runtime.requests.request import Request
-from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.spec import EngineSpec, Options
 from ssd_runtime.speculation.draft_model.client import RemoteDraft
+from ssd_runtime.speculation.draft_model.progress import DraftProgress
 from ssd_runtime.speculation.draft_model.runner import LocalDraft, draft_source, load_draft
 from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.speculation.matching import LONGEST_NGRAM, Matcher
 from ssd_runtime.speculation.proposer import Proposal, Proposer, ProposerStatus
 from ssd_runtime.steps.places import trunk_length
-from ssd_runtime.steps.sizes import draft_chunk, draft_sizes, query_tokens
+from ssd_runtime.steps.sizes import draft_sizes
 from ssd_runtime.timeline import WAIT, Span, TimelineRecorder
 
 
 @dataclass(slots=True)
-class _Progress:
-    computed: int
-    """Tokens that the draft has KV for. It may lag behind the target's count."""
-    target_pages: int
-    """Pages that the target had filled at the latest `_track_pages`."""
-    draft_pages: int
-    """Those of them that the draft had filled too."""
+class _State:
     outcome: tuple[Strategy, int] | None = None
     """The latest round's strategy and last accepted node, if SSD drafted branches for that round."""
     ngrams: Matcher = field(default_factory=lambda: Matcher(LONGEST_NGRAM))
 
 
 class DraftModelProposer(Proposer):
-    """Proposes a draft model's tokens. Its KV uses the target's page numbers, so both share a prefix."""
-
     _draft: LocalDraft | RemoteDraft
 
     def __init__(self, spec: EngineSpec, binding: Binding, options: Options, timeline: TimelineRecorder):
         self._spec, self._timeline = spec, timeline
-        self._context = read_config(draft_source(spec)).context
-        self._chunk, self._page_size = draft_chunk(spec.capacity), spec.capacity.page_size
-        self._progress: dict[Request, _Progress] = {}
-        self._filled_pages: set[int] = set()  # of the target's full pages, those that have the draft's KV too
+        context, is_worker = read_config(draft_source(spec)).context, spec.placement.draft_is_worker
+        self._progress = DraftProgress(spec.capacity, context, is_worker, self._prefill)
+        self._states: dict[Request, _State] = {}
+        self._sent = self._awaited = 0  # tokens of prompts; a worker's are awaited with its next proposals
         self._restarts, self._scratch = 0, draft_sizes(spec.policy, spec.capacity).scratch
         self._worker: RemoteDraft | None = None
-        if spec.placement.draft_is_worker and binding.draft:
+        if is_worker and binding.draft:
             self._draft = self._worker = RemoteDraft(spec, binding.draft, options)
 
     def prefill(self, request: Request, end: int, strategy: Strategy) -> None:
-        if request not in self._progress:
-            cached = request.computed // self._page_size
-            filled = 0
-            while filled < cached and request.block_table[filled] in self._filled_pages:
-                filled += 1
-            self._progress[request] = _Progress(filled * self._page_size, cached, filled)
-        if strategy.uses_draft:
-            self._catch_up(request, end)
-        self._track_pages(request, end)
+        self._states.setdefault(request, _State())
+        self._progress.follow(request, end, strategy)
 
     def propose(self, batch: Sequence[Request], strategy: Strategy) -> dict[Request, Proposal]:
         if not self._draft.ready:
             return {}
         with self._timeline.span("target", WAIT) as notes:
-            requests = self._eligible(batch, strategy)
+            requests = self._progress.eligible(batch, strategy)
             queries = [self._query(request, strategy) for request in requests]
             proposals = self._draft.draft(queries, strategy) if queries and self._draft.ready else None
+            self._awaited = self._sent
             if not proposals:
                 return {}
             hits = [proposal.hit for proposal in proposals]
@@ -73,16 +61,17 @@ class DraftModelProposer(Proposer):
         return dict(zip(requests, proposals, strict=True))
 
     def commit(self, request: Request, strategy: Strategy, proposal: Proposal, path: Sequence[int]) -> None:
-        progress = self._progress[request]
-        progress.outcome = (strategy, path[-1]) if proposal.tokens and strategy.branches else None
-        if proposal.tokens:
-            # The draft's pages hold the trunk. SD never runs its last token; SSD's first pass does.
-            written = trunk_length(proposal.parents) - (not strategy.branches)
-            progress.computed = request.computed - sum(node > written for node in path)
-        self._track_pages(request, request.computed)
+        drafted = bool(proposal.tokens) and not proposal.copied
+        self._states[request].outcome = (strategy, path[-1]) if drafted and strategy.branches else None
+        # The draft's pages hold the trunk. SD never runs its last token; SSD's first pass does.
+        written = trunk_length(proposal.parents) - (not strategy.branches)
+        self._progress.commit(request, sum(node > written for node in path) if drafted else None)
+        if proposal.copied and strategy.uses_draft:
+            self._progress.keep_near(request, strategy)
 
     def release(self, request: Request) -> None:
-        self._progress.pop(request, None)
+        self._states.pop(request, None)
+        self._progress.release(request)
 
     def load(self, backend: Backend) -> None:
         if self._worker:
@@ -90,11 +79,12 @@ class DraftModelProposer(Proposer):
         else:
             self._draft = LocalDraft(load_draft(self._spec, backend), self._spec, self._timeline)
 
-    def configure(self, policy: Policy, tiles: Tiles) -> None:
-        if (scratch := draft_sizes(policy, self._spec.capacity).scratch) > self._scratch:
+    def configure(self, spec: EngineSpec) -> None:
+        self._progress.capacity = spec.capacity
+        if (scratch := draft_sizes(spec.policy, self._spec.capacity).scratch) > self._scratch:
             self._scratch = scratch
-            self._filled_pages.clear()  # the draft replaces its KV pool with a larger one
-        self._draft.configure(policy, tiles)
+            self._progress.lose_kv()  # the draft replaces its KV pool with a larger one
+        self._draft.configure(spec.policy, spec.tiles)
 
     def await_configured(self) -> None:
         self._draft.await_configured()
@@ -105,63 +95,38 @@ class DraftModelProposer(Proposer):
         self._worker.poll()
         if self._restarts != self._worker.restarts:  # a new worker starts with no KV
             self._restarts = self._worker.restarts
-            self._filled_pages.clear()
-            for progress in self._progress.values():
-                progress.computed, progress.draft_pages, progress.outcome = 0, 0, None
+            self._progress.lose_kv()
+            for state in self._states.values():
+                state.outcome = None
 
     def record(self, on: bool) -> list[Span]:
         return self._worker.record(on) if self._worker else []
 
     def status(self) -> ProposerStatus:
         if worker := self._worker:
-            return ProposerStatus("ready" if worker.ready else "restarting", worker.restarts, worker.pid)
-        return ProposerStatus("ready")
+            state: DraftState = "ready" if worker.ready else "restarting"
+            return ProposerStatus(state, worker.restarts, worker.pid, self._awaited)
+        return ProposerStatus("ready", prefill_tokens=self._sent)
 
     def close(self) -> None:
         if self._worker:
             self._worker.close()
 
-    def _catch_up(self, request: Request, end: int) -> int:
-        """Prefills the draft by at most one chunk towards `end`, and returns the number of tokens."""
-        progress = self._progress[request]
-        start, end = progress.computed, min(end, progress.computed + self._chunk)
-        if not self._draft.ready or len(request.tokens) >= self._context or end <= start:
-            return 0
+    def _prefill(self, request: Request, start: int, end: int) -> bool:
+        if not self._draft.ready:
+            return False
         self._draft.prefill(request.segment(start, end))
-        progress.computed = end
-        return end - start
-
-    def _eligible(self, batch: Sequence[Request], strategy: Strategy) -> list[Request]:
-        """Returns the requests that the draft can continue, after one chunk of catching up among them all."""
-        eligible, allowance, most = [], self._chunk, query_tokens(strategy)
-        for request in batch:
-            length, progress = len(request.tokens), self._progress[request]
-            if length + strategy.lookahead > self._context:
-                continue
-            if length - progress.computed > most:
-                allowance -= self._catch_up(request, min(length - 1, progress.computed + allowance))
-            if length - progress.computed <= most:
-                eligible.append(request)
-        return eligible
+        self._sent += max(0, min(end, len(request.tokens) - request.output.length) - start)
+        return True
 
     def _query(self, request: Request, strategy: Strategy) -> Query:
-        progress, tokens = self._progress[request], request.tokens
-        accepted = progress.outcome[1] if progress.outcome and progress.outcome[0] == strategy else None
+        state, tokens = self._states[request], request.tokens
+        accepted = state.outcome[1] if state.outcome and state.outcome[0] == strategy else None
         by_ngram = accepted is not None and strategy.fallback == "ngram"
         return Query(
             request.id,
-            request.segment(progress.computed, len(tokens)),
+            request.segment(self._progress.computed(request), len(tokens)),
             accepted,
             wants_q=request.sampled and strategy.acceptance == "rejection",
-            ngram=progress.ngrams.match(tokens).copy(tokens, strategy.lookahead) if by_ngram else (),
+            ngram=state.ngrams.match(tokens).copy(tokens, strategy.lookahead) if by_ngram else (),
         )
-
-    def _track_pages(self, request: Request, target_computed: int) -> None:
-        """Records which full pages hold the draft's KV too, before the prefix cache can offer them."""
-        progress, table = self._progress[request], request.block_table
-        target_pages = target_computed // self._page_size
-        draft_pages = min(target_pages, progress.computed // self._page_size)
-        # A page that the target has just filled may still be listed for the text that it held before.
-        self._filled_pages.difference_update(table[progress.target_pages : target_pages])
-        self._filled_pages.update(table[progress.draft_pages : draft_pages])
-        progress.target_pages, progress.draft_pages = target_pages, draft_pages

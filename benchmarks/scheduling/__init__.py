@@ -1,0 +1,1 @@
+"""Benchmarks of the scheduler: how it shares passes, and what simulating it costs."""
