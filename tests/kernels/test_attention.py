@@ -16,6 +16,7 @@ from support.trees import CHAINS, TREES, Forest
 
 every_kv_type = pytest.mark.parametrize("kv", ["fp32", "bf16", "fp16"])
 SHAPES = [AttentionShape(*sizes) for sizes in ((1, 1, 2), (4, 4, 64), (7, 1, 22), (6, 2, 80), (16, 2, 128))]
+WINDOWED = [AttentionShape(6, 2, 22, window) for window in (1, 3, 37)]
 
 
 def attend(backend, shape, queries, rows, cache, tile=None):
@@ -44,7 +45,7 @@ def test_attention_matches_the_reference(instructions, kv):
         {"positions": layer_cases.PACKED},
         {"positions": layer_cases.PACKED, "page_size": 3, "offset": 1, "paths": "tree"},
     ]
-    for shape, layout in itertools.product(SHAPES, layouts):
+    for shape, layout in itertools.product(SHAPES + WINDOWED, layouts):
         assert check_case(backend, partial(layer_cases.attention, shape=shape, **layout)) < 5e-6, (
             shape,
             layout,
@@ -62,7 +63,7 @@ def test_rope_matches_the_reference(instructions, kv):
 
 @every_instruction_set
 @every_kv_type
-@pytest.mark.parametrize("shape", SHAPES[1:4], ids=lambda shape: shape.key)
+@pytest.mark.parametrize("shape", SHAPES[1:4] + WINDOWED[1:], ids=lambda shape: shape.key)
 def test_bits_depend_on_neither_rows_nor_tile_nor_threads(instructions, kv, shape):
     alone, team = (cpu_backend(instructions, kv=kv, threads=n) for n in (1, 4))
     inputs = CaseInputs(team, torch.float32, seed=0)
@@ -88,10 +89,11 @@ def test_bits_depend_on_neither_rows_nor_tile_nor_threads(instructions, kv, shap
 @every_instruction_set
 @every_kv_type
 @pytest.mark.parametrize("offset", [0, 3, 17])
-def test_a_branch_has_the_bits_of_the_same_keys_in_pages(instructions, kv, offset):
+@pytest.mark.parametrize("window", [0, 11])
+def test_a_branch_has_the_bits_of_the_same_keys_in_pages(instructions, kv, offset, window):
     backend, shape, forks = (
         cpu_backend(instructions, kv=kv),
-        AttentionShape(6, 2, 64),
+        AttentionShape(6, 2, 64, window),
         [61, 62, 64, 0, 65, 61],
     )
     inputs, table = CaseInputs(backend, torch.float32, seed=1), torch.arange(8, dtype=torch.int32)[None]
@@ -109,8 +111,9 @@ def test_a_branch_has_the_bits_of_the_same_keys_in_pages(instructions, kv, offse
 
 @every_instruction_set
 @pytest.mark.parametrize("requests", [TREES, CHAINS], ids=["trees", "chains"])
-def test_a_packed_step_has_the_bits_of_its_paths_in_pages(instructions, requests):
-    backend, shape = cpu_backend(instructions, kv="bf16"), AttentionShape(6, 2, 22)
+@pytest.mark.parametrize("window", [0, 2, 19])
+def test_a_packed_step_has_the_bits_of_its_paths_in_pages(instructions, requests, window):
+    backend, shape = cpu_backend(instructions, kv="bf16"), AttentionShape(6, 2, 22, window)
     expected = Forest(backend, shape, requests).in_pages()
     for queries in backend.tile_choices(shape)["queries"]:
         tile = {**backend.default_tile(shape, 1), "queries": queries}
@@ -146,3 +149,15 @@ def test_slots_and_pages_that_no_row_sees_are_never_read(instructions):
     layout = BatchLayout(2, torch.tensor([17, 18, -1, -1], dtype=torch.int32), block_tables, 16)
     out = attend(backend, shape, 100 * torch.randn(4, 128), layout, LayerCache(keys, values))
     assert out.isfinite().all() and out[:2].all() and not out[2:].any()
+
+
+@every_instruction_set
+def test_slots_and_pages_before_the_window_are_never_read(instructions):
+    backend, shape = cpu_backend(instructions), AttentionShape(2, 1, 64, window=12)
+    keys, values = torch.randn(2, 1, 32, 64)
+    keys[:, :6], values[:, :6] = torch.nan, torch.nan
+    block_tables = torch.tensor([[2**30, 2**30, 0, 1]], dtype=torch.int32)
+    layout = BatchLayout(2, torch.tensor([49, 50], dtype=torch.int32), block_tables, 16)
+    assert attend(backend, shape, torch.randn(2, 128), layout, LayerCache(keys, values)).isfinite().all()
+    wider = replace(shape, window=13)
+    assert attend(backend, wider, torch.randn(2, 128), layout, LayerCache(keys, values))[0].isnan().all()
