@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares
 
+from ssd_kernels.tiles import ExpertsShape
 from ssd_tune.plan import calibration
 from ssd_tune.plan.calibration import DeviceTimes, Fit, KernelFit, Link, LinkFit, mean_fit
 from ssd_tune.plan.sheets import gpu_sheet
@@ -76,10 +77,11 @@ def attention(row: Row, fit: KernelFit) -> float:
 
 
 def experts(row: Row, fit: KernelFit) -> float:
-    rows, count, size = row["num_tokens"], row["num_experts"], 2 if row["moe_dtype"] == "bfloat16" else 1
-    touched, weights = count * (1 - (1 - row["topk"] / count) ** rows), row["hidden_size"] * row["inter_size"]
-    times, pair = device(row, fit), (2 * weights, weights)
-    return fit.routing_seconds + sum(times.product(touched * n * size, row["topk"] * n * rows) for n in pair)
+    form = "bf16" if row["moe_dtype"] == "bfloat16" else "fp8"
+    shape = partial(ExpertsShape, format=form, experts=row["num_experts"], active=row["topk"])
+    hidden, inner = row["hidden_size"], row["inter_size"]
+    pair = shape(hidden, inner, gated=True), shape(inner, hidden)
+    return sum(device(row, fit).linear(each, row["num_tokens"]) for each in pair)
 
 
 def collective(row: Row, fit: LinkFit) -> float:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import NamedTuple, TypeVar
 
+from ssd_kernels.tiles import ExpertsShape, LinearShape
+
 ATTENTION_FLOPS_SHARE = 0.5
 """Attention's multiply rate over a product's. It is assumed: the timings hold no prefill."""
 
@@ -61,6 +63,11 @@ class DeviceTimes:
 
     def product(self, nbytes: float, products: float) -> float:
         return self.fit.product_seconds + max(nbytes / self.bandwidth, 2 * products / self.flops)
+
+    def linear(self, shape: LinearShape, rows: float, multiply_gain: float = 1) -> float:
+        """Only the experts that the rows choose are read. Each of their two products has half the routing."""
+        routing = isinstance(shape, ExpertsShape) * self.fit.routing_seconds / 2
+        return routing + self.product(shape.bytes_read(rows), shape.products * rows / multiply_gain)
 
     def attention(self, nbytes: float, products: float) -> float:
         multiplying = 2 * products / (ATTENTION_FLOPS_SHARE * self.flops)

@@ -15,7 +15,7 @@ from ssd_runtime.validation import check_number
 from ssd_tune.plan.figures import Figures
 from ssd_tune.plan.placements import possible_placements
 from ssd_tune.plan.proposals import Kind, Prediction, predict_proposals
-from ssd_tune.plan.roofline import DRAFT_LENGTHS, FAN_OUT_BUDGETS, Traffic, predict, timers
+from ssd_tune.plan.roofline import DRAFT_LENGTHS, FAN_OUT_BUDGETS, Traffic, best_chains, timers
 
 TYPICAL_CONTEXT = 512
 _MODES: dict[str, tuple[Mode, ...]] = {"none": ("ar",), "shared": ("ar", "sd")}
@@ -69,6 +69,8 @@ class Option:
     """On this node, with all replicas running."""
     proposals: dict[Kind, Prediction] = field(default_factory=dict)
     """SD with other proposals than a fixed chain. Empty where the draft has a device of its own."""
+    draft_length: int | None = None
+    """The best K of `mode`, which is 0 for AR."""
 
     @property
     def mode(self) -> Mode:
@@ -144,18 +146,20 @@ def make_plan(
             continue
         pages, replicas = min(needs.most_pages, assignment.pages(needs)), _replicas(assignment, needs)
         timer, draft_timer = timers(assignment, verifier, drafter, traffic, figures)
+        chains = best_chains(timer, draft_timer, placement.draft_is_worker) if timer else {}
         option = Option(
             placement=placement,
             gpus=tuple(gpu.index for gpu in assignment.gpus),
             capacity=replace(capacity, kv_pages=pages),
             memory=_memory(assignment, needs, pages),
             modes=modes,
-            speeds=predict(assignment, verifier, drafter, traffic, figures),
+            speeds={mode: each.speed for mode, each in chains.items()},
             replicas=replicas,
             idle_gpus=len(machine.gpus) - replicas * len(assignment.gpus),
             proposals=predict_proposals(timer, draft_timer)
             if timer and not placement.draft_is_worker
             else {},
+            draft_length=chains[modes[-1]].strategy.lookahead if modes[-1] in chains else None,
         )
         options.append(option)
     options.sort(key=lambda option: -(option.speed or 0))

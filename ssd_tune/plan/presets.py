@@ -69,7 +69,7 @@ def suggested_draft(model: ModelSettings) -> str | None:
     if model.draft:
         return None
     target = read_config(model.for_planning().target_source)
-    for preset in map(ModelSettings.for_planning, _presets().values()):
+    for preset in (each.for_planning() for each in _presets().values() if each.draft):
         theirs, draft = read_config(preset.target_source), read_config(preset.draft_sources[0])
         is_alike = target.family == theirs.family and target.vocabulary in (
             theirs.vocabulary,

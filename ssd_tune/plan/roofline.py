@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from ssd_kernels.numerics import BYTES
 from ssd_kernels.tiles import LinearShape
@@ -17,7 +18,7 @@ from ssd_runtime.speculation.imposed import hit_rate
 from ssd_tune.plan import figures as stated
 from ssd_tune.plan.calibration import NVLINK, ONE_SHOT, PCIE, DeviceTimes, Link, fit_for
 from ssd_tune.plan.figures import Figures
-from ssd_tune.plan.rounds import RoundModel, RoundShape
+from ssd_tune.plan.rounds import RoundModel, RoundParts, RoundShape
 
 DRAFT_LENGTHS = range(1, 9)
 FAN_OUT_BUDGETS = (4, 8, 12, 24)
@@ -85,14 +86,17 @@ class ModelTimer:
         return seconds
 
     def attention_seconds(self, requests: float, rows_each: float, context: float) -> float:
-        shapes, kv = self._shapes, self.model.kv
-        nbytes = requests * shapes.kv_bytes_per_token(kv) * context / shapes.layers
-        products = rows_each * nbytes / BYTES[kv] * shapes.attention.heads / shapes.attention.kv_heads
-        return shapes.layers * self.device.attention(nbytes, products)
+        """Returns the time of all layers' attention. One with a window reads only that."""
+        seconds = 0.0
+        for shape, calls in self._shapes.attention_calls.items():
+            values = 2 * requests * shape.visible(context) * shape.head_dim  # of a head's keys and values
+            nbytes = values * shape.kv_heads * BYTES[self.model.kv]
+            seconds += calls * self.device.attention(nbytes, values * shape.heads * rows_each)
+        return seconds
 
     def _product(self, shape: LinearShape, rows: float) -> float:
         gain = stated.cpu_multiply_gain(shape.quantization) if self.device.on_cpu else 1
-        return self.device.product(shape.nbytes, shape.weight_rows * shape.inputs * rows / gain)
+        return self.device.linear(shape, rows, gain)
 
 
 def timers(
@@ -110,34 +114,41 @@ def timers(
     return verifier, ModelTimer(draft, device, traffic) if draft and device else None
 
 
-def predict(
-    assignment: Assignment, target: Resident, draft: Resident | None, traffic: Traffic, figures: Figures
-) -> dict[Mode, float]:
-    """Returns the tokens per second over all streams of each mode's fixed chain, at its best K and budget."""
-    verifier, drafter = timers(assignment, target, draft, traffic, figures)
-    if verifier is None:
-        return {}
-    strategies = [Strategy("ar")]
+class Chain(NamedTuple):
+    strategy: Strategy
+    speed: float
+    """Tokens per second over all streams."""
+
+
+def best_chains(verifier: ModelTimer, drafter: ModelTimer | None, draft_is_worker: bool) -> dict[Mode, Chain]:
+    """Returns each mode's fixed chain at its best K and budget."""
+    strategies, batch = [Strategy("ar")], verifier.traffic.batch
     if drafter:
         strategies += [Strategy("sd", length) for length in DRAFT_LENGTHS]
-    if drafter and assignment.placement.draft_is_worker:
+    if drafter and draft_is_worker:
         for length in DRAFT_LENGTHS:
             strategies += [Strategy("ssd", length, fan_out_budget=budget) for budget in FAN_OUT_BUDGETS]
-    rounds = _Roofline(verifier, drafter or verifier)
-    speeds: dict[Mode, float] = {}
+    rounds = Roofline(verifier, drafter or verifier)
+    best: dict[Mode, Chain] = {}
     for each in strategies:
-        tokens = sum(traffic.acceptance**n for n in range(each.lookahead + 1))
-        shape = RoundShape.of(each, traffic.batch, hit_rate(each.fan_out_budget))
-        speed = traffic.batch * tokens / float(rounds.parts(shape).seconds)
-        speeds[each.mode] = max(speeds.get(each.mode, 0.0), speed)
-    return speeds
+        chain = Chain(each, batch * rounds.tokens(each) / float(rounds.round_parts(each).seconds))
+        best[each.mode] = max(best.get(each.mode, chain), chain, key=lambda found: found.speed)
+    return best
 
 
 @dataclass(frozen=True)
-class _Roofline(RoundModel):
+class Roofline(RoundModel):
     verifier: ModelTimer
     drafter: ModelTimer
     contention: float = 0.0
+
+    def tokens(self, strategy: Strategy) -> float:
+        """Returns a request's mean tokens in a round."""
+        return sum(self.verifier.traffic.acceptance**n for n in range(strategy.lookahead + 1))
+
+    def round_parts(self, strategy: Strategy) -> RoundParts:
+        ready = hit_rate(strategy.fan_out_budget)
+        return self.parts(RoundShape.of(strategy, self.verifier.traffic.batch, ready))
 
     def target_pass(self, rows: float) -> float:
         return self.verifier.seconds(rows / self.verifier.traffic.batch)

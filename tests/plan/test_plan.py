@@ -170,7 +170,7 @@ def test_a_machine_that_is_too_small(cli):
         "2 x NVIDIA GeForce RTX 4090 (free: 24.0 GiB)",
     ):
         assert text in result.err
-    assert result.err.endswith("Presets that fit: llama3-70b-awq, llama3-8b, smollm2-360m, smollm2.\n")
+    assert result.err.endswith("fit: granite-1b-a400m, llama3-70b-awq, llama3-8b, smollm2-360m, smollm2.\n")
 
 
 @pytest.mark.parametrize(
@@ -302,6 +302,7 @@ def test_sheets_tell_similar_names_apart(name, gigabytes):
         ("llama3-70b", ("Llama-3.1-70B-Instruct", "Llama-3.2-1B-Instruct")),
         ("llama3-8b", ("Llama-3.1-8B", "Llama-3.2-1B-Instruct")),
         ("qwen3-32b", ("Qwen3-32B", "Qwen3-0.6B")),
+        ("qwen3-30b-a3b", ("Qwen3-30B-A3B", "Qwen3-0.6B")),
         ("qwen2.5-72b", ("Qwen2.5-72B-Instruct", "Qwen2.5-0.5B-Instruct")),
     ],
 )
@@ -314,8 +315,8 @@ def test_presets_hold_the_published_dimensions(shared, preset, files):
         assert ours == replace(published, dtype="bf16", end_tokens=ours.end_tokens)
 
 
-@pytest.mark.parametrize("preset", ["smollm2", "smollm2-360m"])
-def test_smollm2_presets_hold_the_hubs_dimensions(preset):
+@pytest.mark.parametrize("preset", ["smollm2", "smollm2-360m", "granite-1b-a400m"])
+def test_small_presets_hold_the_hubs_dimensions(preset):
     for source in preset_sources(preset):
         if not isinstance(path := try_to_load_from_cache(source.name, "config.json"), str):
             pytest.skip(f"{source.name} is not downloaded")

@@ -17,9 +17,9 @@ TINY_CONFIG = {
 
 @cache
 def preset_sources(name):
-    """The target and the draft, with random weights."""
+    """The target and any draft, with random weights."""
     model = load_group(ModelSettings, "model", name).for_planning()
-    return model.target_source, model.draft_sources[0]
+    return model.target_source, *model.draft_sources[:1]
 
 
 def sketch_checkpoint(folder, like, fill=0):

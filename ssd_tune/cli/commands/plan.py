@@ -112,6 +112,7 @@ def _table(plan: Plan) -> Table:
         {
             "Placement": str(option.placement),
             "Mode": option.mode.upper(),
+            "K": str(option.draft_length) if option.draft_length else None,
             "GiB per\ndevice": _memory(option),
             "KV\ntokens": f"{option.capacity.kv_pages * option.capacity.page_size:,}",
             "Predicted\ntok/s": f"{option.speed:.0f}" if option.speed else "unknown",
