@@ -14,6 +14,12 @@ GROWING_SECONDS = 2e-4
 """An assumed time for the host to read a draft pass and choose the rows of the next."""
 _CATCH_UP_ROWS = 16  # of a pass in which the draft reads copied tokens
 _TINY = 1e-9
+_ROUTING_EXPONENT = 0.75  # measured on Granite: 0.69 to 0.76 within one text, and 0.81 to 0.93 across texts
+
+
+def independent_rows(rows: Figure) -> Figure:
+    """Returns how many rows would touch as many experts if each chose at random. Real rows choose alike."""
+    return np.maximum(rows, 1) ** _ROUTING_EXPONENT
 
 
 class RoundShape(NamedTuple):

@@ -1,5 +1,6 @@
 """What a search chooses among: deployments, which need a load, and candidates, which need a reconfigure."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,9 +11,11 @@ from ssd_runtime.placement import Binding, Placement
 from ssd_runtime.policy import MAX_TREE_NODES, Mode, Strategy
 from ssd_runtime.spec import SELF_DRAFT, EngineSpec
 from ssd_runtime.steps.sizes import bucket
+from ssd_tune.plan.roofline import ModelTimer
 from ssd_tune.results.evidence import INT8_SUFFIX
 from ssd_tune.search.space import TileSet, work_of
 
+_MANY_ROWS = 4096
 Work = tuple[object, ...]
 HAND_SET = Strategy("ssd", draft_length=7, fan_out="uniform", fan_out_budget=3 * (7 + 1))
 """The SSD authors' setting: K=7, with F=3 guesses at each position."""
@@ -24,6 +27,17 @@ class ForwardCost:
 
     stream_seconds: float
     row_seconds: float
+    unread: float = 0.0
+    """The time to read the experts that one row leaves out, over `stream_seconds`."""
+    idle: float = 0.0
+    """The share of a layer's experts that those are."""
+
+    @classmethod
+    def of(cls, timer: ModelTimer) -> "ForwardCost":
+        one, shapes = timer.seconds(1), timer.model.config.shapes(timer.ranks)
+        unread = (shapes.bytes_read(math.inf) - shapes.bytes_read(1)) / timer.device.bandwidth
+        idle = (1 - each.products / each.weights for each in shapes.linear_calls)
+        return cls(one, timer.seconds(_MANY_ROWS) / _MANY_ROWS, unread / one, max(idle))
 
 
 @dataclass(frozen=True)

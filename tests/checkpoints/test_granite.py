@@ -9,7 +9,7 @@ from ssd_runtime import Engine
 from ssd_runtime.checkpoint.locate import fetch
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.spec import ModelSource
-from support.decoding import LOOKUP, exactly, ids, under
+from support.decoding import exactly
 
 SOURCE = ModelSource("ibm-granite/granite-3.1-1b-a400m-instruct")
 CHATS = [

@@ -26,7 +26,6 @@ from ssd_tune.settings import ModelSettings
 _START_SECONDS = 2.5
 LOAD_BYTES_PER_SECOND = 1e9
 _UNLISTED_GPU = Figures(gpu_bandwidth=1e12, gpu_flops=1e14)  # only a start: trials correct it
-_MANY_ROWS = 4096
 _POOL_KEPT = 0.9  # where pages are scarce, trees may not take so many that every trial is preempted
 
 
@@ -169,8 +168,8 @@ def _deployment(name: str, spec: EngineSpec, machine: Machine, replicas: int) ->
         name=name,
         spec=spec,
         binding=assignment.binding,
-        target_cost=_cost(verifier),
-        draft_cost=_cost(drafter) if drafter else None,
+        target_cost=ForwardCost.of(verifier),
+        draft_cost=ForwardCost.of(drafter) if drafter else None,
         load_seconds=_START_SECONDS + weight_bytes / LOAD_BYTES_PER_SECOND,
         memory=memory_shares(spec, assignment),
         gpus=assignment.gpus,
@@ -187,7 +186,3 @@ def _timers(assignment: Assignment, spec: EngineSpec) -> tuple[ModelTimer, Model
     if verifier is None:
         raise ValueError(f"No figures for {assignment.placement}.")
     return verifier, drafter
-
-
-def _cost(timer: ModelTimer) -> ForwardCost:
-    return ForwardCost(timer.seconds(1), timer.seconds(_MANY_ROWS) / _MANY_ROWS)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ssd_tune.measure.clock import Array, Effects, Noise, Timing, fit_noise
 from ssd_tune.measure.estimate import UNKNOWN
-from ssd_tune.plan.rounds import GROWING_SECONDS, Figure, RoundModel, RoundShape
+from ssd_tune.plan.rounds import GROWING_SECONDS, Figure, RoundModel, RoundShape, independent_rows
 from ssd_tune.results.search_record import TileGain
 from ssd_tune.search.candidates import Candidate, Deployment, ForwardCost
 from ssd_tune.search.space import work_of
@@ -33,30 +33,43 @@ _UNKNOWN_TILE_GAIN = 0.02
 
 @dataclass(frozen=True)
 class Costs(RoundModel):
-    """A pass takes a soft maximum of `stream` and `rows * multiply`, plus `rows * extra`."""
+    """A pass takes a soft maximum of `stream` and `rows * multiply`, plus `rows * extra`.
+
+    With experts, `stream` is for one row, and grows with the others as `ForwardCost` describes.
+    """
 
     target_stream: Figure
     target_multiply: Figure
     target_extra: Figure
+    target_unread: Figure
+    target_idle: Figure
     draft_stream: Figure
     draft_multiply: Figure
     draft_extra: Figure
+    draft_unread: Figure
+    draft_idle: Figure
     contention: Figure
     growing: Figure = GROWING_SECONDS
 
     @classmethod
     def roofline(cls, deployment: Deployment) -> "Costs":
-        def terms(cost: ForwardCost) -> tuple[float, float, float]:
-            return cost.stream_seconds, cost.row_seconds, cost.row_seconds / 5
+        def terms(cost: ForwardCost) -> tuple[float, float, float, float, float]:
+            return cost.stream_seconds, cost.row_seconds, cost.row_seconds / 5, cost.unread, cost.idle
 
         target = deployment.target_cost
         return cls(*terms(target), *terms(deployment.draft_cost or target), contention=0.05)
 
     def target_pass(self, rows: Figure) -> Figure:
-        return _soft_max(self.target_stream, rows * self.target_multiply) + rows * self.target_extra
+        stream = self.target_stream * _growth(rows, self.target_unread, self.target_idle)
+        return _soft_max(stream, rows * self.target_multiply) + rows * self.target_extra
 
     def draft_pass(self, rows: Figure) -> Figure:
-        return _soft_max(self.draft_stream, rows * self.draft_multiply) + rows * self.draft_extra
+        stream = self.draft_stream * _growth(rows, self.draft_unread, self.draft_idle)
+        return _soft_max(stream, rows * self.draft_multiply) + rows * self.draft_extra
+
+
+def _growth(rows: Figure, unread: Figure, idle: Figure) -> Figure:
+    return 1 + unread * (1 - idle ** (independent_rows(rows) - 1))
 
 
 def _soft_max(first: Figure, second: Figure) -> Figure:
@@ -66,9 +79,12 @@ def _soft_max(first: Figure, second: Figure) -> Figure:
 def _term_priors(deployment: Deployment) -> list[Prior]:
     """Returns the effects on each field of `Costs`."""
     target, draft = deployment.ar_placement, (deployment.draft, deployment.placement)
+    own: dict[str, Prior] = {"contention": {"contention": 1.0}, "growing": {"growing": 1.0}}
+    for model, cost in (("target", deployment.target_cost), ("draft", deployment.draft_cost)):
+        own |= {f"{model}_idle": {}, f"{model}_unread": {"unread": 0.2} if cost and cost.unread else {}}
     return [
-        {term: 1.0}
-        if term in ("contention", "growing")
+        own[term]
+        if term in own
         else {"machine": 0.6, term: 0.5, ("target", target): 0.15, (term, target): 0.2}
         if term.startswith("target")
         else {"machine": 0.6, term: 0.5, ("draft", draft): 0.3, (term, draft): 0.25}
