@@ -53,7 +53,7 @@ def strategy_for(rows: int) -> Strategy:
 def time_turns(
     runner: TargetRunner, spec: EngineSpec, texts: Sequence[list[int]], seconds: float
 ) -> tuple[list[Turn], list[float]]:
-    """Times each row count in turn on the same places. Also returns the bandwidth after each turn of one row."""
+    """Times each row count in turn at the same places, and reads the bandwidth after one row's turn."""
     pages, chunk, settings = (
         spec.capacity.pages_for(max(map(len, texts))),
         spec.capacity.prefill_chunk,
@@ -135,9 +135,7 @@ def main() -> int:
     }
     measured = {rows: statistics.mean(each) for rows, each in by_rows.items()}
 
-    print(
-        f"{len(bandwidths)} turns. Bandwidth {bandwidth / 1e9:.1f} GB/s; multiply rate {flops / 1e9:.0f} GFLOP/s.\n"
-    )
+    print(f"{len(bandwidths)} turns, at {bandwidth / 1e9:.1f} GB/s and {flops / 1e9:.0f} GFLOP/s.\n")
     print(
         "| Rows | ms | Over one row | `plan` at these rates | The fitted cost model |\n|--:|--:|--:|--:|--:|"
     )

@@ -149,9 +149,7 @@ def print_passes(
     )
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for one, spent in zip(passes, results, strict=True):
-        read = shapes.streamed_bytes + one.requests * one.context * shapes.kv_bytes_per_token(
-            backend.numerics.kv
-        )
+        read = shapes.streamed_bytes + one.requests * shapes.kv_bytes_read(one.context, backend.numerics.kv)
         total = spent["total"]
         print(
             f"| {one.requests} × {one.width} | {one.context} | {1e3 * total:.2f} "

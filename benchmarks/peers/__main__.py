@@ -83,8 +83,6 @@ def _comparisons(
             raise InputError(f"The config's target is {rounding}, which only llama.cpp is compared in.")
         if opened.spec.placement.gpus:
             raise InputError("The local peers are CPU builds. For a GPU config, use --only with --url.")
-        if draft is None:
-            raise InputError("The config has no draft. Name one for the peers with --draft.")
         peers = Peers(installation, opened.spec.target, draft, machine.cpu, prompt_set)
         comparisons.update(zip((name, f"{name} with a draft"), _LOCAL[name](peers), strict=False))
     if "llama.cpp" in comparisons:  # our AR is compared with llama.cpp's

@@ -56,7 +56,7 @@ class Peers:
 
     installation: Installation
     target: ModelSource
-    draft: ModelSource
+    draft: ModelSource | None
     cpu: Cpu
     prompt_set: PromptSet
 
@@ -69,7 +69,7 @@ class Peers:
         if self.target.quantize:
             forms = (ROUNDED_FORMS[self.target.quantize],)
         targets = {form: self.installation.gguf(self.target, form) for form in forms}
-        drafts = {form: self.installation.gguf(self.draft, form) for form in ("q4_0", "q8_0")}
+        drafts = {form: self.installation.gguf(self.draft, form) for form in ("q4_0", "q8_0") if self.draft}
         start = partial(self._start_llama, self.installation.llama_program("llama-server"), targets, drafts)
         first, attention = f"llama.cpp, {forms[0].upper()}", {"flash_attention": ("off", "on")}
         plain = {"target": forms[:1], "threads": self._threads, **attention}
@@ -84,6 +84,7 @@ class Peers:
             "lookup_match": (3, 0),
         }
         lookup = {"lookup_match": (2, 4, 12, 3), "lookup_length": (8, 16, 4)}
+        speculative = Contender("llama.cpp, with a draft", start, drafted, first, ("decode", "batch"))
         comparison = [
             Contender(first, start, plain, None, ("decode",)),
             *(
@@ -92,7 +93,7 @@ class Peers:
             ),
             Contender("llama.cpp, set for prefill", start, prefill, first, ("prefill",)),
             Contender("llama.cpp, set for batches", start, batch, first, ("batch",)),
-            Contender("llama.cpp, with a draft", start, drafted, first, ("decode", "batch")),
+            *([speculative] if drafts else []),
             Contender("llama.cpp, drafting by lookup", start, lookup, first, ("decode",)),
         ]
         return [comparison]
@@ -125,7 +126,8 @@ class Peers:
             narrow = {"dtype": (_TORCH_TYPES[stored],)}
             comparison.append(Contender(f"{name}, {stored}", start, narrow, first, decode))
         choices = {"draft_length": _DRAFT_LENGTHS, **drafting}
-        return [comparison, [Contender(f"{first}, {drafted}", start, choices, first, decode)]]
+        speculative = [Contender(f"{first}, {drafted}", start, choices, first, decode)]
+        return [comparison, speculative] if self.draft else [comparison]
 
     @property
     def _threads(self) -> list[int]:
@@ -180,7 +182,7 @@ class Peers:
 
     def _start_vllm(self, python: Path, zentorch: Path | None, setting: Setting) -> Runner:
         kv_type = "fp32" if setting["dtype"] == "float32" else "bf16"
-        shapes = [read_config(model).shapes() for model in (self.target, self.draft)]
+        shapes = [read_config(model).shapes() for model in (self.target, self.draft) if model]
         kv_bytes = sum(each.kv_bytes_per_token(kv_type) for each in shapes)
         # Eager, and with its cache's size given, it skips a warm-up that takes minutes on a small processor.
         arguments: dict[str, object] = {
@@ -193,7 +195,7 @@ class Peers:
             "max_num_batched_tokens": 2048,
             "kv_cache_memory_bytes": kv_bytes * self.prompt_set.cached_tokens,
         }
-        if "draft_length" in setting:
+        if self.draft and "draft_length" in setting:
             draft = {"model": folder_of(self.draft), "num_speculative_tokens": setting["draft_length"]}
             arguments["speculative_config"] = {"method": "draft_model", **draft}
         cores = ",".join(map(str, self.cpu.cores[: int(setting["threads"])]))
@@ -216,6 +218,9 @@ class Peers:
 
     def _start_transformers(self, setting: Setting) -> Runner:
         assisted = "draft_length" in setting
-        models = {"target": folder_of(self.target), "draft": folder_of(self.draft) if assisted else None}
+        models = {
+            "target": folder_of(self.target),
+            "draft": folder_of(self.draft) if self.draft and assisted else None,
+        }
         log = self.installation.log("transformers-assisted" if assisted else "transformers")
         return WorkerRunner(sys.executable, "run_transformers", {**setting, **models}, log, {})

@@ -80,7 +80,7 @@ def measure_limit(opened: Opened) -> Limit:
     def one_pass(backend: "Backend", model: ModelSource) -> tuple[Pass, float]:
         shapes = read_config(model).shapes()
         rate = multiply_rate(backend, shapes.layer["down"].format)
-        weights = sum(each.weight_rows * each.inputs * calls for each, calls in shapes.linear_calls.items())
+        weights = sum(each.products * calls for each, calls in shapes.linear_calls.items())
         layers = weights - shapes.head.inputs * shapes.head.outputs
         return Pass(shapes.streamed_bytes / bandwidth, 2 * weights / rate, 2 * layers / rate), rate
 

@@ -64,10 +64,14 @@ class DeviceTimes:
     def product(self, nbytes: float, products: float) -> float:
         return self.fit.product_seconds + max(nbytes / self.bandwidth, 2 * products / self.flops)
 
-    def linear(self, shape: LinearShape, rows: float, multiply_gain: float = 1) -> float:
-        """Only the experts that the rows choose are read. Each of their two products has half the routing."""
+    def linear(
+        self, shape: LinearShape, rows: float, multiply_gain: float = 1, choosing: float | None = None
+    ) -> float:
+        """Reads the experts that `choosing` rows (by default all) pick at random, and has half the routing."""
         routing = isinstance(shape, ExpertsShape) * self.fit.routing_seconds / 2
-        return routing + self.product(shape.bytes_read(rows), shape.products * rows / multiply_gain)
+        return routing + self.product(
+            shape.bytes_read(choosing or rows), shape.products * rows / multiply_gain
+        )
 
     def attention(self, nbytes: float, products: float) -> float:
         multiplying = 2 * products / (ATTENTION_FLOPS_SHARE * self.flops)

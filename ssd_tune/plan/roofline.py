@@ -18,7 +18,7 @@ from ssd_runtime.speculation.imposed import hit_rate
 from ssd_tune.plan import figures as stated
 from ssd_tune.plan.calibration import NVLINK, ONE_SHOT, PCIE, DeviceTimes, Link, fit_for
 from ssd_tune.plan.figures import Figures
-from ssd_tune.plan.rounds import RoundModel, RoundParts, RoundShape
+from ssd_tune.plan.rounds import RoundModel, RoundParts, RoundShape, independent_rows
 
 DRAFT_LENGTHS = range(1, 9)
 FAN_OUT_BUDGETS = (4, 8, 12, 24)
@@ -96,7 +96,7 @@ class ModelTimer:
 
     def _product(self, shape: LinearShape, rows: float) -> float:
         gain = stated.cpu_multiply_gain(shape.quantization) if self.device.on_cpu else 1
-        return self.device.linear(shape, rows, gain)
+        return self.device.linear(shape, rows, gain, float(independent_rows(rows)))
 
 
 def timers(

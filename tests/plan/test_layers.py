@@ -42,8 +42,9 @@ def test_a_verify_reads_the_experts_that_its_rows_touch():
         changed("qwen3-30b-a3b"),
         48 * 3 * 2048 * 768 * 2 / gpu_times("H100", Figures()).bandwidth,
     )
-    assert seconds(config, 2) - seconds(config, 1) == pytest.approx(7.5 * expert, rel=0.01)
-    assert seconds(config, 128) - seconds(config, 1) == pytest.approx(120 * expert, rel=0.01)
+    for rows, choosing in ((16, 8), (81, 27)):  # rows choose alike
+        touched = 128 * (1 - (120 / 128) ** choosing)
+        assert seconds(config, rows) - seconds(config, 1) == pytest.approx((touched - 8) * expert, rel=0.01)
 
 
 def test_an_expert_layer_pays_for_its_router_and_routing():

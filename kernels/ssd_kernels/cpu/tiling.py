@@ -1,6 +1,5 @@
 """The cpu back end's tile parameters. None of them changes the order of a sum."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 from ssd_kernels.cpu.panels import LONGEST_RUN
@@ -35,7 +34,7 @@ class CpuTiling(CpuRunner):
         if not isinstance(shape, LinearShape):
             return {"queries": 96, "values": 64, "prefetch": 64}
         if isinstance(shape, ExpertsShape):
-            rows = math.ceil(rows * shape.active / shape.touched(rows) - 0.01)  # of one expert
+            rows = min(rows, 2)  # the kernel narrows the block for an expert that has more
         limit, counts = self.instructions.block_limit, self.instructions.panel_counts
         avx2 = self.instructions.name.startswith("avx2")
         widest = _AVX2_WIDE_BLOCK if avx2 else limit

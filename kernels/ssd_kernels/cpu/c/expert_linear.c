@@ -12,6 +12,14 @@ typedef struct {
     Job job;
 } Expert;
 
+// The tile's block is for experts with few rows. One with more trades panels for rows, to widen weights once.
+static void narrow_block(Linear *a) {
+    while (a->rows > a->tile_rows && BLOCK_KERNELS[1][a->tile_panels / 2]) {
+        a->tile_panels /= 2, a->prefetch *= 2;
+        while (a->tile_rows < MAX_ROWS && BLOCK_KERNELS[a->tile_rows + 1][a->tile_panels]) a->tile_rows++;
+    }
+}
+
 static void prepare_expert(const void *shared, i64 index, void *own) {
     const Job *job = &((const Expert *)shared)[index].job;
     for (i64 task = 0; task < job->blocks * job->pieces; task++) prepare_piece(job, task, own);
@@ -39,7 +47,8 @@ EXPORT_OP(expert_linear, ExpertLinear) {
         each->product.rows = rows;
         each->product.weight.data += expert * w->panels * panel_bytes(w);
         if (QUANTIZED) each->product.weight.scales = find_record(w, expert * w->panels, 0);
-        each->job = plan_job(&each->product, room);
+        narrow_block(&each->product);
+        each->job = plan_job(&each->product, streams_of(&a->all), room);
         each->job.choices = a->choices + a->starts[expert];
         each->job.choices_a_row = w->gated ? a->active : 1;
         room += round_up(rows * row_bytes(w), LINE);

@@ -110,6 +110,7 @@ static void multiply_panels(const void *shared, i64 task, void *own) {
 }
 
 INLINE i64 run_inputs(const Packed *w) { return QUANTIZED ? w->run : LONGEST_RUN; }
+INLINE i64 streams_of(const Linear *a) { return most(a->tile_panels, a->weight.gated ? 2 : 1); }
 INLINE i64 sums_bytes(i64 rows) { return rows * MAX_PANELS * PANEL * sizeof(float); }
 
 // The room that one row's activations take.
@@ -117,11 +118,11 @@ INLINE i64 row_bytes(const Packed *w) {
     return ceil_div(w->inputs, SPAN) * SPAN_BYTES + ceil_div(w->inputs, run_inputs(w)) * sizeof(Run);
 }
 
-static Job plan_job(const Linear *a, char *room) {
+static Job plan_job(const Linear *a, i64 streams, char *room) {
     const Packed *w = &a->weight;
     Job job = {a, .spans = ceil_div(w->inputs, SPAN), .blocks = ceil_div(a->rows, a->tile_rows)};
     job.block_rows = ceil_div(a->rows, job.blocks);
-    job.streams = most(a->tile_panels, w->gated ? 2 : 1);
+    job.streams = streams;
     job.tasks = w->panels / job.streams;
     job.run = run_inputs(w);
     job.row_runs = ceil_div(w->inputs, job.run);
@@ -135,7 +136,7 @@ EXPORT_OP(linear, Linear) {
     if (!a->rows) return 0;
     const Packed *w = &a->weight;
     if (team->reserve(team, a->rows * row_bytes(w), sums_bytes(a->rows))) return NO_MEMORY;
-    const Job job = plan_job(a, team->shared);
+    const Job job = plan_job(a, streams_of(a), team->shared);
     team->run(team, prepare_piece, &job, job.blocks * job.pieces, a->rows * w->inputs);
     team->run(team, multiply_panels, &job, job.tasks, w->inputs * w->outputs * ceil_div(a->rows, 4));
     return 0;
