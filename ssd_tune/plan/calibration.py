@@ -67,7 +67,7 @@ class DeviceTimes:
     def linear(
         self, shape: LinearShape, rows: float, multiply_gain: float = 1, choosing: float | None = None
     ) -> float:
-        """Reads the experts that `choosing` rows (by default all) pick at random, and has half the routing."""
+        """Reads the experts that `choosing` rows (or all) pick at random, and has half the routing."""
         routing = isinstance(shape, ExpertsShape) * self.fit.routing_seconds / 2
         return routing + self.product(
             shape.bytes_read(choosing or rows), shape.products * rows / multiply_gain
