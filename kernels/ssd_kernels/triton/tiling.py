@@ -98,7 +98,8 @@ def default(shape: Shape, rows: int, numerics: Numerics) -> Tile:
 
 def _default_attention(shape: AttentionShape, wide: bool, deterministic: bool) -> Tile:
     if wide:
-        return {"block_m": 16, "block_n": 16, "splits": 16, "warps": 4, "stages": 1}
+        warps = 4 if shape.head_dim <= 128 else 8
+        return {"block_m": 16, "block_n": 16, "splits": 16, "warps": warps, "stages": 1}
     # A verify's rows share each load in a tall tile. A draft's branches take turns in one, so keep it short.
     block_m = 32 if deterministic and shape.head_dim <= 128 else 16
     block_n = 64 if shape.head_dim <= 128 else 32

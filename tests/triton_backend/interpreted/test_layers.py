@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from torch.testing import assert_close
 
 from ssd_kernels.errors import InvalidTile
 from ssd_kernels.operands import BatchLayout, HeadNorm, LayerCache
+from ssd_kernels.profiling import check_case, layer_cases
 from ssd_kernels.tiles import AttentionShape, LinearShape
 from support.interpreter import guarded_weight, make_cache, make_rows, order_products, own_slots
 
@@ -41,6 +43,8 @@ def pack_both(ours, oracle, guarded, shape, biased=False):
         ("fp16", LinearShape(129, 5, "int8"), 4, False, {}),
         ("bf16", LinearShape(48, 150, "bf16", gated=True), 5, True, {"cublas": 1}),
         ("fp16", LinearShape(48, 30, "fp16"), 2, False, {"cublas": 1}),
+        ("fp32", LinearShape(40, 33, "fp32", gated=True, activation="gelu"), 3, True, {"splits": 2}),
+        ("fp16", LinearShape(48, 30, "fp16", gated=True, activation="gelu"), 2, False, {"cublas": 1}),
     ],
 )
 def test_linear(backends, guarded, activations, shape, rows, biased, tile):
@@ -65,13 +69,14 @@ def test_cublas_is_no_candidate_where_the_order_of_sums_is_fixed(backends, guard
 
 
 @pytest.mark.parametrize("form", ["bf16", "int8"])
-def test_embed_gives_zeros_outside_its_shard(backends, guarded, form):
+@pytest.mark.parametrize("scale", [1, 5376**0.5])
+def test_embed_gives_zeros_outside_its_shard(backends, guarded, form, scale):
     ours, oracle = backends()
     table, plain = pack_both(ours, oracle, guarded, LinearShape(1030, 9, form))
     tokens = guarded(torch.tensor([9, 10, 14, 18, 19], dtype=torch.int32))
     out, expected = guarded.output(5, 1030, gap=1), torch.empty(5, 1030)
-    ours.embed(table, tokens, out, first_token=10)
-    oracle.embed(plain, tokens, expected, first_token=10)
+    ours.embed(table, tokens, out, first_token=10, scale=scale)
+    oracle.embed(plain, tokens, expected, first_token=10, scale=scale)
     assert torch.equal(out, expected)
 
 
@@ -86,6 +91,12 @@ def test_add_rms_norm_adds_in_rank_order(backends, guarded, activations, count, 
     oracle.add_rms_norm(parts, wanted_residual, gain, 0.01, expected, first=first)
     assert torch.equal(residual, wanted_residual)
     close(out, expected)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_norm_before_the_residual(backends, first):
+    case = partial(layer_cases.add_rms_norm, hidden=100, parts=2, first=first, rows=2, post_norm=True)
+    assert check_case(backends()[0], case) < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -46,8 +46,9 @@ def run_rank(peers, monkeypatch):
         residual, out = residuals[:, :rows], torch.zeros(2, rows, HIDDEN, dtype=torch.bfloat16)
         pause()
         peers.part(slot, rows, HIDDEN).copy_(parts[peers.rank])
-        backend.reduce_rms_norm(peers, slot, residual[0], gain, 0.01, out[0], first=slot == 0)
-        backend.add_rms_norm(parts, residual[1], gain, 0.01, out[1], first=slot == 0)
+        options = {"first": slot == 0, "post_norm": gain.flip(0) if rows + slot == 3 else None}
+        backend.reduce_rms_norm(peers, slot, residual[0], gain, 0.01, out[0], **options)
+        backend.add_rms_norm(parts, residual[1], gain, 0.01, out[1], **options)
         right &= same_bits(*residual) and same_bits(*out)
     raise SystemExit(0 if right else 3)
 

@@ -76,8 +76,7 @@ def _attend_split(
     shared_steps = ((shared_last + BLOCK_N) // BLOCK_N - split + splits - 1) // splits
     early = (first_late - split + splits - 1) // splits
     if WINDOW > 0:
-        first_seen = position + 1 - WINDOW
-        earliest = tl.maximum(tl.min(tl.where(position >= 0, first_seen, NO_POSITION), 0), 0)
+        earliest = tl.maximum(tl.min(tl.where(position >= 0, position, NO_POSITION), 0) + 1 - WINDOW, 0)
         skipped = (earliest // BLOCK_N - split + splits - 1) // splits
         shared_steps, early = tl.maximum(shared_steps - skipped, 0), tl.maximum(early, skipped)
     else:
@@ -113,7 +112,7 @@ def _attend_split(
         reach = tl.where(shared, shared_reach, tl.where(row == owner, end, -1))
         scores = tl.where(key[None, :] <= reach[:, None], scores, NEG_INF)
         if WINDOW > 0:
-            scores = tl.where(key[None, :] >= first_seen[:, None], scores, NEG_INF)
+            scores = tl.where(position[:, None] - key[None, :] < WINDOW, scores, NEG_INF)
         new_max = tl.maximum(score_max, tl.max(scores, 1))
         if not MAX_ONLY:
             rescale = tl.exp2(score_max - new_max)
