@@ -41,20 +41,26 @@ def kernel_op(launch: Launch, positions: list[int]) -> Op:
     """Counts a launch's bytes from its own arguments. `positions` are those of one request's rows."""
     given, name = launch.arguments, launch.kernel.__name__
     op = Op(name, bool(given.get("launch_pdl")))
-    if name in ("linear", "linear_rope"):
+    if name in ("linear", "linear_rope", "expert_linear"):
         sums, splits = given["rows"] * given["columns"], launch.grid[2]
         spilled = 4 * splits * sums if splits > 1 else 0
         weights = sum(
             part.nbytes for part in map(given.get, ("weight", "scale", "zeros")) if part is not None
         )
+        if experts := given.get("EXPERTS"):  # each row chooses at random
+            weights = round(
+                weights * (1 - (1 - given["ACTIVE"] / experts) ** (given["rows"] / given["ACTIVE"]))
+            )
         return replace(op, weights=weights, spilled=spilled, operations=2 * sums * given["inputs"])
     if name == "attend":
         requests, size = len(given["queries"]) // len(positions), given["DIM"]
         pairs, whole = requests * given["heads"], given.get("MERGE") == _ONE_PROGRAM
+        window = given.get("WINDOW") or positions[-1] + 1
         splits = sum(min(launch.grid[2], position // given["BLOCK_N"] + 1) for position in positions)
-        keys = requests * given["kv_heads"] * (positions[-1] + 1) * size * given["keys"].itemsize
+        span = min(positions[-1] + 1, window + len(positions) - 1)
+        keys = requests * given["kv_heads"] * span * size * given["keys"].itemsize
         products = 3 if whole else 2  # one program finds the largest score first
-        operations = 2 * products * pairs * size * sum(position + 1 for position in positions)
+        operations = 2 * products * pairs * size * sum(min(position + 1, window) for position in positions)
         spilled = 0 if whole else 4 * pairs * splits * (size + 2)
         return replace(op, spilled=spilled, other=2 * keys, operations=operations)
     if name in ("add_rms_norm", "reduce_rms_norm"):
@@ -62,6 +68,8 @@ def kernel_op(launch: Launch, positions: list[int]) -> Op:
         return replace(
             op, other=(given.get("part_count", 1) + 2) * part + given["out"].nbytes, received=peers * part
         )
+    if name == "sum_experts":
+        return replace(op, other=given["products"].nbytes + given["out"].nbytes)
     return op
 
 
@@ -75,16 +83,21 @@ class CountingRank(dry_runs.LoneRank):
         self.received = (self.size - 1) * sent.nbytes // self.size
 
 
-def steps(config: Any, ranks: int, int8: bool = False) -> dict[int, list[Op]]:
+def steps(config: Any, ranks: int, int8: bool = False, context: int = CONTEXT) -> dict[int, list[Op]]:
     """Returns one rank's ops on sm_90, by row count: verifies of up to 32 rows, and a prefill."""
     launcher, group, one_layer = DryLauncher(90), CountingRank(ranks), dry_runs.blank_model
 
     def all_layers(*arguments: Any) -> Any:
         loaded = one_layer(*arguments, int8=int8)
-        whole = replace(loaded.weights.config, layer_specs=config.layer_specs)
-        kinds = {layer.spec: layer for layer in loaded.weights.layers}
-        layers = tuple(kinds[spec] for spec in whole.layer_specs)
-        weights = replace(loaded.weights, config=whole, shapes=whole.shapes(ranks), layers=layers)
+        if hasattr(config, "layer_specs"):
+            whole = replace(loaded.weights.config, layer_specs=config.layer_specs)
+            kinds = {layer.spec: layer for layer in loaded.weights.layers}
+            layers = tuple(kinds[spec] for spec in whole.layer_specs)
+        else:  # an earlier commit
+            whole = replace(loaded.weights.config, layers=config.layers)
+            layers = loaded.weights.layers * config.layers
+        shapes = whole.shapes(ranks) if hasattr(whole, "rounded") else whole.shapes(ranks, int8)
+        weights = replace(loaded.weights, config=whole, shapes=shapes, layers=layers)
         return replace(loaded, weights=weights, group=loaded.group and group)
 
     def torch_op(call: Any) -> Op:
@@ -93,7 +106,7 @@ def steps(config: Any, ranks: int, int8: bool = False) -> dict[int, list[Op]]:
         return Op("collective" if group.received else "torch", received=group.received)
 
     def ops(kind: int, requests: int, width: int) -> list[Op]:
-        positions = [*range(width)] if kind == _PREFILL else [*range(CONTEXT - width, CONTEXT)]
+        positions = [*range(width)] if kind == _PREFILL else [*range(context - width, context)]
         steps = {shape[:3]: step for shape, step in runner.steps.items()}  # none of them is packed
         recorded = launcher.record(steps[kind, requests, width].replay)
         if kind == _PREFILL and (head := steps.get((_HEAD, 1, 1))):  # the first release has no such step

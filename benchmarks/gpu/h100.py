@@ -22,6 +22,7 @@ HOST, DRAFT_EXCHANGE = 400.0, 200.0
 _FIXED = {
     "linear": PRODUCT,
     "linear_rope": PRODUCT + ROPE - BOUNDARY,
+    "expert_linear": PRODUCT,
     "rope_write": ROPE,
     "attend": ATTEND + MERGE - BOUNDARY,
     "merge_splits": BOUNDARY,  # its work is counted with `attend`, whichever kernel does it

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any, get_args
 from unittest.mock import patch
 
+from benchmarks.gpu.models import MODELS
 from ssd_kernels import triton
 from ssd_kernels.formats import ROUNDED
 from ssd_kernels.numerics import Numerics
@@ -25,13 +26,13 @@ from ssd_runtime.steps.sizes import buckets
 from ssd_tune.selftest.baselines import Baselines
 from ssd_tune.selftest.result import Part
 from ssd_tune.selftest.scope import CAPACITY, Scope, scope_for
-from ssd_tune.selftest.stages import bits, formats, kernels, modes, replay, speed
+from ssd_tune.selftest.stages import bits, families, formats, kernels, modes, replay, speed
 from ssd_tune.selftest.timing import TIMED_CAPACITY
 from ssd_tune.settings import ModelSettings, load_group
 from ssd_tune.settings.presets import preset_names
 from tests.support.dry_runs import VARYING, Collector, LoneRank, blank_peers, dry_draft, dry_target
 
-SOURCES = (*preset_names("model"), "rounded", "selftest")
+SOURCES = (*preset_names("model"), "rounded", *MODELS, "selftest")
 RANKS = (1, 2, 4, 8)
 _CAPACITY = Capacity(max_batch=32, kv_pages=1 << 14, prefill_chunk=PREFILL_CHUNKS["gpu"])
 _AR, _RULES = Policy.always(Strategy("ar")), get_args(Acceptance)
@@ -67,6 +68,12 @@ def record(source: str) -> Iterator[Recording]:
         return
     if source == "rounded":
         yield _rounded()
+        return
+    if source in MODELS:
+        collector = Collector()
+        for ranks in filter(MODELS[source].splits_over, RANKS):
+            dry_target(MODELS[source], collector, _CAPACITY, ranks)
+        yield Recording(source, collector.launches)
         return
     models = load_group(ModelSettings, "model", source).for_planning()
     collector, target = Collector(), read_config(models.target_source)
@@ -115,7 +122,7 @@ def _draft(collector: Collector, config: ModelConfig, capacity: Capacity, polici
 
 def _selftest() -> Iterator[Recording]:
     scope = _dry_scope()
-    for stage in (kernels, bits, formats, replay, speed):
+    for stage in (kernels, bits, formats, families, replay, speed):
         for number, part in enumerate(stage.parts(scope), 1):
             yield _record_part(f"selftest {stage.__name__.rpartition('.')[2]} {number}", part)
 

@@ -1,4 +1,4 @@
-"""Counts one step of Llama 70B at an earlier commit and in this tree, and predicts its time on H100s."""
+"""Counts a step of Llama 70B, then and now, and of models with experts or windows. Predicts H100 times."""
 
 import argparse
 import json
@@ -6,13 +6,14 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu import counting, h100
 from benchmarks.gpu.counting import PREFILL_ROWS, RANKS, Op
+from benchmarks.gpu.models import MODELS
 from benchmarks.tuner.tables import print_table
 from ssd_runtime.policy import MAX_DRAFT_LENGTH, Strategy
 from ssd_runtime.speculation.imposed import hit_rate
@@ -21,6 +22,8 @@ from ssd_tune.plan.rounds import RoundModel, RoundShape
 FIRST_RELEASE = "7e01a0c"
 _ROOT = Path(__file__).resolve().parents[2]
 _ROWS, _ACCEPTANCES, _BRANCHES = (1, 8, 32, PREFILL_ROWS), (0.8, 0.87), 24
+_OTHERS = (("Qwen3-30B-A3B", 1), ("Qwen3-30B-A3B-FP8", 1), ("Mixtral-8x7B", 4), ("Gemma-3-27B", 1))
+_LONG_CONTEXT = 8192
 _GOALS = {"ar": 70, "sd": 260, "ssd": 400}
 
 
@@ -80,7 +83,17 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     header = ["Target's GPUs", "Acceptance", *(f"{mode.upper()}, predicted tok/s" for mode in _GOALS)]
     print_table(header, [*rows, ["Goal, on 4", "", *_GOALS.values()]])
+    header = ["Model", "GPUs", "Rows", "Launches", "Weights, GB", "Keys and values, MB", "Predicted ms"]
+    print_table(header, [row for name, ranks in _OTHERS for row in _other_model(name, ranks)])
     return 0
+
+
+def _other_model(name: str, ranks: int) -> Iterator[list[object]]:
+    steps = Steps(ranks, counting.steps(MODELS[name], ranks, context=_LONG_CONTEXT), {}, graph_mixing=False)
+    for rows in _ROWS:
+        launches, weights, *_, milliseconds = _figures(steps, rows)
+        keys = sum(op.other for op in steps.target[rows] if op.name == "attend")
+        yield [name, ranks, rows, launches, weights, f"{keys / 1e6:,.0f}", milliseconds]
 
 
 def _count(tree: Path) -> dict[int, Steps]:

@@ -41,14 +41,15 @@ def reduction_differences(backend: Backend, ranks: int, rows: int, hidden: int) 
     stop, go = (torch.tensor([value], dtype=torch.int32, pin_memory=addresses.is_cuda) for value in (1, 0))
     peers = [PeerBuffers(rank, block, addresses, stop) for rank, block in enumerate(blocks)]
     peers[-1] = replace(peers[-1], stop=go)
-    weight = inputs.place(inputs.normal(hidden))
+    weight, post_weight = (inputs.place(inputs.normal(hidden)) for _ in range(2))
     spare, found, expected = ((inputs.matrix(rows, hidden), inputs.buffer(rows, hidden)) for _ in range(3))
     for turn in range(2 * SLOTS):
         parts, slot = inputs.place(inputs.normal(ranks, rows, hidden)), turn % SLOTS
+        first, post = turn == 0, post_weight if turn % 2 else None
         for rank, part in zip(peers, parts, strict=True):
             rank.part(slot, rows, hidden).copy_(part)
             residual, out = found if rank is peers[-1] else spare
-            backend.reduce_rms_norm(rank, slot, residual, weight, _EPS, out, first=turn == 0)
-        backend.add_rms_norm(parts, expected[0], weight, _EPS, expected[1], first=turn == 0)
+            backend.reduce_rms_norm(rank, slot, residual, weight, _EPS, out, first=first, post_norm=post)
+        backend.add_rms_norm(parts, expected[0], weight, _EPS, expected[1], first=first, post_norm=post)
         wrong += sum(map(differing_bits, found, expected))
     return wrong

@@ -11,6 +11,7 @@ from ssd_kernels.formats import ROUNDED
 from ssd_kernels.numerics import Numerics, WeightFormat
 from ssd_kernels.profiling import QUANTISED_FORMATS
 from ssd_kernels.registry import open_backend
+from ssd_kernels.tiles import ExpertsShape
 from ssd_runtime.errors import InputError
 from ssd_runtime.hardware.host import probe_cpu
 from ssd_runtime.models.forward import Model
@@ -33,10 +34,15 @@ class Scope:
     other_numerics: tuple[Numerics, ...]
     small: ModelSource
     """The model that is checked for equal bits and tokens."""
+    experts: ModelSource
+    windowed: ModelSource
+    """These two are checked in the same way."""
     wide: ModelSource
     """For two ranks. Its layers are thin, so that reductions take much of a step."""
     timed_target: ModelSource
     timed_draft: ModelSource
+    timed_experts: tuple[ExpertsShape, ...]
+    """The gate and up products of some layers."""
     search_seconds: int
     tile_rows: tuple[int, ...]
     """The row counts at which tiles are compared. The last is more than the tallest tile holds."""
@@ -100,12 +106,18 @@ def differing_bits(found: torch.Tensor, expected: torch.Tensor) -> int:
     return int(torch.ne(found, expected).sum())
 
 
-def llama(
-    name: str, layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocabulary: int, **more: int
+def random_model(
+    name: str,
+    layers: int,
+    hidden: int,
+    inner: int,
+    heads: int,
+    kv_heads: int,
+    vocabulary: int,
+    **more: object,
 ) -> ModelSource:
     config = {
         "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
         "torch_dtype": "bfloat16",
         "num_hidden_layers": layers,
         "hidden_size": hidden,
@@ -122,17 +134,37 @@ def llama(
     return ModelSource(f"selftest/{name}", weights="random", config_json=json.dumps(config | more))
 
 
+def _experts(hidden: int, width: int, heads: int, count: int, active: int) -> ModelSource:
+    return random_model(
+        "experts", 2, hidden, width, heads, 2, 512, model_type="qwen3_moe", moe_intermediate_size=width,
+        num_experts=count, num_experts_per_tok=active, norm_topk_prob=True,
+    )  # fmt: skip
+
+
+def _windowed(hidden: int, heads: int, head_dim: int, window: int) -> ModelSource:
+    return random_model(
+        "windowed", 2, hidden, hidden, heads, 2, 512, model_type="gemma3_text", head_dim=head_dim,
+        sliding_window=window, sliding_window_pattern=2,
+    )  # fmt: skip
+
+
 def scope_for(device: str) -> Scope:
     if device == "cpu":
-        small, draft = llama("small", 2, 64, 128, 4, 2, 500), llama("draft", 1, 64, 128, 4, 2, 500)
+        small, draft = (
+            random_model("small", 2, 64, 128, 4, 2, 500),
+            random_model("draft", 1, 64, 128, 4, 2, 500),
+        )
         return Scope(
             device,
             Numerics("cpu", "fp32", "bf16"),
             (),
-            small,
-            small,
-            small,
-            draft,
+            small=small,
+            experts=_experts(64, 64, 4, count=6, active=2),
+            windowed=_windowed(64, 4, head_dim=16, window=7),
+            wide=small,
+            timed_target=small,
+            timed_draft=draft,
+            timed_experts=(ExpertsShape(64, 64, "bf16", gated=True, experts=6, active=2),),
             search_seconds=10,
             tile_rows=(1, 5, 13),
             formats=(ROUNDED["int4"],),
@@ -144,10 +176,17 @@ def scope_for(device: str) -> Scope:
         f"cuda:{int(named[1] or 0)}",
         Numerics("triton", "bf16", "bf16"),
         (Numerics("triton", "fp16", "fp16"), Numerics("triton", "fp32", "fp32")),
-        small=llama("small", 4, 2048, 5632, 16, 4, 151_936),
-        wide=llama("wide", 16, 8192, 512, 8, 2, 2048, head_dim=128),
-        timed_target=llama("8B", 32, 4096, 14336, 32, 8, 128_256),
-        timed_draft=llama("1B", 16, 2048, 8192, 32, 8, 128_256),
+        small=random_model("small", 4, 2048, 5632, 16, 4, 151_936),
+        experts=_experts(2048, 512, 16, count=24, active=4),
+        windowed=_windowed(2560, 4, head_dim=256, window=100),
+        wide=random_model("wide", 16, 8192, 512, 8, 2, 2048, head_dim=128),
+        timed_target=random_model("8B", 32, 4096, 14336, 32, 8, 128_256),
+        timed_draft=random_model("1B", 16, 2048, 8192, 32, 8, 128_256),
+        timed_experts=(  # Qwen3-30B-A3B whole and on 8 GPUs, and Mixtral on 4
+            ExpertsShape(2048, 768, "bf16", gated=True, experts=128, active=8),
+            ExpertsShape(2048, 96, "bf16", gated=True, experts=128, active=8),
+            ExpertsShape(4096, 3584, "bf16", gated=True, experts=8, active=2),
+        ),
         search_seconds=100,
         tile_rows=(1, 17, 130),
         formats=QUANTISED_FORMATS,

@@ -42,7 +42,7 @@ class TritonExperts(TritonProducts):
             experts.expert_linear, _most_blocks(shape, rows, tile["block_m"]), x, weight, out, tile,
             choices=routing.choices, starts=routing.starts, weight_stride=weight.data.stride(0),
             scale_stride=0 if weight.scale is None else weight.scale.stride(0), EXPERTS=shape.experts,
-            SHARING=shape.active if shape.gated else 1, GATE=gate_of(shape),
+            ACTIVE=shape.active, GATE=gate_of(shape),
             BLOCK_E=next_power_of_2(shape.experts),
         )  # fmt: skip
 

@@ -16,6 +16,7 @@ STAGES = {
     "kernels": Stage(5, turn=1),
     "bits": Stage(9, turn=1),
     "formats": Stage(5, turn=1),
+    "families": Stage(6, turn=1),
     "replay": Stage(1, turn=1),
     "modes": Stage(1, turn=1),
     "speed": Stage(3, turn=2, timed=True),

@@ -29,10 +29,8 @@ _REDUCTIONS = ((2, 200, 3), (4, 8192, 32), (8, 5120, 1))  # ranks, hidden, rows
 
 
 def parts(scope: Scope) -> list[Part]:
-    shapes = read_config(scope.small).shapes()
-    used: list[Shape] = [shapes.attention, *shapes.linear_calls]
-    checks = [partial(check, scope) for check in (batches, _fast_paths, _fused)]
-    return [*(partial(_tiles, scope, shape) for shape in used), *checks]
+    checks = [partial(check, scope) for check in (batches, fast_paths, _fused)]
+    return [*(partial(tiles, scope, shape) for shape in read_config(scope.small).shapes().calls), *checks]
 
 
 class _Text:
@@ -135,7 +133,7 @@ def batches(scope: Scope) -> Iterator[StageResult]:
         yield _equal("logits in a tree against pages", text.tree_differences())
 
 
-def _fast_paths(scope: Scope) -> Iterator[StageResult]:
+def fast_paths(scope: Scope) -> Iterator[StageResult]:
     with closing(scope.open(fast_paths=False)) as plain:
         expected = _Text(scope.small_model(plain)).expected
     with closing(scope.open()) as backend:
@@ -157,7 +155,7 @@ def _fused(scope: Scope) -> Iterator[StageResult]:
             yield _equal(name, reduction_differences(backend, ranks, rows, hidden))
 
 
-def _tiles(scope: Scope, shape: Shape) -> Iterator[StageResult]:
+def tiles(scope: Scope, shape: Shape) -> Iterator[StageResult]:
     """Runs the whole model under each tile, so that the op is launched just as an engine launches it."""
     with closing(scope.open()) as backend:
         text, count = _Text(scope.small_model(backend)), 0

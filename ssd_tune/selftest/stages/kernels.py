@@ -16,7 +16,6 @@ from ssd_kernels.profiling.inputs import CaseInputs
 from ssd_kernels.reference import ReferenceBackend
 from ssd_kernels.registry import open_backend
 from ssd_kernels.settings import Column
-from ssd_kernels.tiles import Shape
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_tune.selftest.result import Part, StageResult, pass_or_fail
 from ssd_tune.selftest.scope import Scope
@@ -31,7 +30,7 @@ _TOP_P_ROUNDING = 2e-6  # of an fp32 sum of probabilities
 
 def parts(scope: Scope) -> list[Part]:
     ops = [partial(_ops, scope, numerics) for numerics in (scope.numerics, *scope.other_numerics)]
-    return [*ops, partial(_whole_vocabulary, scope), partial(_model_shapes, scope)]
+    return [*ops, partial(_whole_vocabulary, scope), partial(model_shapes, scope)]
 
 
 def _ops(scope: Scope, numerics: Numerics) -> Iterator[StageResult]:
@@ -81,11 +80,9 @@ def process_logits_error(backend: Backend, vocabulary: int) -> float:
     return max(map(min, zip(*errors, strict=True))) if tested.canaries_alive() else WRONG
 
 
-def _model_shapes(scope: Scope) -> Iterator[StageResult]:
-    shapes = read_config(scope.small).shapes()
-    used: list[Shape] = [shapes.attention, *shapes.linear_calls]
+def model_shapes(scope: Scope) -> Iterator[StageResult]:
     with closing(scope.open(deterministic=False)) as backend:
-        for shape in used:
+        for shape in read_config(scope.small).shapes().calls:
             bench = open_bench(backend, shape, cold_bytes=1, context=1100)
             worst = max((bench.check(rows) for rows in (1, 8, 40, 130)), key=lambda check: check.error)
             yield check_error(f"{shape.key} at 1 to 130 rows", worst)

@@ -18,10 +18,10 @@ _REPEATS = 24  # also enough to meet a race between programs
 
 
 def parts(scope: Scope) -> list[Part]:
-    return [partial(_run, scope)]
+    return [partial(against_eager, scope)]
 
 
-def _run(scope: Scope) -> Iterator[StageResult]:
+def against_eager(scope: Scope) -> Iterator[StageResult]:
     with closing(scope.open()) as backend:
         backend.claim_thread()
         model = scope.small_model(backend)

@@ -9,8 +9,11 @@ from functools import partial
 
 import torch
 
+from ssd_kernels.backend import Backend
+from ssd_kernels.operands import BatchLayout
 from ssd_kernels.profiling import open_bench, read_bandwidth
-from ssd_kernels.tiles import LinearShape, Shape
+from ssd_kernels.profiling.timing import uncached_bytes
+from ssd_kernels.tiles import ExpertsShape, LinearShape, Shape
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import EngineSpec, ModelSource, Options
@@ -25,6 +28,9 @@ from ssd_tune.selftest.timing import PREFILL_ROWS, TIMED_CAPACITY, median_second
 
 _CONTEXT = 512
 _KERNEL_ROWS = (1, 16, 32, PREFILL_ROWS)
+_EXPERT_ROWS = (1, 8, 32, PREFILL_ROWS)
+_WINDOW, _LONG_CONTEXT = 1024, 8192
+_ROUTED_LAYERS = 48
 _AR_SHARE, _VERIFY_ROWS, _VERIFY_RATIO = 0.8, 16, 1.1  # the goals, at an 8B's shapes
 _SD = Strategy("sd", draft_length=_VERIFY_ROWS - 1)
 _SSD = Strategy("ssd", draft_length=7, fan_out_budget=24)
@@ -32,7 +38,7 @@ _HEADROOM = 4 << 30  # for the KV pool, the buffers and the graphs
 
 
 def parts(scope: Scope) -> list[Part]:
-    return [partial(_steps, scope), partial(_kernels, scope), partial(_formats, scope)]
+    return [partial(part, scope) for part in (_steps, _kernels, _formats, _experts, _window)]
 
 
 def _steps(scope: Scope) -> Iterator[StageResult]:
@@ -80,6 +86,52 @@ def _formats(scope: Scope) -> Iterator[StageResult]:
                 detail = f"{ours * 1e6:.1f} µs, {shape.nbytes / ours / bandwidth:.0%} of bandwidth; "
                 detail += f"{ours / plain:.2f}x the time of {floats.format}"
                 yield StageResult(f"{shape.key} at {rows} rows", "info", detail)
+
+
+def _experts(scope: Scope) -> Iterator[StageResult]:
+    with closing(scope.open()) as backend:
+        bandwidth = read_bandwidth(backend, nbytes=scope.cold_bytes)
+        for gate_up in scope.timed_experts:
+            down = replace(gate_up, inputs=gate_up.outputs, outputs=gate_up.inputs, gated=False)
+            benches = [open_bench(backend, shape, cold_bytes=scope.cold_bytes) for shape in (gate_up, down)]
+            for rows in _EXPERT_ROWS:
+                first, second = (bench.seconds(rows) for bench in benches)
+                share = sum(bench.bytes_read(rows) for bench in benches) / (first + second) / bandwidth
+                detail = f"{first * 1e6:.1f} µs and {second * 1e6:.1f} µs down, {share:.0%} of bandwidth; "
+                detail += f"routing and the sum {_routing_seconds(backend, down, rows) * 1e6:.1f} µs"
+                yield StageResult(f"{gate_up.key} at {rows} rows", "info", detail)
+
+
+def _routing_seconds(backend: Backend, down: ExpertsShape, rows: int) -> float:
+    logits = backend.zeros((rows, down.experts), torch.float32).normal_()
+    products, out = (backend.zeros((rows * each, down.outputs), torch.float32) for each in (down.active, 1))
+    positions = backend.zeros((rows,), torch.int32)
+    layout = BatchLayout(rows, positions, positions[:1, None], TIMED_CAPACITY.page_size)
+    routing = backend.empty_routing(rows, down.experts, down.active)
+
+    def layers() -> None:
+        for _ in range(_ROUTED_LAYERS):
+            backend.route(logits, layout, routing)
+            backend.sum_experts(products, routing, out)
+
+    return median_seconds(backend, backend.capture(layers), rounds=5)[0] / _ROUTED_LAYERS
+
+
+def _window(scope: Scope) -> Iterator[StageResult]:
+    """A window at the end of a long context should take the time of a context as short as itself."""
+    whole = read_config(scope.timed_target).shapes().attention
+    windowed = replace(whole, window=_WINDOW)
+    with closing(scope.open()) as backend:
+        # A bench's copies hold `cold_bytes` of windows, and each lies in a whole context.
+        cold = (scope.cold_bytes or uncached_bytes(backend)) * _WINDOW // _LONG_CONTEXT
+        long, short = (
+            open_bench(backend, shape, cold_bytes=cold, context=context)
+            for shape, context in ((windowed, _LONG_CONTEXT), (whole, _WINDOW))
+        )
+        for rows in (1, _VERIFY_ROWS):
+            ours, plain = long.seconds(rows), short.seconds(rows)
+            detail = f"{ours * 1e6:.1f} µs; {ours / plain:.2f}x the time of {_WINDOW:,} keys with no window"
+            yield StageResult(f"{windowed.key} at {rows} rows and {_LONG_CONTEXT:,} keys", "info", detail)
 
 
 def _spec(scope: Scope, target: ModelSource, strategy: Strategy) -> EngineSpec:

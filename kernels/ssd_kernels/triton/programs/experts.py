@@ -73,23 +73,24 @@ def _find_block(starts, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: t
 @kernel
 def expert_linear(
     x, weight, scale, zeros, out, partials, arrivals, choices, starts, rows, inputs, columns, x_stride,
-    out_stride, weight_stride, scale_stride, span, splits, EXPERTS: tl.constexpr, SHARING: tl.constexpr,
+    out_stride, weight_stride, scale_stride, span, splits, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr,
     GATE: tl.constexpr, VALUES: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     ACTIVATION: tl.constexpr, OPERAND: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SERIAL: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Does `linear` for a block of one expert's choices. SHARING choices read each row of `x`."""
+    """Does `linear` for a block of one expert's choices."""
     await_previous(PDL)  # it may have chosen the weights
     expert, before = _find_block(starts, EXPERTS, BLOCK_E, BLOCK_M)
     if expert < EXPERTS:
         row, end = tl.load(starts + expert) + before + tl.arange(0, BLOCK_M), tl.load(starts + expert + 1)
         choice = tl.load(choices + row, mask=row < end, other=0)
+        x_row = choice if GATE is None else choice // ACTIVE
         line, wide = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N), expert.to(tl.int64)
         own_scale = None if scale is None else scale + wide * scale_stride
         own_zeros = None if zeros is None else zeros + wide * scale_stride
         total, last = product(
             x, weight + wide * weight_stride, own_scale, own_zeros, partials, arrivals, line,
-            (row, choice // SHARING, end), rows, inputs, columns, x_stride, span, splits, VALUES, GROUP, RUN,
+            (row, x_row, end), rows, inputs, columns, x_stride, span, splits, VALUES, GROUP, RUN,
             ACTIVATION, OPERAND, BLOCK_K, SERIAL, 0, PDL,
         )  # fmt: skip
         if last:
