@@ -4,6 +4,7 @@ from typing import Any
 
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.models.families import parse_config
+from ssd_tune.settings import ModelSettings, load_group
 
 
 def _sizes(family: str, *sizes: int, **more: Any) -> dict[str, Any]:
@@ -14,10 +15,7 @@ def _sizes(family: str, *sizes: int, **more: Any) -> dict[str, Any]:
     return {"model_type": family, "dtype": "bfloat16", **dict(zip(keys, sizes, strict=True)), **more}
 
 
-_QWEN = _sizes(
-    "qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151_936,
-    num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True,
-)  # fmt: skip
+_QWEN = dict(load_group(ModelSettings, "model", "qwen3-30b-a3b").dimensions["Qwen/Qwen3-30B-A3B"])
 _BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
 _CONFIGS = {
     "Qwen3-30B-A3B": _QWEN,

@@ -11,12 +11,14 @@ pytest.importorskip("triton")
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.settings import pack_settings
 from ssd_kernels.triton.backend import TritonBackend
+from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import Capacity
 from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.constraints import Constraint, pack_biases
 from ssd_runtime.steps.segment import Segment
+from ssd_tune.selftest.scope import scope_for
 from support.capture_safety import CheckingLauncher, UnsafeStep
 from support.checkpoints import dense_config
 from support.dry_runs import FIXED, VARYING, dry_draft, dry_target
@@ -88,6 +90,19 @@ def test_the_target_freezes_no_value_and_reads_once_a_round(variant):
                     prompts = segments(1, read, 1 - turn)
                     assert reads(target.verify, ragged, strategy, judged, None, biased, prompts) == 1
     assert set(launcher.replayed) == set(launcher.captured)
+
+
+@pytest.mark.parametrize(("model", "ranks"), [("experts", 1), ("windowed", 2)])
+def test_other_families_read_nothing_more_and_freeze_no_value(model, ranks):
+    config, capacity = (
+        read_config(getattr(scope_for("cpu"), model)),
+        replace(CAPACITY, max_batch=1, prefill_chunk=2),
+    )
+    dry_target(config, CheckingLauncher("meta"), capacity, ranks)
+    target, strategy = dry_target(config, CheckingLauncher("cpu"), capacity, ranks), FIXED.at(1)
+    for turn in (0, 1):
+        assert reads(target.prefill, *segments(1, 2, turn)) == 1
+        assert reads(target.verify, segments(1, strategy.lookahead + 1, turn), strategy, {}) == 1
 
 
 def test_the_draft_freezes_no_value_and_its_round_is_one_replay():

@@ -20,6 +20,7 @@ pytest.importorskip("triton")
 from benchmarks.gpu import counting, h100
 from benchmarks.gpu.compiling import TARGETS, binary_for, sweep
 from benchmarks.gpu.launches import Recording
+from benchmarks.gpu.models import MODELS
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.profiling import QUANTISED_FORMATS
 from ssd_kernels.tiles import AttentionShape, LinearShape
@@ -92,6 +93,25 @@ def test_default_tiles_fit_and_do_not_spill(launches, compilers, target):
         {name: value for name, value in each.arguments.items() if name.isupper()} for each in launches
     ]
     assert not [(problem, which) for problem, which in zip(found, constants, strict=True) if problem]
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "op", "rows", "architecture"),
+    [
+        ("Qwen3-30B-A3B", 8, "gate_up", 1, 90),
+        ("Qwen3-30B-A3B-FP8", 1, "down", 8, 80),
+        ("Mixtral-8x7B", 1, "down", 1024, 89),
+        ("Gemma-3-12B", 1, "attention", 1024, 90),
+        ("Phi-3-mini", 1, "attention", 1, 80),
+    ],
+)
+def test_experts_and_windows_fit_and_stream_in_the_background(model, ranks, op, rows, architecture):
+    layer, backend = MODELS[model].shapes(ranks).layer, TritonBackend(BF16, DryLauncher(architecture))
+    shape = layer.attention if op == "attention" else layer[op]
+    tile = backend.default_tile(shape, rows)
+    [launch] = backend.launcher.record(lambda: backend._call_on_dummy_operands(shape, rows, tile))
+    binary = resources(launch, architecture)
+    assert binary.problem is None and re.search(r"cp\.async\.cg\.shared\.global .*, (0x10|16)", binary.ptx)
 
 
 def test_hopper_streams_weights_and_keys_in_the_background_to_its_matrix_units(launches):
@@ -204,3 +224,12 @@ def test_a_steps_counts_agree_with_the_models_shapes_and_the_reductions():
         )
         assert any(op.spilled for op in ops) == (rows < 1024)
         assert h100.device_seconds(ops, ranks, False) > shapes.streamed_bytes / h100.BANDWIDTH
+
+
+@pytest.mark.parametrize("model", ["Qwen3-30B-A3B-FP8", "Gemma-3-27B"])
+def test_a_step_counts_the_chosen_experts_and_the_keys_in_windows(model):
+    config = replace(MODELS[model], layer_specs=MODELS[model].layer_specs[4:6])
+    steps, shapes = counting.steps(config, 1, context=4096), config.shapes()
+    for rows in (1, 8, 32):
+        assert sum(op.weights for op in steps[rows]) == pytest.approx(shapes.bytes_read(rows))
+    assert sum(op.other for op in steps[1] if op.name == "attend") == shapes.kv_bytes_read(4096, "bf16")

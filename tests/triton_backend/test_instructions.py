@@ -49,17 +49,20 @@ def op(backend, shape, rows=1, **changes):
     return launches(backend, lambda: backend._call_on_dummy_operands(shape, rows, tile))
 
 
-def norms(backend, hidden=8192, ranks=4):
+def norms(backend, hidden=8192, ranks=4, post_norm=False):
     """Returns a launch of the plain norm and one of the reduction."""
     zeros = backend.zeros
     parts, out = zeros((ranks, 2, hidden), torch.float32), zeros((2, hidden), backend.buffer_type)
     block = zeros((PeerBuffers.nbytes(2, hidden),), torch.uint8)
     peers = PeerBuffers(1, block, zeros((ranks,), torch.int64), zeros((1,), torch.int32))
     operands = zeros((2, hidden), torch.float32), zeros((hidden,), torch.float32), 1e-5, out
-    return launches(
-        backend,
-        lambda: (backend.add_rms_norm(parts, *operands), backend.reduce_rms_norm(peers, 1, *operands)),
-    )
+    post = operands[1] if post_norm else None
+
+    def both():
+        backend.add_rms_norm(parts, *operands, post_norm=post)
+        backend.reduce_rms_norm(peers, 1, *operands, post_norm=post)
+
+    return launches(backend, both)
 
 
 def compiled(launch, architecture=90):
@@ -188,6 +191,16 @@ def test_both_norms_add_a_rows_squares_in_one_layout(hidden, activations):
     size = triton.next_power_of_2(hidden)
     plain, fused = (summed_layouts(each, size, 90) for each in norms(dry(activations=activations), hidden))
     assert plain == fused and len(plain) == 1
+
+
+def test_so_they_do_with_a_norm_before_the_residual():
+    plain, fused = (summed_layouts(each, 8192, 90) for each in norms(dry(), 5376, post_norm=True))
+    assert plain == fused and len(plain) == 2
+
+
+def test_an_experts_weights_have_a_64_bit_offset():
+    [launch] = op(dry(), EXPERTS)
+    assert re.search(r"tt\.addptr %weight, %\w+ : !tt\.ptr<bf16>, i64", compiled(launch).ttgir)
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 100])

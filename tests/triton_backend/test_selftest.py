@@ -24,7 +24,7 @@ from ssd_runtime.workers.process import kill_with_descendants
 from ssd_tune.selftest import run_selftest, runner
 from ssd_tune.selftest.result import StageResult
 from ssd_tune.selftest.scope import Scope, scope_for
-from ssd_tune.selftest.stages import STAGES, bits, formats, kernels, replay, speed
+from ssd_tune.selftest.stages import STAGES, bits, families, formats, kernels, replay, speed
 from ssd_tune.selftest.tile_sets import pairwise
 from ssd_tune.selftest.worker import findings
 
@@ -272,6 +272,18 @@ class OnePairOfValuesMatters(ReferenceBackend):
             out.copy_(torch.nextafter(out, out + 1))
 
 
+class ExpertsOtherRowsMatter(ReferenceBackend):
+    def expert_linear(self, x, weight, routing, out, tile):
+        super().expert_linear(x, weight, routing, out, tile)
+        if routing.starts.diff().max() == 1:
+            out.copy_(torch.nextafter(out, out + 1))
+
+
+class WindowIsOneLonger(ReferenceBackend):
+    def attention(self, shape, *others):
+        super().attention(replace(shape, window=shape.window and shape.window + 1), *others)
+
+
 @pytest.mark.parametrize(
     ("stage", "part", "faulty", "failure"),
     [
@@ -285,6 +297,8 @@ class OnePairOfValuesMatters(ReferenceBackend):
         (formats, 1, RowCountMatters, "logits of 17 rows"),
         (formats, 2, MisreadsTheLastScale, "rounding to int8"),
         (formats, 3, MisreadsTheLastScale, f"linear/{ROUNDED['int4']}/64x128 at 1 to 13 rows"),
+        (families, 4, ExpertsOtherRowsMatter, "experts: logits of 1 rows"),
+        (families, 7, WindowIsOneLonger, "windowed: attention/4x2x16/window7"),
         (replay, 0, ReplaySkipsSampling, "1 x 1 rows"),
         (kernels, 1, UnscaledSoftmax, "softmax over"),
     ],

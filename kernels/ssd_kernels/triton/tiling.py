@@ -110,7 +110,9 @@ def _default_experts(shape: ExpertsShape, rows: int, wide: bool) -> Tile:
     """A block holds twice the mean expert's rows, since a second block would load the weights again."""
     tile = _default_linear(shape, min(rows, 2 * rows * shape.active // shape.experts), wide)
     programs = shape.touched(rows) * math.ceil(shape.weight_rows / tile["block_n"])
-    return {**tile, "serial": int(tile["splits"] > 1 and programs >= _FULL_GRID)}
+    if tile["splits"] == 1 or programs < _FULL_GRID:
+        return {**tile, "serial": 0}
+    return {**tile, "serial": 1, "block_m": min(tile["block_m"], 64)}  # 128 would spill before Hopper
 
 
 def _default_linear(shape: LinearShape, rows: int, wide: bool) -> Tile:

@@ -1,6 +1,6 @@
 """The other stages' checks on a mixture of experts, and on Gemma 3 with its windows, GELU and extra norms."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -15,14 +15,14 @@ from ssd_tune.selftest.stages import bits, kernels, replay
 def parts(scope: Scope) -> list[Part]:
     models = scope.experts, scope.windowed
     checks = kernels.model_shapes, bits.batches, bits.fast_paths, replay.against_eager
-    runs = [
+    runs: list[tuple[ModelSource, Callable[[Scope], Iterator[StageResult]]]] = [
         (model, partial(bits.tiles, shape=shape))
         for model in models
         for shape in read_config(model).shapes().calls
         if _has_own_kernel(shape)
     ]
-    runs += [(model, partial(check)) for model in models for check in checks]
-    runs += [(replace(scope.experts, quantize="int4"), partial(bits.batches))]
+    runs += [(model, check) for model in models for check in checks]
+    runs += [(replace(scope.experts, quantize="int4"), bits.batches)]
     return [partial(_named, model, partial(run, replace(scope, small=model))) for model, run in runs]
 
 

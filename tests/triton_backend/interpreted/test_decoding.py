@@ -11,6 +11,7 @@ from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.speculation.draft_model import client
 from ssd_runtime.steps.moves import MoveStep
 from support.checkpoints import make_checkpoint
+from support.families import family_checkpoint
 
 PROMPTS = [[256, *b"Why is the sky"], [256, *b"1 + 1"], [256, *b"abc"]]
 PARAMS = [
@@ -86,3 +87,25 @@ def test_a_grammar_a_bias_and_a_scored_prompt_give_the_references_results(engine
     assert (output.token_ids, output.finish_reason) == (expected.token_ids, "stop")
     ours, theirs = ([each.logprob for each in one.prompt_logprobs[1:]] for one in (output, expected))
     assert ours == pytest.approx(theirs, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_moe", {"num_hidden_layers": 1, "num_experts": 5, "num_experts_per_tok": 2}),
+        ("gemma3_text", {"num_hidden_layers": 2, "sliding_window": 3}),
+    ],
+    ids=["experts", "windows"],
+)
+def test_other_families_give_the_references_results(tmp_path, family, settings):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "head_dim": 16}
+    model = family_checkpoint(
+        tmp_path, family, num_attention_heads=2, num_key_value_heads=1, **sizes, **settings
+    )
+    params, results = SamplingParams(max_tokens=2, temperature=0, ignore_eos=True, logprobs=1), []
+    for backend in ("triton", "reference"):
+        with open_engine([model], backend, mode="ar") as engine:
+            (output,) = engine.generate([256, *b"Why is the"], params)
+        results.append((output.token_ids, [each.logprob for each in output.logprobs]))
+    (tokens, logprobs), expected = results
+    assert tokens == expected[0] and logprobs == pytest.approx(expected[1], abs=1e-3)
