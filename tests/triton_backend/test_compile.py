@@ -44,6 +44,12 @@ def preset(name):
     return read_config(models.target_source), read_config(models.draft_sources[0])
 
 
+def default_launches(launcher, shape, rows):
+    backend = TritonBackend(BF16, launcher)
+    tile = backend.default_tile(shape, rows)
+    return launcher.record(lambda: backend._call_on_dummy_operands(shape, rows, tile))
+
+
 @pytest.fixture(scope="module")
 def launches():
     collector = Collector()
@@ -106,12 +112,16 @@ def test_default_tiles_fit_and_do_not_spill(launches, compilers, target):
     ],
 )
 def test_experts_and_windows_fit_and_stream_in_the_background(model, ranks, op, rows, architecture):
-    layer, backend = MODELS[model].shapes(ranks).layer, TritonBackend(BF16, DryLauncher(architecture))
+    layer = MODELS[model].shapes(ranks).layer
     shape = layer.attention if op == "attention" else layer[op]
-    tile = backend.default_tile(shape, rows)
-    [launch] = backend.launcher.record(lambda: backend._call_on_dummy_operands(shape, rows, tile))
+    [launch] = default_launches(DryLauncher(architecture), shape, rows)
     binary = resources(launch, architecture)
     assert binary.problem is None and re.search(r"cp\.async\.cg\.shared\.global .*, (0x10|16)", binary.ptx)
+
+
+def test_a_share_of_an_odd_vocabulary_does_not_spill():
+    [launch] = default_launches(DryLauncher(89), LinearShape(1024, 12289, "bf16"), 512)
+    assert resources(launch, 89).problem is None
 
 
 def test_hopper_streams_weights_and_keys_in_the_background_to_its_matrix_units(launches):
@@ -192,10 +202,7 @@ def test_the_sweep_fails_for_a_launch_that_does_not_fit_unless_it_is_only_tried(
 
 
 def quantised_product(launcher, shape):
-    backend = TritonBackend(BF16, launcher)
-    return launcher.record(lambda: backend._call_on_dummy_operands(shape, 1, backend.default_tile(shape, 1)))[
-        0
-    ]
+    return default_launches(launcher, shape, 1)[0]
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -212,7 +219,8 @@ def test_packed_weights_take_the_bytes_that_the_plan_counts(form):
 
 
 def test_a_steps_counts_agree_with_the_models_shapes_and_the_reductions():
-    config, ranks = replace(preset("llama3-70b")[0], layers=2), 4
+    whole, ranks = preset("llama3-70b")[0], 4
+    config = replace(whole, layer_specs=whole.layer_specs[:2])
     steps, reduction = counting.steps(config, ranks), ReduceShape(config.hidden, ranks, 2, True, True)
     shapes = config.shapes(ranks)
     for rows, sampled in ((1, 1), (32, 32), (1024, 1)):

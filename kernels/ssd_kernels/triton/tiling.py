@@ -129,7 +129,7 @@ def _default_linear(shape: LinearShape, rows: int, wide: bool) -> Tile:
         if rows > 64 and _fills_unsplit(shape, rows, 64, 128):
             return {**tile, "block_m": 64, "block_n": 128, "warps": 8, "stages": 3}
         return {**tile, "block_m": 32 if rows <= 32 else 64, "stages": 4}
-    spills = shape.heads and shape.heads.head_dim < 128  # in the large tile
+    spills = (shape.heads and shape.heads.head_dim < 128) or shape.outputs % 16  # in the large tile
     if rows <= 64 or spills or not _fills_unsplit(shape, rows, 128, 128):
         return {**tile, "block_m": 64, "stages": 4}
     return {**tile, "block_m": 128, "block_n": 128, "warps": 8, "stages": 3}
