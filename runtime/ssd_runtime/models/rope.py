@@ -57,13 +57,15 @@ def _frequencies(rope: Rope, rotated: int, context: int) -> Tensor:
         share = _llama3_share(rope, plain)
     elif rope.kind == "yarn":
         share = _yarn_share(rope, pairs)
-    return plain / rope.parameters["factor"] * share + plain * (1 - share)
+    return plain / float(rope.parameters["factor"]) * share + plain * (1 - share)
 
 
 def _llama3_share(rope: Rope, frequencies: Tensor) -> Tensor:
     """Returns the share of each frequency to scale: linear in its turns over the original context."""
-    slow, fast = rope.parameters["slow_turns"], rope.parameters["fast_turns"]
-    turns = frequencies * (rope.parameters["original_context"] / math.tau)
+    slow, fast, original = (
+        float(rope.parameters[key]) for key in ("slow_turns", "fast_turns", "original_context")
+    )
+    turns = frequencies * (original / math.tau)
     return ((fast - turns) / (fast - slow or 1e-9)).clamp(0, 1)
 
 
