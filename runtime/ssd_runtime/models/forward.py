@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.operands import TORCH_TYPES, BatchLayout, LayerCache
+from ssd_kernels.operands import TORCH_TYPES, BatchLayout, LayerCache, Routing
 from ssd_kernels.peers import PeerBuffers
 from ssd_kernels.tiles import TileTable
 from ssd_runtime.models.kv_cache import KVCache
-from ssd_runtime.models.layer_ops import LayerBuffers, LayerOps
+from ssd_runtime.models.layers.experts import Experts
+from ssd_runtime.models.layers.ops import LayerOps
 from ssd_runtime.models.layers.part import Part
 from ssd_runtime.models.reduce_methods import ReduceShape
 from ssd_runtime.models.reduction import (
@@ -65,7 +67,18 @@ class Model:
         # The residual is held divided by residual_scale, so that no output is scaled. Norms hide that.
         self._embedding_scale = float(scale) / config.residual_scale
         self._eps = config.norm_eps / config.residual_scale**2
-        self._room = LayerBuffers(self.backend, config, loaded.group.size if loaded.group else 1, rows)
+        self._ranks = loaded.group.size if loaded.group else 1
+        self._buffers = {
+            each: zeros(
+                (rows * each.lines, each.width), torch.float32 if each.is_fp32 else self.backend.buffer_type
+            )
+            for each in config.buffers(self._ranks)
+        }
+        self._routings: dict[Part, Routing] = {
+            part: self.backend.empty_routing(rows, part.count, part.active)
+            for part in config.parts
+            if isinstance(part, Experts)
+        }
         self._logits = zeros((logit_rows, shapes.head.outputs), torch.float32)
         self._scores = zeros((logit_rows, self.vocabulary), torch.float32)
         self._sums = ReductionBuffers(
@@ -151,10 +164,14 @@ class Model:
 
         Takes the norm that those sums go through first, if any, and returns the one for its own.
         """
-        ops = LayerOps(
-            self.backend, layer, cache, layout, self._ropes, self.tiling, self._room, len(sums.normed)
-        )
+        rows, rope = len(sums.normed), self._ropes[layer.spec.attention]
         for part, own_slot in zip(layer.spec, (ATTENTION, MLP), strict=True):
+            buffers = [self._buffers[each][: rows * each.lines] for each in part.buffers(self._ranks)]
+            routing = self._routings[part].first_rows(rows) if part in self._routings else None
+            ops = LayerOps(
+                self.backend, self._ranks, layer.matrices, layer.norms, self._weights.config.norm_eps,
+                cache, layout, rope, buffers, routing, partial(self.tiling.tile, rows=rows),
+            )  # fmt: skip
             sums.add_norm(slot, layer.norms[part.norm], self._eps, post_norm)
             part.run(ops, sums.normed, sums.part(own_slot))
             slot, post_norm = own_slot, layer.post_norm(part)

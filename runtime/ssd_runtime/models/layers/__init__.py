@@ -1,1 +1,1 @@
-"""The parts of a layer. Each names its tensors, shapes, sharding and forward pass. Imports no torch."""
+"""Parts of a layer. Each names its tensors, shapes, sharding and forward pass. Only `ops` imports torch."""

@@ -12,7 +12,7 @@ from ssd_runtime.models.layers.part import UNSET, Block, Buffer, Matrix, Part
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ssd_runtime.models.layer_ops import LayerOps
+    from ssd_runtime.models.layers.ops import LayerOps
 
 _HEAD_NORMS = "self_attn.q_norm", "self_attn.k_norm"
 
@@ -84,12 +84,10 @@ class Attention(Part):
         return Buffer("qkv", queries + 2 * keys), Buffer("attended", queries)
 
     def run(self, ops: LayerOps, x: Tensor, out: Tensor) -> None:
-        shape, (qkv, attended), weight = self.shape(ops.ranks), ops.buffers(self), ops.layer.matrices["qkv"]
+        shape, (qkv, attended), weight = self.shape(ops.ranks), ops.buffers, ops.matrices["qkv"]
         backend, layout, cache = ops.backend, ops.layout, ops.cache
         norm = ops.head_norm(*_HEAD_NORMS) if self.head_norm else None
-        backend.linear_rope(
-            x, weight, qkv, ops.tile(weight.shape), shape, layout, ops.ropes[self], cache, norm
-        )
+        backend.linear_rope(x, weight, qkv, ops.tile(weight.shape), shape, layout, ops.rope, cache, norm)
         backend.attention(shape, qkv[:, : attended.shape[1]], layout, cache, attended, ops.tile(shape))
         ops.linear(attended, "output", out)
 

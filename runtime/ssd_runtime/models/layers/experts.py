@@ -15,7 +15,7 @@ from ssd_runtime.models.layers.part import UNSET, Block, Buffer, Matrix
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ssd_runtime.models.layer_ops import LayerOps
+    from ssd_runtime.models.layers.ops import LayerOps
 
 
 def expert_modules(block: str, *names: str) -> tuple[str, str, str]:
@@ -57,8 +57,9 @@ class Experts(Mlp):
         )
 
     def run(self, ops: LayerOps, x: Tensor, out: Tensor) -> None:
-        (logits, gated, products), routing = ops.buffers(self), ops.routing(self)
-        gate_up, down = ops.layer.matrices["gate_up"], ops.layer.matrices["down"]
+        (logits, gated, products), routing = ops.buffers, ops.routing
+        gate_up, down = ops.matrices["gate_up"], ops.matrices["down"]
+        assert routing
         ops.linear(x, "router", logits)
         ops.backend.route(logits, ops.layout, routing, normalise=self.normalise)
         ops.backend.expert_linear(x, gate_up, routing, gated, ops.tile(gate_up.shape))

@@ -11,7 +11,7 @@ from ssd_runtime.models.layers.part import UNSET, Block, Buffer, Matrix, Part
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ssd_runtime.models.layer_ops import LayerOps
+    from ssd_runtime.models.layers.ops import LayerOps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,6 @@ class Mlp(Part):
         return (Buffer("gated", self.width // ranks),)
 
     def run(self, ops: LayerOps, x: Tensor, out: Tensor) -> None:
-        (gated,) = ops.buffers(self)
+        (gated,) = ops.buffers
         ops.linear(x, "gate_up", gated)
         ops.linear(gated, "down", out)

@@ -12,7 +12,7 @@ from ssd_kernels.tiles import ExpertsShape, LinearShape
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ssd_runtime.models.layer_ops import LayerOps
+    from ssd_runtime.models.layers.ops import LayerOps
 
 UNSET = "fp32"
 """The format of a part's shapes. The model's config replaces it."""
