@@ -72,7 +72,7 @@ INLINE ints signed_field(floats v, int index, int bits) {
     return (ints)((words)v << (32 - bits * (index + 1))) >> (32 - bits);
 }
 
-// gcc copies sums around VNNI's intrinsics, and regroups plain additions until it runs out of registers.
+// gcc copies sums around the intrinsics of VNNI and FMA, and regroups plain additions, until it spills.
 INLINE Sums accumulate(Sums sums, floats weights, floats x) {
 #if INTEGER && defined(VNNI)
     if (INT8_ACTIVATIONS) __asm__(VNNI "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
@@ -90,6 +90,9 @@ INLINE Sums accumulate(Sums sums, floats weights, floats x) {
     return sums;
 #elif BF16_DOT
     return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)x);
+#elif defined(X86)
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+    return sums;
 #else
     return multiply_add(weights, x, sums);
 #endif
