@@ -23,6 +23,7 @@ Setting = Mapping[str, str | int | float]
 Choices = Mapping[str, Sequence[str | int | float]]
 TUNED, PLAIN = "ssd-tune, tuned", "ssd-tune, AR"
 _DRAFT_LENGTHS = (2, 4, 3)
+_TORCH_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 _TORCH_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
@@ -202,6 +203,7 @@ class Peers:
         # The allocator, OpenMP library and binding that vLLM asks for, and sets up for its own workers.
         preloads = [find_library("tcmalloc_minimal"), *python.parents[1].glob("lib/libiomp5.so")]
         environment = {
+            **_TORCH_HUGE_PAGES,
             "LD_PRELOAD": ":".join(str(library) for library in preloads if library),
             "OMP_NUM_THREADS": str(setting["threads"]),
             "KMP_AFFINITY": f"granularity=fine,explicit,proclist=[{cores}]",
@@ -223,4 +225,4 @@ class Peers:
             "draft": folder_of(self.draft) if self.draft and assisted else None,
         }
         log = self.installation.log("transformers-assisted" if assisted else "transformers")
-        return WorkerRunner(sys.executable, "run_transformers", {**setting, **models}, log, {})
+        return WorkerRunner(sys.executable, "run_transformers", {**setting, **models}, log, _TORCH_HUGE_PAGES)

@@ -35,6 +35,7 @@ _FLOAT_METHOD = """\
   is then measured on. llama.cpp is also swept for prefill and for batches. It is built for this
   processor and timed through `llama-server` on loopback.
   vLLM runs eagerly, in one process, with Intel's OpenMP, and with tcmalloc where that is installed.
+  All have huge pages.
   Where the processor lacks bf16 arithmetic, vLLM and transformers run the same weights widened to fp32,
   and the stored type only for plain decoding. With a draft, those two are timed at batch 1 only.
 - **Same text** counts the decode answers that equal ours. Engines round differently, which can flip a
