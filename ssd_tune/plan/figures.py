@@ -71,13 +71,11 @@ def assumptions(machine: Machine, measured: Figures, stated: Figures, acceptance
         sentences.append(f"{name}: {_gpu_basis(name, measured, stated)}")
     if len(machine.gpus) > 1:
         sentences.append(f"Links: {_link_basis(machine, measured.over(stated))}")
-    rate = (measured.core_bandwidth or CORE_BANDWIDTH) / 1e9
-    core = (
-        f"the {rate:.0f} GB/s that bring-up measured"
-        if measured.core_bandwidth
-        else f"a typical {rate:.0f} GB/s"
-    )
-    sentences.append(f"A core: {CPU_KERNELS.bandwidth_share:.0%} of {core}.")
+    if measured.core_bandwidth:
+        core = f"{measured.core_bandwidth / 1e9:.0f} GB/s, as bring-up measured"
+    else:
+        core = f"a typical {CORE_BANDWIDTH / 1e9:.0f} GB/s"
+    sentences.append(f"A core: {core}. Kernels reach {CPU_KERNELS.bandwidth_share:.0%} of that.")
     if measured == Figures():
         sentences.append("For measured rates, run `ssd-tune bringup out=DIR` and add bringup=DIR.")
     return sentences

@@ -136,7 +136,9 @@ def test_the_advised_rounding_does_what_is_said_of_it(cli):
 
 def test_a_degree_that_would_cut_the_groups_is_rejected_with_the_cause(monkeypatch):
     install(monkeypatch, h100_node())
-    target = replace(read_config(preset_sources("llama3-70b-awq")[0]), intermediate=231 * 128)
+    source = preset_sources("llama3-70b-awq")[0]
+    config = json.loads(source.config_json) | {"intermediate_size": 231 * 128}
+    target = read_config(replace(source, config_json=json.dumps(config)))
     plan = make_plan(target, None, probe_machine())
     assert {each.placement.ranks for each in plan.options} == {1, 2, 4}
     (rejected,) = plan.rejected
