@@ -188,6 +188,7 @@ def test_a_config_that_does_not_fit_is_refused_by_name(tmp_path, family, changes
 
 def in_fp8(tensors, skipped):
     """Stores the layers' matrices as Qwen's FP8 in blocks of 32, and returns them as floats."""
+    tensors |= {name: each.float() for name, each in tensors.items()}  # mixed formats widen to this type
     floats = dict(tensors)
     for name, weight in list(tensors.items()):
         if ".layers." in name and weight.dim() == 2 and not any(each in name for each in skipped):

@@ -27,20 +27,23 @@ def essence(outputs):
     [
         *((each, {}) for each in FAMILIES if each != "gemma3"),
         ("granitemoe", {"quantize": "int4"}),
-        ("qwen3_moe", {"quantize": "int8", "placement": Placement(ranks=2, draft="cpu", draft_cores=1)}),
+        ("qwen3_moe", {"quantize": "int8", "placement": Placement(ranks=2, draft="shared"), "mode": "sd"}),
     ],
     ids=str,
 )
 def test_every_mode_batch_and_tile_gives_plain_decodings_tokens(tmp_path, family, settings):
     target = family_checkpoint(tmp_path / "target", family, tie_word_embeddings=False)
     draft = family_checkpoint(tmp_path / "draft", family, noise=0.05, tie_word_embeddings=False)
-    with Engine.from_models(target, draft, mode="ssd", page_size=8, prefill_chunk=24, **settings) as engine:
+    with Engine.from_models(target, draft, page_size=8, prefill_chunk=24, **settings) as engine:
+        assert engine.spec.placement.draft_is_worker == ("placement" not in settings)
         under(engine, AR)
         plain = essence(
             engine.generate([prompt], each)[0] for prompt, each in zip(PROMPTS, PARAMS, strict=True)
         )
         assert len({token for tokens, _ in plain for token in tokens}) > 20
         for strategy in (AR, SD, SSD, *VARYING, *DEEPER_THAN_THE_WINDOW):
+            if strategy.mode == "ssd" and not engine.spec.placement.draft_is_worker:
+                continue
             outputs = under(engine, strategy).generate(PROMPTS, PARAMS)
             assert essence(outputs) == plain, strategy.label
             assert sum(each.stats.accepted for each in outputs) > 0 or not strategy.uses_draft
