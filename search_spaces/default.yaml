@@ -14,4 +14,6 @@ acceptance: [coupled]
 int8_draft: [true, false]
 draft_placement: [shared, cpu, gpu]
 ranks: null # each tensor-parallel degree that fits
+prefill_chunk: [8, 16, 32, 64, 128, 256, 512]
+max_batch: null # the max_batch setting, and each power of two below it
 tiles: [tuned, runner_up, default]

@@ -8,10 +8,12 @@ from rich.table import Table
 
 from ssd_tune.cli.terminal import table_of
 from ssd_tune.plan.presets import draft_advice
+from ssd_tune.report import loads
 from ssd_tune.report.outcomes import Outcome, cautions, derivations, lengths, limits_untimed, outcomes
 from ssd_tune.report.rows import Row
 from ssd_tune.report.weights import weight_facts
 from ssd_tune.results.search_record import SearchRecord
+from ssd_tune.results.service import UnderLoad
 from ssd_tune.wording import count, duration, printable
 
 _OUTPUTS = {
@@ -33,9 +35,15 @@ def results(record: SearchRecord) -> list[RenderableType]:
         parts += [_table(outcome, [_counts(row) for row in outcome.rows])]
         reasons = {row.name: outcome.reason(row) for row in outcome.rows}
         parts += [*(f"{name} is above the winner, but {why}." for name, why in reasons.items() if why), ""]
+    if served := loads.distinct(evidence):
+        rows = loads.table((name, each.loads) for name, each in served)
+        parts += ["Under load", table_of(rows, loads.LEFT, box=None), loads.EXPLANATION]
+        parts += [*(f"{name}: {loads.scheduling(each)}." for name, each in served), ""]
     parts += derivations(evidence)
     parts += [f"{lengths(evidence)} {count(evidence.trials, 'trial')} in {duration(evidence.seconds)}.", ""]
     parts += [line for outcome in found for line in _conclusion(outcome)]
+    winner = evidence.contender("winner")
+    parts += [line for load in (winner.loads if winner else ()) for line in _served(load)]
     parts += [f"{title}: {text}" for title, text in weight_facts(evidence.weights).items()]
     parts += ["", evidence.verdict, *(f"Caution: {each}" for each in cautions(record))]
     return [printable(part, 2000) if isinstance(part, str) else part for part in parts]
@@ -77,7 +85,7 @@ def _counts(row: Row) -> dict[str, str | None]:
         "Basis": row.basis,
         **{title: f"{value:,}" if value else None for title, value in counts.items()},
         **{
-            each.label: None if row.status(each) == "not timed" else duration(each.measured)
+            each.label: None if row.status(each) == "not timed" else duration(each.value)
             for each in row.result.latencies
         },
         "Limits": limits,
@@ -95,7 +103,7 @@ def _conclusion(outcome: Outcome) -> list[str]:
     lines = [
         f"Concurrency {outcome.concurrency}: {winner.setting}, {', '.join(figures)}: {outcome.certainty}."
     ]
-    if winner.limits:
+    if winner.limits and not winner.load:
         details = filter(None, [*map(winner.against_limit, result.latencies), winner.requests])
         lines.append(f"  Limits {winner.limits}: {'; '.join(details)}".removesuffix(": ") + ".")
     if winner.proposals:
@@ -103,6 +111,14 @@ def _conclusion(outcome: Outcome) -> list[str]:
     if outcome.chain_gain:
         lines.append(f"  Over the best fixed chain: {outcome.chain_gain}.")
     return [*lines, f"  Wall clock: {outcome.wall_clock}.", f"  Gain from tiles: {outcome.tile_gain}."]
+
+
+def _served(load: UnderLoad) -> list[str]:
+    lines = [f"Serving at {load.arrivals}: {loads.summary(load)}."] if load.service else []
+    if status := loads.status_of(load.latencies):
+        details = [*map(loads.against_limit, load.latencies), loads.behind(load)]
+        lines.append(f"  Limits {status}{f' at {load.arrivals}' * (not lines)}: {'; '.join(details)}.")
+    return lines
 
 
 def next_steps(record: SearchRecord, report: Path) -> list[str]:

@@ -8,9 +8,11 @@ from typing import Literal, get_args
 
 from ssd_tune.measure import Interval, Sample, Speed
 from ssd_tune.measure.estimate import Estimate, estimate_samples
-from ssd_tune.measure.statistics import percentile, summarize_with
-from ssd_tune.report.rows import counts_of, requests_of
-from ssd_tune.results.evidence import Latency, Result
+from ssd_tune.measure.statistics import summarize_with
+from ssd_tune.report.loads import requests_of
+from ssd_tune.report.rows import counts_of
+from ssd_tune.results.evidence import Evidence, Latency, Result
+from ssd_tune.results.service import latencies_of, steady
 from ssd_tune.wording import duration
 
 VerifyStatus = Literal["skipped", "pass", "warn", "cannot tell", "fail"]
@@ -26,6 +28,12 @@ def limits_of(result: Result, objective: str) -> Sequence[Latency]:
     """Returns a result's limits. A file of the first release has them only in its objective's text."""
     found = re.findall(r"p([\d.]+) (TTFT|TPOT) at most ([\d.e+-]+) ms", objective)
     return result.latencies or [Latency(name, float(p), float(ms) / 1000, None) for p, name, ms in found]
+
+
+def recorded_limits(evidence: Evidence | None) -> Sequence[Latency]:
+    winner = evidence.contender("winner") if evidence else None
+    found = limits_of(winner.results[0], evidence.objective) if evidence and winner and winner.results else ()
+    return [Latency(each.name, each.percentile, each.limit, None) for each in found]
 
 
 def judge_speed(
@@ -66,20 +74,15 @@ def judge_speed(
 
 def judge_limit(samples: Sequence[Sample], limit: Latency) -> Answer:
     """Passes if the percentile is within the limit, and fails if clearly too many requests are over it."""
-    from scipy.special import betaincinv  # slow to import
-
-    requests = [request for sample in samples for request in sample.requests]
-    times = (r.first_token_seconds if limit.name == "TTFT" else r.seconds_per_token for r in requests)
-    if not (seconds := [each for each in times if each is not None]):
+    found, seconds = limit.against(samples), latencies_of(steady(samples), limit.name)
+    if found.measured is None:
         return "cannot tell", f"{limit.label} not timed, limit {duration(limit.limit)}."
-    measured, over = percentile(seconds, limit.percentile), sum(each > limit.limit for each in seconds)
+    over = sum(each > limit.limit for each in seconds)
     detail = (
-        f"{limit.label} {duration(measured)}, limit {duration(limit.limit)}, "
+        f"{limit.label} {duration(found.measured)}, limit {duration(limit.limit)}, "
         f"with {over} over it in {requests_of(len(seconds), [limit])}."
     )
-    if measured <= limit.limit:
-        return "pass", detail
-    # Clopper and Pearson's lower bound on the share that is over. A batch stalls as one, so it counts once.
-    late = len(samples) * over / len(seconds)
-    share = betaincinv(late, len(samples) - late + 1, 0.025)
-    return "fail" if share > 1 - limit.percentile / 100 else "cannot tell", detail
+    return (
+        "pass" if found.measured <= limit.limit else "fail" if found.clearly_over else "cannot tell",
+        detail,
+    )

@@ -97,6 +97,30 @@ class OutsideRunner:
             self._sent.add(tuple(ids))
         return as_sample(measurement, load.concurrency)
 
+    def serve(self, load: Load) -> Sample | None:
+        """Sends traffic as token ids, so that it shares our prefixes. None if the server takes no ids."""
+        try:
+            for prefix in load.cached or [load.prompts[0][:1]]:
+                self._measure([list(prefix)], max_tokens=1)
+        except HttpFailure as error:
+            if error.status not in _REFUSED:
+                raise
+            return None
+        wanted = _PLAIN_SAMPLING | ({"ignore_eos": True} if load.ignore_eos else {})
+        own = [
+            {**_as_field(grammar), **self._decoding(load, index), "seed": load.seeds[index]}
+            for index, grammar in enumerate(load.grammars or [None] * len(load.prompts))
+        ]
+        measurement = self.server.measure(  # a second attempt would find its prompts cached
+            load.prompts,
+            max_tokens=load.max_tokens,
+            concurrency=load.concurrency,
+            fields={name: value for name, value in wanted.items() if name not in self._refused},
+            own_fields=own,
+            times=load.times,
+        )
+        return replace(as_sample(measurement, load.concurrency), open_loop=bool(load.times))
+
     def notes(self, theirs: Sequence[Sample], ours: Sequence[Sample]) -> list[str]:
         """Returns what may have made the server's work unlike ours."""
         notes = []
@@ -122,10 +146,17 @@ class OutsideRunner:
                 f"The server read {self._read_tokens:,} prompt tokens where we read {self._prompt_tokens:,}: "
                 "it cuts prompts, or has another template or tokenizer."
             )
+        if self._repeats:
+            notes.append(f"Attempts that were repeated because the server was busy: {self._repeats}.")
+        return notes
+
+    def cache_notes(self, theirs: Sequence[Sample]) -> list[str]:
+        """Returns what may have made the server's TTFT unlike ours, in runs from an empty prefix cache."""
+        notes = []
         if cached := [request for each in theirs for request in each.requests if request.cached]:
             notes.append(
-                f"At batch {ours[0].concurrency} the server's prefix cache held part of {len(cached)} of "
-                f"{sum(len(each.requests) for each in theirs)} prompts, which its TTFT leaves out. Turn that "
+                f"At batch {theirs[0].concurrency} the server's prefix cache held part of {len(cached)} of "
+                f"{sum(len(each.requests) for each in theirs)} prompts, which shortens its TTFT. Turn that "
                 "cache off to compare them."
             )
         if self._resent_unseen:
@@ -133,8 +164,6 @@ class OutsideRunner:
                 "Some prompts were sent twice, and the server does not report cached tokens. If it has a "
                 "prefix cache, its TTFT is too low: ours is taken with none."
             )
-        if self._repeats:
-            notes.append(f"Attempts that were repeated because the server was busy: {self._repeats}.")
         return notes
 
     def _as_sent(self, prompt: Prompt, ids: Sequence[int] = ()) -> RemotePrompt:
@@ -149,10 +178,7 @@ class OutsideRunner:
         """Returns a chat's own tools and format. A completion gets the grammar that our engine runs."""
         if self._tokenizer and isinstance(sent[0], Mapping):
             return prompt.options
-        given = (
-            {name: value for name, value in asdict(grammar).items() if value is not None} if grammar else {}
-        )
-        return {"structured_outputs": given} if given else {}
+        return _as_field(grammar)
 
     def _decoding(self, load: Load, index: int) -> Mapping[str, Any]:
         sampling = load.sampling[index] if load.sampling else {}
@@ -193,6 +219,11 @@ class OutsideRunner:
                 self._repeats += 1
                 time.sleep(min(2**attempt if error.retry_after is None else error.retry_after, _LONGEST_WAIT))
         return self.server.measure(prompts, **settings)
+
+
+def _as_field(grammar: StructuredOutputsParams | None) -> Mapping[str, Any]:
+    given = {name: value for name, value in asdict(grammar).items() if value is not None} if grammar else {}
+    return {"structured_outputs": given} if given else {}
 
 
 def as_sample(measurement: RemoteMeasurement, concurrency: int) -> Sample:

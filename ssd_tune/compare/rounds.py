@@ -1,7 +1,7 @@
 """The prompts of each round of a comparison."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
@@ -26,16 +26,22 @@ class PromptBatch:
 
 
 def choose_workload(given: WorkloadSettings | None, config: FrozenConfig) -> Workload:
-    """Returns the given workload, or else the built-in one that was tuned for. The file holds no prompts."""
+    """Returns the given workload, or else the built-in one that was tuned for. The file holds no prompts.
+
+    The prompts that were tuned on are decoded and arrive as they did then, but for settings that are given.
+    """
     evidence = Evidence.from_json(config.evidence)
-    if evidence is None or (given and given.path):
+    if evidence is None:
         return load_workload(given or "mixed")
     tuned = evidence.workload
     chosen = given or (tuned.name if tuned.name in preset_names("workload") else "mixed")
-    workload = load_workload(chosen, set_size=_FIRST_SET_SIZE)
-    workload = workload if workload.digest == tuned.digest else load_workload(chosen)
+    workload = (
+        load_workload(chosen) if given and given.path else load_workload(chosen, set_size=_FIRST_SET_SIZE)
+    )
+    if workload.digest != tuned.digest and not (given and given.path):
+        workload = load_workload(chosen)
     if given:
-        return workload
+        return as_tuned(workload, tuned, given.given) if workload.digest == tuned.digest else workload
     if workload.digest != tuned.digest:
         logger.warning(
             "These are not the prompts that were tuned on (%s). To use those, add workload.path=FILE.",
@@ -44,14 +50,20 @@ def choose_workload(given: WorkloadSettings | None, config: FrozenConfig) -> Wor
     return as_tuned(workload, tuned)
 
 
-def as_tuned(workload: Workload, tuned: WorkloadSummary) -> Workload:
-    """Returns the same prompts, to be decoded as in the search. The first release read no row's settings."""
+def as_tuned(workload: Workload, tuned: WorkloadSummary, given: Collection[str] = ()) -> Workload:
+    """Returns the same prompts with the search's settings. The first release read none from a row."""
     own = tuple(name for name in workload.from_rows if name in tuned.from_rows)
+    rate = (
+        ()
+        if "concurrency" in given
+        else tuple(each for each in tuned.rate if each != "trace" or workload.timed)
+    )
     return replace(
         workload,
-        max_tokens=workload.max_tokens if "max_tokens" in own else tuned.output_tokens,
-        temperature=workload.temperature if "temperature" in own else tuned.temperature,
-        concurrency=tuned.concurrency,
+        max_tokens=workload.max_tokens if "max_tokens" in (*own, *given) else tuned.output_tokens,
+        temperature=workload.temperature if "temperature" in (*own, *given) else tuned.temperature,
+        concurrency=workload.concurrency if "concurrency" in given else tuned.concurrency,
+        rate=workload.rate or rate,
         from_rows=own,
     )
 

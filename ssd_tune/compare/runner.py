@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
+from operator import ge
 from weakref import WeakKeyDictionary
 
 from ssd_runtime.engine import Engine
@@ -10,23 +11,30 @@ from ssd_runtime.hardware.binding import Assignment, assign
 from ssd_runtime.hardware.defaults import spec_needs
 from ssd_runtime.hardware.key import HardwareKey
 from ssd_runtime.hardware.machine import Machine
-from ssd_runtime.spec import EngineSpec, Options
+from ssd_runtime.spec import Capacity, EngineSpec, Options
 from ssd_tune.measure import Load, Sample, run_load
 from ssd_tune.measure.engine_pool import EnginePool, memory_shares
 from ssd_tune.measure.interference import InterferenceMonitor
 
 _WARM_UP_TOKENS = 8
+_CACHED_REQUESTS = 64
 
 
-def sized_for(spec: EngineSpec, loads: Sequence[Load]) -> EngineSpec:
-    """Returns the spec with just enough KV pages for these loads, so that several engines fit at once."""
+def sized_for(spec: EngineSpec, loads: Sequence[Load], longest_served: int = 0) -> EngineSpec:
+    """Returns the spec with just enough KV pages for these loads, so that several engines fit at once.
+
+    To serve traffic whose requests have up to `longest_served` tokens, it keeps a prefix cache too.
+    """
     capacity, batch = spec.capacity, max(load.concurrency for load in loads)
     longest = max(len(prompt) + load.length(n) for load in loads for n, prompt in enumerate(load.prompts))
+    pages = capacity.pages_for(longest_served) + 1 if longest_served else 0
+    served = max(pages, min(capacity.kv_pages, max(capacity.max_batch, _CACHED_REQUESTS) * pages))
     capacity = replace(
         capacity,
         max_batch=max(capacity.max_batch, batch),
-        max_context=max(capacity.max_context, longest),
-        kv_pages=batch * (longest // capacity.page_size + 2),
+        max_context=max(capacity.max_context, longest, longest_served),
+        kv_pages=max(served, batch * (longest // capacity.page_size + 2)),
+        prefill_chunk=max(capacity.prefill_chunk, Capacity.prefill_chunk),  # so that a batch fills in time
     )
     return replace(spec, capacity=capacity)
 
@@ -48,10 +56,12 @@ def disturbances(samples: Sequence[Sample]) -> list[str]:
 
 
 def _can_run(loaded: EngineSpec, wanted: EngineSpec) -> bool:
-    """Tells whether a loaded engine can run another spec by a change of policy and tiles."""
+    """Tells whether a loaded engine can run another spec by a change of policy, tiles and scheduling."""
     host = loaded.without_draft() if wanted.draft is None else loaded
-    fixed = ("draft", "placement", "numerics", "capacity")
-    return all(getattr(host, name) == getattr(wanted, name) for name in fixed)
+    has_room = all(map(ge, astuple(host.capacity), astuple(wanted.capacity)))
+    return has_room and all(
+        getattr(host, n) == getattr(wanted, n) for n in ("draft", "placement", "numerics")
+    )
 
 
 class BenchRunner:
@@ -69,15 +79,21 @@ class BenchRunner:
             self._hosts[name] = next(able, name)
         self.fit_together = self._pool.fit_together(set(self._hosts.values()))
 
-    def engine(self, name: str) -> Engine:
-        """Returns a loaded engine, reconfigured if need be to the policy and tiles of the named spec."""
+    def engine(self, name: str, capacity: Capacity | None = None) -> Engine:
+        """Returns a loaded engine, reconfigured if need be to the named spec, or to this capacity."""
         engine, spec = self._pool.get(self._hosts[name]), self._placed[name][0]
-        if (engine.spec.policy, engine.spec.tiles) != (spec.policy, spec.tiles):
-            engine.reconfigure(spec.policy, spec.tiles)
+        batch, chunk = (capacity or spec.capacity).max_batch, (capacity or spec.capacity).prefill_chunk
+        wanted = spec.policy, spec.tiles, engine.spec.capacity.limited(batch, chunk)
+        if (engine.spec.policy, engine.spec.tiles, engine.spec.capacity) != wanted:
+            engine.reconfigure(spec.policy, spec.tiles, max_batch=batch, prefill_chunk=chunk)
         return engine
 
     def run(self, name: str, load: Load) -> Sample:
-        engine = self.engine(name)
+        return self.serve(name, load, self._placed[name][0].capacity)
+
+    def serve(self, name: str, load: Load, capacity: Capacity) -> Sample:
+        """Runs the load with this `max_batch` and budget of tokens."""
+        engine = self.engine(name, capacity)
         if self._warm.get(engine) != name:
             short = [prompt[:_WARM_UP_TOKENS] for prompt in load.prompts[:1]]
             run_load(engine, Load(short, min(load.max_tokens, _WARM_UP_TOKENS), ignore_eos=True))

@@ -15,11 +15,20 @@ from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.policy import Policy
 from ssd_runtime.spec import ModelSource, Options
 from ssd_runtime.speculation.imposed import imposed_rates
-from ssd_tune.compare.claims import Answer, VerifyStatus, judge_limit, judge_speed, limits_of, worst_status
+from ssd_tune.compare.claims import (
+    Answer,
+    VerifyStatus,
+    judge_limit,
+    judge_speed,
+    recorded_limits,
+    worst_status,
+)
 from ssd_tune.compare.rounds import PromptBatches, as_tuned
 from ssd_tune.compare.runner import BenchRunner, disturbances, place, sized_for
+from ssd_tune.compare.traffic import ServedTraffic
 from ssd_tune.measure import Load, Sample
 from ssd_tune.measure.equality import Agreement, Difference, compare_outputs, score_gap, worst
+from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.results.evidence import Evidence, Latency, Result
 from ssd_tune.workloads import Workload
 
@@ -51,7 +60,6 @@ class _Claim:
     """What the file records at one concurrency, and the loads that test it."""
 
     result: Result
-    limits: Sequence[Latency]
     loads: Sequence[Load]
     varies: bool
 
@@ -93,23 +101,22 @@ def check_running(
     same_prompts = evidence is not None and evidence.workload.digest == workload.digest
     winner = evidence.contender("winner") if evidence else None
     results = [each for each in winner.results if each.speed.tokens_per_second.value] if winner else []
-    limits = [limits_of(each, evidence.objective if evidence else "") for each in results]
-    limits_apply = any(limits) and (same_prompts or chosen)  # a latency depends on the prompts' lengths
-    if evidence:
-        workload = as_tuned(workload, evidence.workload)
-    length = evidence.workload.measured_tokens if evidence and not limits_apply else 0
-    batches, most = PromptBatches(workload, spec.target, length), max(effort.runs, _MOST_RUNS)
+    limits, tuned = recorded_limits(evidence), evidence.workload if evidence else None
+    workload = as_tuned(workload, tuned) if tuned else workload
+    # A latency depends on the prompts' lengths, and on when they arrive.
+    limits_apply = (same_prompts or chosen) and bool(workload.rate or not (tuned and tuned.rate))
+    batches = PromptBatches(workload, spec.target, tuned.measured_tokens if tuned else 0)
+    traffic = ServedTraffic(batches.prompts, workload.loads if limits and limits_apply else ())
     claims = [
         _Claim(
             each,
-            own if limits_apply else (),
-            [batch.load for batch in batches.take(each.speed.concurrency, most)],
+            [batch.load for batch in batches.take(each.speed.concurrency, max(effort.runs, _MOST_RUNS))],
             spec.policy.at(each.speed.concurrency).varies,
         )
-        for each, own in zip(results, limits, strict=True)
+        for each in results
     ]
     compared = _token_loads(batches, spec.policy, spec.capacity.max_batch)
-    spec = sized_for(spec, [*compared, *(load for claim in claims for load in claim.loads)])
+    spec = sized_for(spec, [*compared, *(load for claim in claims for load in claim.loads)], traffic.longest)
     assignment = place(spec, probe_machine(), opened.config.hardware)
     placed = {"tuned": (spec, assignment), "ar": (spec.without_draft(), assignment)}
     same_text = same_prompts and (spec.target.weights != "random" or spec.target.acceptance is not None)
@@ -121,13 +128,15 @@ def check_running(
             tokens = "fail", f"The engine failed: {error}"
             runner.close()  # the timing starts afresh
         try:
-            speed, latency = _check_claims(runner, claims, effort, tolerance, same_text, note)
+            speed = _check_claims(runner, claims, effort, tolerance, same_text, note)
+            serve = partial(runner.serve, "tuned", capacity=opened.spec.capacity)
+            latency = _check_limits(serve, traffic, limits, effort, note)
         except EngineError as error:
             speed = latency = "fail", f"The engine failed: {error}"
     if not limits_apply:
-        latency = "skipped", "The limits are for the prompts that were tuned on. Add workload.path=FILE."
+        latency = "skipped", "The limits are for the requests that were tuned on. Add workload.path=FILE."
     checks = [VerifyCheck("tokens", *tokens), VerifyCheck("speed", *speed), VerifyCheck("limits", *latency)]
-    return checks if any(limits) else checks[:2]
+    return checks if limits else checks[:2]
 
 
 def _check_claims(
@@ -137,10 +146,10 @@ def _check_claims(
     tolerance: float,
     same_text: bool,
     note: Callable[[str], None],
-) -> tuple[Answer, Answer]:
-    """Returns the answers on speed and on the limits. It doubles the runs wherever it cannot tell yet."""
+) -> Answer:
+    """Returns the answer on speed. It doubles the runs wherever it cannot tell yet."""
     samples: list[list[Sample]] = [[] for _ in claims]
-    answers: dict[int, list[Answer]] = {}
+    answers: dict[int, Answer] = {}
     undecided, wanted, deadline = list(range(len(claims))), effort.runs, math.inf
     while undecided and time.monotonic() < deadline:
         for number, index in product(range(len(samples[undecided[0]]), wanted), undecided):
@@ -149,26 +158,48 @@ def _check_claims(
                 samples[index].append(runner.run("tuned", claims[index].loads[number]))
         for index in undecided:
             claim, runs = claims[index], samples[index]
-            answers[index] = [judge_speed(runs, claim.result.speed, tolerance, same_text, claim.varies)]
-            answers[index] += [judge_limit(runs, limit) for limit in claim.limits]
-        undecided = [at for at in undecided if any(status == "cannot tell" for status, _ in answers[at])]
+            answers[index] = judge_speed(runs, claim.result.speed, tolerance, same_text, claim.varies)
+        undecided = [at for at in undecided if answers[at][0] == "cannot tell"]
         if wanted >= _MOST_RUNS:
             break
         wanted, deadline = min(2 * wanted, _MOST_RUNS), min(deadline, time.monotonic() + effort.seconds)
-    sizes = [claim.result.speed.concurrency for claim in claims]
-    speeds = [(sizes[at], found[0]) for at, found in answers.items()]
-    limits = [(sizes[at], each) for at, found in answers.items() for each in found[1:]]
+    speeds = [(Arrivals(claims[at].result.speed.concurrency), found) for at, found in answers.items()]
     disturbed = disturbances([each for runs in samples for each in runs])
-    return _joined(speeds, [f"The tolerance is {tolerance:.0%}.", *disturbed]), _joined(limits, [])
+    return _joined(speeds, [f"The tolerance is {tolerance:.0%}.", *disturbed])
 
 
-def _joined(answers: Sequence[tuple[int, Answer]], notes: Sequence[str]) -> Answer:
-    """Returns the worst of the answers at several concurrencies, with a line for each."""
+def _check_limits(
+    serve: Callable[[Load], Sample],
+    traffic: ServedTraffic,
+    limits: Sequence[Latency],
+    effort: Effort,
+    note: Callable[[str], None],
+) -> Answer:
+    """Serves the traffic at each load, and more of it wherever that cannot tell yet."""
+    samples: dict[Arrivals, list[Sample]] = {each: [] for each in traffic.loads}
+    answers: dict[Arrivals, list[Answer]] = {}
+    undecided, deadline = list(samples), math.inf
+    while undecided and time.monotonic() < deadline:
+        for arrivals in undecided:
+            note(f"Serving the traffic at {arrivals}")
+            sent = sum(len(each.requests) for each in samples[arrivals])
+            load = traffic.load(arrivals, max(sent, traffic.count(arrivals, effort.runs)), sent)
+            left = None if math.isinf(deadline) else deadline - time.monotonic()
+            samples[arrivals].append(serve(replace(load, seconds=left)))
+            answers[arrivals] = [judge_limit(samples[arrivals], limit) for limit in limits]
+        undecided = [at for at in undecided if worst_status(each for each, _ in answers[at]) == "cannot tell"]
+        deadline = min(deadline, time.monotonic() + effort.seconds)
+    found = [(arrivals, each) for arrivals, own in answers.items() for each in own]
+    return _joined(found, disturbances([each for runs in samples.values() for each in runs]))
+
+
+def _joined(answers: Sequence[tuple[Arrivals, Answer]], notes: Sequence[str]) -> Answer:
+    """Returns the worst of the answers at several loads, with a line for each."""
     if not answers:
         return "skipped", "The file records no speed to compare with."
     status = worst_status(each for _, (each, _) in answers)
     marked = len({each for _, (each, _) in answers}) > 1
-    lines = [f"At concurrency {size}{f' ({each})' * marked}: {detail}" for size, (each, detail) in answers]
+    lines = [f"At {load}{f' ({each})' * marked}: {detail}" for load, (each, detail) in answers]
     return status, "\n".join(filter(None, [*lines, " ".join([*notes, _ADVICE.get(status, "")]).strip()]))
 
 

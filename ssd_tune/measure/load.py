@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import takewhile
 from queue import Empty, SimpleQueue
 from threading import Event
 from typing import TYPE_CHECKING, Any
@@ -77,8 +78,9 @@ def run_load(engine: Engine, load: Load) -> Sample:
         engine.prepare_grammars(filter(None, load.grammars))  # a server compiles a schema only once
     if load.cold:
         engine.clear_prefix_cache()
-    for prefix in load.cached:  # with a round, so that a draft reads it too
-        engine.generate([list(prefix)], SamplingParams(max_tokens=2, ignore_eos=True))
+    deadline = math.inf if load.seconds is None else time.perf_counter() + load.seconds
+    for prefix in takewhile(lambda _: time.perf_counter() < deadline, load.cached):
+        engine.generate([list(prefix)], SamplingParams(max_tokens=2, ignore_eos=True))  # a draft reads it too
     ended: SimpleQueue[tuple[int, Output | EngineError]] = SimpleQueue()
     deltas, stopped = [0] * len(load.prompts), Event()
 
@@ -106,7 +108,6 @@ def run_load(engine: Engine, load: Load) -> Sample:
     tickets: list[Ticket] = []
     joules_before, start = read_joules(engine.binding), time.perf_counter()
     started = 0 if load.times else submit(0, load.concurrency)
-    deadline = math.inf if load.seconds is None else start + load.seconds
     due = deque(start + each for each in load.times)
     while len(outputs) < started or due:
         wake = min(deadline, due[0] if due else math.inf)
@@ -135,4 +136,6 @@ def run_load(engine: Engine, load: Load) -> Sample:
     sample = Sample.of_outputs(in_order, load.concurrency, seconds, load.cold, ends)
     if joules_before is not None and joules_after is not None and joules_after > joules_before:
         sample = replace(sample, joules=joules_after - joules_before)
-    return replace(sample, sum_order=engine.sum_order, fast_paths=engine.fast_paths)
+    return replace(
+        sample, open_loop=bool(load.times), sum_order=engine.sum_order, fast_paths=engine.fast_paths
+    )

@@ -129,8 +129,9 @@ class RemoteServer:
         concurrency: int = 1,
         fields: Mapping[str, Any] | None = None,
         own_fields: Sequence[Mapping[str, Any]] = (),
+        times: Sequence[float] = (),
     ) -> RemoteMeasurement:
-        """Sends each prompt once, with `concurrency` in flight.
+        """Sends each prompt once, with `concurrency` in flight, and none before its seconds in `times`.
 
         Prompt i gets `seed` + i, `fields` and `own_fields[i]`.
         """
@@ -140,9 +141,13 @@ class RemoteServer:
             settings |= own_fields[index] if own_fields else {}
             return self._ask(prompts[index], settings if seed is None else settings | {"seed": seed + index})
 
-        pool = ThreadPoolExecutor(concurrency)
+        pool, start, replies = ThreadPoolExecutor(concurrency), time.perf_counter(), []
         try:
-            return RemoteMeasurement(tuple(pool.map(ask, range(len(prompts)))))
+            for index in range(len(prompts)):
+                if times:
+                    time.sleep(max(0.0, start + times[index] - time.perf_counter()))
+                replies.append(pool.submit(ask, index))
+            return RemoteMeasurement(tuple(each.result() for each in replies))
         except HttpFailure:
             pool.shutdown(cancel_futures=True)  # the other requests would disturb a second attempt
             raise

@@ -9,8 +9,8 @@ from typing import TypeVar
 from ssd_runtime.grammar.compiler import GrammarCompiler
 from ssd_runtime.structured_outputs import StructuredOutputsParams
 from ssd_tune.measure.load import Load
+from ssd_tune.measure.traffic import Arrivals, Request, Traffic
 from ssd_tune.measure.traffic import Ids as Ids
-from ssd_tune.measure.traffic import Request, Traffic
 
 Item = TypeVar("Item")
 
@@ -38,6 +38,7 @@ class Prompts:
     """The sampling settings of each of `numbered`, where rows have their own."""
     sampled: Traffic | None = field(default=None, repr=False)
     timed: Traffic | None = field(default=None, repr=False)
+    """The log's first rows, in the order of their times."""
 
     @cached_property
     def traffic(self) -> Traffic:
@@ -45,6 +46,9 @@ class Prompts:
         sampling = {"temperature": self.temperature}
         requests = [Request(len(ids), self.max_tokens, sampling, n) for n, ids in enumerate(self.numbered)]
         return self.sampled or Traffic(requests, self.numbered, self.grammars)
+
+    def traffic_at(self, arrivals: Arrivals) -> Traffic:
+        return self.timed if self.timed and arrivals == Arrivals() else self.traffic
 
     @property
     def with_grammar(self) -> int:

@@ -26,6 +26,8 @@ class RequestTiming:
     free_tokens: int = 0
     """Of `tokens`, those after its grammar's end. They only kept the batch full."""
     free_rounds: int = 0
+    ended: bool = True
+    """False if the run was cut short first."""
 
     @property
     def seconds_per_token(self) -> float | None:
@@ -92,6 +94,8 @@ class Sample:
     """Of `accepted`, those that lookup proposed."""
     proposed: Proposed | None = None
     """In the timed rounds."""
+    open_loop: bool = False
+    """Whether requests came at fixed times. `concurrency` is then only their number."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -135,6 +139,7 @@ class Sample:
                     prompt=hash(tuple(output.prompt_token_ids)) if output.prompt_token_ids else None,
                     free_tokens=len(output.token_ids) - end,
                     free_rounds=output.stats.rounds - len(answer),
+                    ended=output.finish_reason != "cancelled",
                 )
                 for output, end, answer in zip(outputs, ends, answers, strict=True)
             ),

@@ -36,7 +36,7 @@ class Speed:
     """All streams together, decode only."""
     stream_tokens_per_second: float
     ttft: Percentiles | None = None
-    """Time to first token, of requests that the prefix cache did not help."""
+    """Time to first token, of all requests as they were served."""
     tpot: Percentiles | None = None
     """Time per output token after the first."""
     tokens_per_round: float | None = None
@@ -89,7 +89,7 @@ def summarize_with(estimates: Estimates[Key], key: Key, samples: Sequence[Sample
         samples=len(samples),
         tokens_per_second=Interval(0.0),
         stream_tokens_per_second=_share(streamed, sum(r.decode_seconds for r in requests)) or 0.0,
-        ttft=Percentiles.of([r.first_token_seconds for r in requests if not r.cached]),
+        ttft=Percentiles.of([r.first_token_seconds for r in requests]),
         tpot=Percentiles.of([r.seconds_per_token for r in requests if r.seconds_per_token is not None]),
         tokens_per_round=_share(
             streamed - sum(r.free_tokens for r in requests), rounds - sum(r.free_rounds for r in requests)

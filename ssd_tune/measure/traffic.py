@@ -13,7 +13,7 @@ from ssd_tune.measure.load import Load
 Ids = Sequence[int]
 BLOCK_TOKENS = 512
 """What one of Mooncake's hash ids stands for."""
-_MARK_TOKENS = 8  # of a block, which tell it from every other
+_MARK_TOKENS = 8  # the digits that tell a block or a lap from every other
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Traffic:
     """The token for each."""
     filled: bool = False
     """Whether the requests have only lengths, which `texts` fill. Each answer then has its exact length."""
+    context: int = 2**30
 
     def request(self, number: int) -> Request:
         lap, index = divmod(number, len(self.requests))
@@ -69,10 +70,11 @@ class Traffic:
         if not lap or self.filled:
             return own
         added = len(str(lap))
+        size = min(own.prompt_tokens + added, self.longest - 1)
         return own._replace(
-            prompt_tokens=own.prompt_tokens + added,
-            max_tokens=max(1, min(own.max_tokens, self.longest - own.prompt_tokens - added)),
-            shared=own.shared + added * (own.shared > own.common),
+            prompt_tokens=size,
+            max_tokens=min(own.max_tokens, self.longest - size),
+            shared=min(own.shared + added * (own.shared > own.common), size - 1),
         )
 
     def prompt(self, number: int) -> list[int]:
@@ -80,7 +82,8 @@ class Traffic:
         own = self.requests[index]
         if not self.filled:
             text, mark = self.texts[own.text], [self.digits[int(each)] for each in str(lap or "")]
-            return [*text[: own.common], *mark, *text[own.common :]]
+            cut = len(text) + len(mark) - self.request(number).prompt_tokens  # if it fills the context
+            return [*text[: own.common], *mark, *text[own.common + cut :]]
         names = [f"{lap} block {each}" for each in own.blocks] or [f"{lap} row {index}"]
         sizes = [*[BLOCK_TOKENS] * (len(names) - 1), own.prompt_tokens - BLOCK_TOKENS * (len(names) - 1)]
         return [token for name, size in zip(names, sizes, strict=True) for token in self._block(name, size)]
@@ -114,7 +117,7 @@ class Traffic:
             max(each.sampling["temperature"] for each in requests),
             ignore_eos=self.filled,
             cold=True,
-            seeds=numbers if self.filled else [each.text for each in requests],
+            seeds=list(numbers) if self.filled else [each.text for each in requests],
             grammars=[self.grammars[each.text] for each in requests] if self.grammars else (),
             lengths=[each.max_tokens for each in requests],
             sampling=[each.sampling for each in requests],
@@ -124,8 +127,10 @@ class Traffic:
 
     @cached_property
     def longest(self) -> int:
-        """The most tokens in a prompt with its answer."""
-        return max(each.prompt_tokens + each.max_tokens for each in self.requests)
+        """The most tokens in a prompt with its answer, in any lap."""
+        return min(
+            self.context, max(each.prompt_tokens + each.max_tokens for each in self.requests) + _MARK_TOKENS
+        )
 
     @cached_property
     def shared(self) -> float:

@@ -16,7 +16,7 @@ from ssd_tune.report.rows import Row
 from ssd_tune.results.evidence import ROLE_NAMES, Evidence, Role
 from ssd_tune.wording import duration, number, times
 
-_COLOURS: dict[Role, str] = {
+COLOURS: dict[Role, str] = {
     **{"ar": figures.GREY, "sd": figures.ORANGE, "ssd": figures.BLUE, "winner": figures.GREEN},
     **{"chain": figures.PURPLE, "hand_set_ssd": "#8db4e6"},
 }
@@ -26,7 +26,7 @@ _LINE_LETTERS, _LINE_HEIGHT = 64, 0.33  # of the text above a bar; a bar with on
 
 
 def _drawn(rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if row.contender.role in _COLOURS]
+    return [row for row in rows if row.contender.role in COLOURS]
 
 
 def engine_speed(rows: Sequence[Row]) -> Markup | None:
@@ -70,7 +70,7 @@ def _bar_chart(
         letters = 0
         for place, end, title, (row, _, speed, text) in zip(places, ends, titles, bars, strict=True):
             colour, weight = (
-                _COLOURS[row.contender.role],
+                COLOURS[row.contender.role],
                 "bold" if row.contender.role == "winner" else "normal",
             )
             pale = predicted or row.result.speed.basis == "predicted"
@@ -103,12 +103,12 @@ def latency(outcomes: Sequence[Outcome], name: Literal["TTFT", "TPOT"]) -> Marku
             timed = (each for each in row.result.latencies if row.status(each) != "not timed")
             median = row.result.speed.ttft.p50 if row.result.speed.ttft and name == "TTFT" else None
             if (
-                seconds := next((each.measured for each in timed if each.name == name), None)
+                seconds := next((each.value for each in timed if each.name == name), None)
                 if limit
                 else median
             ):
                 bars.setdefault(row.contender.role, {})[place] = 1e3 * seconds
-            if row.shared_with or (name == "TTFT" and row.ttft_shared_with):
+            if not row.load and (row.shared_with or (name == "TTFT" and row.ttft_shared_with)):
                 shared.add((row.contender.role, place))
 
     def paint(axes: Axes) -> None:
@@ -117,7 +117,7 @@ def latency(outcomes: Sequence[Outcome], name: Literal["TTFT", "TPOT"]) -> Marku
             values = bars[role]
             places = [place - 0.4 + (index + 0.5) * width for place in values]
             heights = list(values.values())
-            drawn = axes.bar(places, heights, 0.9 * width, color=_COLOURS[role], label=ROLE_NAMES[role])
+            drawn = axes.bar(places, heights, 0.9 * width, color=COLOURS[role], label=ROLE_NAMES[role])
             marks = ["shared" if (role, place) in shared else "" for place in values]
             axes.bar_label(drawn, marks, rotation=90, padding=3, fontsize=8)
         if limit:
@@ -139,7 +139,7 @@ def latency_against_throughput(evidence: Evidence) -> Markup | None:
     curves = {
         contender.role: timed
         for contender in evidence.contenders
-        if contender.role in _COLOURS and (timed := [r.speed for r in contender.results if r.speed.tpot])
+        if contender.role in COLOURS and (timed := [r.speed for r in contender.results if r.speed.tpot])
     }
 
     def paint(axes: Axes) -> None:
@@ -147,10 +147,10 @@ def latency_against_throughput(evidence: Evidence) -> Markup | None:
             points = [(each.tokens_per_second.value, each.tpot.p50 * 1e3) for each in speeds if each.tpot]
             # The winner is often one of the others, so it is a ring that leaves them visible.
             ring = role == "winner"
-            style, size, fill = ("o--", 10, "none") if ring else ("o-", 5, _COLOURS[role])
+            style, size, fill = ("o--", 10, "none") if ring else ("o-", 5, COLOURS[role])
             xs, ys = [x for x, _ in points], [y for _, y in points]
             axes.plot(
-                xs, ys, style, color=_COLOURS[role], label=ROLE_NAMES[role], ms=size, markerfacecolor=fill
+                xs, ys, style, color=COLOURS[role], label=ROLE_NAMES[role], ms=size, markerfacecolor=fill
             )
             if ring and len(points) > 1:
                 for speed, point in zip(speeds, points, strict=True):

@@ -7,6 +7,7 @@ from typing import get_args
 
 from ssd_runtime.policy import Mode
 from ssd_tune.measure import Interval
+from ssd_tune.report.loads import status_of
 from ssd_tune.report.rows import Row, rows_at
 from ssd_tune.results.evidence import Contender, Evidence, Result
 from ssd_tune.results.search_record import SearchRecord
@@ -100,11 +101,15 @@ class Outcome:
         if round(_speed(theirs.result), 1) <= round(_speed(ours.result), 1):
             return None
         if row.contender.meets_limits is False and any(each.speed.samples for each in row.contender.results):
-            missed = {
-                f"the limit on {each.label} at concurrency {result.speed.concurrency}": seconds / each.limit
+            found = [(str(load.arrivals), load.latencies) for load in row.contender.loads] or [
+                (f"concurrency {result.speed.concurrency}", result.latencies)
                 for result in row.contender.results
-                for each in result.latencies
-                if (seconds := each.measured or 0) > each.limit
+            ]
+            missed = {
+                f"the limit on {each.label} at {where}": seconds / each.limit
+                for where, latencies in found
+                for each in latencies
+                if (seconds := each.value or 0) > each.limit
             }
             worst = max(missed, key=missed.__getitem__, default="a limit")
             return f"it {'is further over' if ours.contender.meets_limits is False else 'misses'} {worst}"
@@ -112,7 +117,8 @@ class Outcome:
             return "it was not timed against the limits"
         if row.result.speed.basis == "predicted":
             return "its speed is only predicted"
-        if self._score(theirs.result) < self._score(ours.result):
+        is_behind = _under_load(row.contender) < _under_load(ours.contender)
+        if is_behind or self._score(theirs.result) < self._score(ours.result):
             return f"it is behind in {printable(self.evidence.objective.partition(',')[0], 40)}"
         same_engine = all(
             getattr(ours.contender, n) == getattr(row.contender, n) for n in ("placement", "draft")
@@ -142,6 +148,12 @@ def _speed(result: Result) -> float:
     return result.speed.tokens_per_second.value
 
 
+def _under_load(contender: Contender) -> float:
+    """Returns the simulator's score of the whole policy, or 0 if it gave none."""
+    values = [each.objective for each in contender.loads if each.objective]
+    return contender.capacity or (geometric_mean(values) if values else 0.0)
+
+
 def outcomes(evidence: Evidence) -> list[Outcome]:
     tables = {each: rows_at(evidence, each) for each in evidence.workload.concurrency}
     return [
@@ -153,7 +165,11 @@ def outcomes(evidence: Evidence) -> list[Outcome]:
 
 
 def limits_untimed(evidence: Evidence) -> bool:
-    return any(each.winner.limits == "not timed" for each in outcomes(evidence))
+    winner = evidence.contender("winner")
+    if winner and winner.capacity and winner.meets_limits is None:
+        return True
+    untimed = (status_of(each.latencies) == "not timed" for each in (winner.loads if winner else ()))
+    return any(untimed) or any(each.winner.limits == "not timed" for each in outcomes(evidence))
 
 
 def lengths(evidence: Evidence) -> str:
@@ -184,7 +200,12 @@ def derivations(evidence: Evidence) -> list[str]:
             "rows share. Its prompts and tokens are the trace's, and its rounds are those that were timed."
         )
     name = next((each.objective for each in found if each.objective), "")
-    if name and not name.startswith("latency"):
+    if any(load.simulated for each in evidence.contenders for load in each.loads):
+        sentences.append(
+            "Simulated: the engine's own scheduler on the workload's requests, with the times of steps "
+            "fitted to the real runs. It decides the limits, unless the real requests are clearly over one."
+        )
+    elif name and not name.startswith("latency") and not any(each.loads for each in evidence.contenders):
         sentences.append(
             f"{name.capitalize()} adds a prefill time, shared by the rows of one engine or predicted."
         )
@@ -210,6 +231,11 @@ def cautions(record: SearchRecord) -> list[str]:
         "No setting met the objective's limits. The nearest is shown.": record.limits_met is False,
         f"Not timed against the limits, so not ruled out: {unknown}.": (
             record.limits_met is False and unknown
+        ),
+        "The capacity may be held back by max_batch, which is at its highest. Search with a larger one.": (
+            winner
+            and winner.capacity
+            and 1 < (winner.max_batch or 0) == record.evidence.workload.concurrency[-1]
         ),
         "The winner was not timed against every limit, so it may miss one.": untimed,
         "The winner's output was not compared with AR's. `ssd-tune verify` does that.": (

@@ -1,15 +1,13 @@
 """A contender at one concurrency, in the words that the page and the terminal share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
 from ssd_runtime.spec import SELF_DRAFT
 from ssd_tune.measure import Speed
+from ssd_tune.report.loads import LimitStatus, against_limit, behind, requests_of
 from ssd_tune.results.evidence import INT8_SUFFIX, ROLE_NAMES, Contender, Evidence, Latency, Result, Role
-from ssd_tune.wording import count, duration, number, percent
-
-LimitStatus = Literal["met", "missed", "not timed"]
+from ssd_tune.results.service import UnderLoad
+from ssd_tune.wording import count, number, percent
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Row:
         return f"{number(speed.tokens_per_round)} tokens from {number(speed.rows_per_round)} rows{copied}"
 
     def status(self, latency: Latency) -> LimitStatus:
-        if latency.met is None or not self.result.speed.requests:
+        if latency.met is None or (not self.result.speed.requests and latency.simulated is None):
             return "not timed"
         return "met" if latency.met else "missed"
 
@@ -56,27 +54,28 @@ class Row:
         """None if there are none. A record of the first release has one answer for all concurrencies."""
         if statuses := {self.status(each) for each in self.result.latencies}:
             return "missed" if "missed" in statuses else "not timed" if "not timed" in statuses else "met"
-        if self.contender.meets_limits is None:
+        if self.contender.meets_limits is None or self.contender.loads:
             return None
         if not self.result.speed.samples:
             return "not timed"
         return "met" if self.contender.meets_limits else "missed"
 
     def against_limit(self, latency: Latency) -> str:
-        """Returns a line such as "p95 TTFT 2.10 s, limit 3.00 s"."""
-        measured = "not timed" if self.status(latency) == "not timed" else duration(latency.measured)
-        return f"{latency.label} {measured}, limit {duration(latency.limit)}"
+        return against_limit(latency if self.result.speed.requests else replace(latency, measured=None))
+
+    @property
+    def load(self) -> UnderLoad | None:
+        """Its whole policy, serving the traffic at this concurrency."""
+        loads = self.contender.loads
+        return next(
+            (each for each in loads if each.arrivals.concurrency == self.result.speed.concurrency), None
+        )
 
     @property
     def requests(self) -> str:
+        if self.load and self.load.simulated:
+            return behind(self.load)
         return requests_of(self.result.speed.requests, self.result.latencies)
-
-
-def requests_of(timed: int, latencies: Sequence[Latency]) -> str:
-    """Returns the count behind some latencies, and whether a percentile lies beyond so few."""
-    beyond = [each.percentile for each in latencies if timed * (100 - each.percentile) < 100]
-    caveat = f", so p{beyond[0]:g} is about the slowest" if beyond else ""
-    return count(timed, "request") + caveat if timed else ""
 
 
 def counts_of(speed: Speed) -> str:

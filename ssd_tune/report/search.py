@@ -8,7 +8,7 @@ from pathlib import Path
 from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.hardware.machine import counted
 from ssd_tune.plan.presets import draft_advice
-from ssd_tune.report import contender_plots, figures, search_plots
+from ssd_tune.report import contender_plots, figures, load_plots, loads, search_plots
 from ssd_tune.report.outcomes import cautions, derivations, lengths, limits_untimed, outcomes
 from ssd_tune.report.page import render
 from ssd_tune.report.rows import rows_at
@@ -51,6 +51,8 @@ def search_page(record: SearchRecord) -> str:
         "node_speed": contender_plots.node_speed(rows_at(evidence, concurrency)),
         "ttft": contender_plots.latency(found, "TTFT"),
         "tpot": contender_plots.latency(found, "TPOT"),
+        "ttft_by_load": load_plots.latency_against_load(evidence, "TTFT"),
+        "tpot_by_load": load_plots.latency_against_load(evidence, "TPOT"),
         "latency": contender_plots.latency_against_throughput(evidence),
         "progress": search_plots.progress(trials),
         "importances": search_plots.importances(record.importances),
@@ -69,6 +71,9 @@ def search_page(record: SearchRecord) -> str:
         concurrency=concurrency,
         plots=plots,
         outcomes=found,
+        loads=loads,
+        served=(served := loads.distinct(evidence)),
+        load_rows=loads.table((name, each.loads) for name, each in served),
         lengths=lengths(evidence),
         weights=weight_facts(evidence.weights),
         derivations=derivations(evidence),

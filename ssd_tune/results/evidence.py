@@ -11,6 +11,8 @@ from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy
 from ssd_tune.measure import Interval, Speed
 from ssd_tune.measure.equality import Agreement as Agreement
+from ssd_tune.results.service import Latency as Latency
+from ssd_tune.results.service import UnderLoad
 from ssd_tune.results.weights import TargetWeights
 
 Role = Literal["ar", "sd", "ssd", "chain", "hand_set_ssd", "winner_default_tiles", "winner"]
@@ -24,26 +26,6 @@ ROLE_NAMES: dict[Role, str] = {
     "winner": "Winner",
 }
 INT8_SUFFIX = " (int8)"
-
-
-@dataclass(frozen=True)
-class Latency:
-    """A limit, and what was measured against it."""
-
-    name: Literal["TTFT", "TPOT"]
-    percentile: float
-    limit: float
-    """Seconds, like `measured`."""
-    measured: float | None
-    """At that percentile of `Speed.requests` requests. None if no request was timed."""
-
-    @property
-    def label(self) -> str:
-        return f"p{self.percentile:g} {self.name}"
-
-    @property
-    def met(self) -> bool | None:
-        return None if self.measured is None else self.measured <= self.limit
 
 
 @dataclass(frozen=True)
@@ -96,6 +78,14 @@ class Contender:
     """How many such engines this machine holds. Speed per node is this times the speed: a prediction."""
     meets_limits: bool | None = None
     """None if there are no limits, or if some were not measured and no measured one is missed."""
+    loads: tuple[UnderLoad, ...] = ()
+    """The whole policy serving the workload's traffic."""
+    max_batch: int | None = None
+    prefill_chunk: int | None = None
+    capacity: float | None = None
+    """The most requests a second at which the simulator keeps to the limits, under that objective."""
+    curve: tuple[UnderLoad, ...] = ()
+    """Simulated, by rising rate."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +109,8 @@ class WorkloadSummary:
     """The share of the prompts' tokens that a prefix cache can hold."""
     filled: bool = False
     """Whether it is a trace of lengths, whose prompts were filled from real ones."""
+    rate: tuple[float | Literal["trace"], ...] = ()
+    """The rates at which the winner was judged. With any, `concurrency` is only the batch sizes timed."""
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ _FREEZE_SECONDS = 3.0
 _OVERRUN = 0.02
 
 
-def for_requests(has_limits: bool) -> float:
-    """Returns the share that is kept for whole requests, at the end."""
-    return 0.25 if has_limits else 0.08
+def for_requests(is_simulated: bool) -> float:
+    """Returns the share that is kept for whole requests at the end, and for simulating them."""
+    return 0.35 if is_simulated else 0.08
 
 
 class Budget:
@@ -37,8 +37,8 @@ class Budget:
         """For the last checks of the winner."""
         return self.left + _OVERRUN * self.seconds
 
-    def left_before_requests(self, has_limits: bool) -> float:
-        return self.left - for_requests(has_limits) * self.seconds
+    def left_before_requests(self, is_simulated: bool) -> float:
+        return self.left - for_requests(is_simulated) * self.seconds
 
     @property
     def left_for_trials(self) -> float:

@@ -1,21 +1,23 @@
-"""What a search chooses among: deployments, which need a load, and candidates, which need a reconfigure."""
+"""What a search chooses among: deployments, which need a load, and candidates and configs, which do not."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 
 from ssd_runtime.hardware.key import HardwareKey
 from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.placement import Binding, Placement
-from ssd_runtime.policy import MAX_TREE_NODES, Mode, Strategy
-from ssd_runtime.spec import SELF_DRAFT, EngineSpec
+from ssd_runtime.policy import MAX_TREE_NODES, Mode, Policy, PolicyEntry, Strategy
+from ssd_runtime.spec import SELF_DRAFT, Capacity, EngineSpec
 from ssd_runtime.steps.sizes import bucket
 from ssd_tune.plan.roofline import ModelTimer
 from ssd_tune.results.evidence import INT8_SUFFIX
 from ssd_tune.search.space import TileSet, work_of
 
 _MANY_ROWS = 4096
+MODES: tuple[Mode, ...] = ("ar", "sd", "ssd")  # simplest first
 Work = tuple[object, ...]
 HAND_SET = Strategy("ssd", draft_length=7, fan_out="uniform", fan_out_budget=3 * (7 + 1))
 """The SSD authors' setting: K=7, with F=3 guesses at each position."""
@@ -131,3 +133,75 @@ class Candidate:
         is_plain = not self.strategy.uses_draft and self.tiles == "default"  # the same with any draft loaded
         where = str(self.placement) if is_plain else self.deployment.name
         return where, self.concurrency, self.tiles, self.strategy.branches, *work_of(self.strategy)
+
+
+@dataclass(frozen=True)
+class CandidateConfig:
+    deployment: Deployment
+    tiles: TileSet
+    candidates: tuple[Candidate, ...]
+    """By rising concurrency. One in AR may have been timed on a deployment with the same target devices."""
+    max_batch: int | None = None
+    """None is the deployment's, like `prefill_chunk`."""
+    prefill_chunk: int | None = None
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "CandidateConfig":
+        return cls(candidate.deployment, candidate.tiles, (candidate,))
+
+    @property
+    def capacity(self) -> Capacity:
+        return self.deployment.spec.capacity.limited(self.max_batch, self.prefill_chunk)
+
+    @property
+    def unscheduled(self) -> "CandidateConfig":
+        return replace(self, max_batch=None, prefill_chunk=None)
+
+    def scheduled(self, max_batch: int | None = None, prefill_chunk: int | None = None) -> "CandidateConfig":
+        return replace(
+            self, max_batch=max_batch or self.max_batch, prefill_chunk=prefill_chunk or self.prefill_chunk
+        )
+
+    def nearest(self, batch: int) -> Candidate:
+        return min(self.candidates, key=lambda each: abs(math.log(each.concurrency / batch)))
+
+    @cached_property
+    def policy(self) -> Policy:
+        """The policy that gives each batch size the strategy of the nearest concurrency, by ratio."""
+        entries = [PolicyEntry(1, self.candidates[0].strategy)]
+        for below, above in pairwise(self.candidates):
+            if above.strategy != below.strategy:
+                midpoint = math.isqrt(below.concurrency * above.concurrency)
+                entries.append(PolicyEntry(midpoint + 1, above.strategy))
+        return Policy(tuple(entries))
+
+    @property
+    def mode(self) -> Mode:
+        """The most speculative mode that the policy uses."""
+        return max(self.policy.modes, key=MODES.index)
+
+    @property
+    def varies(self) -> bool:
+        return any(each.strategy.varies for each in self.candidates)
+
+    @property
+    def placement(self) -> Placement:
+        return self.deployment.placement if self.draft else self.deployment.ar_placement
+
+    @property
+    def draft(self) -> str | None:
+        return self.deployment.draft if self.policy.needs_draft else None
+
+    @property
+    def label(self) -> str:
+        first, *later = self.policy.entries
+        parts = [f"{entry.strategy.label} from batch {entry.min_batch}" for entry in later]
+        return "; ".join([first.strategy.label, *parts])
+
+    @property
+    def complexity(self) -> tuple[int, int, bool]:
+        return MODES.index(self.mode), self.placement.devices, self.varies
+
+    def on_default_tiles(self) -> "CandidateConfig":
+        candidates = tuple(replace(each, tiles="default") for each in self.candidates)
+        return replace(self, tiles="default", candidates=candidates)

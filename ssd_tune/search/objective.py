@@ -8,11 +8,14 @@ from typing import Literal
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.validation import check_number
+from ssd_tune.measure import Sample
+from ssd_tune.measure.traffic import Arrivals
+from ssd_tune.results.service import Latency, Service
 
 
 @dataclass(frozen=True)
 class Metrics:
-    """What an objective scores: one candidate's speed and latency."""
+    """One candidate's speed, and the least that its latencies can be. They steer the trials."""
 
     tokens_per_second: float
     """All streams together, decode only."""
@@ -44,8 +47,9 @@ class Score:
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
-    kind: Literal["latency", "throughput", "goodput"] = "latency"
-    """latency is decode speed. throughput counts prefill too. goodput is throughput within limits."""
+    kind: Literal["latency", "throughput", "goodput", "capacity"] = "latency"
+    """latency is decode speed. throughput counts prefill too. goodput is throughput within limits.
+    capacity is the highest rate of requests within them."""
     ttft_ms: float | None = None
     """The limit on time to first token."""
     tpot_ms: float | None = None
@@ -64,9 +68,9 @@ class Objective:
         check_number("objective.percentile", self.percentile, 0, 100, above=True)
         if self.max_devices is not None:
             check_number("objective.max_devices", self.max_devices, 1, whole=True)
-        if self.kind == "goodput" and not self.has_limits:
+        if self.kind in ("goodput", "capacity") and not self.has_limits:
             raise InputError(
-                "objective=goodput needs a limit. Add objective.ttft_ms=N or objective.tpot_ms=N."
+                f"objective={self.kind} needs a limit. Add objective.ttft_ms=N or objective.tpot_ms=N."
             )
 
     @property
@@ -81,11 +85,33 @@ class Objective:
         speed = metrics.tokens_per_second
         if self.kind != "latency" and speed:
             speed = 1 / (1 / speed + metrics.prefill_seconds_per_token)
-        shares = [
-            1000 * metrics.ttft / (self.ttft_ms or math.inf),
-            1000 * metrics.tpot / (self.tpot_ms or math.inf),
-        ]
-        return Score(speed / (metrics.devices if self.per_device else 1), max(0.0, max(shares) - 1))
+        return self._score(speed, metrics.ttft, metrics.tpot, metrics.devices)
+
+    @property
+    def limits(self) -> tuple[Latency, ...]:
+        both = (
+            Latency("TTFT", self.percentile, (self.ttft_ms or 0) / 1000, None),
+            Latency("TPOT", self.percentile, (self.tpot_ms or 0) / 1000, None),
+        )
+        return tuple(each for each in both if each.limit)
+
+    def service(self, samples: Sequence[Sample]) -> Service | None:
+        return Service.of(samples, self.limits, self.percentile)
+
+    def under_load(self, service: Service, arrivals: Arrivals, devices: int) -> Score:
+        """Scores all streams together. At a rate every config gives the same total, so one request stands."""
+        is_decoding = self.kind == "latency"
+        speed = service.stream_tokens_per_second if is_decoding else service.request_tokens_per_second
+        ttft, tpot = service.tail_ttft or 0.0, service.tail_tpot or 0.0
+        return self._score(speed * (arrivals.concurrency or 1), ttft, tpot, devices)
+
+    def share_of_limits(self, ttft: float, tpot: float) -> float:
+        return 1000 * max(ttft / (self.ttft_ms or math.inf), tpot / (self.tpot_ms or math.inf))
+
+    def _score(self, speed: float, ttft: float, tpot: float, devices: int) -> Score:
+        return Score(
+            speed / (devices if self.per_device else 1), max(0.0, self.share_of_limits(ttft, tpot) - 1)
+        )
 
     def __str__(self) -> str:
         parts = [f"{self.kind} per device" if self.per_device else self.kind]

@@ -12,7 +12,7 @@ from ssd_tune.measure import Load, Sample
 from ssd_tune.measure.equality import Difference
 from ssd_tune.measure.quality import Quality, Texts
 from ssd_tune.results.search_record import FailureKind, TileGain
-from ssd_tune.search.candidates import Candidate, Deployment
+from ssd_tune.search.candidates import Candidate, CandidateConfig, Deployment
 from ssd_tune.search.space import TileSet
 
 
@@ -69,6 +69,9 @@ class TrialRunner(Protocol):
     def is_loaded(self, deployment: Deployment) -> bool: ...
 
     def run(self, candidate: Candidate, load: Load) -> Sample: ...
+
+    def serve(self, config: CandidateConfig, load: Load) -> Sample:
+        """As `run`, under a whole policy with its own `max_batch` and budget of tokens."""
 
     def timeline(self, candidate: Candidate, load: Load) -> Sequence[Span]: ...
 

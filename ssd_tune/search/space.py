@@ -21,6 +21,7 @@ from ssd_runtime.policy import (
     ProposerName,
     Strategy,
 )
+from ssd_runtime.spec import Capacity
 from ssd_runtime.validation import check_number
 
 MAX_POINTS = 50_000
@@ -28,6 +29,7 @@ TileSet = Literal["tuned", "runner_up", "default"]
 Point = Mapping[str, Any]
 """A value for each dimension that applies."""
 Thinning = Callable[[Sequence[Any], Point], Sequence[Any]]
+_USUAL_CHUNK = Capacity.prefill_chunk
 _MAY_CONFLICT = ("mode", "proposer", "tree_nodes", "acceptance")
 
 
@@ -141,6 +143,10 @@ class SearchSpace:
     """Tensor-parallel degrees. null tries each that fits."""
     tiles: tuple[TileSet, ...] = ("tuned",)
     """The tile pass's first or second choices, or the back end's own. default alone skips the pass."""
+    prefill_chunk: tuple[int, ...] = (8, 16, 32, 64, 128, 256, 512)
+    """The budget of tokens for a pass that reads prompts. Decode speed alone takes the nearest to 128."""
+    max_batch: tuple[int, ...] | None = None
+    """The most requests that decode at once. null tries max_batch and each power of two below it."""
 
     def __post_init__(self) -> None:
         for name, values in list(vars(self).items()):
@@ -148,8 +154,9 @@ class SearchSpace:
                 if not values:
                     raise InputError(f"space.{name} is empty. Give a value.", f"space.{name}")
                 object.__setattr__(self, name, tuple(dict.fromkeys(values)))
-        for degree in self.ranks or ():
-            check_number("space.ranks", degree, 1, whole=True)
+        for name, most in (("ranks", math.inf), ("prefill_chunk", 2**16), ("max_batch", 1024)):
+            for value in getattr(self, name) or ():
+                check_number(f"space.{name}", value, 1, most, whole=True)
         for counts in self.fan_out:
             if isinstance(counts, tuple) and not 2 <= len(counts) <= MAX_DRAFT_LENGTH + 1:
                 raise InputError(
@@ -176,6 +183,17 @@ class SearchSpace:
         space = replace(self, mode=("ar", *self.mode))
         rule = "coupled" if any(self.tree_nodes) and "coupled" in self.acceptance else self.acceptance[0]
         return space if temperature else replace(space, acceptance=(rule,), saguaro_c=(1.0,))
+
+    def for_decode_speed(self) -> "SearchSpace":
+        """Returns the space with one budget of tokens, since that does not change a round."""
+        return replace(
+            self, prefill_chunk=(min(self.prefill_chunk, key=lambda n: abs(math.log(n / _USUAL_CHUNK))),)
+        )
+
+    def scheduling(self, most_batch: int) -> dict[str, Sequence[int]]:
+        """Returns the values of the dimensions that only the simulator tells apart."""
+        powers = [2**each for each in range((most_batch - 1).bit_length())]
+        return {"prefill_chunk": self.prefill_chunk, "max_batch": self.max_batch or [*powers, most_batch]}
 
     def with_fixed_chains(self) -> "SearchSpace":
         """Returns the space in which every proposal is `draft_length` tokens from the draft."""

@@ -75,16 +75,20 @@ class _Simulator:
         self._served: dict[int, Served] = {}
         self._now = self._draft_free = 0.0 if clients else requests[self._unsent[0]].arrival
         self._steps = self._draft_passes = 0
+        self._has_late = False
 
     def run(self) -> Run:
         scheduler = self._scheduler
         while len(self._served) < len(self._requests):
             if not (scheduler.running or scheduler.waiting):
                 self._now = max(self._now, self._next_arrival())
+            # A client learns of its answer's end only after the engine has begun its next step.
+            step = scheduler.schedule(self._server.policy) if self._clients and scheduler.running else None
+            self._has_late = step is not None and self._next_arrival() <= self._now
             while (arrival := self._next_arrival()) <= self._now:
                 request = self._requests[index := self._unsent.popleft()]
                 scheduler.waiting.append(_Live(range(request.prompt), index, request, arrival))
-            self._step(scheduler.schedule(self._server.policy))
+            self._step(step or scheduler.schedule(self._server.policy))
         return Run([self._served[index] for index in range(len(self._requests))], self._steps)
 
     def _next_arrival(self) -> float:
@@ -109,7 +113,7 @@ class _Simulator:
         seconds = self._costs.step_seconds(work)
         yields = {each: self._costs.round_tokens(strategy, each.index) for each in speculating}
         steady = not chunks and passes == self._draft_passes and len(speculating) == len(step.with_room)
-        repeats = self._repeats(step, yields, seconds) if steady else 1
+        repeats = self._repeats(step, yields, seconds) if steady and not self._has_late else 1
 
         first_end = self._now + seconds
         self._now += repeats * seconds

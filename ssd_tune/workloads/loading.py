@@ -9,7 +9,9 @@ from pathlib import Path
 
 from ssd_runtime.errors import InputError
 from ssd_tune.settings import load_group
+from ssd_tune.workloads.layouts import TIME_KEYS
 from ssd_tune.workloads.reading import read_rows
+from ssd_tune.workloads.rows import plain_name
 from ssd_tune.workloads.settings import WorkloadSettings
 from ssd_tune.workloads.workload import Prompt, Request, Workload
 
@@ -42,6 +44,13 @@ def load_workload(workload: WorkloadSettings | str = "mixed", **overrides: objec
     if not traces:
         requests = [each for prompt in prompts for file in files for each in file.requests.get(prompt, ())]
         random.Random(settings.seed).shuffle(requests)
+    ignored = {name for file in own for name in file.ignored - file.paths}
+    if "trace" in settings.rate:
+        ignored = {name for name in ignored if plain_name(name.rpartition(".")[2]) not in TIME_KEYS}
+        if timed[0].time == timed[-1].time:
+            raise InputError(
+                "All of the log's rows have one time. Give workload.rate=NUMBER.", "workload.rate"
+            )
     return Workload(
         name=", ".join(path.name for path in settings.path) or settings.name or ", ".join(settings.built_in),
         search=search,
@@ -51,14 +60,15 @@ def load_workload(workload: WorkloadSettings | str = "mixed", **overrides: objec
         digest=digest.hexdigest(),
         max_tokens=int(settings.max_tokens),
         temperature=float(settings.temperature),
-        concurrency=settings.concurrency,
+        concurrency=tuple(settings.concurrency),
+        rate=settings.rate,
         fields=tuple(sorted({name for file in own for name in file.paths})),
         files={prompt: number for number, file in enumerate(files) for prompt in file.prompts},
         skip_bad_rows=settings.skip_bad_rows,
         requests=requests,
         timed=timed,
         from_rows=tuple(sorted({name for request in chain(requests, timed) for name in request.decoding})),
-        ignored=tuple(sorted({name for file in own for name in file.ignored - file.paths})),
+        ignored=tuple(sorted(ignored)),
     )
 
 
@@ -106,6 +116,13 @@ class _FileSample:
 
 def _by_time(files: list[_FileSample], settings: WorkloadSettings) -> list[Request]:
     """Returns the requests that keep their times: all of a trace's, and the first of a log's."""
+    for file in files:
+        if file.untimed_line and "trace" in settings.rate:
+            raise InputError(
+                f"{file.path}, line {file.untimed_line}: workload.rate=trace needs each row's time, such as "
+                "a 'timestamp' in seconds or as 2025-01-31 23:59:59.5. Add it, or give workload.rate=NUMBER.",
+                "workload.rate",
+            )
     if any(file.untimed_line for file in files):
         return []
     requests = sorted((each for file in files for each in file.trace or file.first), key=attrgetter("time"))

@@ -58,7 +58,7 @@ def read_rows(path: Path, settings: WorkloadSettings) -> Iterator[Row]:
 
 
 def _requests(path: Path, settings: WorkloadSettings) -> Iterator[Row]:
-    rows, explicit = _rows(path, settings), settings.explicit
+    rows, explicit = _rows(path, settings), frozenset(settings.given)
     is_trace = not settings.field and any(length_keys(row.value) for row in islice(rows, 1))
     surveyed = islice(rows, 0 if is_trace else SURVEYED_ROWS)
     reader = ConversationReader(settings.field, surveyed, isinstance(rows, JsonRows | ParquetRows))

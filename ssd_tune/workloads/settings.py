@@ -12,15 +12,20 @@ BuiltIn = Literal["chat", "code", "math"]
 Rate = float | Literal["trace"]
 
 
-class _DefaultInt(int):
-    """Tells a default from the same number, given explicitly."""
+class _Default:
+    """Tells a default from an equal value that was given."""
 
 
-class _DefaultFloat(float):
-    """As `_DefaultInt`."""
+class _DefaultInt(int, _Default): ...
 
 
-_MAX_TOKENS, _GREEDY = _DefaultInt(128), _DefaultFloat(0.0)
+class _DefaultFloat(float, _Default): ...
+
+
+class _DefaultTuple(tuple[int, ...], _Default): ...
+
+
+_MAX_TOKENS, _GREEDY, _ALONE = _DefaultInt(128), _DefaultFloat(0.0), _DefaultTuple((1,))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +42,10 @@ class WorkloadSettings:
     """The most tokens in each output. If it is not given, a row's own comes first."""
     temperature: float = _GREEDY
     """The sampling temperature; 0 is greedy. If it is not given, a row's own comes first."""
-    concurrency: tuple[int, ...] = (1,)
+    concurrency: tuple[int, ...] = _ALONE
     """Requests in flight. Several values give a policy with an entry for each."""
+    rate: tuple[Rate, ...] = ()
+    """Requests a second, arriving at random, in place of a concurrency. trace keeps a log's own times."""
     chat: bool = True
     """Send plain prompts through the model's chat template, if it has one."""
     max_prompts: int = 512
@@ -64,19 +71,18 @@ class WorkloadSettings:
             raise InputError("workload.concurrency is empty. Give 1, or [1,4,16].", "workload.concurrency")
         for concurrency in self.concurrency:
             check_number("workload.concurrency", concurrency, 1, 1024, whole=True)
-        object.__setattr__(self, "concurrency", tuple(sorted(set(self.concurrency))))
+        if "concurrency" in self.given:
+            object.__setattr__(self, "concurrency", tuple(sorted(set(self.concurrency))))
+        rates = sorted({each for each in self.rate if not isinstance(each, str)})
+        for rate in rates:
+            check_number("workload.rate", rate, 0, 10**6, above=True)
+        object.__setattr__(self, "rate", (*rates, *["trace"] * ("trace" in self.rate)))
+        if "trace" in self.rate and not self.path:
+            raise InputError("workload.rate=trace needs a log. Add workload.path=FILE.", "workload.rate")
         if not self.path and (self.field or self.format or not self.built_in):
             raise InputError("The workload names no file. Add workload.path=FILE.", "workload.path")
 
     @property
-    def explicit(self) -> frozenset[str]:
-        """The settings that were given, and so replace every row's own."""
-        names = "max_tokens", "temperature"
-        return frozenset(n for n in names if not isinstance(getattr(self, n), _DefaultInt | _DefaultFloat))
-
-    @property
     def given(self) -> dict[str, object]:
-        """The fields, without the defaults that give way to a row."""
-        return {
-            n: each for n, each in vars(self).items() if not isinstance(each, _DefaultInt | _DefaultFloat)
-        }
+        """The fields, without those defaults that give way to a row's or a frozen file's own."""
+        return {name: each for name, each in vars(self).items() if not isinstance(each, _Default)}

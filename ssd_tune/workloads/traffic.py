@@ -43,6 +43,5 @@ def as_traffic(
         sampling = alike.setdefault(tuple(decoding.items()), decoding)
         requests.append(traffic.Request(size, length, sampling, text, known, general, time, own))
     grammars = [each.grammar for each in texts.values()]
-    return Traffic(
-        requests, ids, grammars if any(grammars) and not workload.is_trace else (), digits, workload.is_trace
-    )
+    filled = workload.is_trace
+    return Traffic(requests, ids, grammars if any(grammars) and not filled else (), digits, filled, context)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ssd_runtime.structured_outputs import StructuredOutputsParams
+from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.workloads.messages import is_plain
 from ssd_tune.workloads.settings import Rate
 
@@ -171,6 +172,12 @@ class Workload:
     rate: tuple[Rate, ...] = ()
     ignored: tuple[str, ...] = ()
     """The paths of the fields that were not read."""
+
+    @property
+    def loads(self) -> tuple[Arrivals, ...]:
+        """The rates, or else the concurrencies."""
+        rates = tuple(Arrivals(rate=None if isinstance(each, str) else each) for each in self.rate)
+        return rates or tuple(map(Arrivals, self.concurrency))
 
     @property
     def is_trace(self) -> bool:

@@ -66,7 +66,7 @@ def turns(monkeypatch):
 
 
 def own(prompts_file):
-    return f"workload.path={prompts_file}", "workload.max_tokens=12"
+    return f"workload.path={prompts_file}", "workload.max_tokens=12", "requests=0"
 
 
 def test_every_contender_runs_the_same_prompts_in_alternation(
@@ -95,7 +95,11 @@ def test_every_contender_runs_the_same_prompts_in_alternation(
     assert rows["ssd", 1]["tokens_per_second_per_device"] == speed["value"] / 2
     assert {row["shared_with"] for row in rows.values()} == {None}
     counted = rows["ar", 2]["speed"]
-    assert (counted["requests"], counted["tokens"], counted["rounds"]) == (4, 4 * 12, 2 * 11)
+    assert (counted["requests"], counted["tokens"], counted["rounds"]) == (
+        4,
+        4 * 12,
+        2 * 10,
+    )  # one waits for a shared page
     assert rows["against", 1]["setting"] == f"peer at {url}/v1"
     assert [(each["max_tokens"], each["messages"][0]["content"][:8]) for each in asked] == [
         (12, "Question")
@@ -224,6 +228,26 @@ def test_by_default_it_decodes_as_the_search_did(cli, tuned):
     result = cli("bench", tuned(), "json=true")
     assert (result.json["max_tokens"], result.json["rows"][0]["speed"]["samples"]) == (12, 6)
     assert "not the prompts that were tuned on (own.jsonl)" in result.err
+
+
+@pytest.mark.parametrize(("pace", "count"), [("workload.rate=50", 24), ("workload.concurrency=2", 12)])
+def test_everyone_serves_the_same_traffic_against_the_limits(cli, tuned, tmp_path, server, pace, count):
+    rows = [{"prompt": f"{n} is a question", "max_tokens": 3 + n, "temperature": n / 10} for n in range(4)]
+    (tmp_path / "log.json").write_text(json.dumps(rows))
+    path = tuned(objective="goodput, p90 TTFT at most 1e+09 ms, p90 TPOT at most 1e-06 ms")
+    words = f"workload.path={tmp_path / 'log.json'}", pace, f"against={server.url}", "rounds=2", "json=true"
+    result = cli("bench", path, *words).json
+    assert list(result["served"]) == ["tuned", "ar", "against"]
+    for (load,) in result["served"].values():
+        assert (load["measured"]["requests"], load["measured"]["goodput"]) == (count, 0)
+        assert [each["clearly_over"] for each in load["latencies"]] == [False, True]
+    is_open = "rate" in pace
+    assert result["rows"][0]["speed"]["ttft"] == (
+        None if is_open else result["served"]["tuned"][0]["measured"]["ttft"]
+    )
+    sent = [each for each in server.asked if "prompt" in each]
+    assert {(each["max_tokens"], each["temperature"]) for each in sent} >= {(3, 0), (4, 0.1)}
+    assert len({str(each["prompt"]) for each in sent}) == len(sent) >= count
 
 
 def test_a_bad_url_is_refused_before_any_load(cli, tuned, prompts_file, turns):

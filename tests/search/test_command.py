@@ -241,3 +241,31 @@ def test_a_target_alone_searches_lookup_against_ar_and_freezes_no_draft(cli, alo
     assert config.models.draft is config.baselines["sd"].draft is config.tuned_range.acceptance is None
     raced = cli("race", out / "tuned.json", "prompt=hi", "max_tokens=8", "json=true").json
     assert [lap["setting"] for lap in raced["laps"]] == ["AR", lookup.label] and raced["same_tokens"]
+
+
+def test_a_trace_is_tuned_for_at_its_own_times_and_verify_serves_it_again(cli, words, tmp_path):
+    rows = "".join(f"{n / 20},{20 + 7 * n},{4 + n % 5}\n" for n in range(12))
+    (tmp_path / "trace.csv").write_text(f"Timestamp,Request tokens,Response tokens\n{rows}")
+    path, limits = f"workload.path={tmp_path / 'trace.csv'}", ("objective=goodput", "objective.ttft_ms=60000")
+    space = (
+        "space=quick",
+        "space.draft_placement=shared",
+        "space.tiles=default",
+        "space.prefill_chunk=[16,32]",
+    )
+    settings = *words[:2], *words[4:], path, "workload.rate=trace", *limits, *space
+    result = cli("search", *settings, "budget=40s", f"out={tmp_path}")
+    assert result.status == 0, result.err
+    winner, capacity = (
+        read_record(tmp_path).evidence.contender("winner"),
+        read_frozen(tmp_path / "tuned.json").capacity,
+    )
+    (load,) = winner.loads
+    assert load.simulated.requests == 12 and load.measured.requests and winner.meets_limits
+    assert (capacity.max_batch, capacity.prefill_chunk) == (winner.max_batch, winner.prefill_chunk)
+    assert capacity.prefill_chunk in (16, 32)
+    for text in (" ".join(result.out.split()), (tmp_path / "report.html").read_text()):
+        assert "filled from real ones" in text and "12 simulated requests and " in text and "Goodput" in text
+    assert "TTFT against the rate of requests" in text
+    checks = cli("verify", tmp_path / "tuned.json", path, "rounds=2", "budget=0", "json=true").json["checks"]
+    assert checks[-1]["status"] == "pass" and checks[-1]["detail"].startswith("At the log's times: p99 TTFT")

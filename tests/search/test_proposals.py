@@ -14,9 +14,9 @@ from ssd_runtime.speculation.trace import DraftTrace
 from ssd_tune.measure import Interval, Speed
 from ssd_tune.plan import Demand
 from ssd_tune.plan.hardware import HardwareSettings
-from ssd_tune.search.candidates import Candidate
+from ssd_tune.search.candidates import Candidate, CandidateConfig
 from ssd_tune.search.objective import Score
-from ssd_tune.search.passes.confirm.selection import CandidateConfig, Selector
+from ssd_tune.search.passes.confirm.selection import Selector
 from ssd_tune.search.passes.freeze.config import _tuned_acceptance, spec_of
 from ssd_tune.search.passes.freeze.verdict import verdict
 from ssd_tune.search.passes.optimize.findings import Findings

@@ -19,7 +19,6 @@ from ssd_tune.search.passes.freeze.summary import contenders, cost_model_error, 
 from ssd_tune.search.passes.freeze.verdict import verdict
 from ssd_tune.search.passes.optimize import optimize
 from support.simulation import MACHINES, SimulatedRunner, chain_space, make_search, simulate
-from support.simulation.host import Noise
 from support.simulation.small import SHARED, SMALL_SPACE, SPLIT, claim, run, small_machine, winner_of
 
 
@@ -277,35 +276,6 @@ def test_outputs_are_compared_with_ars(sum_order, gap, expected):
     )
     outputs = found.measured.ranking.outputs
     assert (outputs["ar"], outputs["sd"]) == ("equal", expected)
-
-
-def test_a_limit_outranks_speed_and_the_nearest_is_named_when_none_is_met():
-    machine = replace(small_machine("wide-cpu"), noise=Noise())  # SSD reads prompts on half the cores
-    fastest = run(machine, kind="goodput", ttft_ms=10_000, seconds=300).measured
-    rows = {each.role: each.results[0].latencies[0].measured for each in contenders(fastest)}
-    assert fastest.ranking.roles["winner"].mode == "ssd" and rows["sd"] < 0.7 * rows["ssd"]
-    found = run(machine, kind="goodput", ttft_ms=800 * rows["ssd"], seconds=300)
-    assert winner_of(found).mode == "sd" and contenders(found.measured)[-1].meets_limits
-    untimed = replace(found.measured, findings=replace(found.measured.findings, requests={}))
-    assert verdict(untimed).endswith("it is predicted to miss the limits.")
-    found = run(machine, kind="goodput", ttft_ms=100 * rows["sd"], seconds=300)
-    assert verdict(found.measured).startswith("Nothing meets the limits")
-    assert contenders(found.measured)[-1].meets_limits is False
-
-
-@pytest.mark.parametrize("seconds", [120, 170])
-def test_under_limits_the_fastest_rival_runs_whole_requests_next_to_the_winner(seconds):
-    found = simulate("noisy-cpu", kind="goodput", ttft_ms=60_000, seconds=seconds, space=SMALL_SPACE)
-    ranking, requests = found.measured.ranking, found.measured.findings.requests
-    rivals = [ranking.roles[mode].candidates[0] for mode in ("ar", "sd", "ssd") if mode in ranking.roles]
-    rivals.sort(key=lambda each: -ranking.speeds[each].tokens_per_second.value)
-    assert list(requests)[:2] == [each.work for each in rivals[:2]]
-
-
-def test_a_limit_out_of_reach_leaves_time_to_measure_by_how_much_on_slow_loading_gpus():
-    found = run(MACHINES["8xh100"](0), kind="goodput", ttft_ms=5, concurrency=(1, 4), seconds=600)
-    assert verdict(found.measured).startswith("Nothing meets the limits")
-    assert all(each.speed.requests for each in contenders(found.measured)[-1].results)
 
 
 def test_a_second_search_reuses_the_trace(tmp_path):

@@ -117,6 +117,16 @@ def test_a_trace_keeps_its_lengths_and_times_and_is_filled(tmp_path, tiny_target
     assert any(load.prompts[0][-40:] == list(text[-40:]) for text in prompts.traffic.texts)
 
 
+def test_a_log_keeps_its_own_times_and_one_without_them_is_refused(tmp_path, tiny_target):
+    stamps = "2025-01-01T00:00:03Z", "2025-01-01T01:00:01+01:00", 1735689602500
+    rows = [{"ts": stamp, "request": row} for stamp, row in zip(stamps, ROWS, strict=False)]
+    traffic = fitted(tiny_target, write(tmp_path / "a.jsonl", rows), rate="trace").traffic_at(Arrivals())
+    load = traffic.load(Arrivals(), 4)
+    assert (load.times, load.lengths[:3]) == ([0, 1.5, 2, 3], [9, 300, 5])
+    with pytest.raises(InputError, match=r"line 4: workload.rate=trace needs each row's time"):
+        load_workload(path=write(tmp_path / "a.jsonl", [*rows, ROWS[3] | {"ts": "1/2/25"}]), rate="trace")
+
+
 def test_equal_hash_ids_give_equal_blocks(tmp_path, tiny_target):
     rows = [{"input_length": 700, "output_length": 2, "hash_ids": ids} for ids in ([1, 2], [1, 3], [4, 5])]
     traffic = fitted(tiny_target, write(tmp_path / "a.jsonl", rows)).traffic

@@ -29,6 +29,8 @@ class Settings(ConfigSettings):
     """The prompts and how they are decoded. By default, what was tuned for."""
     rounds: int | None = None
     """How often each contender runs at each concurrency, 6 by default."""
+    requests: int | None = None
+    """How many requests of the workload's traffic each then serves at each load. 0 serves none."""
     against: str | None = None
     """The URL of an OpenAI-compatible server to measure too. It is sent the workload's prompts."""
     against_model: str | None = None
@@ -39,6 +41,8 @@ class Settings(ConfigSettings):
     def __post_init__(self) -> None:
         if self.rounds is not None:
             check_number("rounds", self.rounds, 2, 1000, whole=True)
+        if self.requests is not None:
+            check_number("requests", self.requests, 0, 100_000, whole=True)
         if self.against is None and (self.against_model or self.api_key_file):
             raise InputError("against_model and api_key_file are for a server. Add against=URL.", "against")
 
@@ -52,6 +56,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
 
     from ssd_tune.compare.bench import bench
     from ssd_tune.compare.rounds import PromptBatches, choose_workload
+    from ssd_tune.report import loads
     from ssd_tune.results.evidence import Evidence
 
     workload, evidence = (
@@ -61,16 +66,26 @@ def run(settings: Settings, terminal: Terminal) -> int:
     length = evidence.workload.measured_tokens if evidence and settings.workload is None else 0
     batches = PromptBatches(workload, opened.spec.target, length)
     server = _connect(settings, batches.tokenizer)
-    models = {"draft": selection["draft"], "allow": selection["allow"]}
+    models = {"draft": selection["draft"], "allow": selection["allow"], "requests": settings.requests}
     with terminal.progress("Loading") as update:
         result = bench(opened, batches, settings.rounds, settings.options(), update, server=server, **models)
-    target = opened.spec.target
+    target, served = opened.spec.target, loads.table(result.served.items())
     terminal.show(
         f"{model_label(target.name, target.quantize)}. This machine has {result.machine}.",
         f"Workload {result.workload}: up to {result.max_tokens} tokens, temperature {result.temperature:g}.",
         f"{result.rows[0].speed.samples} runs in alternation. Decode only, with 95% intervals.",
         _table([_speeds(row) for row in result.rows]),
         _table([_counts(row) for row in result.rows]),
+    )
+    if served:
+        terminal.show(table_of(served, loads.LEFT, box=None), loads.EXPLANATION)
+    terminal.show(
+        *(
+            f"Limits {loads.status_of(each.latencies)} at {each.arrivals}: "
+            f"{'; '.join([*map(loads.against_limit, each.latencies), loads.behind(each)])}."
+            for each in result.served.get("tuned", ())
+            if each.latencies
+        ),
         *result.notes,
     )
     terminal.document(result)

@@ -26,7 +26,7 @@ _NAME_WIDTH, _STATUS_WIDTH = 8, 12
 class Settings(ConfigSettings):
     workload: Annotated[WorkloadSettings | None, Group()] = None
     """The prompts; by default the built-in ones that were tuned on. Their length, temperature and
-    concurrency are the file's."""
+    concurrency are the file's, and so is their rate unless one is given."""
     tolerance: float = 0.15
     """The share of the recorded speed that may be lost."""
     rounds: int | None = None

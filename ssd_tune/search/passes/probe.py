@@ -1,6 +1,7 @@
 """The probe pass: finds the machine's devices, and reads the workload and any earlier frozen file."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.frozen import FrozenConfig, read_frozen
@@ -24,7 +25,7 @@ class Inputs:
 def probe(settings: SearchSettings) -> Inputs:
     earlier = read_frozen(settings.from_) if settings.from_ else None
     model = settings.model or _earlier_models(settings, earlier)
-    return Inputs(settings, model, load_workload(settings.workload), probe_machine(), earlier)
+    return Inputs(settings, model, _workload(settings), probe_machine(), earlier)
 
 
 def _earlier_models(settings: SearchSettings, earlier: FrozenConfig | None) -> ModelSettings:
@@ -45,4 +46,18 @@ def _earlier_models(settings: SearchSettings, earlier: FrozenConfig | None) -> M
         name=earlier.models.preset,
         revisions={each.name: each.revision for each in (target, *drafts) if each.revision},
         quantize=target.quantize,
+    )
+
+
+def _workload(settings: SearchSettings) -> Workload:
+    """Reads the workload. At a rate the batch may have any size, so a few up to the largest are timed."""
+    workload = load_workload(settings.workload)
+    if "concurrency" in settings.workload.given or not (
+        workload.rate or settings.objective.kind == "capacity"
+    ):
+        return workload
+    most = max(settings.space.max_batch or [settings.max_batch])
+    steps = max(1, math.ceil(math.log2(most) / 2))
+    return replace(
+        workload, concurrency=tuple(sorted({round(most ** (n / steps)) for n in range(steps + 1)}))
     )

@@ -73,6 +73,7 @@ class Studies:
         machines count on this one's trials.
         """
         named = {k: v for k, v in vars(space).items() if k in _ALWAYS_IN_NAME or v != getattr(SearchSpace, k)}
+        named = {k: v for k, v in named.items() if k not in space.scheduling(1)}  # no trial depends on those
         name = digest_of([study_key, named, None if shared else hardware])[:12]
         ours = {"hardware": json.loads(json.dumps(hardware)), "placements": list(deployments)}
         self._studies: dict[int, optuna.Study] = {}

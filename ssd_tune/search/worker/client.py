@@ -21,7 +21,7 @@ from ssd_runtime.errors import EngineError, InputError, OutOfMemory
 from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.placement import Binding
 from ssd_runtime.policy import Policy
-from ssd_runtime.spec import Options
+from ssd_runtime.spec import Capacity, Options
 from ssd_runtime.speculation.trace import DraftTrace
 from ssd_runtime.timeline import Span
 from ssd_runtime.workers.link import LinkTimeout
@@ -35,7 +35,7 @@ from ssd_tune.measure.interference import InterferenceMonitor
 from ssd_tune.measure.quality import Quality, Texts
 from ssd_tune.plan.rounds import RoundShape
 from ssd_tune.results.search_record import FailureKind
-from ssd_tune.search.candidates import Candidate, Deployment
+from ssd_tune.search.candidates import Candidate, CandidateConfig, Deployment
 from ssd_tune.search.passes.predict.cost_model import Costs
 from ssd_tune.search.runner import RunFailed, TileJob, TunedTiles
 from ssd_tune.search.space import TileSet
@@ -49,7 +49,7 @@ _SAMPLE = TypeAdapter(Sample)
 @dataclass
 class _Worker:
     process: WorkerProcess
-    configured: tuple[Policy, TileSet] | None = None
+    configured: tuple[Policy, TileSet, Capacity] | None = None
     """None until the engine is loaded."""
     binding: Binding | None = None
     """Where its engine runs: not on the deployment's cores, if another engine had claimed them."""
@@ -112,11 +112,17 @@ class SubprocessRunner:
                 f"The {wanted} back end cannot run here, so every figure is the far slower "
                 f"{backend} back end's. Install what it lacks, and search again with a new out=."
             )
-        worker.configured, worker.binding = (deployment.spec.policy, "default"), from_json(Binding, binding)
+        worker.configured, worker.binding = (
+            (deployment.spec.policy, "default", deployment.spec.capacity),
+            from_json(Binding, binding),
+        )
 
     def run(self, candidate: Candidate, load: Load) -> Sample:
-        deployment = candidate.deployment
-        self._configure(candidate)
+        return self.serve(CandidateConfig.of(candidate), load)
+
+    def serve(self, config: CandidateConfig, load: Load) -> Sample:
+        deployment, candidate = config.deployment, config.nearest(load.concurrency)
+        self._configure(config)
         binding = self._pool.loaded[deployment].binding or deployment.binding
         monitor = InterferenceMonitor(binding, deployment.gpus, self._processes_on_gpus())
         reply = self._ask(deployment, "run", self._timeout(candidate, load), load=load)
@@ -126,7 +132,7 @@ class SubprocessRunner:
         return replace(_SAMPLE.validate_python(reply), disturbance=monitor.disturbance())
 
     def timeline(self, candidate: Candidate, load: Load) -> list[Span]:
-        self._configure(candidate)
+        self._configure(CandidateConfig.of(candidate))
         reply = self._ask(candidate.deployment, "timeline", self._timeout(candidate, load), load=load)
         return TypeAdapter(list[Span]).validate_python(reply)
 
@@ -144,7 +150,7 @@ class SubprocessRunner:
         return TypeAdapter(list[DraftTrace]).validate_python(self._with_room(ask))
 
     def score_gap(self, candidate: Candidate, load: Load, difference: Difference) -> float:
-        self._configure(candidate)
+        self._configure(CandidateConfig.of(candidate))
         timeout = self._timeout(candidate, load)
         return float(self._ask(candidate.deployment, "score_gap", timeout, load=load, difference=difference))
 
@@ -190,22 +196,24 @@ class SubprocessRunner:
         spec = replace(deployment.spec, **changes)
         return {"spec": spec, "binding": deployment.binding, "options": self._options}
 
-    def _configure(self, candidate: Candidate) -> None:
-        deployment, policy = candidate.deployment, Policy.always(candidate.strategy)
+    def _configure(self, config: CandidateConfig) -> None:
+        deployment, wanted = config.deployment, (config.policy, config.tiles, config.capacity)
         self.load(deployment)
         worker = self._pool.loaded[deployment]
-        if worker.configured != (policy, candidate.tiles):
-            tiles = self._tiles.get(deployment, TunedTiles()).named(candidate.tiles)
+        if worker.configured != wanted:
+            tiles = self._tiles.get(deployment, TunedTiles()).named(config.tiles)
             timeout = self._patience + deployment.load_seconds
-            self._ask(deployment, "configure", timeout, policy=policy, tiles=tiles)
-            worker.configured = (policy, candidate.tiles)
+            self._ask(
+                deployment, "configure", timeout, policy=config.policy, tiles=tiles, capacity=config.capacity
+            )
+            worker.configured = wanted
 
     def _timeout(self, candidate: Candidate, load: Load) -> float:
         costs = Costs.roofline(candidate.deployment)
         prefill = costs.target_pass(sum(map(len, load.prompts)))
         decode = costs.parts(RoundShape.of(candidate.strategy, candidate.concurrency, 0.0)).seconds
-        rounds = load.max_tokens * len(load.prompts) / load.concurrency
-        return float(self._patience + _SLACK * (prefill + rounds * decode))
+        rounds = load.max_tokens * len(load.prompts) / (1 if load.times else load.concurrency)
+        return float(self._patience + max(load.times, default=0) + _SLACK * (prefill + rounds * decode))
 
     def _worker(self, deployment: Deployment) -> _Worker:
         if deployment in self._pool.loaded and self._pool.loaded[deployment].process.death():

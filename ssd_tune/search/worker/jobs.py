@@ -14,7 +14,7 @@ from ssd_runtime.engine import Engine
 from ssd_runtime.hardware.claims import claim_cores
 from ssd_runtime.placement import Binding
 from ssd_runtime.policy import Policy
-from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.spec import Capacity, EngineSpec, Options, Tiles
 from ssd_runtime.speculation.draft_model.tracer import DraftTracer
 from ssd_runtime.speculation.trace import DraftTrace
 from ssd_runtime.steps.loading import memory_errors, open_device
@@ -68,8 +68,10 @@ class Jobs:
             self.engine = Engine(spec, binding=binding, options=options)
         return self.engine.backend_name, self.engine.binding
 
-    def configure(self, policy: Policy, tiles: Tiles) -> None:
-        self.engine.reconfigure(policy, tiles)
+    def configure(self, policy: Policy, tiles: Tiles, capacity: Capacity) -> None:
+        self.engine.reconfigure(
+            policy, tiles, max_batch=capacity.max_batch, prefill_chunk=capacity.prefill_chunk
+        )
 
     def run(self, load: Load) -> Sample | None:
         """Returns the sample, or None if the draft worker died and the target decoded without it."""

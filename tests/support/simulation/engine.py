@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
@@ -88,55 +89,76 @@ class SimulatedEngine:
         each = seconds / len(buckets(batch, batch))
         return {(*name, min(width, rows), rows): each for rows in buckets(batch * width, batch * width)}
 
-    def run(self, strategy, timer, draft, load):
+    def run(self, policy, capacity, timer, draft, load):
         """Returns the outputs of the requests that started. One that was cut short may have no token."""
         clock, requests, waiting, running, overrun = self._clock, [], deque(), [], 0.0
-        deadline = math.inf if load.seconds is None else clock.now() + load.seconds
-        decode, outcomes = (
-            (self._decode_varying, draft) if strategy.varies else (self._decode, Outcomes(draft, strategy))
-        )
+        deadline, strategy = math.inf if load.seconds is None else clock.now() + load.seconds, policy.at(1)
+        outcomes = cache(lambda each: draft if each.varies else Outcomes(draft, each))
         if load.cold:
             self._target_pages.pages.clear()
             self._draft_pages.pages.clear()
+        for prefix in load.cached:
+            self._publish(list(prefix), strategy)
+        due = deque(clock.now() + each for each in load.times)
+        self._behind = 0.0  # a draft on the target's devices reads each chunk in the next step
         while clock.now() < deadline:
-            while len(waiting) + len(running) < load.concurrency and len(requests) < len(load.prompts):
+            if due and not (waiting or running):
+                clock.clock = max(clock.now(), min(due[0], deadline))
+            while len(requests) < len(load.prompts) and (
+                due[0] <= clock.now() if due else len(waiting) + len(running) < load.concurrency
+            ):
                 prompt, answer = list(load.prompts[len(requests)]), Answer.to(load, len(requests))
-                requests.append(_Request(prompt, answer, answer.length(load), clock.now()))
+                length = min(answer.length(load), load.length(len(requests)))
+                requests.append(_Request(prompt, answer, length, due.popleft() if due else clock.now()))
                 waiting.append(requests[-1])
             if not waiting and not running:
                 break
-            allowance = chunk = self._capacity.prefill_chunk
-            while waiting and len(running) < self._capacity.max_batch and clock.now() < deadline:
+            is_late = running and not load.times and waiting and waiting[0].arrival == clock.now()
+            strategy = policy.at(min(len(waiting) + len(running), capacity.max_batch))
+            decode = self._decode_varying if strategy.varies else self._decode
+            beside = len(running) * (strategy.most_drafted + 1)  # rows that share the pass with the prompts
+            allowance, joining = 0 if is_late else capacity.prompt_room(beside), []  # it missed this step
+            behind, self._behind = self._behind, 0.0
+            if behind:
+                clock.spend(behind)
+            while allowance and waiting and len(running) + len(joining) < capacity.max_batch:
                 request = waiting[0]
                 if request.cached is None:
                     request.cached = request.computed = self._target_pages.held(request.prompt)
-                rows = min(chunk, len(request.prompt) - request.computed)
-                if (allowance := allowance - max(rows, math.ceil(chunk / 8))) < 0:
-                    break
-                self._prefill(request, rows, strategy, timer, overrun)
-                overrun = 0.0
-                if request.tokens:
-                    running += [waiting.popleft()] * (request.length > 1)
-            if running and clock.now() < deadline:
-                overrun = decode(running, strategy, timer, outcomes, overrun)
-                running = [each for each in running if each.tokens < each.length]
-                if load.rounds and min(len(each.rounds) for each in requests) >= load.rounds:
-                    break
+                rows = min(allowance, len(request.prompt) - request.computed)
+                self._prefill(request, rows, beside, strategy, timer, overrun)
+                allowance, beside, overrun = allowance - rows, beside + rows, 0.0
+                joining += [waiting.popleft()] if request.tokens else []
+            if running:
+                overrun = decode(running, strategy, timer, outcomes(strategy), overrun)
+            for each in running if behind else ():
+                each.rounds[-1] = replace(each.rounds[-1], draft_prefill_tokens=1)
+            for each in joining:
+                each.first_token_time = clock.now()
+            running = [each for each in (*running, *joining) if each.tokens < each.length]
+            if load.rounds and min(len(each.rounds) for each in requests) >= load.rounds:
+                break
         return [self._finish(each, strategy, load) for each in requests]
 
-    def _prefill(self, request, rows, strategy, timer, overrun):
+    def _prefill(self, request, rows, beside, strategy, timer, overrun):
         conditions, end = self._clock.conditions(), request.computed + rows
-        target, draft = timer.target(rows, end, conditions) + timer.timing.host_seconds, 0.0
+        target, draft = timer.target(beside + rows, end, conditions), 0.0
+        target = (
+            max(0.0, target - timer.target(beside, 0, conditions))
+            if beside
+            else target + timer.timing.host_seconds
+        )
         if strategy.uses_draft:  # it also catches up on pages that plain decoding left in the cache
             is_first = request.computed == request.cached
             start = (
                 min(request.cached, self._draft_pages.held(request.prompt)) if is_first else request.computed
             )
             draft = overrun + timer.draft(end - start, end, conditions)
-        self._clock.spend(max(target, draft) if timer.draft_is_worker else target + draft)
+        self._clock.spend(max(target, draft) if timer.draft_is_worker else target)
+        self._behind += 0.0 if timer.draft_is_worker else draft
         request.computed = end
         if end == len(request.prompt):
-            request.tokens, request.first_token_time = 1, self._clock.now()
+            request.tokens = 1
             self._publish(request.prompt, strategy)
 
     def _decode(self, batch, strategy, timer, outcomes, overrun):

@@ -8,6 +8,7 @@ from ssd_runtime.spec import Tiles
 from ssd_tune.measure import Interval, Sample
 from ssd_tune.measure.quality import Quality
 from ssd_tune.results.search_record import TileGain
+from ssd_tune.search.candidates import CandidateConfig
 from ssd_tune.search.runner import RunFailed, TunedTiles
 
 from .engine import SimulatedEngine
@@ -37,6 +38,7 @@ class SimulatedRunner:
     clock: float = 0.0
     loads: Counter = field(default_factory=Counter)
     runs: list = field(default_factory=list)
+    served: list = field(default_factory=list)
     compared: list = field(default_factory=list)
     loaded: list = field(default_factory=list)
     """The least recently used first."""
@@ -117,16 +119,27 @@ class SimulatedRunner:
         self._engines[deployment] = SimulatedEngine(deployment.spec.capacity, self)
 
     def run(self, candidate, load):
-        deployment, strategy = candidate.deployment, candidate.strategy
-        self.load(deployment)
+        self.load(candidate.deployment)
         self.runs.append((candidate, load))
+        return self._run(CandidateConfig.of(candidate), load)
+
+    def serve(self, config, load):
+        self.load(config.deployment)
+        self.served.append((config, load))
+        return replace(self._run(config, load), open_loop=bool(load.times))
+
+    def _run(self, config, load):
+        deployment, candidate = config.deployment, config.nearest(load.concurrency)
         if kind := self.fault(candidate):
             self.loaded.remove(deployment)
             raise RunFailed(kind, "A planted fault.")
-        engine, tiles = self._engines[deployment], self.tiles(deployment, candidate.tiles)
-        self.spend(_JOB_SECONDS + engine.capture_seconds(strategy, tiles, self.machine.overheads))
+        engine, tiles = self._engines[deployment], self.tiles(deployment, config.tiles)
+        captures = (
+            engine.capture_seconds(c.strategy, tiles, self.machine.overheads) for c in config.candidates
+        )
+        self.spend(_JOB_SECONDS + sum(captures))
         start, timer = self.clock, RoundTimer(self.machine.timings[deployment], deployment, tiles)
-        outputs = engine.run(strategy, timer, self.draft_in(deployment), load)
+        outputs = engine.run(config.policy, config.capacity, timer, self.draft_in(deployment), load)
         if self.corrupt(candidate):
             outputs = [replace(each, token_ids=[token + 1 for token in each.token_ids]) for each in outputs]
         planted = map(self.disturbance, [*range(math.ceil(start), math.ceil(self.clock)), self.clock])

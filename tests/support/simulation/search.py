@@ -1,6 +1,6 @@
 """Runs the product's search on a simulated machine."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from tempfile import TemporaryDirectory
 
@@ -81,6 +81,7 @@ def make_search(
     study_key=None,
     hardware=None,
     shared=False,
+    rates=(),
     **objective,
 ):
     """Returns the problem and the resources. A quarter of the prompts are held out."""
@@ -89,11 +90,14 @@ def make_search(
     kinds = [each[0] // PER_KIND for each in (*ids[held:], *ids[:held])]
     workload = Prompts(ids[held:], ids[:held], max(ids, key=len), max_tokens, temperature, concurrency, kinds)
     space, key = (space or default_space()).for_workload(temperature), study_key or {}
+    space = replace(
+        space, prefill_chunk=tuple(each for each in space.prefill_chunk if each <= 128)
+    )  # as loaded
     storage, names = storage or optuna.storages.InMemoryStorage(), [each.name for each in deployments]
     studies = Studies(storage, key, hardware or {"any": "simulated"}, space, names, concurrency, shared)
     text = [runner.seed, prompts, max_tokens, temperature]
     trace_keys = {each.draft: [each.draft, *text] for each in deployments if each.draft}
-    problem = Problem(deployments, workload, space, Objective(**objective), key, trace_keys)
+    problem = Problem(deployments, workload, space, Objective(**objective), key, trace_keys, rates=rates)
     budget = Budget(seconds or runner.machine.budget, runner.now)
     return problem, Resources(runner, studies, budget, RecordingProgress(budget), cache or _EmptyCache())
 

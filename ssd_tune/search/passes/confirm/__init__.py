@@ -5,10 +5,12 @@ from dataclasses import replace
 
 from ssd_tune.measure.estimate import Estimate
 from ssd_tune.search.budget import for_requests
-from ssd_tune.search.candidates import Candidate, Deployment
+from ssd_tune.search.candidates import Candidate, CandidateConfig, Deployment
 from ssd_tune.search.interrupts import Interrupts
+from ssd_tune.search.passes.confirm.judging import Forecast
 from ssd_tune.search.passes.confirm.ranking import Ranking, Roles, assign_roles, rank, rows_of
 from ssd_tune.search.passes.confirm.requests import RequestChecks
+from ssd_tune.search.passes.confirm.serving import Serving
 from ssd_tune.search.passes.confirm.timeline import record_timeline
 from ssd_tune.search.passes.optimize.findings import Findings
 from ssd_tune.search.passes.optimize.outputs import writes_ars_text
@@ -62,7 +64,7 @@ class _Confirmation:
     def __init__(self, problem: Problem, resources: Resources, trials: Trials) -> None:
         self._problem, self._resources, self._trials = problem, resources, trials
         self._budget, self._runner = resources.budget, resources.runner
-        self._deadline = self._budget.end - for_requests(problem.objective.has_limits) * self._budget.seconds
+        self._deadline = self._budget.end - for_requests(problem.is_simulated) * self._budget.seconds
         self._reloaded: set[Deployment] = set()
         self._can_trace = bool(trials.findings.trace.numbers) and problem.acceptance is None
 
@@ -77,16 +79,27 @@ class _Confirmation:
             self._trace()
         while self._step():
             pass
-        if self._problem.assumes_acceptance:  # the wall clock would mislead
-            roles = self._roles()
-        else:
-            with self._budget.spending("confirm"):
-                roles = RequestChecks(self._problem, self._resources, trials).run()
-        ranking = rank(trials.findings, roles)
+        roles, forecasts = self._check()
+        ranking = replace(rank(trials.findings, roles), forecasts=forecasts)
         if "winner" not in ranking.roles:
             return ranking
         timeline = record_timeline(ranking, trials.findings.predictor, self._resources)
         return replace(ranking, confirmed=self._is_confirmed(ranking), timeline=timeline)
+
+    def _check(self) -> tuple[Roles, dict[CandidateConfig, Forecast]]:
+        """Returns the final roles, after whole requests and the workload's traffic."""
+        problem, serving = self._problem, Serving(self._problem, self._resources, self._trials)
+        if problem.assumes_acceptance:  # the wall clock would mislead
+            roles = self._roles()
+        else:
+            with self._budget.spending("confirm"):
+                roles = RequestChecks(problem, self._resources, self._trials).run()
+        with self._budget.spending("traffic"):
+            if "winner" in roles and problem.is_simulated:
+                return serving.decide(roles)
+            if "winner" in roles:
+                serving.measure(roles)
+        return roles, {}
 
     @property
     def _left(self) -> float:
@@ -152,7 +165,7 @@ class _Confirmation:
                 return trials.sweep(required, challengers, self._deadline)
             lacking = [each for each in lacking if each.concurrency == batch]
             # A missing row may take half of the requests' time. Only the claim's outranks the limits.
-            is_claimed = self._problem.objective.has_limits and any(each in claimed for each in lacking)
+            is_claimed = self._problem.is_simulated and any(each in claimed for each in lacking)
             late = self._deadline + for_requests(is_claimed) * self._budget.seconds / 2
             return bool(lacking) and trials.sweep(lacking, {}, late)
 
@@ -205,7 +218,11 @@ class _Confirmation:
         )
         remedy = "The winner is unconfirmed: search again on an idle machine."
         _warn_of_disturbance(self._trials, _COUNT_LESS if is_clean else remedy)
-        is_checked = bool(plain) and all(each.work in findings.requests for each in winner)
+        if self._problem.is_simulated:
+            served = {arrivals for config, arrivals in findings.served if config == ranking.roles["winner"]}
+            is_checked = bool(plain and served) and served >= set(self._problem.loads)
+        else:
+            is_checked = bool(plain) and all(each.work in findings.requests for each in winner)
         is_checked &= all(clock.agrees or clock.followed for clock in ranking.wall_clocks.values())
         is_checked &= self._is_compared(ranking.roles)
         if is_clean and not is_checked and not self._problem.assumes_acceptance:

@@ -9,9 +9,10 @@ from ssd_tune.measure.equality import Agreement, worst
 from ssd_tune.measure.estimate import Estimate, Estimates
 from ssd_tune.results.evidence import Role, WallClock
 from ssd_tune.results.search_record import Timeline
-from ssd_tune.search.candidates import HAND_SET, Candidate
+from ssd_tune.search.candidates import HAND_SET, Candidate, CandidateConfig
 from ssd_tune.search.objective import Score
-from ssd_tune.search.passes.confirm.selection import CandidateConfig, Selector
+from ssd_tune.search.passes.confirm.judging import Forecast
+from ssd_tune.search.passes.confirm.selection import Selector
 from ssd_tune.search.passes.optimize.findings import Findings
 from ssd_tune.search.passes.optimize.standings import Standings, score
 
@@ -33,6 +34,7 @@ class Ranking:
     """The winner's speed over the best fixed chain's, where its proposals vary."""
     confirmed: bool = False
     timeline: Timeline | None = None
+    forecasts: Mapping[CandidateConfig, Forecast] = field(default_factory=dict)
 
 
 def assign_roles(findings: Findings, standings: Standings, among: Sequence[Candidate] | None = None) -> Roles:
@@ -132,6 +134,9 @@ def _speed(findings: Findings, own: Estimates[Candidate], candidate: Candidate) 
     latencies = summarize(samples) if samples else Speed(batch, 0, speed.interval, 0.0)
     found = replace(
         latencies,
+        ttft=None,  # a row's latencies are its whole policy's, as served
+        tpot=None,
+        requests=0,
         samples=len(trials),
         tokens_per_second=speed.interval,
         stream_tokens_per_second=speed.value / batch,

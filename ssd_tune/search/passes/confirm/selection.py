@@ -1,67 +1,13 @@
 """Joins candidates into configs, with a candidate for each concurrency, and selects among those."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
-from ssd_runtime.placement import Placement
-from ssd_runtime.policy import Mode, Policy, PolicyEntry
-from ssd_tune.search.candidates import Candidate, Deployment
+from ssd_runtime.policy import Mode
+from ssd_tune.search.candidates import MODES, Candidate, CandidateConfig
 from ssd_tune.search.objective import Score
-from ssd_tune.search.space import TileSet
 
-_MODES: tuple[Mode, ...] = ("ar", "sd", "ssd")  # simplest first
 _TIE = 0.99
-
-
-@dataclass(frozen=True)
-class CandidateConfig:
-    deployment: Deployment
-    tiles: TileSet
-    candidates: tuple[Candidate, ...]
-    """By rising concurrency. One in AR may have been timed on a deployment with the same target devices."""
-
-    @property
-    def policy(self) -> Policy:
-        """The policy that gives each batch size the strategy of the nearest concurrency, by ratio."""
-        entries = [PolicyEntry(1, self.candidates[0].strategy)]
-        for below, above in pairwise(self.candidates):
-            if above.strategy != below.strategy:
-                midpoint = math.isqrt(below.concurrency * above.concurrency)
-                entries.append(PolicyEntry(midpoint + 1, above.strategy))
-        return Policy(tuple(entries))
-
-    @property
-    def mode(self) -> Mode:
-        """The most speculative mode that the policy uses."""
-        return max(self.policy.modes, key=_MODES.index)
-
-    @property
-    def varies(self) -> bool:
-        return any(each.strategy.varies for each in self.candidates)
-
-    @property
-    def placement(self) -> Placement:
-        return self.deployment.placement if self.draft else self.deployment.ar_placement
-
-    @property
-    def draft(self) -> str | None:
-        return self.deployment.draft if self.policy.needs_draft else None
-
-    @property
-    def label(self) -> str:
-        first, *later = self.policy.entries
-        parts = [f"{entry.strategy.label} from batch {entry.min_batch}" for entry in later]
-        return "; ".join([first.strategy.label, *parts])
-
-    @property
-    def complexity(self) -> tuple[int, int, bool]:
-        return _MODES.index(self.mode), self.placement.devices, self.varies
-
-    def on_default_tiles(self) -> "CandidateConfig":
-        candidates = tuple(replace(each, tiles="default") for each in self.candidates)
-        return CandidateConfig(self.deployment, "default", candidates)
 
 
 @dataclass(frozen=True)
@@ -72,7 +18,7 @@ class Selector:
     def score(self, config: CandidateConfig) -> Score:
         return Score.over([self.score_of(each) for each in config.candidates])
 
-    def best(self, modes: Collection[Mode] = _MODES) -> CandidateConfig | None:
+    def best(self, modes: Collection[Mode] = MODES) -> CandidateConfig | None:
         return self._choose(self.configs(modes))
 
     def best_chain(self) -> CandidateConfig | None:
@@ -91,7 +37,7 @@ class Selector:
 
         return self._choose([plain, *filter(keeps_up, self.configs())])
 
-    def configs(self, modes: Collection[Mode] = _MODES, only_fixed: bool = False) -> list[CandidateConfig]:
+    def configs(self, modes: Collection[Mode] = MODES, only_fixed: bool = False) -> list[CandidateConfig]:
         """Returns the best config of each deployment and tile set that was timed at every concurrency."""
         allowed = [each for each in self.candidates if each.strategy.mode in modes]
         allowed = [each for each in allowed if not (only_fixed and each.strategy.varies)]
@@ -111,14 +57,28 @@ class Selector:
                 found.append(CandidateConfig(deployment, tiles, tuple(picks)))
         return found
 
-    def _choose(self, configs: Sequence[CandidateConfig]) -> CandidateConfig | None:
-        """Returns the leader, unless a simpler config ties with it."""
-        if not configs:
-            return None
-        leader = max(configs, key=lambda each: self.score(each).rank)
-        tied = [each for each in configs if self._ties(each, leader)]
-        return min(tied, key=lambda each: (each.complexity, -self.score(each).speed))
+    def mixes(self, config: CandidateConfig) -> list[CandidateConfig]:
+        """Returns the config's rivals on its own engine: with SD for SSD, and with AR from each size on."""
+        found = [each for each in self.configs(("ar", "sd")) if each.deployment == config.deployment][:1]
+        plain = {
+            each.concurrency: each
+            for each in self.candidates
+            if not each.strategy.lookahead and each.placement == config.deployment.ar_placement
+        }
+        for first in range(1, len(config.candidates)):
+            later = config.candidates[first:]
+            if any(each.strategy.lookahead for each in later) and all(c.concurrency in plain for c in later):
+                candidates = (*config.candidates[:first], *(plain[each.concurrency] for each in later))
+                found.append(replace(config, candidates=candidates))
+        return found
 
-    def _ties(self, config: CandidateConfig, leader: CandidateConfig) -> bool:
-        ours, theirs = self.score(config), self.score(leader)
-        return ours.excess <= theirs.excess and ours.speed >= _TIE * theirs.speed
+    def _choose(self, configs: Sequence[CandidateConfig]) -> CandidateConfig | None:
+        return choose(configs, self.score) if configs else None
+
+
+def choose(configs: Sequence[CandidateConfig], score: Callable[[CandidateConfig], Score]) -> CandidateConfig:
+    """Returns the leader, unless a simpler config ties with it."""
+    scores = {each: score(each) for each in configs}
+    best = max(scores.values(), key=lambda each: each.rank)
+    tied = [c for c, own in scores.items() if own.excess <= best.excess and own.speed >= _TIE * best.speed]
+    return min(tied, key=lambda each: (each.complexity, -scores[each].speed))

@@ -80,6 +80,7 @@ def _failure(measured: Measurements) -> str | None:
 def _evidence(inputs: Inputs, measured: Measurements, failure: str | None) -> Evidence:
     ranking, workload, results = measured.ranking, inputs.workload, measured.history.results
     prompts, target = measured.problem.prompts, inputs.model.target_source
+    loads = summary.under_loads(measured, ranking.roles["winner"]) if "winner" in ranking.roles else ()
     warnings = [*measured.runner_warnings, *measured.findings.warnings]
     if failed := sum(each.failure is not None for each in results):
         warnings.append(f"{failed} of the trials failed; the report gives their causes.")
@@ -102,6 +103,7 @@ def _evidence(inputs: Inputs, measured: Measurements, failure: str | None) -> Ev
             workload.rows,
             prompts.traffic.shared,
             workload.is_trace,
+            tuple(each.arrivals.rate or "trace" for each in loads if not each.arrivals.concurrency),
         ),
         confirmed=ranking.confirmed and failure is None,
         contenders=summary.contenders(measured),

@@ -7,13 +7,14 @@ from ssd_runtime.frozen import FrozenConfig, freeze
 from ssd_runtime.loop.drift import ACCEPTANCE_MARGIN
 from ssd_runtime.spec import EngineSpec, Tiles, TunedRange
 from ssd_tune.results.evidence import Evidence
-from ssd_tune.search.passes.confirm.selection import CandidateConfig
+from ssd_tune.search.candidates import CandidateConfig
 from ssd_tune.search.passes.freeze.measurements import Measurements
 from ssd_tune.search.passes.predict.geometric import fit_geometric
 
 
 def spec_of(config: CandidateConfig, measured: Measurements) -> EngineSpec:
     spec, tiles = config.deployment.spec, measured.findings.tiles_of(config.deployment, config.tiles)
+    spec = replace(spec, capacity=config.capacity)
     has_tree = any(each.strategy.is_tree for each in config.candidates)
     needs_room = has_tree if spec.draft else config.varies
     if config.deployment.full_kv_pages and not needs_room:

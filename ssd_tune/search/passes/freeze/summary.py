@@ -6,9 +6,12 @@ from operator import ne
 import numpy as np
 
 from ssd_runtime.policy import FanOutName, Strategy
-from ssd_tune.results.evidence import ROLE_NAMES, Contender, Latency, Result, Role
+from ssd_tune.results.evidence import ROLE_NAMES, Contender, Result, Role
 from ssd_tune.results.search_record import HitCurve, SurfacePoint, TraceSummary, TrialRecord
-from ssd_tune.search.candidates import Candidate, Work
+from ssd_tune.results.service import UnderLoad, all_met
+from ssd_tune.search.candidates import Candidate, CandidateConfig, Work
+from ssd_tune.search.objective import Score
+from ssd_tune.search.passes.confirm.judging import Forecast
 from ssd_tune.search.passes.freeze.measurements import Measurements
 from ssd_tune.search.passes.optimize.standings import Standings
 from ssd_tune.search.passes.predict.geometric import fit_geometric
@@ -21,24 +24,29 @@ _FAN_OUTS: tuple[FanOutName, ...] = ("adaptive", "geometric", "uniform")
 
 
 def contenders(measured: Measurements) -> tuple[Contender, ...]:
-    ranking, found = measured.ranking, []
+    ranking, problem, found = measured.ranking, measured.problem, []
     first_role: dict[Work, Role] = {}
     for role in (each for each in ROLE_NAMES if each in ranking.roles):
         config, results = ranking.roles[role], []
+        loads, forecast = under_loads(measured, config), ranking.forecasts.get(config, Forecast(Score(0.0)))
         for each in config.candidates:
             speed, owner = ranking.speeds[each], first_role.setdefault(each.work, role)
+            own = next((load for load in loads if load.arrivals.concurrency == each.concurrency), None)
+            if own and (real := own.measured):
+                speed = replace(speed, ttft=real.ttft, tpot=real.tpot, requests=real.requests)
             result = Result(
                 speed,
                 ranking.speedups.get(each),
                 speed.tokens_per_second.value / config.placement.devices,
-                objective=ranking.scores[each].speed,
-                latencies=latencies(measured, each),
+                objective=(own.objective if own else None)
+                if problem.is_simulated
+                else ranking.scores[each].speed,
+                latencies=own.latencies if own else (),
                 shared_with=None if owner == role else owner,
                 wall_clock=ranking.wall_clocks.get(each),
                 over_chain=ranking.over_chain.get(each) if role == "winner" else None,
             )
             results.append(result)
-        met = {latency.met for result in results for latency in result.latencies}
         contender = Contender(
             role=role,
             placement=config.placement,
@@ -48,20 +56,35 @@ def contenders(measured: Measurements) -> tuple[Contender, ...]:
             results=tuple(results),
             outputs=ranking.outputs[role],
             replicas=config.deployment.replicas if config.draft else config.deployment.ar_replicas,
-            meets_limits=False if False in met else met == {True} or None,
+            meets_limits=meets_limits(measured, config),
+            loads=loads,
+            max_batch=config.capacity.max_batch,
+            prefill_chunk=config.capacity.prefill_chunk,
+            capacity=forecast.capacity,
+            curve=tuple(UnderLoad(arrivals, simulated=each) for arrivals, each in forecast.curve.items()),
         )
         found.append(contender)
     return tuple(found)
 
 
-def latencies(measured: Measurements, candidate: Candidate) -> tuple[Latency, ...]:
-    objective = measured.problem.objective
-    ttft, tpot = measured.findings.latencies(candidate.work) or (None, None)
-    both = (
-        Latency("TTFT", objective.percentile, (objective.ttft_ms or 0) / 1000, ttft),
-        Latency("TPOT", objective.percentile, (objective.tpot_ms or 0) / 1000, tpot),
-    )
-    return tuple(each for each in both if each.limit)
+def under_loads(measured: Measurements, config: CandidateConfig) -> tuple[UnderLoad, ...]:
+    """Returns the config at each load at which its limits must hold."""
+    problem, forecast, found = measured.problem, measured.ranking.forecasts.get(config), []
+    for arrivals in forecast.loads if forecast else problem.loads:
+        load = measured.findings.under_load(config, arrivals, forecast.loads[arrivals] if forecast else None)
+        if problem.is_simulated and problem.objective.kind != "capacity" and load.service:
+            score = problem.objective.under_load(load.service, arrivals, config.placement.devices)
+            load = replace(load, objective=score.speed)
+        if problem.counts(arrivals, forecast.capacity if forecast else None):
+            found.append(load)
+    return tuple(found)
+
+
+def meets_limits(measured: Measurements, config: CandidateConfig) -> bool | None:
+    forecast = measured.ranking.forecasts.get(config)
+    if forecast and forecast.score.excess:
+        return False
+    return all_met([each for load in under_loads(measured, config) for each in load.latencies])
 
 
 def trial_records(measured: Measurements) -> tuple[TrialRecord, ...]:

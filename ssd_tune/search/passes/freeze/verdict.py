@@ -4,10 +4,11 @@ from dataclasses import astuple
 
 from ssd_runtime.speculation.imposed import imposed_rates
 from ssd_tune.plan.rounds import RoundParts
+from ssd_tune.results.service import UnderLoad
 from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.passes.confirm.ranking import Ranking
 from ssd_tune.search.passes.freeze.measurements import Measurements
-from ssd_tune.search.passes.freeze.summary import latencies
+from ssd_tune.search.passes.freeze.summary import meets_limits, under_loads
 from ssd_tune.search.passes.predict.geometric import ASSUMED_A
 
 
@@ -27,24 +28,23 @@ def _result(measured: Measurements) -> str:
         config += " with an int8 draft"
     elif winner.draft and draft and draft.quantize:
         config += f" with an {draft.quantize} self draft"
-    result = f"on {winner.placement}: {ranking.speeds[candidate].tokens_per_second.value:.1f} tok/s"
-    if candidate.concurrency > 1 or len(winner.candidates) > 1:
-        result += f" at concurrency {candidate.concurrency}"
-    if candidate.strategy.mode != "ar" and candidate in ranking.speedups:
-        result += f", {ranking.speedups[candidate].text(2, '×')} AR"
-    over = {
-        each.concurrency: [
-            found.measured / found.limit - 1
-            for found in latencies(measured, each)
-            if found.measured and not found.met
-        ]
-        for each in winner.candidates
-    }
-    if missed := [str(concurrency) for concurrency, shares in over.items() if shares]:
-        excess = max(share for shares in over.values() for share in shares)
+    forecast, loads = ranking.forecasts.get(winner), under_loads(measured, winner)
+    speeds = [_decoding(each, ranking, len(winner.candidates) > 1) for each in winner.candidates]
+    if forecast and forecast.capacity:
+        speeds = [_capacity(forecast.capacity, ranking), *map(_served, loads[: len(measured.problem.loads)])]
+    elif forecast and any(each.objective for each in loads):
+        speeds = [_served(each) for each in loads]
+    result = f"on {winner.placement}: {'; '.join(speeds)}"
+    if meets_limits(measured, winner) is False:
+        over = {
+            str(load.arrivals): (each.value or 0) / each.limit - 1
+            for load in loads
+            for each in sorted(load.latencies, key=lambda each: (each.value or 0) / each.limit)
+            if each.met is False
+        } or {"even the lowest rate": forecast.score.excess if forecast else 0.0}
         return (
             f"Nothing meets the limits ({objective}). {config} comes nearest {result}. It is "
-            f"{excess:.0%} over a limit at concurrency {', '.join(missed)}."
+            f"{max(over.values()):.0%} over a limit at {', '.join(over)}."
         )
     if measured.problem.assumes_acceptance and draft:
         return (
@@ -54,8 +54,35 @@ def _result(measured: Measurements) -> str:
         )
     stands = "wins" if ranking.confirmed else "leads, unconfirmed,"
     rounds = f" Its round gives {_round(candidate, ranking)}." if candidate.strategy.lookahead else ""
+    if rounds and len(winner.candidates) > 1:
+        rounds = f" At batch {candidate.concurrency} its{rounds.removeprefix(' Its')}"
     about = filter(None, [_about_proposals(ranking, index), _about_ssd(measured, index)])
+    if forecast:
+        batch, chunk = winner.capacity.max_batch, winner.capacity.prefill_chunk
+        rounds = f" It runs with max_batch={batch} and prefill_chunk={chunk}.{rounds}"
     return f"{config} {stands} {result}.{rounds} {' '.join(about)}"
+
+
+def _decoding(candidate: Candidate, ranking: Ranking, is_one_of_several: bool) -> str:
+    text = f"{ranking.speeds[candidate].tokens_per_second.value:.1f} tok/s"
+    if candidate.concurrency > 1 or is_one_of_several:
+        text += f" at concurrency {candidate.concurrency}"
+    if candidate.strategy.mode != "ar" and candidate in ranking.speedups:
+        text += f", {ranking.speedups[candidate].text(2, '×')} AR"
+    return text
+
+
+def _capacity(rate: float, ranking: Ranking) -> str:
+    text, plain = f"a simulated {rate:.3g} requests/s within the limits", ranking.roles.get("ar")
+    theirs = ranking.forecasts[plain].capacity if plain and plain != ranking.roles["winner"] else None
+    return f"{text}, {rate / theirs:.2f}× AR's" if theirs else text
+
+
+def _served(load: UnderLoad) -> str:
+    if load.objective is None:
+        return f"also judged at {load.arrivals}"
+    whose = "" if load.arrivals.concurrency else " for each request"
+    return f"a simulated {load.objective:.1f} tok/s{whose} at {load.arrivals}"
 
 
 def _about_proposals(ranking: Ranking, index: int) -> str | None:
@@ -118,8 +145,9 @@ def _ratio(candidate: Candidate, other: Candidate, ranking: Ranking) -> float:
 def _why_ssd_lost(ssd: Candidate, winner: Candidate, measured: Measurements) -> str:
     ranking, parts = measured.ranking, _parts(ssd, measured)
     verify, speed = _ms(parts.verify), ranking.speeds[ssd]
-    if ranking.scores[ssd].excess > ranking.scores[winner].excess:
-        is_measured = any(each.met is False for each in latencies(measured, ssd))
+    if meets_limits(measured, ranking.roles["ssd"]) is False:
+        latencies = (each for load in under_loads(measured, ranking.roles["ssd"]) for each in load.latencies)
+        is_measured = any((each.measured or 0) > each.limit for each in latencies)
         return "it misses the limits" if is_measured else "it is predicted to miss the limits"
     if _ratio(ssd, winner, ranking) >= 0.97:
         objective = measured.problem.objective

@@ -68,7 +68,7 @@ class _Search:
 
     @property
     def _left(self) -> float:
-        return self._budget.left_before_requests(self._problem.objective.has_limits)
+        return self._budget.left_before_requests(self._problem.is_simulated)
 
     def _step(self) -> bool:
         """Takes the most promising measurement. Tells whether there was one."""

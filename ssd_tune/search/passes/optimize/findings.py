@@ -1,14 +1,17 @@
 """All that a search knows at one moment."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ssd_runtime.spec import Tiles
 from ssd_tune.measure import Sample
 from ssd_tune.measure.equality import Agreement
-from ssd_tune.measure.statistics import percentile
-from ssd_tune.search.candidates import Candidate, Deployment, Work
+from ssd_tune.measure.traffic import Arrivals, Traffic
+from ssd_tune.results.service import Service, UnderLoad
+from ssd_tune.search.candidates import Candidate, CandidateConfig, Deployment, Work
 from ssd_tune.search.passes.predict import Predictor
+from ssd_tune.search.passes.predict.steps import Observed
 from ssd_tune.search.passes.trace import Trace
 from ssd_tune.search.runner import TunedTiles
 from ssd_tune.search.space import TileSet
@@ -22,20 +25,45 @@ class Findings:
     """Those that this search has loaded, though one may have made room for another since."""
     tiles: Mapping[Deployment, TunedTiles] = field(default_factory=dict)
     requests: Mapping[Work, Sequence[Sample]] = field(default_factory=dict)
-    """Runs on held-out prompts from an empty prefix cache, which give the latencies."""
+    """Runs on held-out prompts from an empty prefix cache, which check the estimate."""
+    served: Mapping[tuple[CandidateConfig, Arrivals], Sequence[Sample]] = field(default_factory=dict)
+    """Runs of the workload's traffic, which give the latencies."""
+    observed: Sequence[Observed] = ()
+    """The runs that the simulator is fitted to."""
     outputs: Mapping[Work, Agreement] = field(default_factory=dict)
     fast_paths: Mapping[Deployment, tuple[str, ...]] = field(default_factory=dict)
     """Those of each deployment's latest run."""
     warnings: tuple[str, ...] = ()
     interrupted: bool = False
 
-    def latencies(self, work: Work) -> tuple[float, float] | None:
-        """Returns its requests' TTFT and TPOT at the objective's percentile. None if it has run none."""
-        if not (requests := [each for sample in self.requests.get(work, ()) for each in sample.requests]):
-            return None
-        share = self.predictor.problem.objective.percentile
-        ttft = percentile([each.first_token_seconds for each in requests], share)
-        return ttft, percentile([each.seconds_per_token or 0.0 for each in requests], share)
+    def under_load(self, config: CandidateConfig, arrivals: Arrivals, simulated: Service | None) -> UnderLoad:
+        objective, samples = self.predictor.problem.objective, self.served.get((config, arrivals), ())
+        return UnderLoad.of(arrivals, samples, objective.limits, objective.percentile, simulated)
+
+    def sent(self, config: CandidateConfig, arrivals: Arrivals) -> int:
+        return sum(len(each.requests) for each in self.served.get((config, arrivals), ()))
+
+    def answer_lengths(self, traffic: Traffic, count: int) -> list[int]:
+        """Returns the tokens that each of the first requests gets, by the trace's answer to its prompt.
+
+        A prompt that was not traced borrows an answer. One that was cut goes on as long as the others
+        suggest: for the tokens that were written, over the answers that ended.
+        """
+        requests, limits = list(map(traffic.request, range(count))), self.predictor.problem.prompts.lengths
+        traced = {n: len(each.ranks) for n, each in next(iter(self.trace.drafts.values()), {}).items()}
+        ended = {
+            n
+            for n, each in traced.items()
+            if each < min(self.trace.length, limits[n] if limits else math.inf)
+        }
+        if traffic.filled or not ended:
+            return [each.max_tokens for each in requests]
+        more = sum(traced.values()) // len(ended)
+        natural = {n: max(1, each + more * (n not in ended)) for n, each in traced.items()}
+        others = list(natural.values())
+        return [
+            min(each.max_tokens, natural.get(each.text, others[each.text % len(others)])) for each in requests
+        ]
 
     def tiles_of(self, deployment: Deployment, name: TileSet) -> Tiles:
         return self.tiles.get(deployment, TunedTiles()).named(name)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 from ssd_runtime.policy import Mode
@@ -101,20 +101,7 @@ class Standings:
 
 
 def score(findings: Findings, candidate: Candidate, speed: float) -> Score:
-    """Scores a candidate. Its latencies are measured as far as requests have run, else predicted."""
-    objective, found = findings.predictor.problem.objective, findings.predictor.metrics(candidate, speed)
-    if objective.has_limits:
-        # A draft length does not change the first token's time, so a neighbour's longer record counts too.
-        alike = [
-            work
-            for work in findings.requests
-            if candidate.strategy.uses_draft and work[:2] == candidate.work[:2]
-        ]
-        fullest = max(alike, key=lambda work: len(findings.requests[work]), default=candidate.work)
-        firsts = [each[0] for work in (candidate.work, fullest) if (each := findings.latencies(work))]
-        own = findings.latencies(candidate.work)
-        found = replace(found, ttft=max(firsts, default=found.ttft), tpot=own[1] if own else found.tpot)
-    return objective.score(found)
+    return findings.predictor.problem.objective.score(findings.predictor.metrics(candidate, speed))
 
 
 def _weight(mode: Mode | None, gap: float) -> float:

@@ -11,11 +11,13 @@ from ssd_runtime.policy import Strategy
 from ssd_tune.measure import Load, Sample
 from ssd_tune.measure.equality import worst
 from ssd_tune.measure.prompts import cycled
-from ssd_tune.search.candidates import Candidate, Deployment
+from ssd_tune.measure.traffic import Arrivals
+from ssd_tune.search.candidates import Candidate, CandidateConfig, Deployment
 from ssd_tune.search.passes.optimize.findings import Findings
 from ssd_tune.search.passes.optimize.outputs import compare_with_ar
 from ssd_tune.search.passes.optimize.sampler import GainSampler
 from ssd_tune.search.passes.optimize.standings import Standings, score
+from ssd_tune.search.passes.predict.steps import Observed
 from ssd_tune.search.passes.trace import Tracer
 from ssd_tune.search.resources import Resources
 from ssd_tune.search.runner import RunFailed
@@ -120,6 +122,32 @@ class Trials:
         if sample.decode_rounds:
             self._resources.studies.add(candidate, self._outcome(candidate, load, sample, whole=True))
 
+    def serve(self, config: CandidateConfig, arrivals: Arrivals, count: int, seconds: float) -> None:
+        """Runs the traffic's next requests under the config's whole policy, for at most about `seconds`."""
+        first, known = self.findings.sent(config, arrivals), self.findings.served
+        load = replace(
+            self._problem.prompts.traffic_at(arrivals).load(arrivals, count, first), seconds=seconds
+        )
+        try:
+            sample = self._runner.serve(config, load)
+        except RunFailed as error:
+            self._resources.record_failure(config.nearest(arrivals.concurrency or count), error)
+            return
+        if any(each.tokens for each in sample.requests):
+            self.update(served={**known, (config, arrivals): [*known.get((config, arrivals), ()), sample]})
+            self.update(observed=[*self.findings.observed, Observed(config, load, sample)])
+
+    def observe(self, config: CandidateConfig, load: Load, sample: Sample) -> None:
+        """Keeps a run from an empty prefix cache for the simulator's fit. It replaces one like it."""
+
+        def kind(each: Observed) -> object:
+            size = round(math.log2(sum(map(len, each.load.prompts))))
+            return each.config.deployment, bool(each.config.draft), each.load.concurrency, size
+
+        if load.cold:
+            runs = [*self.findings.observed, Observed(config, load, sample)]
+            self.update(observed=list({kind(each): each for each in runs}.values()))
+
     def trace(self, host: Deployment, seconds: float | None) -> None:
         """Adds prompts for about `seconds`; with None, only ranks the known ones by `host`'s draft too."""
         trace, tracer = self.findings.trace, Tracer(self._problem, self._resources, host)
@@ -198,6 +226,7 @@ class Trials:
         findings, deployment = self.findings, candidate.deployment
         sample = self._runner.run(candidate, load)
         self.update(fast_paths={**findings.fast_paths, deployment: sample.fast_paths})
+        self.observe(CandidateConfig.of(candidate), load, sample)
         if load.cold:
             self._drafted = {each for each in self._drafted if each[0] != deployment}
             if all(each.tokens for each in sample.requests):

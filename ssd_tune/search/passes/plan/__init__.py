@@ -20,6 +20,7 @@ from ssd_runtime.policy import Strategy
 from ssd_runtime.spec import ModelSource
 from ssd_runtime.speculation.imposed import MISS_EXPONENT, MISS_SCALE
 from ssd_tune.measure.prompts import Prompts
+from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.plan import Demand, fitting_plan
 from ssd_tune.search.candidates import Deployment
 from ssd_tune.search.objective import Objective
@@ -49,6 +50,22 @@ class Problem:
     download_seconds: float = 0.0
     acceptance: float | None = None
     """The rate that is imposed on random weights."""
+    rates: tuple[Arrivals, ...] = ()
+
+    @property
+    def loads(self) -> tuple[Arrivals, ...]:
+        """Those at which a config is judged, beside its capacity if that is the objective."""
+        is_open = self.rates or self.objective.kind == "capacity"
+        return self.rates if is_open else tuple(map(Arrivals, self.prompts.concurrency))
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether more than decode speed counts, so that the simulator judges whole configs."""
+        return bool(self.rates) or self.objective.counts_prefill
+
+    def counts(self, arrivals: Arrivals, capacity: float | None) -> bool:
+        """Tells whether the limits must hold at this load. A rate that was tried may be too high."""
+        return arrivals in self.loads or not capacity or (arrivals.rate or 0) <= capacity
 
     @property
     def assumes_acceptance(self) -> bool:
@@ -71,19 +88,31 @@ def plan(inputs: Inputs) -> Problem:
         space = space.for_imposed_acceptance()
     elif model.weights == "random":  # their confidence and their text would give proposals of the wrong sizes
         space = space.with_fixed_chains()
-    demand = Demand(max(settings.max_batch, top), settings.max_context, settings.objective.max_devices, top)
+    if not (workload.rate or settings.objective.counts_prefill):
+        space = space.for_decode_speed()
+    demand = Demand(
+        max(*space.max_batch or [settings.max_batch], top),
+        settings.max_context,
+        settings.objective.max_devices,
+        top,
+    )
     fitting_plan(model, machine, demand)
-    planned = plan_deployments(model.for_planning(), machine, demand, space, settings.deterministic)
-    _check_budget(settings, planned)
+    planned = plan_deployments(
+        model.for_planning(), machine, demand, space, settings.deterministic, max(space.prefill_chunk)
+    )
+    _check_budget(settings, workload.concurrency, planned)
     download_seconds = _download(model)
 
     prompts = tokenize_workload(workload, model.target_source)
     longest = max(
         len(prompts.longest) + min(workload.max_tokens, prompts.max_tokens), prompts.traffic.longest
     )
+    longest = max(longest, prompts.traffic_at(Arrivals()).longest)
     demand = replace(demand, max_context=max(demand.max_context, longest))
     fitting_plan(model, machine, demand)
-    deployments = plan_deployments(model, machine, demand, space, settings.deterministic)
+    deployments = plan_deployments(
+        model, machine, demand, space, settings.deterministic, max(space.prefill_chunk)
+    )
     if inputs.earlier:
         deployments = like_earlier(inputs.earlier, deployments)
     identity = cache(_identity)
@@ -122,6 +151,7 @@ def plan(inputs: Inputs) -> Problem:
         earlier=inputs.earlier,
         download_seconds=download_seconds,
         acceptance=model.acceptance,
+        rates=workload.loads if workload.rate else (),
     )
 
 
@@ -131,13 +161,13 @@ def _identity(source: ModelSource) -> object:
     return [fingerprint, dict(formats)] if formats else fingerprint
 
 
-def _check_budget(settings: SearchSettings, deployments: Sequence[Deployment]) -> None:
+def _check_budget(settings: SearchSettings, sizes: Sequence[int], deployments: Sequence[Deployment]) -> None:
     """Refuses a budget with no room for a load and some passes on each kind of placement."""
     slowest_first = sorted(deployments, key=lambda each: -each.target_cost.stream_seconds)
     fastest = {each.placement.draft_is_worker: each for each in slowest_first}.values()
     loading = sum(each.load_seconds for each in fastest)
     timing = _FEWEST_PASSES * slowest_first[-1].target_cost.stream_seconds
-    batched = sum(concurrency - 1 for concurrency in settings.workload.concurrency)
+    batched = sum(concurrency - 1 for concurrency in sizes)
     timing += _FEWEST_ROWS * batched * sum(each.target_cost.row_seconds for each in fastest)
     if settings.budget < (least := math.ceil(loading + timing)):
         raise InputError(

@@ -14,7 +14,7 @@ from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.hardware.memory import Resident
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Acceptance, Policy, Strategy
-from ssd_runtime.spec import SELF_DRAFT, EngineSpec, ModelSource
+from ssd_runtime.spec import SELF_DRAFT, Capacity, EngineSpec, ModelSource
 from ssd_tune.measure.engine_pool import memory_shares
 from ssd_tune.plan import Demand, Figures, Option, make_plan
 from ssd_tune.plan.roofline import ModelTimer, Traffic, timers
@@ -30,7 +30,12 @@ _POOL_KEPT = 0.9  # where pages are scarce, trees may not take so many that ever
 
 
 def plan_deployments(
-    model: ModelSettings, machine: Machine, demand: Demand, space: SearchSpace, deterministic: bool
+    model: ModelSettings,
+    machine: Machine,
+    demand: Demand,
+    space: SearchSpace,
+    deterministic: bool,
+    prefill_chunk: int = Capacity.prefill_chunk,
 ) -> list[Deployment]:
     """Lists each draft on each placement that fits, and the target alone where none of those covers it."""
     target = model.target_source
@@ -40,6 +45,7 @@ def plan_deployments(
         device = machine.gpus[0].device if placement.target == "gpu" else "cpu"
         numerics = replace(default_numerics(device, config.dtype), deterministic=deterministic)
         capacity = replace(option.capacity, max_context=min(demand.max_context, config.context))
+        capacity = replace(capacity, prefill_chunk=prefill_chunk)
         spec = EngineSpec(target, draft, placement, numerics, _widest_chain(option, space), capacity)
         if (deployment := _deployment(name, spec, machine, option.replicas)) is None:
             continue

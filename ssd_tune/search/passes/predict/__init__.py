@@ -15,6 +15,7 @@ from ssd_tune.measure import Load, Sample
 from ssd_tune.measure.clock import Array, Timing
 from ssd_tune.measure.estimate import Estimates, prompt_influence, stratify
 from ssd_tune.measure.sample import Proposed
+from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.plan.rounds import RoundShape
 from ssd_tune.results.evidence import INT8_SUFFIX
 from ssd_tune.results.search_record import TileGain
@@ -29,6 +30,7 @@ from ssd_tune.search.space import SearchSpace
 from ssd_tune.search.study.history import History, TrialResult
 
 _LATEST_TRIALS = 700  # the fit's time grows with the cube of their number
+_ENOUGH_REQUESTS = 1000
 _DISTURBED_WEIGHT = 0.1
 _REPLAY_SPREAD = 0.03  # the error of an inexact replay, before any trial has checked it
 
@@ -193,19 +195,14 @@ class Predictor:
         return predicted(deployment) * median(errors or [1.0])
 
     def metrics(self, candidate: Candidate, speed: float) -> Metrics:
-        """Predicts a candidate's latencies from its speed. The confirm pass measures them."""
-        batch, objective = candidate.concurrency, self.problem.objective
-        ttft = self.prefill_seconds(candidate.deployment, batch) if objective.counts_prefill else 0.0
-        prefill, slowest = ttft / batch / self.problem.prompts.max_tokens, 1.0
-        if objective.tpot_ms:
-            replayed = self.replay(candidate)
-            tokens, rounds, _ = replayed.by_prompt
-            slowest = (
-                np.percentile(rounds / np.maximum(tokens, 1), objective.percentile)
-                * replayed.tokens_per_round
-            )
-        tpot = float(slowest * batch / speed + (batch - 1) * prefill)
-        return Metrics(speed, prefill, ttft, tpot, candidate.placement.devices)
+        """Returns what a candidate does at best: a prompt read alone, and rounds with none beside them."""
+        problem, devices = self.problem, candidate.placement.devices
+        if not problem.objective.counts_prefill:
+            return Metrics(speed, 0.0, 0.0, 0.0, devices)
+        batch, (for_each_token, longest) = candidate.concurrency, self._unread_tokens
+        token = self.prefill_seconds(candidate.deployment, batch) / batch / self._prompt_tokens
+        is_reached = Arrivals(batch) in problem.loads or batch == problem.prompts.concurrency[0]
+        return Metrics(speed, token * for_each_token, token * longest, is_reached * batch / speed, devices)
 
     def _influences(
         self, candidates: Sequence[Candidate], replays: Sequence[Replayed], found: RoundSeconds
@@ -249,6 +246,14 @@ class Predictor:
     @cached_property
     def _prompt_tokens(self) -> float:
         return fmean(map(len, self.problem.prompts.numbered))
+
+    @cached_property
+    def _unread_tokens(self) -> tuple[float, float]:
+        """A prompt's uncached tokens: for each token of output, and at the objective's percentile."""
+        requests = self.problem.prompts.traffic.requests[:_ENOUGH_REQUESTS]
+        unread = [each.prompt_tokens - each.shared for each in requests]
+        share = sum(unread) / sum(each.max_tokens for each in requests)
+        return share, float(np.percentile(unread, self.problem.objective.percentile))
 
     def _as_seen(self, strategy: Strategy, shape: RoundShape, seen: Proposed | None) -> RoundShape:
         """Returns a replay's shape with the proposals of a run.

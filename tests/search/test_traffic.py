@@ -1,0 +1,119 @@
+"""The search's judgement of traffic, against long runs on simulated machines."""
+
+from dataclasses import replace
+from statistics import median
+
+import pytest
+
+from ssd_tune.measure import Load
+from ssd_tune.measure.traffic import Arrivals
+from ssd_tune.search.passes.freeze.config import spec_of
+from ssd_tune.search.passes.freeze.summary import contenders
+from ssd_tune.search.passes.freeze.verdict import verdict
+from support.simulation import MACHINES
+from support.simulation.host import Noise
+from support.simulation.small import SMALL_SPACE, run, small_machine, winner_of
+
+SPACE = replace(SMALL_SPACE, draft_length=(2, 4), fan_out=("uniform",), fan_out_budget=(8,))
+QUIET = replace(small_machine("wide-cpu"), noise=Noise())
+
+
+def search(machine=QUIET, **settings):
+    return run(machine, **{"space": SPACE, "seconds": 160, "max_tokens": 48, **settings})
+
+
+def truly(found, arrivals, config=None, requests=126):
+    problem = found.measured.problem
+    sample = found.runner.serve(config or winner_of(found), problem.prompts.traffic.load(arrivals, requests))
+    return problem.objective.service([sample])
+
+
+@pytest.fixture(scope="module")
+def throughput():
+    return search(kind="throughput", concurrency=(1, 8), seconds=200)
+
+
+def test_the_figures_are_those_of_the_whole_policy_as_served(throughput):
+    winner = contenders(throughput.measured)[-1]
+    for load in winner.loads:
+        true, ours = truly(throughput, load.arrivals), load.simulated
+        assert (ours.ttft.p50, ours.tpot.p50, ours.tokens_per_second) == pytest.approx(
+            (true.ttft.p50, true.tpot.p50, true.tokens_per_second), rel=0.2
+        )
+        assert 0 < load.measured.requests < ours.requests
+    assert [each.speed.ttft for each in winner.results] == [each.measured.ttft for each in winner.loads]
+    assert throughput.measured.ranking.confirmed
+    assert all(f"tok/s at concurrency {each}" in verdict(throughput.measured) for each in (1, 8))
+
+
+def test_the_policy_keeps_up_with_each_single_mode_on_its_devices(throughput):
+    roles = throughput.measured.ranking.roles
+    modes = [
+        role
+        for role in ("winner", "ar", "sd", "ssd")
+        if roles[role].deployment.ar_placement == roles["winner"].deployment.ar_placement
+    ]
+    for arrivals in (Arrivals(1), Arrivals(8)):
+        speeds = {role: truly(throughput, arrivals, roles[role], 64).tokens_per_second for role in modes}
+        assert speeds["winner"] >= 0.97 * max(speeds.values()) and len(speeds) > 1
+
+
+def test_the_limits_hold_just_below_the_capacity_and_not_well_above_it():
+    limits = {"ttft_ms": 2500, "tpot_ms": 150, "percentile": 90}
+    found = search(deployments=QUIET.deployments[:1], kind="capacity", concurrency=(1, 4, 16), **limits)
+    winner = contenders(found.measured)[-1]
+    below, above = (
+        truly(found, Arrivals(rate=share * winner.capacity), requests=300) for share in (0.9, 1.3)
+    )
+    assert below.tail_ttft <= 2.5 and below.tail_tpot <= 0.15
+    assert above.tail_ttft > 2.5 or above.tail_tpot > 0.15
+    assert winner.meets_limits and winner.loads[-1].measured.requests > 10
+    assert f"{winner.capacity:.3g} requests/s within the limits" in verdict(found.measured)
+    tails = [each.simulated.tail_ttft for each in winner.curve]
+    assert tails == sorted(tails) and found.measured.seconds <= 1.05 * 160
+
+
+def test_a_limit_on_time_per_token_lowers_the_budget_of_tokens(throughput):
+    found = search(
+        deployments=QUIET.deployments[:1], kind="goodput", tpot_ms=110, percentile=90, concurrency=(4,)
+    )
+    frozen = spec_of(winner_of(found), found.measured).capacity
+    assert frozen.prefill_chunk < spec_of(winner_of(throughput), throughput.measured).capacity.prefill_chunk
+    short, long = found.measured.problem.prompts.numbered[:2]
+    load = Load([short, (long * 100)[:1500]], 40, 2, cold=True, ignore_eos=True, times=(0, 0.4))
+    tuned, untuned = (
+        found.runner.serve(each, load).requests[0].seconds_per_token
+        for each in (winner_of(found), winner_of(found).unscheduled)
+    )
+    assert tuned < 1.2 * 0.11 and untuned > 2 * 0.11  # the workload had no prompt so long
+
+
+def test_at_a_rate_requests_arrive_by_the_clock():
+    found = search(deployments=QUIET.deployments[:1], rates=(Arrivals(rate=0.3),), concurrency=(1, 4))
+    (load,) = contenders(found.measured)[-1].loads
+    gaps = [each.times[-1] / (len(each.times) - 1) for _, each in found.runner.served if len(each.times) > 4]
+    assert median(gaps) == pytest.approx(1 / 0.3, rel=0.3) and load.arrivals.rate == 0.3
+    assert load.simulated.requests_per_second == pytest.approx(0.3, rel=0.05)
+    assert "for each request at 0.3 requests/s" in verdict(found.measured)
+
+
+def test_a_limit_outranks_speed_and_the_nearest_is_named_when_none_is_met():
+    fastest = search(kind="latency", ttft_ms=10_000).measured  # SSD reads prompts on half the cores
+    rows = {each.role: each.results[0].latencies[0].value for each in contenders(fastest)}
+    assert fastest.ranking.roles["winner"].mode == "ssd" and rows["sd"] < 0.7 * rows["ssd"]
+    found = search(kind="latency", ttft_ms=800 * rows["ssd"])
+    assert winner_of(found).mode == "sd" and contenders(found.measured)[-1].meets_limits
+    untimed = replace(found.measured, findings=replace(found.measured.findings, served={}))
+    assert verdict(untimed).endswith("it is predicted to miss the limits.")
+    found = search(deployments=QUIET.deployments[:1], kind="capacity", ttft_ms=100 * rows["sd"], seconds=60)
+    assert verdict(found.measured).startswith("Nothing meets the limits")
+    assert contenders(found.measured)[-1].meets_limits is False
+
+
+def test_a_limit_out_of_reach_leaves_time_to_measure_by_how_much_on_slow_loading_gpus():
+    space = replace(SPACE, prefill_chunk=(128,), max_batch=(8,))
+    found = search(
+        MACHINES["8xh100"](0), kind="goodput", ttft_ms=5, concurrency=(1, 4), seconds=600, space=space
+    )
+    assert verdict(found.measured).startswith("Nothing meets the limits")
+    assert all(each.speed.requests for each in contenders(found.measured)[-1].results)
