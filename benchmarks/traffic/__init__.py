@@ -1,0 +1,1 @@
+"""Checks what a search says about traffic against `vllm bench serve`, over HTTP."""
