@@ -62,7 +62,8 @@ class Outcome:
     def wall_clock(self) -> str:
         check = self.winner.result.wall_clock
         if check is None:
-            return "not checked"
+            is_served = any(each.measured and each.simulated for each in self.winner.contender.loads)
+            return "see the measured rows under load" if is_served else "not checked"
         figures = f"{check.ratio.text(2, '×')} the estimate"
         counts = f"{count(check.requests, 'request')}, {count(check.tokens, 'token')}"
         if check.agrees:

@@ -100,10 +100,11 @@ class Objective:
 
     def under_load(self, service: Service, arrivals: Arrivals, devices: int) -> Score:
         """Scores all streams together. At a rate every config gives the same total, so one request stands."""
-        is_decoding = self.kind == "latency"
-        speed = service.stream_tokens_per_second if is_decoding else service.request_tokens_per_second
-        ttft, tpot = service.tail_ttft or 0.0, service.tail_tpot or 0.0
-        return self._score(speed * (arrivals.concurrency or 1), ttft, tpot, devices)
+        if self.kind == "latency":
+            speed = service.stream_tokens_per_second * (arrivals.concurrency or 1)
+        else:
+            speed = service.tokens_per_second if arrivals.concurrency else service.request_tokens_per_second
+        return self._score(speed, service.tail_ttft or 0.0, service.tail_tpot or 0.0, devices)
 
     def share_of_limits(self, ttft: float, tpot: float) -> float:
         return 1000 * max(ttft / (self.ttft_ms or math.inf), tpot / (self.tpot_ms or math.inf))

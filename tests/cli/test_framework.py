@@ -95,7 +95,7 @@ def test_help_shows_defaults_presets_and_descriptions(cli):
     text = " ".join(cli("help", "search").out.split())
     assert "(default: 10m)" in text and "One of chat, code, math, mixed" in text
     assert "workload.temperature=X The sampling temperature" in text
-    assert "The length of each output. (if not in the preset: 128)" in text
+    assert "a row's own comes first. (if not in the preset: 128)" in text
 
 
 def test_a_misspelt_command(cli):

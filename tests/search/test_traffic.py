@@ -15,6 +15,7 @@ from support.simulation.host import Noise
 from support.simulation.small import SMALL_SPACE, run, small_machine, winner_of
 
 SPACE = replace(SMALL_SPACE, draft_length=(2, 4), fan_out=("uniform",), fan_out_budget=(8,))
+SPACE = replace(SPACE, prefill_chunk=(128,), max_batch=(8,))
 QUIET = replace(small_machine("wide-cpu"), noise=Noise())
 
 
@@ -73,19 +74,20 @@ def test_the_limits_hold_just_below_the_capacity_and_not_well_above_it():
     assert tails == sorted(tails) and found.measured.seconds <= 1.05 * 160
 
 
-def test_a_limit_on_time_per_token_lowers_the_budget_of_tokens(throughput):
+def test_a_limit_on_time_per_token_lowers_the_budget_of_tokens():
+    space = replace(SPACE, prefill_chunk=(8, 32, 128), max_batch=(2, 8))
     found = search(
-        deployments=QUIET.deployments[:1], kind="goodput", tpot_ms=110, percentile=90, concurrency=(4,)
+        deployments=QUIET.deployments[:1], kind="goodput", tpot_ms=75, space=space, percentile=90, concurrency=(4,)
     )
     frozen = spec_of(winner_of(found), found.measured).capacity
-    assert frozen.prefill_chunk < spec_of(winner_of(throughput), throughput.measured).capacity.prefill_chunk
+    assert frozen.prefill_chunk < 128 and frozen.max_batch == 8
     short, long = found.measured.problem.prompts.numbered[:2]
     load = Load([short, (long * 100)[:1500]], 40, 2, cold=True, ignore_eos=True, times=(0, 0.4))
     tuned, untuned = (
         found.runner.serve(each, load).requests[0].seconds_per_token
         for each in (winner_of(found), winner_of(found).unscheduled)
     )
-    assert tuned < 1.2 * 0.11 and untuned > 2 * 0.11  # the workload had no prompt so long
+    assert tuned < 1.2 * 0.075 < untuned  # the workload had no prompt so long
 
 
 def test_at_a_rate_requests_arrive_by_the_clock():
@@ -111,9 +113,7 @@ def test_a_limit_outranks_speed_and_the_nearest_is_named_when_none_is_met():
 
 
 def test_a_limit_out_of_reach_leaves_time_to_measure_by_how_much_on_slow_loading_gpus():
-    space = replace(SPACE, prefill_chunk=(128,), max_batch=(8,))
     found = search(
-        MACHINES["8xh100"](0), kind="goodput", ttft_ms=5, concurrency=(1, 4), seconds=600, space=space
-    )
+        MACHINES["8xh100"](0), kind="goodput", ttft_ms=5, concurrency=(1, 4), seconds=600)
     assert verdict(found.measured).startswith("Nothing meets the limits")
     assert all(each.speed.requests for each in contenders(found.measured)[-1].results)

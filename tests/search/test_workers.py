@@ -80,7 +80,8 @@ def test_each_fault_is_named_and_costs_one_worker(deployments, monkeypatch):
         deployment = deployments["shared"]
         for load in (LOAD, replace(LOAD, temperature=1.0, seed=2**40 + 5)):
             sample = runner.run(Candidate(deployment, Strategy("sd", 2), 1), load)
-            assert sample.decode_tokens == 39 and sample.accepted
+            # The first round, of up to three tokens, waits for the draft's prefill and is not timed.
+            assert sample.requests[0].tokens == 40 and 36 <= sample.decode_tokens <= 38 and sample.accepted
         # A token's gap to its rival is the same whichever is named first, and the chosen one never trails.
         tokens = sample.requests[0].token_ids
         greedy = runner.run(Candidate(deployment, Strategy("ar"), 1), LOAD).requests[0].token_ids

@@ -134,7 +134,7 @@ class SimulatedEngine:
             for each in running if behind else ():
                 each.rounds[-1] = replace(each.rounds[-1], draft_prefill_tokens=1)
             for each in joining:
-                each.first_token_time = clock.now()
+                each.first_token_time, overrun = clock.now(), 0.0  # its prompt hid the branches
             running = [each for each in (*running, *joining) if each.tokens < each.length]
             if load.rounds and min(len(each.rounds) for each in requests) >= load.rounds:
                 break

@@ -139,7 +139,7 @@ class Judge:
 
     def _setup(self, config: CandidateConfig, arrivals: Arrivals) -> tuple[Script, Server]:
         traffic = self._problem.prompts.traffic_at(arrivals)
-        count = max(self._requests, 4 * (arrivals.concurrency or 0))
+        count = max(self._requests, 8 * (arrivals.concurrency or 0))
         count = min(count, len(traffic.requests)) if arrivals == Arrivals() else count
         script, prompts = self._script(arrivals == Arrivals(), count, config.capacity.page_size)
         prompts = [0] * len(script.first(arrivals.concurrency)) + prompts

@@ -112,7 +112,7 @@ class StepTimes:
         rounds = self.steps.rounds[work.strategy if work.speculating else _PLAIN]
         rows = count * rounds.rows + work.batch - count
         seconds = rounds.seconds[count] + self._pass(rows) - self._pass(count * rounds.rows)
-        seconds *= self._factor("batch") ** math.log(work.batch or 1, 4)
+        seconds *= math.pow(self._factor("batch"), math.log(work.batch or 1, 4))
         if tokens := work.prefill_tokens:
             seconds *= self._factor("mixed")
             padded = bucket(round(rows) + tokens, _ANY_ROWS) - round(rows)
