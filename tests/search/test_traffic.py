@@ -77,7 +77,12 @@ def test_the_limits_hold_just_below_the_capacity_and_not_well_above_it():
 def test_a_limit_on_time_per_token_lowers_the_budget_of_tokens():
     space = replace(SPACE, prefill_chunk=(8, 32, 128), max_batch=(2, 8))
     found = search(
-        deployments=QUIET.deployments[:1], kind="goodput", tpot_ms=75, space=space, percentile=90, concurrency=(4,)
+        deployments=QUIET.deployments[:1],
+        kind="goodput",
+        tpot_ms=75,
+        space=space,
+        percentile=90,
+        concurrency=(4,),
     )
     frozen = spec_of(winner_of(found), found.measured).capacity
     assert frozen.prefill_chunk < 128 and frozen.max_batch == 8
@@ -113,7 +118,6 @@ def test_a_limit_outranks_speed_and_the_nearest_is_named_when_none_is_met():
 
 
 def test_a_limit_out_of_reach_leaves_time_to_measure_by_how_much_on_slow_loading_gpus():
-    found = search(
-        MACHINES["8xh100"](0), kind="goodput", ttft_ms=5, concurrency=(1, 4), seconds=600)
+    found = search(MACHINES["8xh100"](0), kind="goodput", ttft_ms=5, concurrency=(1, 4), seconds=600)
     assert verdict(found.measured).startswith("Nothing meets the limits")
     assert all(each.speed.requests for each in contenders(found.measured)[-1].results)

@@ -89,6 +89,9 @@ def make_search(
     held = max(1, round(prompts / 4))
     kinds = [each[0] // PER_KIND for each in (*ids[held:], *ids[:held])]
     workload = Prompts(ids[held:], ids[:held], max(ids, key=len), max_tokens, temperature, concurrency, kinds)
+    # A prompt's first token names its text, so a lap's number must come after it.
+    requests = [each._replace(common=1) for each in workload.traffic.requests]
+    workload = replace(workload, sampled=replace(workload.traffic, requests=requests))
     space, key = (space or default_space()).for_workload(temperature), study_key or {}
     space = replace(
         space, prefill_chunk=tuple(each for each in space.prefill_chunk if each <= 128)

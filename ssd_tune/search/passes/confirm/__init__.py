@@ -220,7 +220,9 @@ class _Confirmation:
         _warn_of_disturbance(self._trials, _COUNT_LESS if is_clean else remedy)
         if self._problem.is_simulated:
             served = {arrivals for config, arrivals in findings.served if config == ranking.roles["winner"]}
-            is_checked = bool(plain and served) and served >= set(self._problem.loads)
+            capacity = ranking.forecasts[ranking.roles["winner"]].capacity
+            is_checked = any(self._problem.counts(each, capacity) for each in served)
+            is_checked &= bool(plain) and served >= set(self._problem.loads)
         else:
             is_checked = bool(plain) and all(each.work in findings.requests for each in winner)
         is_checked &= all(clock.agrees or clock.followed for clock in ranking.wall_clocks.values())

@@ -20,7 +20,6 @@ from ssd_tune.search.resources import Resources
 
 _RIVALS: tuple[Role, ...] = ("ar", "sd", "ssd", "chain")
 _CONFIRMED_SHARE = 0.9  # of the capacity
-_SAME_RATE = (0.75, 1.0)  # a rate that was served stands for the capacity while it is within these shares
 _WINNER_SHARE = 0.7  # of the time for real requests
 _FILLED = 0.75  # of a run's time: one that is cut short says less
 _FOR_LATENCIES, _FEWEST_ROUNDS = 16, 12  # requests where only decode speed counts; rounds
@@ -48,7 +47,7 @@ class Serving:
         failures, is_capacity = len(studies.history.failures), self._problem.objective.kind == "capacity"
         roles = self._choose(roles, judge := self._judge(self._requests))
         thinking = self._runner.now() - start  # about what each later judgement takes
-        self._serve_all(roles, judge, (self._budget.left - 2 * thinking) / 2)
+        self._serve_all(roles, None, (self._budget.left - 2 * thinking) / 2)
         judge = self._judge(self._requests * (_FINAL if is_capacity else 1))
         if self._excess(roles["winner"], judge) and self._budget.left > 3 * thinking:
             roles = self._choose(roles, judge)
@@ -125,12 +124,14 @@ class Serving:
         return [arrivals for each, arrivals in self._trials.findings.served if each == config]
 
     def _loads(self, config: CandidateConfig, judge: Judge | None) -> Sequence[Arrivals]:
-        if judge is None or self._problem.objective.kind != "capacity":
+        """With no `judge`, a capacity is not yet known. A full batch then teaches the fit what bounds it."""
+        if self._problem.objective.kind != "capacity":
             return self._problem.loads
+        if judge is None:
+            return (*self._problem.loads, Arrivals(config.capacity.max_batch))
         if not (capacity := judge.capacity(config)):
             return (*self._problem.loads, Arrivals(1))
-        near = (e for e in self._served(config) if _SAME_RATE[0] <= (e.rate or 0) / capacity <= _SAME_RATE[1])
-        confirming = next(near, Arrivals(rate=float(f"{_CONFIRMED_SHARE * capacity:.3g}")))
+        confirming = Arrivals(rate=float(f"{_CONFIRMED_SHARE * capacity:.3g}"))
         return tuple(dict.fromkeys((*self._problem.loads, confirming)))
 
     def _serve_all(self, roles: Roles, judge: Judge | None, seconds: float) -> None:

@@ -64,8 +64,8 @@ class Problem:
         return bool(self.rates) or self.objective.counts_prefill
 
     def counts(self, arrivals: Arrivals, capacity: float | None) -> bool:
-        """Tells whether the limits must hold at this load. A rate that was tried may be too high."""
-        return arrivals in self.loads or not capacity or (arrivals.rate or 0) <= capacity
+        """Tells whether the limits must hold at this load. Others were served only for the fit."""
+        return arrivals in self.loads or not capacity or (arrivals.rate or math.inf) <= capacity
 
     @property
     def assumes_acceptance(self) -> bool:
