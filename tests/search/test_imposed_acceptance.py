@@ -34,7 +34,7 @@ def model(tmp_path_factory):
 def searched(cli, model, tmp_path_factory, budget_counts_jobs):
     out = tmp_path_factory.mktemp("run")
     space = "space.tiles=default", "space.draft_placement=cpu", "space.int8_draft=false"
-    sizes = "workload.max_tokens=32", "max_batch=1", "max_context=256", "space.draft_length=[2,3]"
+    sizes = "workload.max_tokens=160", "max_batch=1", "max_context=256", "space.draft_length=[2,3]"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(InterferenceMonitor, "disturbance", lambda monitor: None)
         result = cli("search", model, *space, *sizes, "budget=120s", f"out={out}", "trial_timeout=120")
