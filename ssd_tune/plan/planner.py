@@ -17,7 +17,6 @@ from ssd_tune.plan.placements import possible_placements
 from ssd_tune.plan.proposals import Kind, Prediction, predict_proposals
 from ssd_tune.plan.roofline import DRAFT_LENGTHS, FAN_OUT_BUDGETS, Traffic, best_chains, timers
 
-TYPICAL_CONTEXT = 512
 _MODES: dict[str, tuple[Mode, ...]] = {"none": ("ar",), "shared": ("ar", "sd")}
 
 
@@ -33,6 +32,11 @@ class Demand:
     """The assumed chance that the target keeps a drafted token. Only a search measures it."""
     copied: float = 0.3
     """The assumed share of an answer's tokens that lookup gets right. It depends wholly on the text."""
+    prompt_tokens: int = 448
+    answer_tokens: int = 128
+    """A mean request's, like `prompt_tokens`."""
+    prefill_chunk: int | None = None
+    """By default, the device's own."""
 
     def __post_init__(self) -> None:
         check_number("concurrency", self.concurrency, 1, whole=True)
@@ -41,6 +45,11 @@ class Demand:
         check_number("copied", self.copied, 0, 0.9)
         if self.max_devices is not None:
             check_number("max_devices", self.max_devices, 1, whole=True)
+
+    @property
+    def traffic(self) -> Traffic:
+        context = min(self.prompt_tokens + self.answer_tokens // 2, self.max_context)
+        return Traffic(self.concurrency, context, self.acceptance, self.copied)
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,8 @@ class Option:
     """SD with other proposals than a fixed chain. Empty where the draft has a device of its own."""
     draft_length: int | None = None
     """The best K of `mode`, which is 0 for AR."""
+    batch: int = 1
+    """The requests that the speeds count: the concurrency, or as many as the KV pool holds."""
 
     @property
     def mode(self) -> Mode:
@@ -126,10 +137,11 @@ def make_plan(
     figures: Figures | None = None,
 ) -> Plan:
     demand, figures = demand or Demand(), figures or Figures()
-    chunk = PREFILL_CHUNKS["gpu" if machine.gpus else "cpu"]
+    default_chunk = PREFILL_CHUNKS["gpu" if machine.gpus else "cpu"]
+    chunk = default_chunk if demand.prefill_chunk is None else demand.prefill_chunk
     capacity = Capacity(max(demand.max_batch, demand.concurrency), demand.max_context, prefill_chunk=chunk)
-    context = min(TYPICAL_CONTEXT, demand.max_context)
-    traffic = Traffic(demand.concurrency, context, demand.acceptance, demand.copied)
+    longest = min(demand.max_context, target.context)
+    request_pages = capacity.pages_for(min(demand.prompt_tokens + demand.answer_tokens, longest))
     options, rejected = [], []
     in_floats = replace(target, schemes={})  # so that the degrees which its groups forbid are listed too
     for placement in possible_placements(in_floats, draft is not None, machine, demand.max_devices):
@@ -137,14 +149,18 @@ def make_plan(
             rejected.append(Rejected(placement, f"cannot divide the checkpoint: {problem}", for_memory=False))
             continue
         modes = _MODES.get(placement.draft, ("ar", "sd", "ssd"))
-        verifier, drafter = _residents(target, draft, placement)
+        verifier, drafter = residents(target, draft, placement)
         widest = Strategy(modes[-1], max(DRAFT_LENGTHS), fan_out_budget=max(FAN_OUT_BUDGETS))
         needs = memory_needs(verifier, drafter, placement, capacity, Policy.always(widest))
         assignment = assign(placement, machine, needs)
         if shortage := assignment.shortage(needs, needs.least_pages):
             rejected.append(Rejected(placement, shortage))
             continue
-        pages, replicas = min(needs.most_pages, assignment.pages(needs)), _replicas(assignment, needs)
+        pages, replicas = (
+            min(needs.most_pages, assignment.pages(needs)),
+            replicas_in(assignment, needs, needs.least_pages),
+        )
+        traffic = replace(demand.traffic, batch=min(demand.concurrency, pages // request_pages))
         timer, draft_timer = timers(assignment, verifier, drafter, traffic, figures)
         chains = best_chains(timer, draft_timer, placement.draft_is_worker) if timer else {}
         option = Option(
@@ -160,13 +176,14 @@ def make_plan(
             if timer and not placement.draft_is_worker
             else {},
             draft_length=chains[modes[-1]].strategy.lookahead if modes[-1] in chains else None,
+            batch=traffic.batch,
         )
         options.append(option)
     options.sort(key=lambda option: -(option.speed or 0))
     return Plan(machine, demand, target.shapes().weight_bytes, tuple(options), tuple(rejected))
 
 
-def _residents(
+def residents(
     target: ModelConfig, draft: ModelConfig | None, placement: Placement
 ) -> tuple[Resident, Resident | None]:
     verifier = Resident(target, default_kv(placement.target, target.dtype))
@@ -184,14 +201,14 @@ def _memory(assignment: Assignment, needs: Needs, pages: int) -> tuple[DeviceMem
     )
 
 
-def _replicas(assignment: Assignment, needs: Needs) -> int:
-    """Returns how many such engines the machine holds, each on devices of its own."""
+def replicas_in(assignment: Assignment, needs: Needs, pages: int) -> int:
+    """Returns how many such engines the machine holds, each with these pages on devices of its own."""
     placement, machine = assignment.placement, assignment.machine
     if assignment.nodes > 1:
         return 1
     most = max(1, machine.cpu.usable_cores // (placement.cores + placement.gpus))
     for count in range(1, most):
-        host = sum(use.footprint.total(needs.least_pages) for use in assignment.uses(needs) if not use.gpu)
+        host = sum(use.footprint.total(pages) for use in assignment.uses(needs) if not use.gpu)
         machine = replace(
             machine,
             gpus=tuple(gpu for gpu in machine.gpus if gpu not in assignment.gpus),
@@ -201,6 +218,6 @@ def _replicas(assignment: Assignment, needs: Needs) -> int:
             assignment = assign(placement, machine, needs)
         except InputError:
             return count
-        if assignment.shortage(needs, needs.least_pages):
+        if assignment.shortage(needs, pages):
             return count
     return most

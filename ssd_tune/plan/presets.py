@@ -8,6 +8,7 @@ from ssd_kernels.formats import ROUNDED
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.errors import InputError
 from ssd_runtime.hardware.machine import Machine
+from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.spec import SELF_DRAFT
 from ssd_tune.plan.figures import Figures
 from ssd_tune.plan.planner import Demand, Plan, make_plan
@@ -20,9 +21,13 @@ def plan_models(
     model: ModelSettings, machine: Machine, demand: Demand | None = None, figures: Figures | None = None
 ) -> Plan:
     """Plans the target with its first draft. A preset downloads nothing; other models, only their configs."""
+    return make_plan(*planned_configs(model), machine, demand, figures)
+
+
+def planned_configs(model: ModelSettings) -> tuple[ModelConfig, ModelConfig | None]:
     planned = model.for_planning()
     draft = read_config(planned.draft_sources[0]) if planned.draft else None
-    return make_plan(read_config(planned.target_source), draft, machine, demand, figures)
+    return read_config(planned.target_source), draft
 
 
 def fitting_plan(

@@ -1,8 +1,7 @@
 """Predicted speed: a pass takes the sum of its kernels' and collectives' times."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ssd_kernels.numerics import BYTES
@@ -58,13 +57,10 @@ class ModelTimer:
     model: Resident
     device: DeviceTimes
     traffic: Traffic
-    ranks: int = 1
+    shapes: ModelShapes
+    """Of one rank."""
     link: RankLink | None = None
     host_seconds: float = 0.0
-
-    @cached_property
-    def _shapes(self) -> ModelShapes:
-        return self.model.config.shapes(self.ranks)
 
     def seconds(self, rows_per_request: float) -> float:
         """Returns the time of a decode or a verify of the whole batch."""
@@ -74,7 +70,7 @@ class ModelTimer:
 
     def rows_seconds(self, rows: float, logit_rows: float) -> float:
         """Returns the time of a pass but for its attention."""
-        shapes, config = self._shapes, self.model.config
+        shapes, config = self.shapes, self.model.config
         sums = 2 * config.layers + 1  # the embedding, and two in each layer
         seconds = self.host_seconds + sums * self.device.product(_NORM_BYTES * config.hidden * rows, 0)
         for shape, calls in shapes.linear_calls.items():
@@ -88,7 +84,7 @@ class ModelTimer:
     def attention_seconds(self, requests: float, rows_each: float, context: float) -> float:
         """Returns the time of all layers' attention. One with a window reads only that."""
         seconds = 0.0
-        for shape, calls in self._shapes.attention_calls.items():
+        for shape, calls in self.shapes.attention_calls.items():
             values = 2 * requests * shape.visible(context) * shape.head_dim  # of a head's keys and values
             nbytes = values * shape.kv_heads * BYTES[self.model.kv]
             seconds += calls * self.device.attention(nbytes, values * shape.heads * rows_each)
@@ -108,10 +104,11 @@ def timers(
     device = _device(assignment, first_gpu, placement.target_cores, figures)
     link = _link(assignment, target, figures) if placement.ranks > 1 else None
     host_seconds = stated.HOST_SECONDS if first_gpu else 0.0
-    verifier = ModelTimer(target, device, traffic, placement.ranks, link, host_seconds) if device else None
+    shapes = target.config.shapes(placement.ranks)
+    verifier = ModelTimer(target, device, traffic, shapes, link, host_seconds) if device else None
     if placement.draft_is_worker:
         device = _device(assignment, assignment.draft_gpu, placement.draft_cores, figures)
-    return verifier, ModelTimer(draft, device, traffic) if draft and device else None
+    return verifier, ModelTimer(draft, device, traffic, draft.config.shapes()) if draft and device else None
 
 
 class Chain(NamedTuple):
@@ -131,7 +128,7 @@ def best_chains(verifier: ModelTimer, drafter: ModelTimer | None, draft_is_worke
     rounds = Roofline(verifier, drafter or verifier)
     best: dict[Mode, Chain] = {}
     for each in strategies:
-        chain = Chain(each, batch * rounds.tokens(each) / float(rounds.round_parts(each).seconds))
+        chain = Chain(each, batch * rounds.tokens(each.lookahead) / float(rounds.round_parts(each).seconds))
         best[each.mode] = max(best.get(each.mode, chain), chain, key=lambda found: found.speed)
     return best
 
@@ -142,9 +139,13 @@ class Roofline(RoundModel):
     drafter: ModelTimer
     contention: float = 0.0
 
-    def tokens(self, strategy: Strategy) -> float:
+    def at(self, batch: int, context: int) -> "Roofline":
+        traffic = replace(self.verifier.traffic, batch=batch, context=context)
+        return Roofline(replace(self.verifier, traffic=traffic), replace(self.drafter, traffic=traffic))
+
+    def tokens(self, draft_length: int) -> float:
         """Returns a request's mean tokens in a round."""
-        return sum(self.verifier.traffic.acceptance**n for n in range(strategy.lookahead + 1))
+        return sum(self.verifier.traffic.acceptance**n for n in range(draft_length + 1))
 
     def round_parts(self, strategy: Strategy) -> RoundParts:
         ready = hit_rate(strategy.fan_out_budget)

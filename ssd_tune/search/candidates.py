@@ -36,7 +36,7 @@ class ForwardCost:
 
     @classmethod
     def of(cls, timer: ModelTimer) -> "ForwardCost":
-        one, shapes = timer.seconds(1), timer.model.config.shapes(timer.ranks)
+        one, shapes = timer.seconds(1), timer.shapes
         unread = (shapes.bytes_read(math.inf) - shapes.bytes_read(1)) / timer.device.bandwidth
         idle = (1 - each.products / each.weights for each in shapes.linear_calls)
         return cls(one, timer.seconds(_MANY_ROWS) / _MANY_ROWS, unread / one, max(idle))

@@ -6,7 +6,7 @@ imports torch, Optuna and other slow libraries inside `run`, because `--help` im
 
 COMMANDS = {
     "search": "Find the fastest way to decode a model here, and freeze it in a file",
-    "plan": "List the placements that fit and their predicted speed; needs no weights",
+    "plan": "Predict what fits, its speed, and the machines that a load needs; needs no weights",
     "generate": "Stream an answer from a tuned config",
     "bench": "Measure a tuned config beside AR, SD, SSD and any OpenAI-compatible server",
     "race": "Show AR, SD and SSD side by side on one prompt",

@@ -1,34 +1,31 @@
-"""`ssd-tune plan`: the placements that fit and their predicted speed. It needs no weights."""
+"""`ssd-tune plan`: the placements that fit, their predicted speed, and the machines that a load needs."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from rich import box
-from rich.console import RenderableType
-from rich.table import Table
-
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.errors import InputError
-from ssd_runtime.hardware.machine import GIB, gibibytes
+from ssd_runtime.hardware.machine import gibibytes
 from ssd_runtime.spec import ModelSource
 from ssd_runtime.speculation.imposed import imposed_rates
-from ssd_tune.cli.terminal import Terminal, table_of
-from ssd_tune.plan import Demand, Option, Plan, fitting_plan
+from ssd_runtime.validation import check_number
+from ssd_tune.cli import plan_placements, plan_sizes
+from ssd_tune.cli.terminal import Terminal
+from ssd_tune.measure.traffic import Arrivals, Traffic
+from ssd_tune.plan import Demand, fitting_plan
 from ssd_tune.plan.figures import Figures, assumptions, read_figures
 from ssd_tune.plan.hardware import HardwareSettings
-from ssd_tune.plan.presets import draft_advice, rounding_advice, suggested_draft
+from ssd_tune.plan.lengths import Lengths, estimated_traffic, fixed_traffic
+from ssd_tune.plan.presets import draft_advice, planned_configs, rounding_advice, suggested_draft
+from ssd_tune.plan.sizing import MOST_BATCH, size_deployments
+from ssd_tune.search.objective import Objective
 from ssd_tune.settings import Group, ModelSettings
+from ssd_tune.simulation import Limits
 from ssd_tune.wording import model_label
+from ssd_tune.workloads import Workload, WorkloadSettings, load_workload
 
-_KINDS = {
-    "ar": "AR",
-    "sd": "Fixed chain",
-    "confidence": "Stops when unsure",
-    "tree": "Tree",
-    "lookup": "Lookup",
-}
-_LOOK: dict[str, Any] = {"box": box.SIMPLE_HEAD, "collapse_padding": True, "pad_edge": False}
+_NO_PROMPTS = WorkloadSettings()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,14 +34,24 @@ class Settings:
     """The target and its draft."""
     hardware: Annotated[HardwareSettings, Group("local")]
     """This machine, or a described one."""
-    concurrency: int = Demand.concurrency
-    """Requests in flight, for the predicted speeds."""
-    max_batch: int = Demand.max_batch
-    """The largest batch to hold memory for."""
+    workload: Annotated[WorkloadSettings, Group()] = _NO_PROMPTS
+    """The traffic: a file or else prompt_tokens, the answers' length, and rates or concurrencies."""
+    objective: Annotated[Objective, Group("latency")]
+    """The limits on latency. A plan is for the fewest machines; capacity adds their highest rate."""
+    prompt_tokens: int | None = None
+    """The length of each prompt, in place of a workload's prompts. By default, 448."""
+    prefix_tokens: int = 0
+    """How many of those tokens all prompts share, as with a system prompt."""
+    concurrency: tuple[int, ...] = ()
+    """Requests in flight, as workload.concurrency. By default, 1."""
+    max_batch: int | None = None
+    """The largest batch. By default, placements hold memory for 8, and a sized replica takes up to 128."""
     max_context: int = Demand.max_context
-    """The longest prompt plus output, in tokens."""
+    """The longest prompt plus output, in tokens; at least the traffic's longest."""
+    prefill_chunk: int | None = None
+    """The budget of tokens for a pass, as in serve. By default, 1024 on GPUs and 128 on cores."""
     max_devices: int | None = None
-    """A cap on GPUs, or on cores where there is no GPU."""
+    """A cap on one engine's GPUs, or on its cores where there is no GPU."""
     acceptance: float = Demand.acceptance
     """The assumed chance that the target keeps a drafted token. model.acceptance sets it too."""
     copied: float = Demand.copied
@@ -54,35 +61,42 @@ class Settings:
 
 
 def run(settings: Settings, terminal: Terminal) -> int:
-    demand = Demand(**{field.name: getattr(settings, field.name) for field in fields(Demand)})
-    if (imposed := settings.model.acceptance) is not None:
-        if demand.acceptance not in (Demand.acceptance, imposed):
-            raise InputError("acceptance and model.acceptance differ. Give one of them.", "acceptance")
-        demand = replace(demand, acceptance=imposed)
+    model, objective, machine = settings.model, settings.objective, settings.hardware.machine()
     measured = read_figures(settings.bringup) if settings.bringup else Figures()
-    model, machine = settings.model, settings.hardware.machine()
-    stated = settings.hardware.figures()
-    plan = fitting_plan(model, machine, demand, measured.over(stated))
-    basis = assumptions(machine, measured, stated, demand.acceptance)
-    basis.append(
-        _proposal_assumptions(demand, bool(model.draft)) if imposed is None else imposed_rates(imposed)
-    )
+    stated, models = settings.hardware.figures(), planned_configs(model)
+    workload, loads = _loads(settings, models[0].context)
+    lengths = Lengths.of(next(iter(loads.values())))
+    demand, figures = _demand(settings, loads, lengths), measured.over(stated)
+    plan = fitting_plan(model, machine, demand, figures)
+    ttft, tpot = (ms and ms / 1000 for ms in (objective.ttft_ms, objective.tpot_ms))
+    limits = Limits(ttft, tpot, objective.percentile)
+    batch = settings.max_batch or MOST_BATCH
+    sizes = size_deployments(plan, models, figures, loads, limits, batch, objective.kind == "capacity")
+
+    imposed, drafted = model.acceptance, bool(model.draft)
+    basis = [
+        *plan_sizes.assumptions(sizes, lengths, workload, plan.options[0].capacity.prefill_chunk),
+        *assumptions(machine, measured, stated, demand.acceptance),
+        plan_placements.proposal_assumptions(demand, drafted) if imposed is None else imposed_rates(imposed),
+    ]
     suggested, advice = suggested_draft(model), rounding_advice(model, plan)
-    target, draft = model_label(model.target, model.quantize), model.draft[0] if model.draft else None
+    target, draft = model_label(model.target, model.quantize), model.draft[0] if drafted else None
     planned = model.for_planning()
     sources = zip(("target", "draft"), (planned.target_source, *planned.draft_sources), strict=False)
     weights = {role: _weights(source) for role, source in sources}
-    sizes = (f"{role} {', '.join(w['formats'])}, {gibibytes(w['bytes'])}" for role, w in weights.items())
+    held = (f"{role} {', '.join(w['formats'])}, {gibibytes(w['bytes'])}" for role, w in weights.items())
     terminal.show(
         f"{target}, drafted by {draft}" if draft else target,
-        f"Weights: {'; '.join(sizes)}",
+        f"Weights: {'; '.join(held)}",
         f"{settings.hardware.name}: {machine}",
         *machine.notes,
         "",
         f"Predictions at concurrency {demand.concurrency}, not measurements. `ssd-tune search` measures.",
-        _table(plan),
-        *(_proposals(plan) if imposed is None else ()),
-        *_rejections(plan),
+        f"One engine's decoding, with {demand.traffic.context:,} tokens in each request:",
+        plan_placements.table(plan),
+        *(plan_placements.proposals(plan) if imposed is None else ()),
+        *((plan_sizes.heading(limits), plan_sizes.table(sizes, limits)) if sizes else ()),
+        *plan_placements.rejections(plan),
         *basis,
         *([draft_advice(suggested)] if suggested else ()),
         *([advice] if advice else ()),
@@ -93,11 +107,65 @@ def run(settings: Settings, terminal: Terminal) -> int:
         for each in plan.options
     ]
     rejected = [asdict(each) | {"name": str(each.placement)} for each in plan.rejected]
+    deployments = [asdict(each) | {"name": str(each.placement)} for each in sizes]
     inputs = {"target": model.target, "draft": draft, "machine": machine, "demand": demand}
     results = {"assumptions": basis, "options": options, "rejected": rejected, "suggested_draft": suggested}
     formats = {"quantize": model.quantize, "weights": weights, "rounding_advice": advice}
-    terminal.document({"predicted": True, **inputs, **results, **formats})
+    asked = {name: getattr(objective, name) for name in ("ttft_ms", "tpot_ms", "percentile")}
+    sizing = {"lengths": lengths, "limits": asked, "deployments": deployments}
+    terminal.document({"predicted": True, **inputs, **results, **formats, **sizing})
     return 0
+
+
+def _loads(settings: Settings, context: int) -> tuple[Workload | None, dict[Arrivals, Traffic]]:
+    """Returns the workload, if it names prompts, and the traffic of each concurrency and rate."""
+    asked, given = settings.workload, settings.workload.given
+    own = asked.concurrency if "concurrency" in given else ()
+    counts = _either("concurrency", tuple(sorted(set(settings.concurrency))), "workload.concurrency", own, ())
+    for count in counts:
+        check_number("concurrency", count, 1, whole=True)
+    if settings.objective.kind == "capacity" and not asked.rate:
+        raise InputError("A plan is for a given load. Add workload.rate=NUMBER.", "workload.rate")
+    rates = (Arrivals(rate=None if isinstance(each, str) else each) for each in asked.rate)
+    loads = [*map(Arrivals, counts), *rates] or [Arrivals(1)]
+    if asked.path or asked.name or asked.built_in != _NO_PROMPTS.built_in:
+        if settings.prompt_tokens is not None or settings.prefix_tokens:
+            raise InputError("The workload has its own prompts. Leave out prompt_tokens and prefix_tokens.")
+        workload, timed = load_workload(asked), Arrivals()
+        traffic = {
+            kind: estimated_traffic(workload, context, kind) for kind in {each == timed for each in loads}
+        }
+        return workload, {each: traffic[each == timed] for each in loads}
+    check_number("max_context", settings.max_context, 2, whole=True)
+    room = min(context, settings.max_context)  # default lengths shrink to fit it
+    answer = int(asked.max_tokens) if "max_tokens" in given else min(Demand.answer_tokens, room // 2)
+    prompt = settings.prompt_tokens
+    if prompt is None:
+        prompt = min(Demand.prompt_tokens, room - min(answer, room // 2))
+    return None, dict.fromkeys(loads, fixed_traffic(prompt, answer, settings.prefix_tokens, context))
+
+
+def _demand(settings: Settings, loads: dict[Arrivals, Traffic], lengths: Lengths) -> Demand:
+    imposed = Demand.acceptance if settings.model.acceptance is None else settings.model.acceptance
+    cap = settings.objective.max_devices
+    return Demand(
+        max_batch=Demand.max_batch if settings.max_batch is None else settings.max_batch,
+        max_context=max(settings.max_context, *(Lengths.of(each).longest for each in loads.values())),
+        max_devices=_either("max_devices", settings.max_devices, "objective.max_devices", cap, None),
+        concurrency=max(each.concurrency or 1 for each in loads),
+        acceptance=_either("acceptance", settings.acceptance, "model.acceptance", imposed, Demand.acceptance),
+        copied=settings.copied,
+        prompt_tokens=round(lengths.prompt),
+        answer_tokens=round(lengths.answer),
+        prefill_chunk=settings.prefill_chunk,
+    )
+
+
+def _either(name: str, value: Any, other_name: str, other: Any, default: Any) -> Any:
+    """Returns whichever of two settings with one meaning was given."""
+    if default not in (value, other) and value != other:
+        raise InputError(f"{name} and {other_name} differ. Give one of them.", name)
+    return other if value == default else value
 
 
 def _weights(source: ModelSource) -> dict[str, Any]:
@@ -105,67 +173,3 @@ def _weights(source: ModelSource) -> dict[str, Any]:
     shapes = read_config(source).shapes()
     formats = dict.fromkeys(shape.format for layer in shapes.per_layer for shape in layer)
     return {"formats": list(formats), "bytes": shapes.weight_bytes}
-
-
-def _table(plan: Plan) -> Table:
-    rows = [
-        {
-            "Placement": str(option.placement),
-            "Mode": option.mode.upper(),
-            "K": str(option.draft_length) if option.draft_length else None,
-            "GiB per\ndevice": _memory(option),
-            "KV\ntokens": f"{option.capacity.kv_pages * option.capacity.page_size:,}",
-            "Predicted\ntok/s": f"{option.speed:.0f}" if option.speed else "unknown",
-            "Replicas": str(option.replicas),
-            "Predicted\nper node": f"{option.node_speed:.0f}" if option.node_speed else "unknown",
-            "Idle\nGPUs": str(option.idle_gpus) if plan.machine.gpus else None,
-        }
-        for option in plan.options
-    ]
-    return table_of(rows, left=["Placement"], **_LOOK)
-
-
-def _proposals(plan: Plan) -> list[RenderableType]:
-    """Returns a table of SD's speed by kind of proposal, with a row for each placement of the target."""
-    drafts_first = sorted(plan.options, key=lambda each: each.placement.draft == "none")
-    rows: dict[str, dict[str, str | None]] = {}
-    for option in (each for each in drafts_first if each.proposals):
-        speeds: dict[Any, float] = {
-            **option.speeds,
-            **{kind: each.speed for kind, each in option.proposals.items()},
-        }
-        cells = {title: f"{speeds[kind]:.0f}" if kind in speeds else None for kind, title in _KINDS.items()}
-        target = str(replace(option.placement, draft="none"))
-        rows.setdefault(target, {"Target on": target, **cells})
-    if not rows:
-        return []
-    return [
-        "Predicted tok/s in SD, by what is proposed:",
-        table_of(list(rows.values()), ["Target on"], **_LOOK),
-    ]
-
-
-def _proposal_assumptions(demand: Demand, drafted: bool) -> str:
-    lookup = (
-        f"Lookup is assumed to copy {demand.copied:.0%} of the answer, which depends wholly on the text. Set "
-        "copied= to about 0.15 for chat, or 0.8 for edits."
-    )
-    draft = " The draft's probabilities are assumed to be true chances. Only a search prices these under SSD."
-    return lookup + draft * drafted
-
-
-def _rejections(plan: Plan) -> list[str]:
-    """Lists the rejected placements, but not those with a draft where the target alone does not fit."""
-    rejected = {each.placement for each in plan.rejected}
-    return [
-        f'Rejected: "{each.placement}" {each.reason}.'
-        for each in plan.rejected
-        if each.placement.draft == "none"
-        or replace(each.placement, draft="none", draft_cores=0) not in rejected
-    ]
-
-
-def _memory(option: Option) -> str:
-    """Formats the GiB on the target's fullest device, and on the draft's own if it has one."""
-    sizes = [f"{(each.weights + each.working + each.kv_pool) / GIB:.1f}" for each in option.memory]
-    return f"{sizes[0]} + {sizes[-1]}" if option.placement.draft_is_worker and len(sizes) > 1 else sizes[0]
