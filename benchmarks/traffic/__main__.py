@@ -25,7 +25,7 @@ def _parse() -> argparse.Namespace:
         ).add_argument
         add("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
         if name == "scaling":
-            add("--rows", type=int, default=2000, help="of the shorter trace")
+            add("--rows", type=int, default=5000, help="of the shorter trace")
             continue
         add("requests", type=Path, help="chat requests, one JSON body a line")
         add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")

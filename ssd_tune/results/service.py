@@ -74,7 +74,7 @@ class Service:
     """Seconds at `percentile`, like `tail_tpot`."""
     tail_tpot: float | None
     goodput: float | None
-    """The requests a second that meet every limit. None if there is none."""
+    """The requests a second that meet every limit. None if there is none, or if no request ended."""
 
     @classmethod
     def of(cls, samples: Sequence[Sample], limits: Sequence[Latency], share: float) -> "Service | None":
@@ -97,7 +97,7 @@ class Service:
             share,
             percentile(firsts, share),
             percentile(paces, share) if paces else None,
-            rate * good / len(requests) if limits else None,
+            rate * good / len(requests) if limits and rate else None,
         )
 
     def tail(self, name: Name) -> float | None:

@@ -10,6 +10,7 @@ from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.search.passes.freeze.config import spec_of
 from ssd_tune.search.passes.freeze.summary import contenders
 from ssd_tune.search.passes.freeze.verdict import verdict
+from ssd_tune.search.passes.optimize.trials import Trials
 from support.simulation import MACHINES
 from support.simulation.host import Noise
 from support.simulation.small import SMALL_SPACE, run, small_machine, winner_of
@@ -121,3 +122,12 @@ def test_a_limit_out_of_reach_leaves_time_to_measure_by_how_much_on_slow_loading
     found = search(MACHINES["8xh100"](0), kind="goodput", ttft_ms=5, concurrency=(1, 4), seconds=600)
     assert verdict(found.measured).startswith("Nothing meets the limits")
     assert all(each.speed.requests for each in contenders(found.measured)[-1].results)
+
+
+def test_a_capacity_that_there_was_no_time_to_serve_is_shown_as_not_timed(monkeypatch):
+    monkeypatch.setattr(Trials, "serve", lambda *_: None)
+    found = search(deployments=QUIET.deployments[:1], kind="capacity", ttft_ms=2500, seconds=60)
+    winner = contenders(found.measured)[-1]
+    (load,) = winner.loads
+    assert load.arrivals.rate == pytest.approx(0.9 * winner.capacity, rel=0.01) and load.measured is None
+    assert winner.meets_limits is None and not found.measured.ranking.confirmed

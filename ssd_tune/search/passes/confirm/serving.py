@@ -63,13 +63,20 @@ class Serving:
         return roles, self._forecasts(roles, judge)
 
     def _forecasts(self, roles: Roles, judge: Judge) -> dict[CandidateConfig, Forecast]:
-        found = {each: judge.forecast(each, self._served(each)) for each in _configs(roles)}
+        found = {c: judge.forecast(c, self._shown(c, judge)) for c in _configs(roles)}
         winner, brief = found[roles["winner"]], Judge(self._trials.findings, self._factors, self._requests)
         rate = winner.capacity or max((each.requests_per_second for each in winner.loads.values()), default=0)
         if not rate:
             return found
         judges = {each: judge if own.capacity and own is winner else brief for each, own in found.items()}
         return {each: replace(own, curve=judges[each].curve(each, rate)) for each, own in found.items()}
+
+    def _shown(self, config: CandidateConfig, judge: Judge) -> Sequence[Arrivals]:
+        """Returns the loads that were served, and a rate below the capacity if none of those is."""
+        served, is_capacity = self._served(config), self._problem.objective.kind == "capacity"
+        if is_capacity and not any(self._problem.counts(each, judge.capacity(config)) for each in served):
+            return self._loads(config, judge)
+        return served
 
     def _judge(self, requests: int) -> Judge:
         findings = self._trials.findings
