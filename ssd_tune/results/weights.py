@@ -1,8 +1,6 @@
 """A quantised target's format, and what rounding it cost in quality."""
 
-from collections import Counter
 from dataclasses import dataclass
-from itertools import chain
 
 from ssd_kernels.formats import Rounding
 from ssd_kernels.numerics import WeightFormat
@@ -30,9 +28,7 @@ class TargetWeights:
         if not any(each.quantization for each in shapes.matrices):
             return None
         return TargetWeights(
-            tuple(
-                name for name, _ in Counter(each.format for each in chain(*shapes.per_layer)).most_common()
-            ),
+            tuple(shapes.layer_formats),
             shapes.head.format,
             shapes.bits_a_weight(shapes.weight_bytes),
             quantize,

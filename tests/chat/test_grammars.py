@@ -24,6 +24,7 @@ CALLS = {
     "special": CALL,
     "llama3": BODY.replace("arguments", "parameters"),
     "granite": f"<|tool_call|>[{BODY}]",
+    "mistral": f"[TOOL_CALLS][{BODY}]",
 }
 
 

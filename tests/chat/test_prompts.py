@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -26,7 +27,7 @@ def test_each_format_is_found(family):
     assert {name: family(name)[1].tool_format for name in FAMILIES} == {
         **dict.fromkeys(["plain", "opened", "unknown"], "described"),
         **dict.fromkeys(["hermes", "thinking", "special"], "hermes"),
-        **{"llama3": "llama3", "granite": "granite", "own": "response_template"},
+        **{"llama3": "llama3", "granite": "granite", "mistral": "mistral", "own": "response_template"},
     }
 
 
@@ -155,3 +156,11 @@ def test_response_formats():
     ):
         with pytest.raises(InputError, match="response_format must be"):
             from_response_format(bad)
+
+
+@pytest.mark.parametrize("tools", [TOOLS, []])
+def test_a_template_that_takes_only_short_ids_gets_them(family, tools):
+    call = {"id": "call_" + 24 * "a", "type": "function", "function": {"name": "now", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "Noon"}
+    chat = Chat([*ASK, {"role": "assistant", "content": None, "tool_calls": [call]}, result], tools)
+    assert re.search(r'\[TOOL_CALLS\].*"id": "[0-9a-f]{9}"', family("mistral")[1].prompt(chat).text)

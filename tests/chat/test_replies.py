@@ -47,6 +47,8 @@ def reply(model, text, chat=None, **options):
         ("llama3", f"\n{LLAMA}", "", [OSLO]),
         ("llama3", f'<|python_tag|>{{"type": "function", {LLAMA[1:]}', "", [OSLO]),
         ("granite", f'<|tool_call|>[{BODY}, {{"name": "now", "arguments": {{}}}}]', "", [OSLO, NOW]),
+        ("granite", f"<tool_call>[{BODY}]", "", [OSLO]),
+        ("mistral", f'[TOOL_CALLS][{BODY[:-1]}, "id": "abc123def"}}]', "", [OSLO]),
         (
             "own",
             "Hm <call=weather><city>7</><days>2</></call>",
@@ -146,6 +148,7 @@ def test_any_cutting_gives_the_same_reply(family, name):
     tokenizer, chats = family(name)
     prompt, rng = chats.prompt(Chat(ASK, TOOLS)), random.Random(name)
     pieces = [CALL, OTHER, BODY, LLAMA, f"<|tool_call|>[{BODY}]", "<call=now></call>", "<think>", "</think>"]
+    pieces += [f"[TOOL_CALLS][{BODY}]"]
     pieces += ["[T]", "[/T]", "<tool_call>", "</tool_call>", "<|role|>", "\n", "\n", " ", "é", '"', "word"]
     calls = 0
     for _ in range(100):

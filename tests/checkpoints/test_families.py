@@ -36,6 +36,10 @@ def longrope(original):
 FORMS = {name: (name, {}) for name in FAMILIES} | {
     "mistral with no window": ("mistral", {"sliding_window": None, "head_dim": 24}),
     "mistral with a window of one": ("mistral", {"sliding_window": 1}),
+    "ministral": (
+        "ministral",
+        {"sliding_window": 6, "head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "phi-4": ("phi3", {"sliding_window": None, "partial_rotary_factor": 1.0, "tie_word_embeddings": True}),
     "longrope, short": ("phi3", longrope(CAPACITY.max_context)),
     "longrope, long": ("phi3", longrope(32)),

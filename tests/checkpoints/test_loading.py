@@ -1,5 +1,6 @@
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -181,3 +182,21 @@ def test_a_changed_header_is_refused_unless_the_library_reads_it_too(tmp_path_fa
         assert "changed.safetensors" in str(error)
     else:
         assert shape == load_file(path)["a"].shape
+
+
+def test_torch_stays_on_the_loading_thread_and_keeps_its_threads_elsewhere(tmp_path, monkeypatch):
+    backend, before, seen = open_backend(Numerics("cpu")), torch.get_num_threads(), set()
+    pack = backend.pack
+
+    def watched(*arguments):
+        with ThreadPoolExecutor(1) as other:
+            seen.add((torch.get_num_threads(), other.submit(torch.get_num_threads).result()))
+        return pack(*arguments)
+
+    monkeypatch.setattr(backend, "pack", watched)
+    torch.set_num_threads(2)
+    try:
+        load_weights(ModelSource(make_checkpoint(tmp_path), quantize="int4"), backend)
+        assert (seen, torch.get_num_threads()) == ({(1, 2)}, 2)
+    finally:
+        torch.set_num_threads(before)

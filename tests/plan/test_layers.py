@@ -80,4 +80,5 @@ def test_a_preset_with_no_draft_is_planned_with_lookup_or_itself(cli):
     words = "plan", "model=granite-1b-a400m", "hardware=1xh100", "json=true"
     plan = cli(*words).json
     assert (plan["suggested_draft"], list(plan["options"][0]["proposals"])) == (None, ["lookup"])
+    assert "reads 1.9× one row's weights" in plan["assumptions"][-1]
     assert "sd" in {each["mode"] for each in cli(*words, "model.draft=self").json["options"]}

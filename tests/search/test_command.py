@@ -16,6 +16,7 @@ from ssd_tune.measure.interference import InterferenceMonitor
 from ssd_tune.results.evidence import Evidence
 from ssd_tune.results.search_record import read_record
 from ssd_tune.search import search
+from support.families import family_checkpoint
 
 SECRET = "the merger closes on Friday"
 
@@ -269,3 +270,12 @@ def test_a_trace_is_tuned_for_at_its_own_times_and_verify_serves_it_again(cli, w
     assert "TTFT against the rate of requests" in text
     checks = cli("verify", tmp_path / "tuned.json", path, "rounds=2", "budget=0", "json=true").json["checks"]
     assert checks[-1]["status"] == "pass" and checks[-1]["detail"].startswith("At the log's times: p99 TTFT")
+
+
+def test_a_search_of_a_mixture_of_experts_says_what_its_rows_cost(alone, words, tmp_path):
+    models = [f"model.target={family_checkpoint(tmp_path / 'model', 'mixtral')}", "model.draft=self"]
+    narrow = ["space=quick", "space.draft_placement=shared", "space.int8_draft=true"]
+    record = search([*models, *words[2:], *narrow, "budget=60s", f"out={tmp_path / 'run'}"])
+    assert record.evidence.contender("sd").outputs == "equal"
+    assert "more of the target's experts" in record.evidence.verdict
+    assert "experts" not in read_record(alone[1]).evidence.verdict

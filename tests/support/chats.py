@@ -31,6 +31,10 @@ _HERMES = f"<tool_call>\n{_JSON}\n</tool_call>"
 _ONE_CALL = (
     "{% if m.tool_calls is defined and m.tool_calls | length != 1 %}{{ raise_exception('1') }}{% endif %}"
 )
+_WITH_ID = (
+    "{% if c.id | length != 9 %}{{ raise_exception('An id has nine characters') }}{% endif %}"
+    "[TOOL_CALLS][" + _JSON[:-1] + ', "id": "{{ c.id }}"}]'
+)
 _XML_REGION = {
     "open_pattern": r"\s*<call=(?P<name>\w+)>",
     "close": "</call>",
@@ -54,6 +58,7 @@ FAMILIES = {
         "special": ["<|python_tag|>"],
     },
     "granite": {"chat_template": template(ask="Use <|tool_call|>."), "special": ["<|tool_call|>"]},
+    "mistral": {"chat_template": template(_WITH_ID), "special": ["[TOOL_CALLS]"]},
     "unknown": {"chat_template": template(_XML)},
     "own": {
         "chat_template": template(_XML),

@@ -1,5 +1,6 @@
 """Finds out how a model writes calls and reasoning, from what its template makes of a short example."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,7 @@ _HISTORY: list[Mapping[str, Any]] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "tool_call_id": "call12345", "name": "example_function", "content": "example_result"},
 ]
+_LONG_IDS = json.loads(json.dumps(_HISTORY).replace("call12345", "call_0123456789"))
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class TemplateSupport:
     lists_tools: bool = False
     writes_calls: bool = False
     writes_results: bool = False
+    needs_short_ids: bool = False
     calls: CallFormat | None = None
     """The format of ours in which the model writes calls, if any is."""
     reader: CallReader | None = None
@@ -71,6 +74,7 @@ def detect(template: ChatTemplate) -> TemplateSupport:
         lists_tools=lists_tools,
         writes_calls=all("example_city" in text for text in histories[: 1 if calls is None else 2]),
         writes_results=all("example_result" in text for text in histories),
+        needs_short_ids=bool(histories[0]) and not _rendered(template, _LONG_IDS, _TOOLS),
         calls=calls,
         reader=reader,
         reasoning=markers or THINK,
@@ -85,7 +89,10 @@ def _uses(candidate: CallFormat, own: CallReader | None, prompt: str, history: s
     if own is not None:
         return any(isinstance(piece, list) for piece in own.split(text, {"example_function": _FUNCTION}))
     if "example_city" in history:
-        return "".join(text.split()) in "".join(history.split())
+        written = history.replace(
+            f', "id": "{_CALL["id"]}"', ""
+        )  # Mistral adds it, and needs none in a reply
+        return "".join(text.split()) in "".join(written.split())
     return bool(candidate.marker) and candidate.marker in prompt
 
 

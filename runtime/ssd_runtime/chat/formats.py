@@ -43,18 +43,21 @@ HERMES = CallFormat(  # also Qwen2.5, QwQ and Qwen3
 )
 GRANITE = CallFormat(
     name="granite",
-    region={"open": "<|tool_call|>", "content": "json"},
+    region={"open": ["<|tool_call|>", "<tool_call>"], "content": "json"},  # Granite 3.1 writes the second
     marker="<|tool_call|>",
     start="[",
     between=", ",
     end="]",
+)
+MISTRAL = replace(
+    GRANITE, name="mistral", region={"open": "[TOOL_CALLS]", "content": "json"}, marker="[TOOL_CALLS]"
 )
 LLAMA3 = CallFormat(
     name="llama3",
     region={"open_pattern": r'\A(?=\{\s*"(?:name|type)")', "content": "json"},
     arguments_key="parameters",
 )
-FORMATS = (HERMES, GRANITE, LLAMA3)
+FORMATS = (HERMES, GRANITE, MISTRAL, LLAMA3)
 
 # For a template that has no place for tools. The calls are a list, which a small model ends sooner than a
 # run of tags.

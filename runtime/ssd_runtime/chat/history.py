@@ -1,5 +1,6 @@
 """Rewrites a chat's messages so that the model's template keeps its tools, calls and results."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -38,6 +39,21 @@ def one_call_a_turn(messages: Iterable[Message]) -> Iterator[Message]:
         for index, call in enumerate(message.get("tool_calls", ())):
             yield {**message, "tool_calls": [call], "content": "" if index else message["content"]}
         if "tool_calls" not in message:
+            yield message
+
+
+def with_short_ids(messages: Iterable[Message]) -> Iterator[Message]:
+    """Gives each call an id of nine letters and digits, since Mistral's templates refuse any other."""
+
+    def short(name: object) -> str:
+        return hashlib.sha256(ascii(name).encode()).hexdigest()[:9]
+
+    for message in messages:
+        if "tool_calls" in message:
+            yield {**message, "tool_calls": [{**c, "id": short(c.get("id"))} for c in message["tool_calls"]]}
+        elif message["role"] == "tool":
+            yield {**message, "tool_call_id": short(message.get("tool_call_id"))}
+        else:
             yield message
 
 

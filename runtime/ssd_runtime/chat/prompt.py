@@ -85,6 +85,8 @@ class ChatFormat:
         elif chat.functions:
             messages = history.with_description(chat.messages, chat.functions.values(), support.keeps_system)
         calls = support.calls or DESCRIBED
+        if support.needs_short_ids:
+            messages = history.with_short_ids(messages)
         if calls.between is None:
             messages = history.one_call_a_turn(messages)
         # Without tools to describe, a template's own way with past calls is the one that the model knows.

@@ -18,6 +18,7 @@ from ssd_runtime.checkpoint.locate import fetch, read_config
 from ssd_runtime.checkpoint.random_tensors import RandomTensors
 from ssd_runtime.checkpoint.shards import read_headers
 from ssd_runtime.checkpoint.tensors import CheckpointTensors
+from ssd_runtime.checkpoint.torch_threads import serial_torch
 from ssd_runtime.errors import InputError
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.models.layers.part import Matrix
@@ -56,7 +57,7 @@ def load_lazily(
         tensors = CheckpointTensors(
             source.name, read_config(source), read_headers(model_files(source)), backend
         )
-    with allocating():  # the shapes have been checked, so only memory can run out
+    with allocating(), serial_torch(backend):  # the shapes have been checked, so only memory can run out
         loader = _RankLoader(tensors, backend, rank, ranks)
         return loader.without_layers(), loader.layers()
 
@@ -81,7 +82,7 @@ class _RankLoader:
         return ModelWeights(self._config, self._shapes, embedding, (), final_norm, head)
 
     def layers(self) -> Iterator[LayerWeights]:
-        return map(self._layer, range(self._config.layers))
+        return map(serial_torch(self._backend)(self._layer), range(self._config.layers))
 
     @allocating()
     def _layer(self, index: int) -> LayerWeights:

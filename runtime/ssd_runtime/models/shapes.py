@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 
-from ssd_kernels.numerics import BYTES, FloatType
+from ssd_kernels.numerics import BYTES, FloatType, WeightFormat
 from ssd_kernels.tiles import AttentionShape, LinearShape, Shape
 
 
@@ -72,6 +72,12 @@ class ModelShapes:
     def matrices(self) -> list[LinearShape]:
         """Every matrix that is held. A tied embedding is the head."""
         return [*chain(*self.per_layer), self.head, *([] if self.tied_embeddings else [self.embedding])]
+
+    @property
+    def layer_formats(self) -> list[WeightFormat]:
+        """Those of the layers' matrices, the commonest first. Routers are too small to count."""
+        held = (layer[name].format for layer in self.per_layer for name in layer.names if name != "router")
+        return [name for name, _ in Counter(held).most_common()]
 
     def bits_a_weight(self, nbytes: int) -> float:
         """Returns the mean over all matrices, if they take `nbytes`."""

@@ -18,6 +18,7 @@ from ssd_tune.plan.figures import Figures, assumptions, read_figures
 from ssd_tune.plan.hardware import HardwareSettings
 from ssd_tune.plan.lengths import Lengths, estimated_traffic, fixed_traffic
 from ssd_tune.plan.presets import draft_advice, planned_configs, rounding_advice, suggested_draft
+from ssd_tune.plan.rounds import independent_rows
 from ssd_tune.plan.sizing import MOST_BATCH, size_deployments
 from ssd_tune.search.objective import Objective
 from ssd_tune.settings import Group, ModelSettings
@@ -79,6 +80,10 @@ def run(settings: Settings, terminal: Terminal) -> int:
         *assumptions(machine, measured, stated, demand.acceptance),
         plan_placements.proposal_assumptions(demand, drafted) if imposed is None else imposed_rates(imposed),
     ]
+    if (growth := (shapes := models[0].shapes()).bytes_read(independent_rows(4)) / shapes.bytes_read(1)) > 1:
+        basis.append(
+            f"Assumed: a verify of four rows touches more experts, and reads {growth:.1f}× one row's weights."
+        )
     suggested, advice = suggested_draft(model), rounding_advice(model, plan)
     target, draft = model_label(model.target, model.quantize), model.draft[0] if drafted else None
     planned = model.for_planning()
@@ -171,5 +176,4 @@ def _either(name: str, value: Any, other_name: str, other: Any, default: Any) ->
 def _weights(source: ModelSource) -> dict[str, Any]:
     """Returns the formats of a model's layers, and the bytes of all its weights."""
     shapes = read_config(source).shapes()
-    formats = dict.fromkeys(shape.format for layer in shapes.per_layer for shape in layer)
-    return {"formats": list(formats), "bytes": shapes.weight_bytes}
+    return {"formats": shapes.layer_formats, "bytes": shapes.weight_bytes}

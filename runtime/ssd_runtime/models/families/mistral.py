@@ -1,4 +1,4 @@
-"""Mistral 7B, Nemo and Small: Llama's arithmetic, with a sliding window unless it is null."""
+"""Mistral 7B, Nemo, Small and Ministral: Llama's arithmetic, with a sliding window unless it is null."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from ssd_runtime.models.families.common import parse_attention, parse_decoder, p
 from ssd_runtime.models.fields import Fields
 from ssd_runtime.models.layers.layer import LayerSpec
 
-ARCHITECTURES = {"mistral": "MistralForCausalLM"}
+ARCHITECTURES = {"mistral": "MistralForCausalLM", "ministral": "MinistralForCausalLM"}
 
 
 def parse(fields: Fields) -> ModelConfig:

@@ -30,10 +30,11 @@ def parse(fields: Fields, config: ModelConfig) -> Chooser:
     key = "modules_to_not_convert" if fields.has("modules_to_not_convert") else "ignored_layers"
     # In transformers, an entry is the end of a name, or a pattern for its first whole words.
     ends = tuple(fields.names(key))
-    starts = [pattern(fields, key, rf"(?:{entry})(?:$|(?=\.)|(?<=\.))") for entry in ends]
+    either = "|".join(pattern(fields, key, entry).pattern for entry in ends) or "(?!)"
+    starts = pattern(fields, key, rf"(?:{either})(?:$|(?=\.)|(?<=\.))")
 
     def choose(module: str) -> Scheme | None:
-        skipped = module.endswith(ends) or any(start.match(module) for start in starts)
+        skipped = module.endswith(ends) or starts.match(module)
         return scheme if module.startswith(LAYERS) and not skipped else None
 
     return choose

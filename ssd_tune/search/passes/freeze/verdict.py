@@ -56,7 +56,9 @@ def _result(measured: Measurements) -> str:
     rounds = f" Its round gives {_round(candidate, ranking)}." if candidate.strategy.lookahead else ""
     if rounds and len(winner.candidates) > 1:
         rounds = f" At batch {candidate.concurrency} its{rounds.removeprefix(' Its')}"
-    about = filter(None, [_about_proposals(ranking, index), _about_ssd(measured, index)])
+    about = filter(
+        None, [_about_proposals(ranking, index), _about_experts(measured), _about_ssd(measured, index)]
+    )
     if forecast:
         batch, chunk = winner.capacity.max_batch, winner.capacity.prefill_chunk
         rounds = f" It runs with max_batch={batch} and prefill_chunk={chunk}.{rounds}"
@@ -95,6 +97,16 @@ def _about_proposals(ranking: Ranking, index: int) -> str | None:
         theirs = sd.candidates[index]
         return f"Lookup reached {_ratio(theirs, ours, ranking):.2f}× that, with {_round(theirs, ranking)}."
     return None
+
+
+def _about_experts(measured: Measurements) -> str | None:
+    costs = measured.findings.predictor.model.costs(measured.ranking.roles["winner"].deployment)
+    if not costs.target_unread:
+        return None
+    ratio = costs.target_pass(4) / costs.target_pass(1)
+    return (
+        f"Each row of a verify reads more of the target's experts, so four take a predicted {ratio:.1f}× one."
+    )
 
 
 def _round(candidate: Candidate, ranking: Ranking) -> str:
