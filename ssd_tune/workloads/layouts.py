@@ -56,6 +56,7 @@ TIME_KEYS = (
 # Keys of the prompt's and the answer's lengths in a trace, which has no text.
 LENGTH_KEYS = (
     ("context_tokens", "generated_tokens"),  # Azure
+    ("contexttokens", "generatedtokens"),  # the same in one letter case
     ("input_length", "output_length"),  # Mooncake
     ("request_tokens", "response_tokens"),  # BurstGPT
 )

@@ -28,6 +28,7 @@ ROWS = [
 TRACES = {
     "azure.csv": "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 10:00:02.5000000,600,3\n"
     "2024-01-01 10:00:00.0000000,30,20\n",
+    "capitals.csv": "TIMESTAMP,CONTEXTTOKENS,GENERATEDTOKENS\n2.5,600,3\n0,30,20\n",
     "mooncake.jsonl": '{"timestamp": 3000, "input_length": 600, "output_length": 3, "hash_ids": [1, 2]}\n'
     '{"timestamp": 500, "input_length": 30, "output_length": 20, "hash_ids": [3]}\n',
     "burstgpt.csv": "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
