@@ -10,6 +10,7 @@ from ssd_tune.results.evidence import Evidence
 from ssd_tune.results.service import Latency
 
 _AT_A_RATE = 4  # requests that count as one run of a closed loop
+_LONGEST_SECONDS = 120  # within which a run's requests arrive
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,14 @@ class ServedTraffic:
     loads: Sequence[Arrivals]
 
     def count(self, arrivals: Arrivals, runs: int) -> int:
-        """Returns how many requests give so many batches, after a closed loop's first."""
-        batch = arrivals.concurrency or _AT_A_RATE
-        return batch * (runs + ((arrivals.concurrency or 0) > 1))
+        """Returns how many requests give so many batches, after a closed loop's first.
+
+        Sparse traffic gets fewer, so that a run ends.
+        """
+        if arrivals.concurrency:
+            return arrivals.concurrency * (runs + (arrivals.concurrency > 1))
+        times = self.prompts.traffic_at(arrivals).times(arrivals, _AT_A_RATE * runs)
+        return sum(each <= _LONGEST_SECONDS for each in times)
 
     def load(self, arrivals: Arrivals, count: int, first: int = 0, lap: int = 0) -> Load:
         traffic = self.prompts.traffic_at(arrivals)

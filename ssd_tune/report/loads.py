@@ -58,7 +58,8 @@ def summary(load: UnderLoad) -> str:
         text += f", goodput {number(service.goodput)} of {number(service.requests_per_second)} requests/s"
     for name, found in (("TTFT", service.ttft), ("TPOT", service.tpot)):
         text += f", median {name} {duration(found.p50)}" if found else ""
-    return f"{text} ({'simulated' if load.simulated else 'measured'})"
+    simulated = "simulated" if load.measured else "simulated, with no real request"
+    return f"{text} ({simulated if load.simulated else 'measured'})"
 
 
 def cells(name: str, load: UnderLoad) -> list[Cells]:

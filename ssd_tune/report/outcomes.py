@@ -204,7 +204,7 @@ def derivations(evidence: Evidence) -> list[str]:
     if any(load.simulated for each in evidence.contenders for load in each.loads):
         sentences.append(
             "Simulated: the engine's own scheduler on the workload's requests, with the times of steps "
-            "fitted to the real runs. It decides the limits, unless the real requests are clearly over one."
+            "fitted to any real runs. It decides the limits, unless the real requests are clearly over one."
         )
     elif name and not name.startswith("latency") and not any(each.loads for each in evidence.contenders):
         sentences.append(

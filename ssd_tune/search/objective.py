@@ -99,9 +99,12 @@ class Objective:
         return Service.of(samples, self.limits, self.percentile)
 
     def under_load(self, service: Service, arrivals: Arrivals, devices: int) -> Score:
-        """Scores all streams together. At a rate every config gives the same total, so one request stands."""
-        if self.kind == "latency":
-            speed = service.stream_tokens_per_second * (arrivals.concurrency or 1)
+        """Scores all streams together. At a rate every config gives the same total, so one request stands.
+
+        Wherever requests can queue, their wait counts. Otherwise serving one at a time would decode fastest.
+        """
+        if self.kind == "latency" and arrivals.concurrency == 1:
+            speed = service.stream_tokens_per_second
         else:
             speed = service.tokens_per_second if arrivals.concurrency else service.request_tokens_per_second
         return self._score(speed, service.tail_ttft or 0.0, service.tail_tpot or 0.0, devices)

@@ -153,3 +153,23 @@ def test_default_lengths_shrink_to_a_small_context(cli):
 def test_bad_settings(cli, words, message):
     result = cli("plan", *PLAIN, *words)
     assert (result.status, message in result.err) == (2, True), result.err
+
+
+def test_a_large_fleet_changes_nothing_for_a_small_load_beside_it(cli):
+    words = "model=llama3-8b", "hardware=8xl4", "max_batch=8", "max_devices=1"
+    assert sized(cli, *words, "concurrency=4,3000")[0] == sized(cli, *words, "concurrency=4")[0]
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["objective.per_device=true"], "per_device"),
+        (
+            ["objective=capacity", "objective.ttft_ms=900", "workload.rate=trace", "workload.path=log"],
+            "workload.rate=NUMBER",
+        ),
+    ],
+)
+def test_what_a_plan_would_ignore_is_refused(cli, words, named):
+    result = cli("plan", *PLAIN, *words)
+    assert result.status == 2 and named in result.err

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 from statistics import median
+from types import SimpleNamespace
 
 import pytest
 
+from ssd_tune.compare.traffic import ServedTraffic
 from ssd_tune.measure import Load
 from ssd_tune.measure.traffic import Arrivals
+from ssd_tune.search.objective import Objective
 from ssd_tune.search.passes.freeze.config import spec_of
 from ssd_tune.search.passes.freeze.summary import contenders
 from ssd_tune.search.passes.freeze.verdict import verdict
@@ -131,3 +134,18 @@ def test_a_capacity_that_there_was_no_time_to_serve_is_shown_as_not_timed(monkey
     (load,) = winner.loads
     assert load.arrivals.rate == pytest.approx(0.9 * winner.capacity, rel=0.01) and load.measured is None
     assert winner.meets_limits is None and not found.measured.ranking.confirmed
+
+
+@pytest.mark.parametrize("arrivals", [Arrivals(rate=40), Arrivals(8)], ids=str)
+def test_a_config_that_decodes_fast_by_making_requests_queue_loses_under_latency(arrivals):
+    def score(stream, request):
+        speeds = {"stream_tokens_per_second": stream, "request_tokens_per_second": request}
+        service = SimpleNamespace(**speeds, tokens_per_second=8 * request, tail_ttft=1.0, tail_tpot=0.1)
+        return Objective().under_load(service, arrivals, 1).rank
+
+    assert score(stream=100, request=12) < score(stream=40, request=35)
+
+
+def test_sparse_traffic_is_served_for_two_minutes_at_most(throughput):
+    served = ServedTraffic(throughput.measured.problem.prompts, ())
+    assert served.count(Arrivals(rate=10), 6) == 24 and 1 <= served.count(Arrivals(rate=0.01), 6) <= 4

@@ -152,3 +152,15 @@ def test_parquet_gives_the_same_workload(tmp_path):
     assert (ours.digest, decodings(ours)) == (theirs.digest, [(7, 0), (128, 0)])
     with pytest.raises(InputError, match="cannot be read as Parquet"):
         load_workload(path=write(tmp_path / "b.parquet", "PAR1"))
+
+
+def test_parquet_gives_no_tool_the_keys_of_another(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    schemas = [{"type": "object", "properties": {key: {"type": "string"}}} for key in ("city", "title")]
+    tools = [[{"type": "function", "function": {"name": "find", "parameters": each}}] for each in schemas]
+    rows = [{"messages": [{"role": "user", "content": f"Find {n}"}], "tools": tools[n]} for n in range(2)]
+    parquet.write_table(arrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    ours, theirs = (
+        load_workload(path=each) for each in (tmp_path / "a.parquet", write(tmp_path / "a", rows))
+    )
+    assert ours.digest == theirs.digest

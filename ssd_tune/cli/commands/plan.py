@@ -1,6 +1,6 @@
 """`ssd-tune plan`: the placements that fit, their predicted speed, and the machines that a load needs."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,6 +27,7 @@ from ssd_tune.wording import model_label
 from ssd_tune.workloads import Workload, WorkloadSettings, load_workload
 
 _NO_PROMPTS = WorkloadSettings()
+_MOST_STREAMS = 1024  # in the table of one engine's decoding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +73,13 @@ def run(settings: Settings, terminal: Terminal) -> int:
     ttft, tpot = (ms and ms / 1000 for ms in (objective.ttft_ms, objective.tpot_ms))
     limits = Limits(ttft, tpot, objective.percentile)
     batch = settings.max_batch or MOST_BATCH
-    sizes = size_deployments(plan, models, figures, loads, limits, batch, objective.kind == "capacity")
+    # A replica's buffers are for its own batch, so a large fleet rules out no placement.
+    replica = (
+        plan
+        if demand.concurrency == 1
+        else fitting_plan(model, machine, replace(demand, concurrency=1), figures)
+    )
+    sizes = size_deployments(replica, models, figures, loads, limits, batch, objective.kind == "capacity")
 
     imposed, drafted = model.acceptance, bool(model.draft)
     basis = [
@@ -129,8 +136,10 @@ def _loads(settings: Settings, context: int) -> tuple[Workload | None, dict[Arri
     counts = _either("concurrency", tuple(sorted(set(settings.concurrency))), "workload.concurrency", own, ())
     for count in counts:
         check_number("concurrency", count, 1, whole=True)
-    if settings.objective.kind == "capacity" and not asked.rate:
+    if settings.objective.kind == "capacity" and all(isinstance(each, str) for each in asked.rate):
         raise InputError("A plan is for a given load. Add workload.rate=NUMBER.", "workload.rate")
+    if settings.objective.per_device:
+        raise InputError("A plan is for the fewest machines. Leave out per_device.", "objective.per_device")
     rates = (Arrivals(rate=None if isinstance(each, str) else each) for each in asked.rate)
     loads = [*map(Arrivals, counts), *rates] or [Arrivals(1)]
     if asked.path or asked.name or asked.built_in != _NO_PROMPTS.built_in:
@@ -157,7 +166,7 @@ def _demand(settings: Settings, loads: dict[Arrivals, Traffic], lengths: Lengths
         max_batch=Demand.max_batch if settings.max_batch is None else settings.max_batch,
         max_context=max(settings.max_context, *(Lengths.of(each).longest for each in loads.values())),
         max_devices=_either("max_devices", settings.max_devices, "objective.max_devices", cap, None),
-        concurrency=max(each.concurrency or 1 for each in loads),
+        concurrency=min(max(each.concurrency or 1 for each in loads), _MOST_STREAMS),
         acceptance=_either("acceptance", settings.acceptance, "model.acceptance", imposed, Demand.acceptance),
         copied=settings.copied,
         prompt_tokens=round(lengths.prompt),
