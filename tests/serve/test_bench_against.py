@@ -9,14 +9,22 @@ import pytest
 
 
 @pytest.mark.parametrize(("start", "cached"), [("{n}", False), ("", True)])
-def test_a_servers_ttft_is_left_out_only_with_a_reason(cli, config, site, tmp_path, start, cached):
+def test_a_servers_ttft_covers_every_request_and_a_warm_cache_is_named(
+    cli, config, site, tmp_path, start, cached
+):
     prompts = tmp_path / "prompts.jsonl"
     rows = ({"prompt": f"{start.format(n=n)}{'~' * 100} {n}"} for n in range(12))
     prompts.write_text("".join(json.dumps(row) + "\n" for row in rows))
     site.ask("/v1/completions", {"prompt": "~" * 100, "max_tokens": 1})
-    words = f"workload.path={prompts}", "workload.chat=false", "workload.max_tokens=4", "rounds=2"
+    words = (
+        f"workload.path={prompts}",
+        "workload.chat=false",
+        "workload.max_tokens=4",
+        "rounds=2",
+        "requests=0",
+    )
     result = cli("bench", config, *words, f"against={site.url}", "json=true").json
-    assert (result["rows"][-1]["speed"]["ttft"] is None) == cached
+    assert result["rows"][-1]["speed"]["ttft"]["p50"] > 0
     assert ("prefix cache held part of 2 of 2 prompts" in str(result["notes"])) == cached
     assert "prompt tokens" not in str(result["notes"])
 

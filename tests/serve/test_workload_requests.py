@@ -118,10 +118,13 @@ def test_bench_sends_the_other_server_the_same_constraint(cli, served, tiny_targ
         "workload.max_tokens=4",
         "workload.concurrency=2",
     )
+    seen.clear()
     result = cli("bench", tmp_path / "tuned.json", *words, "rounds=2", f"against={site.url}", "json=true")
     assert result.status == 0, result.err
     prompts = tokenize_workload(load_workload(path=path, chat=chat), spec.target)
-    assert prompts.grammars[-1] and sorted(seen[-2:]) == sorted(
-        zip(prompts.held_out, prompts.grammars[-2:], strict=True)
-    )
+    assert prompts.grammars[-1]
+    assert all(each in seen for each in zip(prompts.held_out, prompts.grammars[-2:], strict=True))
+    assert [grammar for _, grammar in seen[-8:]] == [
+        prompts.grammars[-1]
+    ] * 8  # the traffic, after the rounds
     assert "every contender stopped at the end token" in str(result.json["notes"])
