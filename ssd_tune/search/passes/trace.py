@@ -155,7 +155,8 @@ class Tracer:
         return cached.outputs if cached and cached.length == length else {}
 
     def _cached_for(self, deployments: Sequence[Deployment], trace: Trace) -> set[int]:
-        return set.intersection(*(set(self._cached(each, trace.length)) for each in deployments))
+        drafts = {each.draft: each for each in deployments}.values()
+        return set.intersection(*(set(self._cached(each, trace.length)) for each in drafts))
 
     def _key(self, deployment: Deployment) -> object:
         # An older release's trace lacks some fields. It needs no `forced`, since it had no grammar.
