@@ -6,26 +6,14 @@ from typing import Literal
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.validation import check_number
+from ssd_tune.settings.defaults import DefaultFloat, DefaultInt, DefaultTuple, is_given
 
 Format = Literal["jsonl", "json", "csv", "text", "parquet"]
 BuiltIn = Literal["chat", "code", "math"]
 Rate = float | Literal["trace"]
 
 
-class _Default:
-    """Tells a default from an equal value that was given."""
-
-
-class _DefaultInt(int, _Default): ...
-
-
-class _DefaultFloat(float, _Default): ...
-
-
-class _DefaultTuple(tuple[int, ...], _Default): ...
-
-
-_MAX_TOKENS, _GREEDY, _ALONE = _DefaultInt(128), _DefaultFloat(0.0), _DefaultTuple((1,))
+_MAX_TOKENS, _GREEDY, _ALONE = DefaultInt(128), DefaultFloat(0.0), DefaultTuple((1,))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,4 +73,4 @@ class WorkloadSettings:
     @property
     def given(self) -> dict[str, object]:
         """The fields, without those defaults that give way to a row's or a frozen file's own."""
-        return {name: each for name, each in vars(self).items() if not isinstance(each, _Default)}
+        return {name: each for name, each in vars(self).items() if is_given(each)}

@@ -22,11 +22,13 @@ from ssd_tune.plan.rounds import independent_rows
 from ssd_tune.plan.sizing import MOST_BATCH, size_deployments
 from ssd_tune.search.objective import Objective
 from ssd_tune.settings import Group, ModelSettings
+from ssd_tune.settings.defaults import DefaultInt, is_given
 from ssd_tune.simulation import Limits
 from ssd_tune.wording import model_label
 from ssd_tune.workloads import Workload, WorkloadSettings, load_workload
 
 _NO_PROMPTS = WorkloadSettings()
+_ALONE, _BATCH = DefaultInt(1), DefaultInt(Demand.max_batch)
 _MOST_STREAMS = 1024  # in the table of one engine's decoding
 
 
@@ -44,10 +46,10 @@ class Settings:
     """The length of each prompt, in place of a workload's prompts. By default, 448."""
     prefix_tokens: int = 0
     """How many of those tokens all prompts share, as with a system prompt."""
-    concurrency: tuple[int, ...] = ()
-    """Requests in flight, as workload.concurrency. By default, 1."""
-    max_batch: int | None = None
-    """The largest batch. By default, placements hold memory for 8, and a sized replica takes up to 128."""
+    concurrency: int | tuple[int, ...] = _ALONE
+    """Requests in flight, as workload.concurrency."""
+    max_batch: int = _BATCH
+    """The largest batch. If it is not given, a sized replica takes up to 128."""
     max_context: int = Demand.max_context
     """The longest prompt plus output, in tokens; at least the traffic's longest."""
     prefill_chunk: int | None = None
@@ -72,7 +74,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
     plan = fitting_plan(model, machine, demand, figures)
     ttft, tpot = (ms and ms / 1000 for ms in (objective.ttft_ms, objective.tpot_ms))
     limits = Limits(ttft, tpot, objective.percentile)
-    batch = settings.max_batch or MOST_BATCH
+    batch = settings.max_batch if is_given(settings.max_batch) else MOST_BATCH
     # A replica's buffers are for its own batch, so a large fleet rules out no placement.
     replica = (
         plan
@@ -133,7 +135,9 @@ def _loads(settings: Settings, context: int) -> tuple[Workload | None, dict[Arri
     """Returns the workload, if it names prompts, and the traffic of each concurrency and rate."""
     asked, given = settings.workload, settings.workload.given
     own = asked.concurrency if "concurrency" in given else ()
-    counts = _either("concurrency", tuple(sorted(set(settings.concurrency))), "workload.concurrency", own, ())
+    several = settings.concurrency if isinstance(settings.concurrency, tuple) else (settings.concurrency,)
+    listed = tuple(sorted(set(several))) if is_given(settings.concurrency) else ()
+    counts = _either("concurrency", listed, "workload.concurrency", own, ())
     for count in counts:
         check_number("concurrency", count, 1, whole=True)
     if settings.objective.kind == "capacity" and all(isinstance(each, str) for each in asked.rate):
@@ -163,7 +167,7 @@ def _demand(settings: Settings, loads: dict[Arrivals, Traffic], lengths: Lengths
     imposed = Demand.acceptance if settings.model.acceptance is None else settings.model.acceptance
     cap = settings.objective.max_devices
     return Demand(
-        max_batch=Demand.max_batch if settings.max_batch is None else settings.max_batch,
+        max_batch=int(settings.max_batch),
         max_context=max(settings.max_context, *(Lengths.of(each).longest for each in loads.values())),
         max_devices=_either("max_devices", settings.max_devices, "objective.max_devices", cap, None),
         concurrency=min(max(each.concurrency or 1 for each in loads), _MOST_STREAMS),
