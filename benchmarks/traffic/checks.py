@@ -7,7 +7,7 @@ from benchmarks.serving.finding import Finding
 from benchmarks.traffic.setup import Row, Setup
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.errors import EngineError
-from ssd_tune.report.loads import against_limit, behind, scheduling
+from ssd_tune.report.loads import against_limits, behind, scheduling
 from ssd_tune.results.evidence import ROLE_NAMES, Contender
 from ssd_tune.results.search_record import SearchRecord
 from ssd_tune.wording import duration
@@ -85,9 +85,7 @@ def capacity(setup: Setup) -> Iterator[Finding]:
     if not (rate := _winner(record).capacity):
         raise EngineError(record.evidence.verdict)
     for load in _winner(record).loads:
-        yield Finding(
-            f"Its check at {load.arrivals}", "; ".join([*map(against_limit, load.latencies), behind(load)])
-        )
+        yield Finding(f"Its check at {load.arrivals}", against_limits(load))
     shares = 0.9, 1.3
     runs = [(setup.laps(arguments.laps), ["--request-rate", str(share * rate)]) for share in shares]
     for share, served in zip(shares, setup.serve(record, runs), strict=True):

@@ -116,8 +116,8 @@ def _conclusion(outcome: Outcome) -> list[str]:
 def _served(load: UnderLoad) -> list[str]:
     lines = [f"Serving at {load.arrivals}: {loads.summary(load)}."] if load.service else []
     if status := loads.status_of(load.latencies):
-        details = [*map(loads.against_limit, load.latencies), loads.behind(load)]
-        lines.append(f"  Limits {status}{f' at {load.arrivals}' * (not lines)}: {'; '.join(details)}.")
+        where = f" at {load.arrivals}" * (not lines)
+        lines.append(f"  Limits {status}{where}: {loads.against_limits(load)}.")
     return lines
 
 

@@ -50,6 +50,11 @@ def behind(load: UnderLoad) -> str:
     return f"{count(load.simulated.requests, 'simulated request')} and {real}" if load.simulated else real
 
 
+def against_limits(load: UnderLoad) -> str:
+    """Returns each latency against its limit, and the requests behind them."""
+    return "; ".join([*map(against_limit, load.latencies), behind(load)])
+
+
 def summary(load: UnderLoad) -> str:
     if (service := load.service) is None:
         return "not served"

@@ -11,6 +11,7 @@ from ssd_runtime.validation import check_number
 from ssd_tune.measure import Sample
 from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.results.service import Latency, Service
+from ssd_tune.simulation import Limits
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,11 @@ class Objective:
             Latency("TPOT", self.percentile, (self.tpot_ms or 0) / 1000, None),
         )
         return tuple(each for each in both if each.limit)
+
+    @property
+    def simulated_limits(self) -> Limits:
+        ttft, tpot = (ms and ms / 1000 for ms in (self.ttft_ms, self.tpot_ms))
+        return Limits(ttft, tpot, self.percentile)
 
     def service(self, samples: Sequence[Sample]) -> Service | None:
         return Service.of(samples, self.limits, self.percentile)

@@ -89,9 +89,8 @@ def _uses(candidate: CallFormat, own: CallReader | None, prompt: str, history: s
     if own is not None:
         return any(isinstance(piece, list) for piece in own.split(text, {"example_function": _FUNCTION}))
     if "example_city" in history:
-        written = history.replace(
-            f', "id": "{_CALL["id"]}"', ""
-        )  # Mistral adds it, and needs none in a reply
+        # Mistral's template adds the call's id, which a reply does not need.
+        written = history.replace(f', "id": "{_CALL["id"]}"', "")
         return "".join(text.split()) in "".join(written.split())
     return bool(candidate.marker) and candidate.marker in prompt
 

@@ -81,8 +81,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
         terminal.show(table_of(served, loads.LEFT, box=None), loads.EXPLANATION)
     terminal.show(
         *(
-            f"Limits {loads.status_of(each.latencies)} at {each.arrivals}: "
-            f"{'; '.join([*map(loads.against_limit, each.latencies), loads.behind(each)])}."
+            f"Limits {loads.status_of(each.latencies)} at {each.arrivals}: {loads.against_limits(each)}."
             for each in result.served.get("tuned", ())
             if each.latencies
         ),

@@ -23,7 +23,6 @@ from ssd_tune.plan.sizing import MOST_BATCH, size_deployments
 from ssd_tune.search.objective import Objective
 from ssd_tune.settings import Group, ModelSettings
 from ssd_tune.settings.defaults import DefaultInt, is_given
-from ssd_tune.simulation import Limits
 from ssd_tune.wording import model_label
 from ssd_tune.workloads import Workload, WorkloadSettings, load_workload
 
@@ -72,8 +71,7 @@ def run(settings: Settings, terminal: Terminal) -> int:
     lengths = Lengths.of(next(iter(loads.values())))
     demand, figures = _demand(settings, loads, lengths), measured.over(stated)
     plan = fitting_plan(model, machine, demand, figures)
-    ttft, tpot = (ms and ms / 1000 for ms in (objective.ttft_ms, objective.tpot_ms))
-    limits = Limits(ttft, tpot, objective.percentile)
+    limits = objective.simulated_limits
     batch = settings.max_batch if is_given(settings.max_batch) else MOST_BATCH
     # A replica's buffers are for its own batch, so a large fleet rules out no placement.
     replica = (

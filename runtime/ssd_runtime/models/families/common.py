@@ -32,10 +32,7 @@ def parse_decoder(fields: Fields, family: str, layer: Callable[[int], LayerSpec]
         raise fields.unsupported(f"layers of type {kind!r} (layer_types)")
     specs = [layer(index) for index in range(_at_most(fields, "num_hidden_layers", MAX_LAYERS))]
     rope, context = specs[0].attention.rope, fields.count("max_position_embeddings")
-    if rope.kind in (
-        "yarn",
-        "dynamic",
-    ):  # their users add the scaling and leave max_position_embeddings alone
+    if rope.kind in ("yarn", "dynamic"):  # users add these and leave max_position_embeddings alone
         context = max(context, int(rope.parameters["original_context"] * rope.parameters["factor"]))
     vocabulary = fields.count("vocab_size")
     return ModelConfig(

@@ -11,7 +11,7 @@ from ssd_tune.search.candidates import CandidateConfig
 from ssd_tune.search.objective import Score
 from ssd_tune.search.passes.optimize.findings import Findings
 from ssd_tune.search.passes.predict.steps import Factors, Steps
-from ssd_tune.simulation import Limits, Server, Work, highest_rate
+from ssd_tune.simulation import Server, Work, highest_rate
 from ssd_tune.workloads.simulating import Script
 
 _GAIN = 1.01  # for less, a config keeps its larger budget or batch
@@ -46,15 +46,12 @@ class Judge:
     def scores(self, config: CandidateConfig) -> list[Score]:
         """Returns a score for each load. Under `capacity` that comes first, and the others are its limits."""
         objective, devices = self._objective, config.placement.devices
-        found = [
-            objective.under_load(self.service(config, each), each, devices) for each in self._problem.loads
-        ]
+        found = [self._score_at(config, each) for each in self._problem.loads]
         if objective.kind != "capacity":
             return found
         excess = 0.0
         if not (rate := self.capacity(config)):
-            idle = self.near_idle(config)
-            excess = max(1e-9, objective.under_load(self.service(config, idle), idle, devices).excess)
+            excess = max(1e-9, self._score_at(config, self.near_idle(config)).excess)
         speed = rate / (devices if objective.per_device else 1)
         return [Score(speed, excess), *(Score(speed, each.excess) for each in found)]
 
@@ -91,14 +88,16 @@ class Judge:
                     break  # smaller values only get slower
         return config
 
+    def _score_at(self, config: CandidateConfig, arrivals: Arrivals) -> Score:
+        return self._objective.under_load(self.service(config, arrivals), arrivals, config.placement.devices)
+
     def _rank(self, config: CandidateConfig, rate: float) -> tuple[float, bool, float]:
         """Ranks by the limits, then by `_is_steady`, then by speed. Near a capacity, by the room under the
         limits, which takes one run where the capacity takes several."""
-        devices, loads = config.placement.devices, self._problem.loads
         if not rate:
             score = self.score(config)
             return -round(score.excess, 2), self._is_steady(config), score.speed
-        found = [self._objective.under_load(self.service(config, each), each, devices) for each in loads]
+        found = [self._score_at(config, each) for each in self._problem.loads]
         service = self.service(config, Arrivals(rate=rate))
         used = self._objective.share_of_limits(service.tail_ttft or 0.0, service.tail_tpot or 0.0)
         return -round(max((each.excess for each in found), default=0.0), 2), self._is_steady(config), 1 / used
@@ -133,9 +132,7 @@ class Judge:
 
     def _highest(self, config: CandidateConfig) -> float:
         script, server = self._setup(config, Arrivals(rate=1.0))
-        seconds = {each.name: each.limit for each in self._objective.limits}
-        limits = Limits(seconds.get("TTFT"), seconds.get("TPOT"), self._objective.percentile)
-        return highest_rate(server, [*script.cached, *script.requests], limits)
+        return highest_rate(server, [*script.cached, *script.requests], self._objective.simulated_limits)
 
     def _setup(self, config: CandidateConfig, arrivals: Arrivals) -> tuple[Script, Server]:
         traffic = self._problem.prompts.traffic_at(arrivals)
