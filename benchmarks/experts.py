@@ -15,8 +15,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.findings import Finding
 from benchmarks.prompts import read_prompts
-from benchmarks.serving.finding import Finding
 from ssd_kernels.formats import ROUNDED
 from ssd_kernels.profiling import multiply_rate, read_bandwidth
 from ssd_kernels.settings import pack_settings

@@ -17,8 +17,8 @@ import platformdirs
 
 from benchmarks.clients.drivers.protocol import Service
 from benchmarks.clients.environments import CLIENTS, OFFLINE, python_for
+from benchmarks.findings import Finding, print_findings
 from benchmarks.peers.installation import Installation, folder_of
-from benchmarks.serving.finding import Finding, print_findings
 from benchmarks.serving.server import NAME, running_server
 from ssd_kernels.numerics import Numerics
 from ssd_runtime import InputError

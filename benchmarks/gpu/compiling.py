@@ -10,7 +10,7 @@ import torch
 import triton
 
 from benchmarks.gpu.launches import Recording, record
-from benchmarks.tuner.tables import print_table
+from benchmarks.tables import print_table
 from ssd_kernels.triton.fast_paths import (
     DEPENDENT_LAUNCH,
     NEWER_ASSEMBLER,

@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.gpu import counting, h100
 from benchmarks.gpu.counting import PREFILL_ROWS, RANKS, Op
 from benchmarks.gpu.models import MODELS
-from benchmarks.tuner.tables import print_table
+from benchmarks.tables import print_table
 from ssd_runtime.policy import MAX_DRAFT_LENGTH, Strategy
 from ssd_runtime.speculation.imposed import hit_rate
 from ssd_tune.plan.rounds import RoundModel, RoundShape

@@ -4,12 +4,12 @@ import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from benchmarks.findings import Finding
 from benchmarks.peers.comparisons import Entry
 from benchmarks.peers.engines import PLAIN, TUNED
 from benchmarks.peers.installation import ROUNDED_FORMS
 from benchmarks.peers.results import Figure, Results
 from benchmarks.peers.targets import findings
-from benchmarks.serving.finding import Finding
 from ssd_runtime import InputError
 from ssd_runtime.files.atomic import write_atomically
 

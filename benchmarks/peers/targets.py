@@ -1,8 +1,8 @@
 """The speeds that a rounded target must reach, against llama.cpp in the same format."""
 
+from benchmarks.findings import Finding
 from benchmarks.peers.engines import PLAIN, TUNED
 from benchmarks.peers.results import Results
-from benchmarks.serving.finding import Finding
 
 _TUNED_LEAD = 1.3
 _BANDWIDTH_SHARE = 0.8

@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.prompts import read_prompts
 from benchmarks.proposals.copying import PROMPTS
-from benchmarks.tuner.tables import print_table
+from benchmarks.tables import print_table
 from ssd_runtime import Engine, Policy, Strategy
 from ssd_tune.measure import Load, Sample, alternate, run_load, speedup, summarize
 

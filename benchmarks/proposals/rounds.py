@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.prompts import read_prompts
-from benchmarks.tuner.tables import print_table
+from benchmarks.tables import print_table
 from ssd_kernels.backend import NO_TOKEN
 from ssd_kernels.settings import pack_settings
 from ssd_runtime import Device, Engine, EngineSpec, Options, Policy, SamplingParams, Strategy

@@ -6,12 +6,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.findings import Finding
 from benchmarks.peers.installation import ROUNDED_FORMS, Installation
 from benchmarks.peers.prompts import unseen_first
 from benchmarks.peers.report import verdicts
 from benchmarks.prompts import smollm2
 from benchmarks.quantised import memory
-from benchmarks.serving.finding import Finding
 from ssd_runtime import EngineError, InputError
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.spec import ModelSource

@@ -9,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from benchmarks.findings import Finding
 from benchmarks.peers.report import table
-from benchmarks.serving.finding import Finding
 from ssd_kernels.formats import Rounding
 from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.checkpoint.locate import fetch, read_config

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.findings import Finding
 from benchmarks.peers.installation import ROUNDED_FORMS, Installation
 from benchmarks.peers.report import table
 from benchmarks.quantised.text import Exchange, answered, float_logits, llama_logits, read_logits
-from benchmarks.serving.finding import Finding
 from ssd_kernels.formats import Rounding
 from ssd_runtime.checkpoint.locate import identify, read_config
 from ssd_runtime.hardware.defaults import default_numerics

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.serving.finding import Finding, print_findings
+from benchmarks.findings import Finding, print_findings
 from benchmarks.serving.latency import http_against_library, repeated_prefix
 from benchmarks.serving.server import running_server
 from benchmarks.serving.soak import soak, write_small_config

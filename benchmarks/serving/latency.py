@@ -6,7 +6,7 @@ from itertools import chain, cycle, islice
 from pathlib import Path
 from statistics import median
 
-from benchmarks.serving.finding import Finding
+from benchmarks.findings import Finding
 from ssd_runtime import Engine, SamplingParams
 from ssd_tune.measure.alternate import alternate
 from ssd_tune.measure.openai_client import RemoteReply, RemoteServer

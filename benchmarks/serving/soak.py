@@ -12,7 +12,7 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
-from benchmarks.serving.finding import Finding
+from benchmarks.findings import Finding
 from benchmarks.serving.server import RunningServer, running_server
 from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.frozen import freeze, write_frozen

@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from types import FrameType
 
-from benchmarks.serving.finding import Finding
+from benchmarks.findings import Finding
 from ssd_runtime import EngineError, SamplingParams
 
 _PROMPT = "Why is the sky blue?"

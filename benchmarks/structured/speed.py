@@ -10,7 +10,7 @@ from typing import Any
 
 import ssd_runtime.speculation.grammar
 from benchmarks.structured.tasks import USUAL
-from benchmarks.tuner.tables import print_table
+from benchmarks.tables import print_table
 from ssd_runtime import Engine, Policy, Strategy, StructuredOutputsParams
 from ssd_runtime.grammar.matcher import GrammarMatcher
 from ssd_runtime.steps.constraints import ConstraintInputs

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks.serving.finding import print_findings
+from benchmarks.findings import print_findings
 from benchmarks.traffic import checks
 from benchmarks.traffic.scaling import scaling
 from benchmarks.traffic.setup import Setup

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.serving.finding import Finding
+from benchmarks.findings import Finding
 from benchmarks.traffic.setup import Row, Setup
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.errors import EngineError

@@ -6,8 +6,8 @@ import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.findings import Finding
 from benchmarks.scheduling.scaling import MadeUpCosts
-from benchmarks.serving.finding import Finding
 from ssd_runtime import Capacity, Policy, Strategy
 from ssd_runtime.spec import ModelSource
 from ssd_tune.measure.traffic import Arrivals

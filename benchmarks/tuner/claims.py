@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.tuner.tables import print_table
+from benchmarks.tables import print_table
 from ssd_runtime.frozen import open_config
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.spec import Options

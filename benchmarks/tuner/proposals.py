@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 from statistics import median
 
-from benchmarks.tuner.tables import print_table
+from benchmarks.tables import print_table
 from ssd_runtime.speculation.trace import DraftTrace
 from tests.support.simulation import MACHINES, Simulation, chain_space, simulate
 from tests.support.simulation.text import TracedDraft

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean, median
 
+from benchmarks.tables import print_table
 from benchmarks.tuner.methods import PLAIN, Picks, black_box
-from benchmarks.tuner.tables import print_table
 from ssd_tune.search.study.studies import quiet_optuna
 from tests.support.simulation import MACHINES, SimulatedRunner, chain_space, make_search, simulate, truth_of
 from tests.support.simulation.truth import Truth
