@@ -15,9 +15,9 @@ import torch
 from benchmarks.prompts import smollm2
 from ssd_kernels.backend import Step
 from ssd_kernels.cpu import CpuBackend, create
-from ssd_kernels.cpu.instructions import supported_sets
 from ssd_kernels.cpu.pool import Program
 from ssd_kernels.formats import ROUNDED
+from ssd_kernels.processor import supported_sets
 from ssd_kernels.profiling import multiply_rate, read_bandwidth
 from ssd_kernels.profiling.timing import time_step
 from ssd_kernels.settings import pack_settings

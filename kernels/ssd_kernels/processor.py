@@ -1,52 +1,57 @@
-"""What both the kernels and the runtime need from the system: its processor, signals and disks. No torch."""
+"""This processor's features, and the instruction sets of the cpu kernels that it runs. Imports no torch."""
 
-import errno
 import platform
-import signal
 import subprocess
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_ROOM_BYTES = 2**21  # more than a compiler's temporary files and its output
+from ssd_kernels.system import read_system_file
 
 
-@contextmanager
-def stop_signals_blocked() -> Iterator[None]:
-    """Blocks the stop signals on this thread. A process that it starts meanwhile keeps them blocked."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    features: tuple[str, ...]  # as Linux names them
+    flags: tuple[str, ...]  # the compiler's
+    block_limit: int  # the most rows times panels whose sums fit in registers
+    panel_counts: tuple[int, ...]  # the widths of block that linear_block.h compiles
+
+    def has_block(self, rows: int, panels: int) -> bool:
+        return panels in self.panel_counts and rows * panels <= self.block_limit
 
 
-def is_full_disk(error: BaseException) -> bool:
-    """Tells whether the error is a lack of space: on the disk, in a quota, or under a limit on file size."""
-    return isinstance(error, OSError) and error.errno in _FULL_DISK
+def _x86(name: str, *features: str) -> InstructionSet:
+    flags = tuple(f"-m{feature.replace('_', '')}" for feature in features)
+    block_limit, panel_counts = (24, (2, 4)) if "avx512f" in features else (6, (1, 2, 4))
+    return InstructionSet(name, features, flags, block_limit, panel_counts)
 
 
-def require_temporary_room() -> None:
-    """Raises OSError if the temporary folder is full, which other programs report only in their own words."""
-    folder = tempfile.gettempdir()
-    try:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            file.write(bytes(_ROOM_BYTES))
-    except OSError as error:
-        if is_full_disk(error):
-            raise OSError(error.errno, error.strerror, folder) from None
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_FASTEST_FIRST = (
+    _x86("avx512_bf16", *_AVX512, "avx512_vnni", "avx512_bf16"),
+    _x86("avx512_vnni", *_AVX512, "avx512_vnni"),
+    _x86("avx512", *_AVX512),
+    _x86("avx2_vnni", *_AVX2, "avx_vnni"),
+    _x86("avx2", *_AVX2),
+    InstructionSet("neon_dotprod", ("asimd", "asimddp"), ("-DNEON", "-march=armv8.2-a+dotprod"), 6, (1, 2)),
+    InstructionSet("neon", ("asimd",), ("-DNEON",), 6, (1, 2)),
+    InstructionSet("portable", (), (), 3, (1, 2)),
+)
 
 
-def read_system_file(path: Path) -> str:
-    """Returns the text of a /proc or /sys file, or "" where this system lacks it."""
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
+def sets_with(features: Iterable[str]) -> dict[str, InstructionSet]:
+    """Returns the sets that these features allow, by name, fastest first. `portable` is always there."""
+    present = set(features)
+    return {each.name: each for each in _FASTEST_FIRST if present.issuperset(each.features)}
+
+
+@cache
+def supported_sets() -> dict[str, InstructionSet]:
+    """Returns the sets that this processor runs."""
+    return sets_with(describe_processor()[1])
 
 
 def describe_processor(root: Path = Path("/")) -> tuple[str, set[str]]:
@@ -72,5 +77,6 @@ def _describe_mac() -> tuple[str, set[str]]:
     except (OSError, subprocess.TimeoutExpired):
         text = ""
     name, _, flags = text.partition("\n")
-    features = {"asimd"} if platform.machine() == "arm64" else set(flags.lower().split())
+    apple_silicon = platform.machine() == "arm64"  # every such processor has the dot product
+    features = {"asimd", "asimddp"} if apple_silicon else set(flags.lower().split())
     return name or platform.machine(), features

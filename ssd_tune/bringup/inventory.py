@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from ssd_kernels.processor import read_system_file
+from ssd_kernels.system import read_system_file
 from ssd_runtime.hardware.machine import Cpu, Gpu
 from ssd_runtime.hardware.nvml import ask, session
 from ssd_tune.bringup.facts import Driver, GpuHealth, RemappedRows

@@ -13,7 +13,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from ssd_kernels.processor import is_full_disk
+from ssd_kernels.system import is_full_disk
 from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.torchrun import set_nccl_defaults, share_job
 from ssd_runtime.validation import did_you_mean

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
-from ssd_kernels.processor import STOP_SIGNALS
+from ssd_kernels.system import STOP_SIGNALS
 
 
 class Interrupts:

@@ -119,7 +119,7 @@ def test_macos_cannot_pin(root, monkeypatch):
     cpu = probe_cpu(root({}))
     assert (cpu.name, cpu.features, cpu.can_pin, len(cpu.cores)) == (
         "Apple M3",
-        ("asimd",),
+        ("asimd", "asimddp"),
         False,
         os.cpu_count(),
     )

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ssd_kernels.cpu import compiler, create, runnable_tiles
-from ssd_kernels.cpu.instructions import supported_sets
 from ssd_kernels.errors import BackendUnavailable
 from ssd_kernels.numerics import Numerics
+from ssd_kernels.processor import supported_sets
 from ssd_kernels.profiling import check_ops
 from ssd_kernels.registry import open_backend
 
@@ -44,7 +44,7 @@ def test_a_library_is_compiled_once_for_each_set_of_flags(tmp_path, monkeypatch)
     assert len(libraries(tmp_path)) == 1
     load(tmp_path, "-DOTHER")
     assert len(libraries(tmp_path)) == 2
-    monkeypatch.setattr(compiler, "_compile", lambda *_: pytest.fail("compiled again"))
+    monkeypatch.setattr(compiler, "compile_library", lambda *_: pytest.fail("compiled again"))
     assert load(tmp_path).read_only
 
 

@@ -11,6 +11,7 @@ from ssd_kernels.profiling import check_case, layer_cases
 from ssd_kernels.reference import ReferenceBackend
 from ssd_kernels.tiles import LinearShape
 from support.cpu_backends import cpu_backend, every_instruction_set
+from support.products import apply_linear
 
 every_format = pytest.mark.parametrize(
     ("form", "activations"),
@@ -26,12 +27,6 @@ every_format = pytest.mark.parametrize(
         ("int4-g64-fp16-z-a8", "bf16"),
     ],
 )
-
-
-def apply(backend, weight, x, tile=None):
-    out = torch.full((len(x), weight.shape.outputs), torch.nan)
-    backend.linear(x, weight, out, tile or backend.default_tile(weight.shape, len(x)))
-    return out
 
 
 @every_instruction_set
@@ -54,16 +49,16 @@ def test_bits_depend_on_neither_rows_nor_tile_nor_threads(instructions, form, ac
     shape, generator = LinearShape(600, 150, form, gated), torch.Generator().manual_seed(0)
     matrix = torch.randn(150 * (1 + gated), 600, generator=generator) / 25
     weight, x = alone.pack(shape, matrix), torch.randn(37, 600, generator=generator)
-    expected = torch.cat([apply(alone, weight, row[None]) for row in x])
+    expected = torch.cat([apply_linear(alone, weight, row[None]) for row in x])
     for rows in (2, 5, 12, 37):
-        assert torch.equal(apply(team, weight, x[-rows:]), expected[-rows:])
+        assert torch.equal(apply_linear(team, weight, x[-rows:]), expected[-rows:])
     choices, tried = team.tile_choices(shape), 0
     for rows, panels, depth in itertools.product(choices["rows"], choices["panels"], choices["depth"]):
         tile = {"rows": rows, "panels": panels, "depth": depth, "prefetch": choices["prefetch"][-rows % 3]}
         if team.tile_problem(shape, 37, tile) is None:
             tried += 1
             for count in (rows, 3 * rows + 1):
-                assert torch.equal(apply(team, weight, x[:count], tile), expected[:count]), tile
+                assert torch.equal(apply_linear(team, weight, x[:count], tile), expected[:count]), tile
     assert tried >= 4
 
 
@@ -86,26 +81,26 @@ def test_int8_sums_do_not_overflow_and_an_outlier_spoils_only_its_neighbours(ins
     backend, shape = cpu_backend(instructions), LinearShape(4096, 2, "int8")
     matrix, x = torch.ones(2, 4096), torch.ones(2, 4096)
     matrix[1, :256], x[1, 0] = 0, 1e6
-    out = apply(backend, backend.pack(shape, matrix), x)
+    out = apply_linear(backend, backend.pack(shape, matrix), x)
     assert out[0].tolist() == pytest.approx([4096, 3840], rel=1e-5)
     assert out[1, 1] == pytest.approx(3840, rel=1e-5)
-    assert not apply(backend, backend.pack(shape, matrix), torch.zeros(1, 4096)).any()
+    assert not apply_linear(backend, backend.pack(shape, matrix), torch.zeros(1, 4096)).any()
 
 
 def test_a_gate_of_any_size_stays_finite():
     backend, shape = cpu_backend(), LinearShape(1, 1, "fp32", gated=True)
     x = torch.tensor([[-1e4], [-88.5], [-20.0], [0.0], [20.0], [1e4]])
     expected = torch.nn.functional.silu(x) * x
-    torch.testing.assert_close(apply(backend, backend.pack(shape, torch.ones(2, 1)), x), expected)
+    torch.testing.assert_close(apply_linear(backend, backend.pack(shape, torch.ones(2, 1)), x), expected)
 
 
 def test_any_view_of_a_matrix_can_be_packed():
     backend, shape = cpu_backend(), LinearShape(20, 30, "fp32")
     reference, x, wide = ReferenceBackend(backend.numerics), torch.randn(2, 20), torch.randn(60, 60)
     for matrix in (wide[:30, 40:], wide[:20, :30].T, wide[::2, ::3].double(), wide.half()[30:, :20]):
-        expected = apply(reference, reference.pack(shape, matrix), x)
+        expected = apply_linear(reference, reference.pack(shape, matrix), x)
         torch.testing.assert_close(
-            apply(backend, backend.pack(shape, matrix), x), expected, rtol=0, atol=1e-4
+            apply_linear(backend, backend.pack(shape, matrix), x), expected, rtol=0, atol=1e-4
         )
 
 
@@ -115,9 +110,9 @@ def test_wrong_tiles_and_operands_are_refused():
     largest = {name: values[-1] for name, values in backend.tile_choices(shape).items()}
     for wrong in ({**tile, "rows": 99}, {"rows": 1}, largest):
         with pytest.raises(InvalidTile, match="linear/fp32/8x8"):
-            apply(backend, weight, torch.ones(1, 8), wrong)
+            apply_linear(backend, weight, torch.ones(1, 8), wrong)
     for x in (torch.ones(1, 7), torch.ones(1, 8).double(), torch.ones(1, 16)[:, ::2]):
         with pytest.raises(ValueError, match="expected fp32 rows"):
-            apply(backend, weight, x)
+            apply_linear(backend, weight, x)
     with pytest.raises(ValueError, match="is not linear/fp32/8x8"):
         backend.pack(shape, torch.ones(7, 8))

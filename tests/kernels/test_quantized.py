@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from ssd_kernels.cpu.instructions import supported_sets
 from ssd_kernels.cpu.panels import run_length
 from ssd_kernels.formats import quantization_of
-from ssd_kernels.operands import TORCH_TYPES
-from ssd_kernels.quantized import VALUE_TYPES, Quantized
+from ssd_kernels.processor import supported_sets
+from ssd_kernels.quantized import Quantized
 from ssd_kernels.tiles import LinearShape
 from support.cpu_backends import cpu_backend, every_instruction_set
+from support.products import any_bytes, apply_linear
 
 INTEGERS = [
     *("int8", "int8-g32-bf16", "int8-g512-fp16", "int4", "int4-g128-fp16", "int4-g32-fp32-z"),
@@ -17,23 +17,9 @@ INTEGERS = [
 ]
 
 
-def any_bytes(name, rows, inputs):
-    form, generator = quantization_of(name), torch.Generator().manual_seed(inputs)
-    size, groups = (rows, form.value_bytes(inputs)), (rows, form.groups(inputs))
-    values = torch.randint(256, size, dtype=torch.uint8, generator=generator)
-    values[0], values[1], values[2] = 0xFF, 0, 0x80
-    if form.values == "fp8":
-        values[values & 0x7F == 0x7F] -= 1
-    scales = torch.randn(groups, generator=generator).to(TORCH_TYPES[form.scales])
-    zeros = torch.randint(129, groups, dtype=torch.uint8, generator=generator) if form.zeros else None
-    return Quantized(form, inputs, values.view(VALUE_TYPES[form.values]), scales, zeros)
-
-
 def apply(backend, matrix, x):
     shape = LinearShape(matrix.inputs, len(matrix.values), matrix.form.name)
-    out = torch.full((len(x), shape.outputs), torch.nan)
-    backend.linear(x, backend.pack(shape, matrix), out, backend.default_tile(shape, len(x)))
-    return out
+    return apply_linear(backend, backend.pack(shape, matrix), x)
 
 
 @pytest.mark.parametrize("name", INTEGERS)
@@ -46,7 +32,7 @@ def test_integer_products_are_exact_and_the_same_on_every_instruction_set(name):
     found = {each: apply(cpu_backend(each), matrix, x) for each in supported_sets()}
     for out in found.values():
         assert ((out - x.double() @ weights.T).abs() <= 3e-7 * (x.double().abs() @ weights.abs().T)).all()
-    fused = [out for each, out in found.items() if each != "portable"]  # on x86 it has no fused multiply-add
+    fused = [out for each, out in found.items() if each != "portable"]  # it has no fused multiply-add
     assert all(torch.equal(out, fused[0]) for out in fused)
 
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from ssd_kernels.processor import STOP_SIGNALS
+from ssd_kernels.system import STOP_SIGNALS
 from ssd_runtime import Engine
 from ssd_runtime.placement import Placement
 from ssd_runtime.workers.process import WorkerProcess

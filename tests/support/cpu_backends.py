@@ -3,8 +3,8 @@
 import pytest
 
 from ssd_kernels.cpu import create
-from ssd_kernels.cpu.instructions import supported_sets
 from ssd_kernels.numerics import Numerics
+from ssd_kernels.processor import supported_sets
 
 # VNNI changes only the products of integers.
 every_instruction_set = pytest.mark.parametrize(

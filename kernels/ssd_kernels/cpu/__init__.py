@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from ssd_kernels.cpu.builds import core_build
+from ssd_kernels.cpu.compiler import load_library
 from ssd_kernels.cpu.experts import CpuExperts
-from ssd_kernels.cpu.instructions import InstructionSet, supported_sets
-from ssd_kernels.cpu.running import load_core
 from ssd_kernels.cpu.sampling import CpuSampling
 from ssd_kernels.errors import BackendUnavailable
 from ssd_kernels.numerics import Numerics
+from ssd_kernels.processor import InstructionSet, supported_sets
 from ssd_kernels.tiles import TileTable
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def create(
     if instructions is None:
         chosen, library = _fastest_built(cache_dir)
     elif instructions in sets:
-        chosen, library = sets[instructions], load_core(sets[instructions], cache_dir)
+        chosen, library = sets[instructions], load_library(*core_build(sets[instructions]), cache_dir)
     else:
         raise BackendUnavailable(f"This processor does not run {instructions}. Use one of {', '.join(sets)}.")
     return CpuBackend(numerics, chosen, library, cores, pin, cache_dir)
@@ -69,7 +70,7 @@ def _build_fastest(cache_dir: Path | None, *_compiler: str | None) -> tuple[Inst
     failures: list[tuple[str, BackendUnavailable]] = []
     for each in supported_sets().values():
         try:
-            library = load_core(each, cache_dir)
+            library = load_library(*core_build(each), cache_dir)
         except BackendUnavailable as error:
             failures.append((each.name, error))
             continue

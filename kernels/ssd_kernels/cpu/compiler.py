@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ssd_kernels.cpu.library_cache import load_cached, short_digest, store
 from ssd_kernels.errors import BackendUnavailable
-from ssd_kernels.processor import is_full_disk, require_temporary_room, stop_signals_blocked
+from ssd_kernels.system import is_full_disk, require_temporary_room, stop_signals_blocked
 
 logger = logging.getLogger(__name__)
 _SOURCES = Path(__file__).parent / "c"
@@ -38,8 +38,8 @@ def load_library(files: Sequence[str], flags: Sequence[str], cache_dir: Path | N
 
     Raises BackendUnavailable, or OSError if the temporary folder is full.
     """
-    folder, flags = (cache_dir or _user_cache()) / "kernels", (*_FLAGS, *_LINK_FLAGS, *flags)
-    identity = (flags, tuple(files), platform.machine(), platform.libc_ver())
+    folder = (cache_dir or _user_cache()) / "kernels"
+    identity = (_FLAGS, _LINK_FLAGS, tuple(flags), tuple(files), platform.machine(), platform.libc_ver())
     key, compilers = short_digest(repr(identity).encode() + _source_digest()), _find_compilers()
     named = os.environ.get("CC", "").strip()
     tag = short_digest(os.fsencode(named))
@@ -51,7 +51,7 @@ def load_library(files: Sequence[str], flags: Sequence[str], cache_dir: Path | N
     try:
         with tempfile.TemporaryDirectory(prefix="ssd-kernels-") as scratch:
             built = Path(scratch) / "kernels.so"
-            _compile(compilers, flags, files, built)
+            compile_library(compilers, files, flags, built)
             try:
                 store(built, folder, key, tag)
             except OSError as error:
@@ -93,12 +93,13 @@ def _source_digest() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]")))).digest()
 
 
-def _compile(
-    compilers: Sequence[list[str]], flags: Sequence[str], files: Sequence[str], library: Path
+def compile_library(
+    compilers: Sequence[list[str]], files: Sequence[str], flags: Sequence[str], library: Path
 ) -> None:
     """Compiles with the first compiler that can, as one unit: the intrinsics' header is slow to read."""
     unit = _ASSEMBLER_CHECK + "".join(f'#include "{file}"\n' for file in files)
-    arguments = [*flags, "-I", str(_SOURCES), "-x", "c", "-", "-o", str(library), "-lm"]
+    options = [*_FLAGS, *_LINK_FLAGS, *flags, "-I", str(_SOURCES)]
+    arguments = [*options, "-x", "c", "-", "-o", str(library), "-lm"]
     environment = {**os.environ, "TMPDIR": str(library.parent)}
     for compiler in compilers:
         with stop_signals_blocked():  # a signal for the whole job must not pass for a compiler's failure

@@ -11,24 +11,13 @@ import torch
 from torch import Tensor
 
 from ssd_kernels.backend import Backend, Step
-from ssd_kernels.cpu.arguments import TYPE_CODES
+from ssd_kernels.cpu.builds import linear_build
 from ssd_kernels.cpu.compiler import load_library
-from ssd_kernels.cpu.instructions import InstructionSet
 from ssd_kernels.cpu.memory import HUGE_PAGE, HugePages, small_page_zeros
 from ssd_kernels.cpu.pool import Op, Pool, Program, check_struct_size, struct_size
-from ssd_kernels.formats import quantization_of
 from ssd_kernels.numerics import Numerics, WeightFormat
+from ssd_kernels.processor import InstructionSet
 from ssd_kernels.settings import SETTINGS_WIDTH
-
-_LAYER_FILES = ("rounding.c", "packing.c", "norm_rope.c", "attention.c", "routing.c", "copy_slots.c")
-_LINEAR_FILES = ("linear.c", "expert_linear.c")
-_SAMPLING_FILES = ("logits.c", "sampling.c", "fork.c")
-_CORE_FILES = ("pool.c", *_LAYER_FILES, *_SAMPLING_FILES, "streaming.c")
-
-
-def load_core(instructions: InstructionSet, cache_dir: Path | None) -> ctypes.CDLL:
-    """Loads the library of every op but the products with weights."""
-    return load_library(_CORE_FILES, instructions.flags, cache_dir)
 
 
 class _Recording(threading.local):
@@ -109,20 +98,9 @@ class CpuRunner(Backend):
         return self._ops[name]
 
     def _linear_op(self, name: str, format: WeightFormat) -> Op:
-        """Finds an op in this weight format's own library, so that only formats in use are compiled."""
         if (name, format) not in self._ops:
-            form = quantization_of(format)
-            values = form.values if form else format
-            fits_bf16 = values in ("bf16", "fp8") and self.numerics.activations == "bf16"
-            macros = {
-                "FORMAT": TYPE_CODES[values],
-                "BF16_DOT": fits_bf16 and "avx512_bf16" in self.instructions.features,
-                "SCALE_TYPE": TYPE_CODES[form.scales if form else "fp32"],
-                "ZEROS": bool(form and form.zeros),
-                "INT8_ACTIVATIONS": bool(form and form.int8_activations),
-            }
-            flags = (*self.instructions.flags, *(f"-D{macro}={value:d}" for macro, value in macros.items()))
-            self._ops[name, format] = Op.find(load_library(_LINEAR_FILES, flags, self._cache_dir), name)
+            build = linear_build(self.instructions, format, self.numerics.activations)
+            self._ops[name, format] = Op.find(load_library(*build, self._cache_dir), name)
         return self._ops[name, format]
 
     def _call(self, op: Op, operands: object, *arguments: int) -> None:

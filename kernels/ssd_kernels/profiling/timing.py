@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.processor import read_system_file
+from ssd_kernels.system import read_system_file
 
 MIB = 1 << 20
 

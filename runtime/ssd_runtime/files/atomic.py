@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ssd_kernels.processor import is_full_disk
+from ssd_kernels.system import is_full_disk
 from ssd_runtime.errors import InputError
 
 

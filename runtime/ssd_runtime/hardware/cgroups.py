@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from ssd_kernels.processor import read_system_file
+from ssd_kernels.system import read_system_file
 
 _UNLIMITED = 2**60  # v1 writes "no limit" as a huge number
 

@@ -4,7 +4,8 @@ import os
 import platform
 from pathlib import Path
 
-from ssd_kernels.processor import describe_processor, read_system_file
+from ssd_kernels.processor import describe_processor
+from ssd_kernels.system import read_system_file
 from ssd_runtime.hardware.cgroups import cpu_quota, memory_limits
 from ssd_runtime.hardware.machine import Cpu, Memory
 

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ssd_kernels.processor import sets_with
 from ssd_runtime.hardware.assignment import Assignment
 from ssd_runtime.hardware.machine import Cpu, counted
 
 LinkClass = Literal["none", "nvlink", "pcie", "network", "unknown"]
-_INSTRUCTION_LEVELS = ("avx512_bf16", "avx512f", "avx2", "sve", "asimd")
+_X86_LEVELS = ("avx512_bf16", "avx512f", "avx2")
+_OLDER_ARM_LEVELS = ("sve", "asimd")  # older files name a feature, where newer ones name the instruction set
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class DeviceKey:
     count: int
     """GPUs or cores."""
     instructions: str | None = None
-    """A processor's best vector instructions. Virtual machines give several generations one name."""
+    """The vector instructions that the kernels use. Virtual machines give several generations one name."""
 
     def __str__(self) -> str:
         if self.kind == "gpu":
@@ -43,7 +45,14 @@ class HardwareKey:
             "their link": (self.link, here.link),
             "the draft's devices": (self.draft, here.draft),
         }
-        return [f"{part}: tuned on {old}, here {new}" for part, (old, new) in parts.items() if old != new]
+        changed = {part: pair for part, pair in parts.items() if not _same(*pair)}
+        return [f"{part}: tuned on {old}, here {new}" for part, (old, new) in changed.items()]
+
+
+def _same(old: object, new: object) -> bool:
+    if isinstance(old, DeviceKey) and isinstance(new, DeviceKey) and old.instructions in _OLDER_ARM_LEVELS:
+        return (old.name, old.count) == (new.name, new.count)  # an Arm processor's name has its part number
+    return old == new
 
 
 def link_class(assignment: Assignment) -> LinkClass:
@@ -70,5 +79,5 @@ def hardware_key(assignment: Assignment) -> HardwareKey:
 
 
 def _cpu_key(cpu: Cpu, cores: int) -> DeviceKey:
-    level = next((level for level in _INSTRUCTION_LEVELS if level in cpu.features), "portable")
-    return DeviceKey("cpu", cpu.name, cores, level)
+    levels = [*(level for level in _X86_LEVELS if level in cpu.features), *sets_with(cpu.features)]
+    return DeviceKey("cpu", cpu.name, cores, levels[0])

@@ -25,7 +25,7 @@ from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import DistError
 from torch.distributed.rendezvous import rendezvous
 
-from ssd_kernels.processor import STOP_SIGNALS
+from ssd_kernels.system import STOP_SIGNALS
 from ssd_runtime.checkpoint.locate import identify
 from ssd_runtime.errors import EngineError
 from ssd_runtime.hardware.job import Job

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ssd_kernels.processor import STOP_SIGNALS, stop_signals_blocked
+from ssd_kernels.system import STOP_SIGNALS, stop_signals_blocked
 
 
 def start_child(

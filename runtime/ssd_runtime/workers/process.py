@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from ssd_kernels.processor import is_full_disk
+from ssd_kernels.system import is_full_disk
 from ssd_runtime.errors import EngineError, InputError, OutOfMemory
 from ssd_runtime.workers.child import kill_child, start_child
 from ssd_runtime.workers.link import Link, LinkError, Message

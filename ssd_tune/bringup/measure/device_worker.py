@@ -6,10 +6,10 @@ import time
 import torch
 
 from ssd_kernels.backend import Backend
-from ssd_kernels.processor import is_full_disk
 from ssd_kernels.profiling import check_ops, multiply_rate, open_bench, read_bandwidth
 from ssd_kernels.profiling.timing import uncached_bytes
 from ssd_kernels.registry import open_backend
+from ssd_kernels.system import is_full_disk
 from ssd_kernels.tiles import LinearShape
 from ssd_runtime.errors import EngineError
 from ssd_runtime.hardware.defaults import default_numerics

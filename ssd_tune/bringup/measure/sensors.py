@@ -7,7 +7,7 @@ from statistics import median
 import psutil
 import pynvml
 
-from ssd_kernels.processor import read_system_file
+from ssd_kernels.system import read_system_file
 from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.hardware.nvml import ask, session
 from ssd_tune.bringup.facts import UnderLoad

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from ssd_kernels.processor import is_full_disk
+from ssd_kernels.system import is_full_disk
 from ssd_runtime.errors import InputError
 from ssd_runtime.files.atomic import write_together
 from ssd_runtime.validation import check_number

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from ssd_kernels.processor import require_temporary_room
+from ssd_kernels.system import require_temporary_room
 from ssd_runtime.errors import EngineError, InputError, OutOfMemory
 from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.placement import Binding

@@ -15,6 +15,8 @@ INLINE i64 type_bits(i64 type) { return type == INT4 ? 4 : type >= INT8 ? 8 : 8 
 INLINE words widen(halves h) {
 #ifdef X86
     return (words)X86(cvtepu16_epi32)((native_halves)h);
+#elif defined(NEON)
+    return (words)vmovl_u16((uint16x4_t)h);
 #else
     return CONVERT(h, words);
 #endif
@@ -38,6 +40,10 @@ INLINE ints load_bytes(const void *from) {
     __m128i held = {0};
     memcpy(&held, from, LANES);
     return (ints)X86(cvtepu8_epi32)(held);
+#elif defined(NEON)
+    uint32_t held;
+    memcpy(&held, from, LANES);
+    return (ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(held))));
 #else
     bytes held;
     memcpy(&held, from, LANES);
@@ -48,6 +54,8 @@ INLINE ints load_bytes(const void *from) {
 INLINE floats from_fp16(halves h) {
 #ifdef X86
     return X86(cvtph_ps)((native_halves)h);
+#elif defined(NEON)
+    return (floats)vcvt_f32_f16((float16x4_t)h);
 #else
     words w = widen(h), shifted = (w & 0x7FFF) << 13;
     words special = (words)((ints)shifted >= 0x0F800000) & 0x7F800000;
@@ -62,6 +70,8 @@ INLINE floats from_fp8(halves h) { return from_fp16((halves)((signed_halves)h >>
 INLINE halves to_fp16(floats v) {
 #ifdef X86
     return (halves)X86(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(NEON)
+    return (halves)vcvt_f16_f32((float32x4_t)v);
 #else
     floats size = smaller(splat(65536), magnitude(v));
     words bits = (words)size;

@@ -44,11 +44,22 @@ INLINE floats fp8_as_bf16(halves pairs) {
 }
 #endif
 
+#ifdef NEON
+// NEON multiplies half a vector by one value. This puts the first of each pair of int16 in the low half.
+INLINE floats split_pairs(floats pairs) {
+    const uint8x16_t order = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    return (floats)vqtbl1q_u8((uint8x16_t)pairs, order);
+}
+#else
+INLINE floats split_pairs(floats pairs) { return pairs; }
+#endif
+
 // One vector of one part of a step.
 INLINE floats load_weights(const char *step, int vector, int part) {
 #if FORMAT == INT4
     const uint32_t mask = INT8_ACTIVATIONS ? 0x0F0F0F0F : 0x000F000F;
-    return (floats)((words)load(step + vector * sizeof(words)) >> 4 * part & mask);
+    const floats nibbles = load(step + vector * sizeof(words));
+    return (floats)((words)(INT8_ACTIVATIONS ? nibbles : split_pairs(nibbles)) >> 4 * part & mask);
 #elif QUANTIZED
     halves pairs;
     memcpy(&pairs, step + vector * sizeof pairs, sizeof pairs);
@@ -58,6 +69,8 @@ INLINE floats load_weights(const char *step, int vector, int part) {
     return from_fp8(part ? pairs : pairs << 8);
 #elif defined(X86)
     return (floats)X86(cvtepi8_epi16)((native_halves)pairs);
+#elif defined(NEON)
+    return split_pairs((floats)vmovl_s8((int8x8_t)pairs));
 #else
     return (floats)widen(pairs);
 #endif
@@ -84,6 +97,15 @@ INLINE Sums accumulate(Sums sums, floats weights, floats x) {
     else sums += (ints)X86(madd_epi16)(a, b);
     __asm__("" : "+v"(sums));
     return sums;
+#elif INT8_ACTIVATIONS && defined(NEON) && defined(__ARM_FEATURE_DOTPROD)
+    return (ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)x);
+#elif INT8_ACTIVATIONS && defined(NEON)
+    const int8x16_t a = (int8x16_t)weights, b = (int8x16_t)x;
+    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+    return (ints)vpadalq_s16((int32x4_t)sums, pairs);
+#elif INTEGER && defined(NEON)
+    const int16x8_t a = (int16x8_t)weights, b = (int16x8_t)x;
+    return (ints)vmlal_high_laneq_s16(vmlal_laneq_s16((int32x4_t)sums, vget_low_s16(a), b, 0), a, b, 1);
 #elif INTEGER
     UNROLLED for (int i = 0; i < PART_INPUTS; i++)
         sums += signed_field(weights, i, FORMAT == INT8 ? 8 : 32 / PART_INPUTS) * signed_field(x, i, 32 / PART_INPUTS);

@@ -16,16 +16,15 @@ typedef __m256i native_halves;
 #define X86(name) _mm256_##name
 typedef __m256i native_ints;
 typedef __m128i native_halves;
+#elif defined(NEON)
+#include <arm_neon.h>
+#define LANES 4
 #else
 #define LANES 4
 #endif
 
-#ifdef __aarch64__
-#include <arm_neon.h>
-#endif
-
 // How many vectors of sums fit in registers beside their operands.
-#if LANES == 16 || defined(__aarch64__)
+#if LANES == 16 || defined(NEON)
 #define ACCUMULATORS 24
 #else
 #define ACCUMULATORS 12
@@ -114,7 +113,7 @@ INLINE floats choose(ints mask, floats yes, floats no) {
 INLINE floats multiply_add(floats a, floats b, floats c) {
 #if defined(X86)
     return X86(fmadd_ps)(a, b, c);
-#elif defined(__aarch64__)
+#elif defined(NEON)
     return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 #else
     return a * b + c;
