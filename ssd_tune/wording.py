@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from itertools import groupby
 
-from ssd_runtime.hardware.machine import counted
+from ssd_runtime.wording import counted
 
 UNKNOWN = "unknown"
 FILLED = "The trace has no text, so its prompts are filled from real ones."
@@ -65,11 +65,6 @@ def times(ratio: float | None) -> str:
 
 def whole(value: float | None, unit: str = "") -> str:
     return UNKNOWN if value is None else f"{value:,.0f} {unit}".rstrip()
-
-
-def count(value: int, noun: str) -> str:
-    """Formats a count with its noun: "6,144 tokens"."""
-    return f"{value:,} {noun}{'' if value == 1 else 's'}"
 
 
 def known(value: object) -> str:

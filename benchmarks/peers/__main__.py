@@ -26,10 +26,11 @@ from benchmarks.peers.targets import findings
 from ssd_runtime import EngineError, InputError
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.frozen import Opened, open_config
-from ssd_runtime.hardware.machine import Machine, counted, gibibytes
+from ssd_runtime.hardware.machine import Machine, gibibytes
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.spec import ModelSource
 from ssd_runtime.validation import check_number
+from ssd_runtime.wording import counted
 from ssd_tune.cache import PassCache, digest_of
 from ssd_tune.compare.outside import key_for
 from ssd_tune.measure.openai_client import RemoteServer

@@ -11,7 +11,7 @@ from benchmarks.tables import print_table
 from ssd_runtime.frozen import open_config
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.spec import Options
-from ssd_tune.compare.bench import baseline_spec
+from ssd_tune.compare.baselines import baseline_spec
 from ssd_tune.compare.rounds import choose_workload
 from ssd_tune.compare.runner import BenchRunner, disturbances, place, sized_for
 from ssd_tune.measure import Sample, alternate

@@ -107,7 +107,7 @@ class AsyncEngine:
 
     async def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Output]:
         await self
-        from ssd_runtime.engine import as_prompts  # loading has imported it by now
+        from ssd_runtime.requests.inputs import as_prompts
 
         batch = as_prompts(prompts)
         with await self.submit(batch, params) as generation:

@@ -21,7 +21,7 @@ from ssd_runtime.models.reduce_methods import ReduceShape
 from ssd_runtime.outputs import Delta, Output, Status
 from ssd_runtime.placement import Binding
 from ssd_runtime.policy import Policy
-from ssd_runtime.requests.inputs import InputProcessor, Prompt
+from ssd_runtime.requests.inputs import InputProcessor, Prompt, as_prompts
 from ssd_runtime.sampling_params import SamplingParams
 from ssd_runtime.spec import EngineSpec, Options, Tiles
 from ssd_runtime.structured_outputs import StructuredOutputsParams
@@ -249,11 +249,3 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def as_prompts(prompts: Any) -> list[Prompt]:
-    """Returns a list of prompts. A string, or a flat list, array or tensor of token ids, is one prompt."""
-    several = hasattr(prompts, "__iter__") and not isinstance(prompts, str | bytes | Mapping)
-    given: Any = prompts if several else [prompts]
-    items = [each.tolist() if hasattr(each, "tolist") else each for each in given]
-    return [items] if several and items and isinstance(items[0], int) else items

@@ -1,9 +1,10 @@
 """Which devices each role uses: first by kind and count, then bound to this machine's own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ssd_runtime.validation import check_choice, check_number
+from ssd_runtime.wording import counted
 
 
 @dataclass(frozen=True)
@@ -47,17 +48,16 @@ class Placement:
         """The number of GPUs, or of cores where no GPU is used."""
         return self.gpus or self.cores
 
+    def without_draft(self) -> "Placement":
+        return replace(self, draft="none", draft_cores=0)
+
     def __str__(self) -> str:
-        target = _counted(self.ranks, "GPU")
+        target = counted(self.ranks, "GPU")
         if self.target == "cpu":
-            cores = _counted(self.target_cores, "core")
+            cores = counted(self.target_cores, "core")
             target = f"{self.ranks} x {cores}" if self.ranks > 1 else cores
         draft = {"none": "", "shared": ", shared", "gpu": " + 1 GPU"}
-        return target + draft.get(self.draft, f" + {_counted(self.draft_cores, 'core')}")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+        return target + draft.get(self.draft, f" + {counted(self.draft_cores, 'core')}")
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,10 @@ class Device:
     cores: tuple[int, ...] = (0,)
     pin: bool = False
     """Whether threads are held on `cores`. If not, only their number counts."""
+
+    @property
+    def pinned_cores(self) -> tuple[int, ...]:
+        return self.cores if self.pin else ()
 
 
 @dataclass(frozen=True)

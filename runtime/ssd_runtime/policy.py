@@ -13,6 +13,7 @@ Acceptance = Literal["coupled", "rejection"]
 Fallback = Literal["draft", "ngram"]
 ProposerName = Literal["model", "lookup", "both"]
 
+MODES: tuple[Mode, ...] = get_args(Mode)  # simplest first
 MAX_DRAFT_LENGTH = 16
 MAX_FAN_OUT_BUDGET = 128
 MAX_TREE_NODES = 127
@@ -46,7 +47,7 @@ class Strategy:
     """Above 0, the draft proposes a tree of at most this many tokens, `draft_length` deep."""
 
     def __post_init__(self) -> None:
-        check_choice("mode", self.mode, get_args(Mode))
+        check_choice("mode", self.mode, MODES)
         check_choice("acceptance", self.acceptance, get_args(Acceptance))
         check_choice("fallback", self.fallback, get_args(Fallback))
         check_choice("proposer", self.proposer, get_args(ProposerName))

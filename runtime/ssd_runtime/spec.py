@@ -77,6 +77,11 @@ class Capacity:
             check_number(name, value, 2 if name == "max_context" else 1, whole=True)
             object.__setattr__(self, name, int(value))  # NumPy's numbers cannot be sent to a worker
 
+    @property
+    def kv_slots(self) -> int:
+        """The tokens that the pages hold. Scratch slots are numbered from here."""
+        return self.kv_pages * self.page_size
+
     def pages_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.page_size)
 
@@ -141,7 +146,7 @@ class EngineSpec:
 
     def without_draft(self) -> "EngineSpec":
         """Returns the spec for plain decoding under the same numerics, with no draft loaded."""
-        placement = replace(self.placement, draft="none", draft_cores=0)
+        placement = self.placement.without_draft()
         return replace(self, draft=None, placement=placement, policy=Policy.always(Strategy("ar")))
 
 

@@ -8,6 +8,8 @@ from typing import Any
 from ssd_runtime.errors import InputError
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
+VLLM_BACKEND_KEYS = frozenset({"disable_fallback", "_backend", "_backend_was_auto"})
+"""They say which library vLLM uses, and change no answer."""
 _FIELD = "structured_outputs"
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 

@@ -76,7 +76,7 @@ class GpuHealth:
 
 
 @dataclass(frozen=True)
-class UnderLoad:
+class SensorReadings:
     """Sampled while the device multiplied matrices. Clocks are medians, and the rest are peaks."""
 
     clock_mhz: float | None = None
@@ -122,7 +122,7 @@ class DeviceFigures:
     """Row count -> the time of one linear layer."""
     kernels: tuple[CorrectnessResult, ...] = ()
     selftest: tuple[CorrectnessResult, ...] = ()
-    load: UnderLoad | None = None
+    load: SensorReadings | None = None
     skipped: str | None = None
     """Why it was not measured."""
     error: str | None = None

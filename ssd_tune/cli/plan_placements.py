@@ -1,14 +1,12 @@
 """Shows the placements of a plan: their memory and predicted speed, and why any was rejected."""
 
-from dataclasses import replace
 from typing import Any
 
-from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 
 from ssd_runtime.hardware.machine import GIB
-from ssd_tune.cli.terminal import table_of
+from ssd_tune.cli.terminal import COMPACT, table_of
 from ssd_tune.plan import Demand, Option, Plan
 
 _KINDS = {
@@ -18,7 +16,6 @@ _KINDS = {
     "tree": "Tree",
     "lookup": "Lookup",
 }
-LOOK: dict[str, Any] = {"box": box.SIMPLE_HEAD, "collapse_padding": True, "pad_edge": False}
 
 
 def table(plan: Plan) -> Table:
@@ -29,7 +26,7 @@ def table(plan: Plan) -> Table:
             "Mode": option.mode.upper(),
             "K": str(option.draft_length) if option.draft_length else None,
             "GiB per\ndevice": _memory(option),
-            "KV\ntokens": f"{option.capacity.kv_pages * option.capacity.page_size:,}",
+            "KV\ntokens": f"{option.capacity.kv_slots:,}",
             "Batch": str(option.batch) if is_capped else None,
             "Predicted\ntok/s": f"{option.speed:.0f}" if option.speed else "unknown",
             "Replicas": str(option.replicas),
@@ -38,7 +35,7 @@ def table(plan: Plan) -> Table:
         }
         for option in plan.options
     ]
-    return table_of(rows, left=["Placement"], **LOOK)
+    return table_of(rows, left=["Placement"], **COMPACT)
 
 
 def proposals(plan: Plan) -> list[RenderableType]:
@@ -51,13 +48,13 @@ def proposals(plan: Plan) -> list[RenderableType]:
             **{kind: each.speed for kind, each in option.proposals.items()},
         }
         cells = {title: f"{speeds[kind]:.0f}" if kind in speeds else None for kind, title in _KINDS.items()}
-        target = str(replace(option.placement, draft="none"))
+        target = str(option.placement.without_draft())
         rows.setdefault(target, {"Target on": target, **cells})
     if not rows:
         return []
     return [
         "Predicted tok/s in SD, by what is proposed:",
-        table_of(list(rows.values()), ["Target on"], **LOOK),
+        table_of(list(rows.values()), ["Target on"], **COMPACT),
     ]
 
 
@@ -76,8 +73,7 @@ def rejections(plan: Plan) -> list[str]:
     return [
         f'Rejected: "{each.placement}" {each.reason}.'
         for each in plan.rejected
-        if each.placement.draft == "none"
-        or replace(each.placement, draft="none", draft_cores=0) not in rejected
+        if each.placement.draft == "none" or each.placement.without_draft() not in rejected
     ]
 
 

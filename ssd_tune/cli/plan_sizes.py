@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.table import Table
 
-from ssd_tune.cli.plan_placements import LOOK
+from ssd_tune.cli.terminal import COMPACT
 from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.plan.lengths import CHARACTERS_PER_TOKEN, Lengths
 from ssd_tune.plan.size import Size
@@ -24,7 +24,7 @@ def heading(limits: Limits) -> str:
 def table(sizes: Sequence[Size], limits: Limits) -> Table:
     """Returns a table with a column for each load."""
     columns = [_column(each, limits) for each in sizes]
-    result = Table("", **LOOK)
+    result = Table("", **COMPACT)
     for each in sizes:
         result.add_column(str(each.arrivals), justify="right", overflow="fold")
     for title in columns[0]:

@@ -6,15 +6,17 @@ from pathlib import Path
 from rich.console import RenderableType
 from rich.table import Table
 
+from ssd_runtime.wording import counted
 from ssd_tune.cli.terminal import table_of
 from ssd_tune.plan.presets import draft_advice
 from ssd_tune.report import loads
-from ssd_tune.report.outcomes import Outcome, cautions, derivations, lengths, limits_untimed, outcomes
+from ssd_tune.report.notes import cautions, derivations, lengths, limits_untimed
+from ssd_tune.report.outcomes import Outcome, outcomes
 from ssd_tune.report.rows import Row
 from ssd_tune.report.weights import weight_facts
 from ssd_tune.results.search_record import SearchRecord
 from ssd_tune.results.service import UnderLoad
-from ssd_tune.wording import count, duration, printable
+from ssd_tune.wording import duration, printable
 
 _OUTPUTS = {
     "equal": "= AR",
@@ -40,7 +42,7 @@ def results(record: SearchRecord) -> list[RenderableType]:
         parts += ["Under load", table_of(rows, loads.LEFT, box=None), loads.EXPLANATION]
         parts += [*(f"{name}: {loads.scheduling(each)}." for name, each in served), ""]
     parts += derivations(evidence)
-    parts += [f"{lengths(evidence)} {count(evidence.trials, 'trial')} in {duration(evidence.seconds)}.", ""]
+    parts += [f"{lengths(evidence)} {counted(evidence.trials, 'trial')} in {duration(evidence.seconds)}.", ""]
     parts += [line for outcome in found for line in _conclusion(outcome)]
     winner = evidence.contender("winner")
     parts += [line for load in (winner.loads if winner else ()) for line in _served(load)]
@@ -116,7 +118,7 @@ def _conclusion(outcome: Outcome) -> list[str]:
 def _served(load: UnderLoad) -> list[str]:
     lines = [f"Serving at {load.arrivals}: {loads.summary(load)}."] if load.service else []
     if status := loads.status_of(load.latencies):
-        where = f" at {load.arrivals}" * (not lines)
+        where = "" if lines else f" at {load.arrivals}"
         lines.append(f"  Limits {status}{where}: {loads.against_limits(load)}.")
     return lines
 

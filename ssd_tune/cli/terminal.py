@@ -11,12 +11,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol, TextIO
 
+from rich import box
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
 OUR_LOGGERS = ("ssd_kernels", "ssd_runtime", "ssd_tune")
+COMPACT: dict[str, Any] = {"box": box.SIMPLE_HEAD, "collapse_padding": True, "pad_edge": False}
+"""A table's style."""
 _PIPED_WIDTH = 200  # wide enough that no table is cut
 _PIPED_PROGRESS_SECONDS = 5.0
 

@@ -10,12 +10,11 @@ from itertools import product
 from ssd_kernels.formats import Rounding
 from ssd_runtime.errors import InputError, OutOfMemory
 from ssd_runtime.frozen import Opened
-from ssd_runtime.frozen.opening import in_mode, locate_draft
-from ssd_runtime.frozen.schema import Setup
 from ssd_runtime.hardware.probe import probe_machine
-from ssd_runtime.policy import Mode
-from ssd_runtime.spec import EngineSpec, Options, Tiles
+from ssd_runtime.policy import MODES
+from ssd_runtime.spec import EngineSpec, Options
 from ssd_runtime.speculation.imposed import imposed_rates
+from ssd_tune.compare.baselines import baseline_spec, stored_spec
 from ssd_tune.compare.claims import recorded_limits
 from ssd_tune.compare.outside import OutsideRunner
 from ssd_tune.compare.rounds import DEFAULT_ROUNDS, PromptBatch, PromptBatches
@@ -29,7 +28,6 @@ from ssd_tune.results.evidence import Evidence
 from ssd_tune.results.service import UnderLoad
 
 TUNED, CHAIN, OUTSIDE = "tuned", "chain", "against"
-BASELINES: tuple[Mode, ...] = ("ar", "sd", "ssd")
 Progress = Callable[[str, float], None]
 Runner = Callable[[PromptBatch], Sample]
 Server = Callable[[Load], Sample | None]
@@ -69,24 +67,6 @@ class BenchResult:
     """By row, the workload's traffic at each load."""
 
 
-def baseline_spec(opened: Opened, mode: Mode, draft: str | None, allow: Collection[str]) -> EngineSpec:
-    """Returns the search's best for this mode, or else the tuned config in this mode. Raises InputError."""
-    setup = opened.config.baselines.get(mode)
-    if setup is None and mode == "ssd" and opened.spec.draft is None:
-        raise InputError("It needs a draft model, and this config has none.")
-    return _located(opened, setup, draft, allow) if setup else in_mode(opened.spec, mode)
-
-
-def _located(opened: Opened, setup: Setup, draft: str | None, allow: Collection[str]) -> EngineSpec:
-    config = opened.config
-    spec = setup.spec(opened.spec.target)
-    if setup.draft is not None:
-        tuned_draft = config.models.draft or setup.draft
-        moved = draft if tuned_draft.fingerprint == setup.draft.fingerprint else None
-        spec = replace(spec, draft=locate_draft(config, setup.draft, spec.target, moved, allow))
-    return spec if config.tiles_usable else replace(spec, tiles=Tiles())
-
-
 def bench(
     opened: Opened,
     batches: PromptBatches,
@@ -114,12 +94,10 @@ def bench(
     traffic = ServedTraffic(batches.prompts, () if requests == 0 else workload.loads)
     tuned, capacities = sized_for(opened.spec, loads, traffic.longest), {TUNED: opened.spec.capacity}
     placed = {TUNED: (tuned, place(tuned, machine, opened.config.hardware))}
-    baselines: dict[str, partial[EngineSpec]] = {
-        mode: partial(baseline_spec, opened, mode) for mode in BASELINES
-    }
+    baselines: dict[str, partial[EngineSpec]] = {mode: partial(baseline_spec, opened, mode) for mode in MODES}
     stored = opened.config.baselines
-    if (chain := stored.get(CHAIN)) and chain not in map(stored.get, BASELINES):
-        baselines[CHAIN] = partial(_located, opened, chain)
+    if (chain := stored.get(CHAIN)) and chain not in map(stored.get, MODES):
+        baselines[CHAIN] = partial(stored_spec, opened, chain)
     for name, locate in baselines.items():
         try:
             spec = locate(draft, allow)

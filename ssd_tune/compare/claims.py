@@ -58,7 +58,7 @@ def judge_speed(
     tokens = Estimate(log_tokens, speed.prompt_error, 0.0, speed.prompts, math.inf).interval
     detail = (
         f"a round takes {duration(now.value)} against {duration(then.value)}, which "
-        f"{'with its tokens ' * by_speed}is {ratio.text(2, '×')} "
+        f"{'with its tokens ' if by_speed else ''}is {ratio.text(2, '×')} "
         f"the recorded speed. These prompts gave {speed.interval.text(1, ' tok/s')}, at {tokens.value:.2f} "
         f"tokens a round against {per_round:.2f} ({counts_of(summarize_with(found, 'tuned', samples))})."
     )

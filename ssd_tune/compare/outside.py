@@ -56,13 +56,15 @@ class OutsideRunner:
         self._takes_ids = self._resent_unseen = self._ended_early = self._held_calls = False
         self._sent: set[tuple[int, ...]] = set()
         self._read_tokens = self._prompt_tokens = 0  # the server's count and ours, of the same prompts
-        self._probe = self._as_sent(Prompt((("user", "Hello"),), chat))
+        probe = self._as_sent(Prompt((("user", "Hello"),), chat))
         wanted = _PLAIN_SAMPLING | {"ignore_eos": True}
         try:
-            self._measure([self._probe], max_tokens=1)
+            self._measure([probe], max_tokens=1)
         except HttpFailure as error:
             raise InputError(str(error), "against") from None
-        self._refused = [name for name, value in wanted.items() if not self._accepts({name: value})]
+        self._refused = [
+            name for name, value in wanted.items() if not self._accepts(probe, fields={name: value})
+        ]
 
     def runnable(self, batch: PromptBatch) -> PromptBatch:
         """Returns the batch as both sides can run it: if the server must stop at an end token, so do we."""
@@ -76,7 +78,6 @@ class OutsideRunner:
 
     def run(self, batch: PromptBatch) -> Sample:
         load = batch.load
-        fields = {name: value for name, value in _PLAIN_SAMPLING.items() if name not in self._refused}
         sent, grammars = list(map(self._as_sent, batch.prompts, load.prompts)), load.grammars or repeat(None)
         options = map(self._options, batch.prompts, sent, grammars)
         measurement = self._measure(
@@ -86,7 +87,7 @@ class OutsideRunner:
             temperature=load.temperature,
             seed=load.seed,
             concurrency=load.concurrency,
-            fields=fields | {"ignore_eos": True} if load.ignore_eos else fields,
+            fields=self._shared_fields(load),
         )
         for reply, prompt, ids in zip(measurement.replies, batch.prompts, load.prompts, strict=True):
             self._held_calls |= prompt.has_tools and reply.tokens > 1 and not reply.decode_tokens
@@ -99,14 +100,8 @@ class OutsideRunner:
 
     def serve(self, load: Load) -> Sample | None:
         """Sends traffic as token ids, so that it shares our prefixes. None if the server takes no ids."""
-        try:
-            for prefix in load.cached or [load.prompts[0][:1]]:
-                self._measure([list(prefix)], max_tokens=1)
-        except HttpFailure as error:
-            if error.status not in _REFUSED:
-                raise
+        if not all(self._accepts(list(prefix)) for prefix in load.cached or [load.prompts[0][:1]]):
             return None
-        wanted = _PLAIN_SAMPLING | ({"ignore_eos": True} if load.ignore_eos else {})
         own = [
             {**_as_field(grammar), **self._decoding(load, index), "seed": load.seeds[index]}
             for index, grammar in enumerate(load.grammars or [None] * len(load.prompts))
@@ -115,7 +110,7 @@ class OutsideRunner:
             load.prompts,
             max_tokens=load.max_tokens,
             concurrency=load.concurrency,
-            fields={name: value for name, value in wanted.items() if name not in self._refused},
+            fields=self._shared_fields(load),
             own_fields=own,
             times=load.times,
         )
@@ -180,10 +175,15 @@ class OutsideRunner:
             return prompt.options
         return _as_field(grammar)
 
+    def _shared_fields(self, load: Load) -> Mapping[str, Any]:
+        return self._without_refused(_PLAIN_SAMPLING | ({"ignore_eos": True} if load.ignore_eos else {}))
+
     def _decoding(self, load: Load, index: int) -> Mapping[str, Any]:
-        sampling = load.sampling[index] if load.sampling else {}
-        own = {name: value for name, value in sampling.items() if name not in self._refused}
+        own = self._without_refused(load.sampling[index] if load.sampling else {})
         return {**own, "max_tokens": load.length(index)}
+
+    def _without_refused(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in fields.items() if name not in self._refused}
 
     def _is_shortened(self, prompt: Prompt, ids: Sequence[int]) -> bool:
         return bool(self._tokenizer and ids and list(ids) != prompt.token_ids(self._tokenizer))
@@ -199,9 +199,10 @@ class OutsideRunner:
             ) from None
         self._takes_ids = True
 
-    def _accepts(self, fields: Mapping[str, Any]) -> bool:
+    def _accepts(self, prompt: RemotePrompt, **settings: Any) -> bool:
+        """Asks for one token, and tells whether the server took the request."""
         try:
-            self._measure([self._probe], max_tokens=1, fields=fields)
+            self._measure([prompt], max_tokens=1, **settings)
         except HttpFailure as error:
             if error.status not in _REFUSED:
                 raise

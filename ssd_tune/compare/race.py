@@ -1,20 +1,13 @@
 """Runs each mode alone on the hardware, and keeps when each piece of its answer came."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ssd_runtime import Delta, Engine, EngineError, InputError, Output, SamplingParams
+from ssd_runtime import Delta, Engine, EngineError, Output, SamplingParams
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
-from ssd_runtime.frozen import Opened
-from ssd_runtime.frozen.opening import changed
-from ssd_runtime.hardware.defaults import default_spec
-from ssd_runtime.policy import Mode, Policy, Strategy
-from ssd_runtime.spec import EngineSpec
+from ssd_runtime.policy import Mode
 from ssd_runtime.timeline import Span
-from ssd_tune.compare.bench import baseline_spec
-
-_LOOKUP = Strategy("sd", 8, proposer="lookup")
 
 
 @dataclass(frozen=True)
@@ -49,24 +42,6 @@ class Run:
 
     def at(self, seconds: float) -> Snapshot:
         return next(snapshot for snapshot in reversed(self.snapshots) if snapshot.seconds <= seconds)
-
-
-def racing_spec(opened: Opened, mode: Mode, draft: str | None, allow: Collection[str]) -> EngineSpec:
-    """Returns the search's best for this mode, or else the tuned draft on a default placement.
-
-    With no draft, SD is lookup.
-    """
-    try:
-        return baseline_spec(opened, mode, draft, allow)
-    except InputError:
-        tuned = opened.spec
-        if tuned.draft is None and mode == "sd" and mode not in opened.config.baselines:
-            return replace(tuned, policy=Policy.always(_LOOKUP))
-        if tuned.draft is None:
-            raise
-        policy = Policy.always(changed(tuned.policy.at(1), mode))
-        context = tuned.capacity.max_context
-        return default_spec(tuned.target, tuned.draft, policy, numerics=tuned.numerics, max_context=context)
 
 
 def run_mode(engine: Engine, mode: Mode, prompt: Sequence[int], params: SamplingParams) -> Run:

@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from ssd_runtime.wording import counted
 from ssd_tune.compare.race import Run
 
 _COPIED = "underline cyan"
@@ -25,10 +26,10 @@ def columns(runs: Sequence[Run], seconds: float, console: Console, lines: int | 
         table.add_column(Text(f"{run.setting}\n{run.placement}"), ratio=1, overflow="fold")
         done = snapshot is run.snapshots[-1]
         figure = Text(f"{snapshot.tokens_per_second:.1f} tok/s", style="bold green" if done else "bold")
-        clock = f"{_count(snapshot.tokens, 'token')} in {min(seconds, run.snapshots[-1].seconds):.1f} s"
-        lookups = f"{_count(snapshot.hits, 'hit')}, {_count(snapshot.misses, 'miss', 'es')}"
+        clock = f"{counted(snapshot.tokens, 'token')} in {min(seconds, run.snapshots[-1].seconds):.1f} s"
+        lookups = f"{counted(snapshot.hits, 'hit')}, {counted(snapshot.misses, 'miss')}"
         cache = lookups if run.mode == "ssd" else "no speculation cache"
-        figure = Text.assemble(figure, f"\n{clock}\n{_count(snapshot.rounds, 'round')}")
+        figure = Text.assemble(figure, f"\n{clock}\n{counted(snapshot.rounds, 'round')}")
         if run.copies:
             figure = Text.assemble(figure, ", ", (f"{snapshot.copied} copied", _COPIED))
         figures.append(Text.assemble(figure, f"\n{cache}"))
@@ -41,10 +42,6 @@ def columns(runs: Sequence[Run], seconds: float, console: Console, lines: int | 
     table.add_row(*figures)
     table.add_row(*answers)
     return table
-
-
-def _count(number: int, noun: str, plural: str = "s") -> str:
-    return f"{number} {noun}{'' if number == 1 else plural}"
 
 
 def play_back(

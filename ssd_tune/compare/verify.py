@@ -2,19 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import Any, Literal
 
 from ssd_runtime.errors import EngineError, InputError
 from ssd_runtime.frozen import Opened, open_config, waivers
 from ssd_runtime.hardware.probe import probe_machine
-from ssd_runtime.policy import Policy
-from ssd_runtime.spec import ModelSource, Options
-from ssd_runtime.speculation.imposed import imposed_rates
+from ssd_runtime.spec import Options
 from ssd_tune.compare.claims import (
     Answer,
     VerifyStatus,
@@ -25,14 +23,13 @@ from ssd_tune.compare.claims import (
 )
 from ssd_tune.compare.rounds import PromptBatches, as_tuned
 from ssd_tune.compare.runner import BenchRunner, disturbances, place, sized_for
+from ssd_tune.compare.tokens import compare_tokens, token_loads
 from ssd_tune.compare.traffic import ServedTraffic
 from ssd_tune.measure import Load, Sample
-from ssd_tune.measure.equality import Agreement, Difference, compare_outputs, score_gap, worst
 from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.results.evidence import Evidence, Latency, Result
 from ssd_tune.workloads import Workload
 
-_TOKEN_ROUNDS, _TOKEN_LIMIT = 3, 64
 _MOST_RUNS = 256  # the estimator's cost grows with their cube
 _ADVICE: dict[VerifyStatus, str] = {
     "fail": "Stop other work on the devices, or retune with `ssd-tune search from=FILE`.",
@@ -107,28 +104,29 @@ def check_running(
     limits_apply = (same_prompts or chosen) and bool(workload.rate or not (tuned and tuned.rate))
     batches = PromptBatches(workload, spec.target, tuned.measured_tokens if tuned else 0)
     traffic = ServedTraffic(batches.prompts, workload.loads if limits and limits_apply else ())
-    claims = [
-        _Claim(
+    claims = {
+        Arrivals(each.speed.concurrency): _Claim(
             each,
             [batch.load for batch in batches.take(each.speed.concurrency, max(effort.runs, _MOST_RUNS))],
             spec.policy.at(each.speed.concurrency).varies,
         )
         for each in results
-    ]
-    compared = _token_loads(batches, spec.policy, spec.capacity.max_batch)
-    spec = sized_for(spec, [*compared, *(load for claim in claims for load in claim.loads)], traffic.longest)
+    }
+    compared = token_loads(batches, spec.policy, spec.capacity.max_batch)
+    timed = [load for claim in claims.values() for load in claim.loads]
+    spec = sized_for(spec, [*compared, *timed], traffic.longest)
     assignment = place(spec, probe_machine(), opened.config.hardware)
     placed = {"tuned": (spec, assignment), "ar": (spec.without_draft(), assignment)}
     same_text = same_prompts and (spec.target.weights != "random" or spec.target.acceptance is not None)
     with closing(BenchRunner(placed, options)) as runner:
         note("Comparing tokens with AR's")
         try:
-            tokens = _compare_tokens(runner, compared, spec.target)
+            tokens = compare_tokens(runner, compared, spec.target)
         except EngineError as error:
             tokens = "fail", f"The engine failed: {error}"
             runner.close()  # the timing starts afresh
         try:
-            speed = _check_claims(runner, claims, effort, tolerance, same_text, note)
+            speed = _check_speeds(runner, claims, effort, tolerance, same_text, note)
             serve = partial(runner.serve, "tuned", capacity=opened.spec.capacity)
             latency = _check_limits(serve, traffic, limits, effort, note)
         except EngineError as error:
@@ -139,33 +137,28 @@ def check_running(
     return checks if limits else checks[:2]
 
 
-def _check_claims(
+def _check_speeds(
     runner: BenchRunner,
-    claims: Sequence[_Claim],
+    claims: Mapping[Arrivals, _Claim],
     effort: Effort,
     tolerance: float,
     same_text: bool,
     note: Callable[[str], None],
 ) -> Answer:
-    """Returns the answer on speed. It doubles the runs wherever it cannot tell yet."""
-    samples: list[list[Sample]] = [[] for _ in claims]
-    answers: dict[int, Answer] = {}
-    undecided, wanted, deadline = list(range(len(claims))), effort.runs, math.inf
-    while undecided and time.monotonic() < deadline:
-        for number, index in product(range(len(samples[undecided[0]]), wanted), undecided):
+    """Times runs at each concurrency in alternation, and as many again wherever they cannot tell yet."""
+    runs, wanted = _Runs(claims), effort.runs
+    for undecided, deadline in runs.undecided(effort.seconds):
+        for number, at in product(range(len(runs.samples[undecided[0]]), wanted), undecided):
             if time.monotonic() < deadline:
-                note(f"Timing run {number + 1} at concurrency {claims[index].result.speed.concurrency}")
-                samples[index].append(runner.run("tuned", claims[index].loads[number]))
-        for index in undecided:
-            claim, runs = claims[index], samples[index]
-            answers[index] = judge_speed(runs, claim.result.speed, tolerance, same_text, claim.varies)
-        undecided = [at for at in undecided if answers[at][0] == "cannot tell"]
+                note(f"Timing run {number + 1} at concurrency {at.concurrency}")
+                runs.samples[at].append(runner.run("tuned", claims[at].loads[number]))
+        for at in undecided:
+            speed, varies = claims[at].result.speed, claims[at].varies
+            runs.answers[at] = [judge_speed(runs.samples[at], speed, tolerance, same_text, varies)]
         if wanted >= _MOST_RUNS:
             break
-        wanted, deadline = min(2 * wanted, _MOST_RUNS), min(deadline, time.monotonic() + effort.seconds)
-    speeds = [(Arrivals(claims[at].result.speed.concurrency), found) for at, found in answers.items()]
-    disturbed = disturbances([each for runs in samples for each in runs])
-    return _joined(speeds, [f"The tolerance is {tolerance:.0%}.", *disturbed])
+        wanted = min(2 * wanted, _MOST_RUNS)
+    return runs.conclusion(f"The tolerance is {tolerance:.0%}.")
 
 
 def _check_limits(
@@ -175,71 +168,40 @@ def _check_limits(
     effort: Effort,
     note: Callable[[str], None],
 ) -> Answer:
-    """Serves the traffic at each load, and more of it wherever that cannot tell yet."""
-    samples: dict[Arrivals, list[Sample]] = {each: [] for each in traffic.loads}
-    answers: dict[Arrivals, list[Answer]] = {}
-    undecided, deadline = list(samples), math.inf
-    while undecided and time.monotonic() < deadline:
-        for arrivals in undecided:
-            note(f"Serving the traffic at {arrivals}")
-            sent = sum(len(each.requests) for each in samples[arrivals])
-            load = traffic.load(arrivals, max(sent, traffic.count(arrivals, effort.runs)), sent)
+    """Serves the traffic at each load, and as much again wherever that cannot tell yet."""
+    runs = _Runs(traffic.loads)
+    for undecided, deadline in runs.undecided(effort.seconds):
+        for at in undecided:
+            note(f"Serving the traffic at {at}")
+            sent = sum(len(each.requests) for each in runs.samples[at])
+            load = traffic.load(at, max(sent, traffic.count(at, effort.runs)), sent)
             left = None if math.isinf(deadline) else deadline - time.monotonic()
-            samples[arrivals].append(serve(replace(load, seconds=left)))
-            answers[arrivals] = [judge_limit(samples[arrivals], limit) for limit in limits]
-        undecided = [at for at in undecided if worst_status(each for each, _ in answers[at]) == "cannot tell"]
-        deadline = min(deadline, time.monotonic() + effort.seconds)
-    found = [(arrivals, each) for arrivals, own in answers.items() for each in own]
-    return _joined(found, disturbances([each for runs in samples.values() for each in runs]))
+            runs.samples[at].append(serve(replace(load, seconds=left)))
+            runs.answers[at] = [judge_limit(runs.samples[at], limit) for limit in limits]
+    return runs.conclusion()
 
 
-def _joined(answers: Sequence[tuple[Arrivals, Answer]], notes: Sequence[str]) -> Answer:
-    """Returns the worst of the answers at several loads, with a line for each."""
-    if not answers:
-        return "skipped", "The file records no speed to compare with."
-    status = worst_status(each for _, (each, _) in answers)
-    marked = len({each for _, (each, _) in answers}) > 1
-    lines = [f"At {load}{f' ({each})' * marked}: {detail}" for load, (each, detail) in answers]
-    return status, "\n".join(filter(None, [*lines, " ".join([*notes, _ADVICE.get(status, "")]).strip()]))
+class _Runs:
+    """One check's samples at each load, and the answers that they have given so far."""
 
+    def __init__(self, loads: Iterable[Arrivals]) -> None:
+        self.samples: dict[Arrivals, list[Sample]] = {each: [] for each in loads}
+        self.answers: dict[Arrivals, list[Answer]] = {}
 
-def _token_loads(batches: PromptBatches, policy: Policy, max_batch: int) -> list[Load]:
-    """Returns batches for each entry of the policy. Only `coupled` promises AR's text when sampling."""
-    sampled = all(entry.strategy.acceptance == "coupled" for entry in policy.entries)
-    loads = [
-        replace(each.load, max_tokens=min(each.load.max_tokens, _TOKEN_LIMIT))
-        for entry in policy.entries
-        if entry.min_batch <= max_batch
-        for each in batches.take(entry.min_batch, _TOKEN_ROUNDS if entry.min_batch == 1 else 1)
-    ]
-    return loads if sampled else [replace(each, temperature=0.0, sampling=()) for each in loads]
+    def undecided(self, seconds: float) -> Iterator[tuple[list[Arrivals], float]]:
+        """Yields the loads that need runs, with a deadline: first all, then for `seconds` those in doubt."""
+        loads, deadline = list(self.samples), math.inf
+        while loads and time.monotonic() < deadline:
+            yield loads, deadline
+            loads = [at for at in loads if worst_status(s for s, _ in self.answers[at]) == "cannot tell"]
+            deadline = min(deadline, time.monotonic() + seconds)
 
-
-def _compare_tokens(runner: BenchRunner, loads: Sequence[Load], target: ModelSource) -> Answer:
-    if (acceptance := target.acceptance) is not None:
-        return (
-            "skipped",
-            f"Not compared with AR's, since draws decide what is kept.\n{imposed_rates(acceptance)}",
-        )
-    tuned, plain = ([runner.run(name, load) for load in loads] for name in ("tuned", "ar"))
-    found: dict[Difference, Agreement] = {}
-    answers = 0
-    for load, ours, theirs in zip(loads, tuned, plain, strict=True):
-        agreements = compare_outputs(ours, theirs, partial(score_gap, runner.engine("ar"), load))
-        found |= {replace(each, request=answers + each.request): agreements[each] for each in agreements}
-        answers += len(load.prompts)
-    agreement = worst(found.values())
-    if agreement in ("equal", "near_tie"):
-        tokens = sum(request.tokens for sample in plain for request in sample.requests)
-        detail = f"{answers - len(found)} of {answers} answers ({tokens} tokens) equal AR's."
-        if found:
-            detail += " The others part at a near-tie, as deterministic=false permits."
-        if target.quantize:
-            detail += f" AR ran on the same weights, rounded to {target.quantize}, and not on the floats."
-        return "pass", detail
-    first = next(each for each in found if found[each] == agreement)
-    where = f"Answer {first.request + 1} of {answers} leaves AR's at token {len(first.common) + 1}"
-    detail = f"{where}: {first.tokens[0]}, not {first.tokens[1]}."
-    if agreement == "diverged":
-        return "fail", f'{detail} Load with mode="ar" until this is explained.'
-    return "warn", f"{detail} That is no near-tie, but under deterministic=false sums have no fixed order."
+    def conclusion(self, *notes: str) -> Answer:
+        """Returns the worst of the answers, with a line for each."""
+        found = [(at, *answer) for at, answers in self.answers.items() for answer in answers]
+        if not (statuses := {status for _, status, _ in found}):
+            return "skipped", "The file records no speed to compare with."
+        lines = [f"At {at}{f' ({own})' if len(statuses) > 1 else ''}: {detail}" for at, own, detail in found]
+        status, disturbed = worst_status(statuses), disturbances(list(chain(*self.samples.values())))
+        last = " ".join([*notes, *disturbed, _ADVICE.get(status, "")]).strip()
+        return status, "\n".join(filter(None, [*lines, last]))

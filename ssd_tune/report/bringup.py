@@ -2,10 +2,8 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import get_args
 
-from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.hardware.machine import Gpu
 from ssd_tune.bringup.checks.pcie import describe
 from ssd_tune.bringup.facts import FREE_ROW_COST, LINK_NAMES, DeviceFigures, Facts, gpu_label
@@ -29,11 +27,6 @@ class FindingGroup:
     labels: list[str]
     values: list[tuple[str, str]]
     """Each distinct value, after the subjects that gave it."""
-
-
-def write_bringup_report(record: BringupRecord, folder: Path) -> Path:
-    write_atomically(folder / FILE_NAME, bringup_page(record))
-    return folder / FILE_NAME
 
 
 def bringup_page(record: BringupRecord) -> str:

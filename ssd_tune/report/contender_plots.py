@@ -8,13 +8,13 @@ from typing import Literal
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from ssd_runtime.hardware.machine import counted
+from ssd_runtime.wording import counted
 from ssd_tune.measure import Interval
 from ssd_tune.report import figures
 from ssd_tune.report.outcomes import Outcome
 from ssd_tune.report.rows import Row
 from ssd_tune.results.evidence import ROLE_NAMES, Evidence, Role
-from ssd_tune.wording import duration, number, times
+from ssd_tune.wording import number, times
 
 COLOURS: dict[Role, str] = {
     **{"ar": figures.GREY, "sd": figures.ORANGE, "ssd": figures.BLUE, "winner": figures.GREEN},
@@ -69,10 +69,8 @@ def _bar_chart(
         ends = [min(speed.high or speed.value, edge) for _, _, speed, _ in bars]
         letters = 0
         for place, end, title, (row, _, speed, text) in zip(places, ends, titles, bars, strict=True):
-            colour, weight = (
-                COLOURS[row.contender.role],
-                "bold" if row.contender.role == "winner" else "normal",
-            )
+            colour = COLOURS[row.contender.role]
+            weight = "bold" if row.contender.role == "winner" else "normal"
             pale = predicted or row.result.speed.basis == "predicted"
             axes.barh(place, speed.value, 0.4, facecolor=(colour, 0.3 if pale else 1.0), edgecolor=colour)
             axes.text(0, place - 0.31, "\n".join(title), fontweight=weight, fontsize=9, in_layout=False)
@@ -121,10 +119,8 @@ def latency(outcomes: Sequence[Outcome], name: Literal["TTFT", "TPOT"]) -> Marku
             marks = ["shared" if (role, place) in shared else "" for place in values]
             axes.bar_label(drawn, marks, rotation=90, padding=3, fontsize=8)
         if limit:
-            axes.axhline(1e3 * limit.limit, color=figures.RED, ls="--", lw=1.2)
-            where, text = (-0.5, 1e3 * limit.limit), f"limit {duration(limit.limit)}"
-            axes.annotate(text, where, (4, 4), textcoords="offset points", color=figures.RED)
-            axes.update_datalim([where])
+            figures.limit_line(axes, limit.limit, -0.5)
+            axes.update_datalim([(-0.5, 1e3 * limit.limit)])
         axes.set_xticks(range(len(outcomes)), [str(each.concurrency) for each in outcomes])
         axes.margins(y=0.25 if shared else 0.12)
         label = limit.label if limit else f"median {name}"

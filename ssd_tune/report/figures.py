@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from ssd_tune.wording import printable
+from ssd_tune.wording import duration, printable
 
 INK, MUTED, RULE = "#1b2430", "#5b6675", "#dde2e8"
 BLUE, ORANGE, GREEN, GREY, RED, PURPLE = "#1f66c1", "#d9822b", "#16875a", "#8f9aa8", "#c4302b", "#8257c5"
@@ -61,6 +61,13 @@ def label(text: str, limit: int = 44) -> str:
 
 def legend_above(axes: Axes, columns: int = 4) -> None:
     axes.figure.legend(loc="outside upper left", ncols=columns, borderaxespad=0.1)
+
+
+def limit_line(axes: Axes, seconds: float, left: float) -> None:
+    """Draws a limit across an axis of milliseconds, with its label from `left`."""
+    axes.axhline(1e3 * seconds, color=RED, ls="--", lw=1.2)
+    text = f"limit {duration(seconds)}"
+    axes.annotate(text, (left, 1e3 * seconds), (4, 4), textcoords="offset points", color=RED)
 
 
 def name_bars(axes: Axes, names: Sequence[str]) -> None:

@@ -8,7 +8,6 @@ from ssd_tune.report.contender_plots import COLOURS
 from ssd_tune.report.loads import distinct
 from ssd_tune.results.evidence import Evidence
 from ssd_tune.results.service import Name, UnderLoad
-from ssd_tune.wording import duration
 
 _ABOVE_LIMIT = 3.0  # the axis ends at this multiple of the limit, since a queue grows without end
 
@@ -37,9 +36,7 @@ def latency_against_load(evidence: Evidence, name: Name) -> Markup | None:
             lowest = max(min(points(each.curve, "simulated")[1], default=0) for _, each in drawn)
             top = min(axes.get_ylim()[1], _ABOVE_LIMIT * max(1e3 * limit.limit, lowest))
             axes.set_ylim(0, max(top, 1.2e3 * limit.limit))
-            axes.axhline(1e3 * limit.limit, color=figures.RED, ls="--", lw=1.2)
-            where, text = (0, 1e3 * limit.limit), f"limit {duration(limit.limit)}"
-            axes.annotate(text, where, (4, 4), textcoords="offset points", color=figures.RED)
+            figures.limit_line(axes, limit.limit, 0)
         share = next(load.simulated.percentile for _, each in drawn for load in each.curve if load.simulated)
         axes.set(xlabel="requests a second, arriving at random", ylabel=f"p{share:g} {name}, ms")
         figures.legend_above(axes, 3)

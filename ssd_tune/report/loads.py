@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from ssd_runtime.wording import counted
 from ssd_tune.measure import Percentiles
 from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.results.evidence import ROLE_NAMES, Contender, Evidence
 from ssd_tune.results.service import Latency, Service, UnderLoad, all_met
-from ssd_tune.wording import count, duration, number
+from ssd_tune.wording import duration, number
 
 LimitStatus = Literal["met", "missed", "not timed"]
 Cells = dict[str, str | None]
@@ -28,7 +29,7 @@ def against_limit(latency: Latency) -> str:
     """Returns a line such as "p95 TTFT 2.10 s, limit 3.00 s"."""
     found = "not timed" if latency.measured is None else duration(latency.measured)
     if latency.simulated is not None:
-        found += " measured" * (latency.measured is not None)
+        found += "" if latency.measured is None else " measured"
         found = f"{duration(latency.simulated)} simulated and {found}"
     return f"{latency.label} {found}, limit {duration(latency.limit)}"
 
@@ -37,7 +38,7 @@ def requests_of(timed: int, latencies: Sequence[Latency], noun: str = "request")
     """Returns the count behind some latencies, and whether a percentile lies beyond so few."""
     beyond = [each.percentile for each in latencies if timed * (100 - each.percentile) < 100]
     caveat = f", so p{beyond[0]:g} is about the slowest" if beyond else ""
-    return count(timed, noun) + caveat if timed else ""
+    return counted(timed, noun) + caveat if timed else ""
 
 
 def behind(load: UnderLoad) -> str:
@@ -47,7 +48,7 @@ def behind(load: UnderLoad) -> str:
         if load.measured
         else "no real request"
     )
-    return f"{count(load.simulated.requests, 'simulated request')} and {real}" if load.simulated else real
+    return f"{counted(load.simulated.requests, 'simulated request')} and {real}" if load.simulated else real
 
 
 def against_limits(load: UnderLoad) -> str:

@@ -5,7 +5,7 @@ import inspect
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from ssd_runtime.hardware.machine import counted
+from ssd_runtime.wording import counted
 from ssd_tune import wording
 
 LONGEST_TEXT = 4000

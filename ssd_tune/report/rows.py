@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 
 from ssd_runtime.spec import SELF_DRAFT
+from ssd_runtime.wording import counted
 from ssd_tune.measure import Speed
 from ssd_tune.report.loads import LimitStatus, against_limit, behind, requests_of
 from ssd_tune.results.evidence import INT8_SUFFIX, ROLE_NAMES, Contender, Evidence, Latency, Result, Role
 from ssd_tune.results.service import UnderLoad
-from ssd_tune.wording import count, number, percent
+from ssd_tune.wording import number, percent
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def counts_of(speed: Speed) -> str:
     """Returns what a speed rests on. A record of the first release counts only runs."""
     counts = (speed.prompts, "prompt"), (speed.tokens, "token"), (speed.rounds, "round")
     known = [each for each in counts if each[0]] or [(speed.samples, "run")]
-    return ", ".join(count(*each) for each in known)
+    return ", ".join(counted(*each) for each in known)
 
 
 def rows_at(evidence: Evidence, concurrency: int) -> list[Row]:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ssd_runtime.files.atomic import write_atomically
-from ssd_runtime.hardware.machine import counted
+from ssd_runtime.wording import counted
 from ssd_tune.plan.presets import draft_advice
 from ssd_tune.report import contender_plots, figures, load_plots, loads, search_plots
-from ssd_tune.report.outcomes import cautions, derivations, lengths, limits_untimed, outcomes
+from ssd_tune.report.notes import cautions, derivations, lengths, limits_untimed
+from ssd_tune.report.outcomes import outcomes
 from ssd_tune.report.page import render
 from ssd_tune.report.rows import rows_at
 from ssd_tune.report.topology import machine_in_brief, placed_on

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from ssd_runtime.hardware.machine import LINKS, Gpu, GpuLink, Machine, counted
+from ssd_runtime.hardware.machine import LINKS, Gpu, GpuLink, Machine
 from ssd_runtime.placement import Binding, Placement
+from ssd_runtime.wording import counted
 from ssd_tune.bringup.facts import LINK_NAMES, gpu_label
 from ssd_tune.wording import runs
 
@@ -44,25 +45,25 @@ def gpu_boxes(machine: Machine, badge: Callable[[Gpu], Badge]) -> list[Box]:
 def _nested(machine: Machine, gpus: Sequence[Gpu], badge: Callable[[Gpu], Badge]) -> Box:
     """Returns a box for the GPUs' weakest link, which holds a box for each group that better links join."""
     weakest = machine.weakest_link(gpus) or "unknown"
-    islands = _islands(machine, gpus, weakest)
-    if len(islands) == 1:  # a ring or mesh, which has no nesting to show
+    groups = _linked_groups(machine, gpus, weakest)
+    if len(groups) == 1:  # a ring or mesh, which has no nesting to show
         return Box(f"Mixed links, the weakest {LINK_NAMES[weakest]}", devices=tuple(map(badge, gpus)))
     return Box(
         "Unknown links" if weakest == "unknown" else LINK_NAMES[weakest],
-        tuple(_nested(machine, island, badge) for island in islands if len(island) > 1),
-        tuple(badge(island[0]) for island in islands if len(island) == 1),
+        tuple(_nested(machine, group, badge) for group in groups if len(group) > 1),
+        tuple(badge(group[0]) for group in groups if len(group) == 1),
         fast=weakest in ("nvswitch", "nvlink"),
     )
 
 
-def _islands(machine: Machine, gpus: Sequence[Gpu], weakest: GpuLink) -> list[list[Gpu]]:
+def _linked_groups(machine: Machine, gpus: Sequence[Gpu], weakest: GpuLink) -> list[list[Gpu]]:
     better = LINKS[: LINKS.index(weakest)]
-    islands: list[list[Gpu]] = []
+    groups: list[list[Gpu]] = []
     for gpu in gpus:
-        joined = [island for island in islands if any(machine.link(gpu, each) in better for each in island)]
-        islands = [island for island in islands if island not in joined]
-        islands.append([*(each for island in joined for each in island), gpu])
-    return islands
+        joined = [group for group in groups if any(machine.link(gpu, each) in better for each in group)]
+        groups = [group for group in groups if group not in joined]
+        groups.append([*(each for group in joined for each in group), gpu])
+    return groups
 
 
 def placed_on(machine: Machine, binding: Binding | None, placement: Placement | None) -> list[Box]:

@@ -5,9 +5,9 @@ from functools import partial
 
 from numpy import format_float_positional
 
+from ssd_runtime.wording import counted
 from ssd_tune.measure import Interval
 from ssd_tune.results.weights import TargetWeights
-from ssd_tune.wording import count
 
 _nats = partial(format_float_positional, precision=3, fractional=False, trim="-")
 
@@ -23,7 +23,7 @@ def weight_facts(weights: TargetWeights | None) -> dict[str, str]:
     facts = {"Weights": f"{origin}, {weights.bits:.2f} bits a weight ({formats})."}
     if (quality := weights.quality) is None:
         return facts | {"Quality": f"not measured. {weights.unmeasured}"}
-    counts = f"{count(quality.tokens, 'token')} of answers to {count(quality.prompts, 'held-out prompt')}"
+    counts = f"{counted(quality.tokens, 'token')} of answers to {counted(quality.prompts, 'held-out prompt')}"
     return facts | {
         "KL divergence": f"{_bounded(quality.kl, _nats)} nats a token from the float weights. The 99th "
         f"percentile is {_nats(quality.kl_p99)}.",

@@ -34,7 +34,7 @@ class Budget:
 
     @property
     def left_with_overrun(self) -> float:
-        """For the last checks of the winner."""
+        """The time left, with a small overrun that only the winner's last checks may use."""
         return self.left + _OVERRUN * self.seconds
 
     def left_before_requests(self, is_simulated: bool) -> float:

@@ -9,7 +9,7 @@ from itertools import pairwise
 from ssd_runtime.hardware.key import HardwareKey
 from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.placement import Binding, Placement
-from ssd_runtime.policy import MAX_TREE_NODES, Mode, Policy, PolicyEntry, Strategy
+from ssd_runtime.policy import MAX_TREE_NODES, MODES, Mode, Policy, PolicyEntry, Strategy
 from ssd_runtime.spec import SELF_DRAFT, Capacity, EngineSpec
 from ssd_runtime.steps.sizes import bucket
 from ssd_tune.plan.roofline import ModelTimer
@@ -17,7 +17,6 @@ from ssd_tune.results.evidence import INT8_SUFFIX
 from ssd_tune.search.space import TileSet, work_of
 
 _MANY_ROWS = 4096
-MODES: tuple[Mode, ...] = ("ar", "sd", "ssd")  # simplest first
 Work = tuple[object, ...]
 HAND_SET = Strategy("ssd", draft_length=7, fan_out="uniform", fan_out_budget=3 * (7 + 1))
 """The SSD authors' setting: K=7, with F=3 guesses at each position."""
@@ -72,17 +71,17 @@ class Deployment:
     @cached_property
     def ar_placement(self) -> Placement:
         """The target's devices alone: plain decoding and lookup leave the draft's free."""
-        return replace(self.placement, draft="none", draft_cores=0)
+        return self.placement.without_draft()
 
     @property
     def draft(self) -> str | None:
         """The draft's name with its precision."""
         draft = self.spec.draft
-        return None if draft is None else f"{self.draft_model}{INT8_SUFFIX * draft.int8}"
+        return f"{self.draft_model}{INT8_SUFFIX}" if draft and draft.int8 else self.draft_model
 
     @property
     def draft_model(self) -> str | None:
-        """The same for drafts that are accepted nearly alike: a checkpoint with and without `int8`."""
+        """The draft's name without `int8`, which hardly changes how often it is accepted."""
         if (draft := self.spec.draft) is None:
             return None
         return f"{SELF_DRAFT} ({draft.quantize})" if draft.quantize else draft.name

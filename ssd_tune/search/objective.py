@@ -105,7 +105,7 @@ class Objective:
         return Service.of(samples, self.limits, self.percentile)
 
     def under_load(self, service: Service, arrivals: Arrivals, devices: int) -> Score:
-        """Scores all streams together. At a rate every config gives the same total, so one request stands.
+        """Scores all streams together, or at a rate one request, since every config then gives one total.
 
         Wherever requests can queue, their wait counts. Otherwise serving one at a time would decode fastest.
         """

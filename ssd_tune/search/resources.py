@@ -8,7 +8,7 @@ from ssd_tune.search.candidates import Candidate
 from ssd_tune.search.progress import Progress
 from ssd_tune.search.runner import RunFailed, TrialRunner
 from ssd_tune.search.study.history import TrialResult
-from ssd_tune.search.study.studies import Outcome, Studies
+from ssd_tune.search.study.studies import ScoredTrial, Studies
 
 
 @dataclass(frozen=True)
@@ -22,5 +22,5 @@ class Resources:
     def record_failure(self, candidate: Candidate, error: RunFailed) -> None:
         """Stores a failure outside a trial as a failed trial, so that the candidate is not tried again."""
         self.studies.add(
-            candidate, Outcome(TrialResult.of(candidate, 0.0, self.budget.elapsed).failed(error))
+            candidate, ScoredTrial(TrialResult.of(candidate, 0.0, self.budget.elapsed).failed(error))
         )

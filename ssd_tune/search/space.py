@@ -4,7 +4,7 @@ To search a field of `Strategy`, declare it here as a `dimension` of the same na
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from itertools import islice
@@ -23,12 +23,10 @@ from ssd_runtime.policy import (
 )
 from ssd_runtime.spec import Capacity
 from ssd_runtime.validation import check_number
+from ssd_tune.search.thinning import Point, Thinning, few_budgets, few_lengths, few_limits, first_only
 
 MAX_POINTS = 50_000
 TileSet = Literal["tuned", "runner_up", "default"]
-Point = Mapping[str, Any]
-"""A value for each dimension that applies."""
-Thinning = Callable[[Sequence[Any], Point], Sequence[Any]]
 _USUAL_CHUNK = Capacity.prefill_chunk
 _MAY_CONFLICT = ("mode", "proposer", "tree_nodes", "acceptance")
 
@@ -44,36 +42,6 @@ def dimension(
     """
     metadata = {"applies": applies, "changes_work": changes_work, "thinned": thinned}
     return field(default=values, metadata=metadata)
-
-
-def _first(values: Sequence[Any], _: Point) -> Sequence[Any]:
-    return values[:1]
-
-
-def _spaced(values: Sequence[int], ratio: float) -> list[int]:
-    """Returns the largest value, then each that is at most `ratio` times the last one taken."""
-    kept: list[int] = []
-    for value in sorted(values, reverse=True):
-        if not kept or value <= ratio * kept[-1]:
-            kept.append(value)
-    return kept[::-1]
-
-
-def _few_lengths(values: Sequence[int], point: Point) -> Sequence[int]:
-    """K is then only a limit, and a tree is no deeper than it has nodes."""
-    deepest = max(point.get("tree_nodes") or MAX_DRAFT_LENGTH, min(values))
-    return _spaced([each for each in values if each <= deepest], 3 / 4)
-
-
-def _few_limits(values: Sequence[float], point: Point) -> Sequence[float]:
-    """A tree has many paths, so a low limit suits it best."""
-    return [min(filter(None, values), default=0.0)] if point.get("tree_nodes") else values
-
-
-def _few_budgets(values: Sequence[int], point: Point) -> Sequence[int]:
-    """A tree with far more nodes than guesses seldom hits."""
-    least = min(point.get("tree_nodes", 0) / 2, max(values))
-    return _spaced([each for each in values if each >= least], 1 / 2)
 
 
 def _varies(point: Point) -> bool:
@@ -101,31 +69,31 @@ class SearchSpace:
     """What proposes: the draft model, lookup in the request's own text, or the likelier of both."""
     tree_nodes: tuple[int, ...] = dimension(0, applies=lambda p: _speculates(p) and p["proposer"] != "lookup")
     """The most tokens in a drafted tree. 0 drafts a chain."""
-    min_confidence: tuple[float, ...] = dimension(0.0, applies=_speculates, thinned=_few_limits)
+    min_confidence: tuple[float, ...] = dimension(0.0, applies=_speculates, thinned=few_limits)
     """A proposal stops once its chance falls below this."""
     fan_out: tuple[FanOutName | tuple[int, ...], ...] = dimension(
-        "adaptive", applies=_is_ssd, changes_work=False, thinned=_first
+        "adaptive", applies=_is_ssd, changes_work=False, thinned=first_only
     )
     """How SSD spreads its guesses: a rule, or a list with a count for each of K + 1 positions."""
     draft_length: tuple[int, ...] = dimension(
-        3, applies=lambda p: _speculates(p) and not _has_list(p), thinned=_few_lengths
+        3, applies=lambda p: _speculates(p) and not _has_list(p), thinned=few_lengths
     )
     """K: the tokens drafted in a round, or the most that a proposal reaches ahead."""
     fan_out_budget: tuple[int, ...] = dimension(
         12,
         applies=lambda p: _is_ssd(p) and not _has_list(p),
-        thinned=_few_budgets,
+        thinned=few_budgets,
     )
     """Outcomes that SSD drafts ahead, for each request."""
     sharpness: tuple[float, ...] = dimension(
-        1.0, applies=lambda p: p.get("fan_out") == "adaptive", changes_work=False, thinned=_first
+        1.0, applies=lambda p: p.get("fan_out") == "adaptive", changes_work=False, thinned=first_only
     )
     """How far adaptive trusts the draft's confidence."""
     geometric_a: float | None = None
     """The acceptance rate that geometric assumes. null fits it from the workload."""
     geometric_r: float | None = None
     """The power at which geometric assumes that misses fall. null fits it from the workload."""
-    fallback: tuple[Fallback, ...] = dimension("draft", applies=_is_ssd, thinned=_first)
+    fallback: tuple[Fallback, ...] = dimension("draft", applies=_is_ssd, thinned=first_only)
     """What answers a miss."""
     acceptance: tuple[Acceptance, ...] = dimension("coupled", applies=_speculates)
     """How a sampled token is verified."""

@@ -88,7 +88,7 @@ class Scope:
     def small_model(self, backend: Backend) -> Model:
         """Loads the small model in this process, so that single passes can be compared."""
         loaded = load_model(self.small, backend, CAPACITY)
-        cache = KVCache(backend, loaded.weights.shapes, CAPACITY.kv_pages * CAPACITY.page_size)
+        cache = KVCache(backend, loaded.weights.shapes, CAPACITY.kv_slots)
         return Model(loaded, cache, {}, MOST_ROWS, MOST_ROWS)
 
     def spec(self, target: ModelSource, draft: ModelSource, strategy: Strategy) -> EngineSpec:
@@ -150,10 +150,8 @@ def _windowed(hidden: int, heads: int, head_dim: int, window: int) -> ModelSourc
 
 def scope_for(device: str) -> Scope:
     if device == "cpu":
-        small, draft = (
-            random_model("small", 2, 64, 128, 4, 2, 500),
-            random_model("draft", 1, 64, 128, 4, 2, 500),
-        )
+        small = random_model("small", 2, 64, 128, 4, 2, 500)
+        draft = random_model("draft", 1, 64, 128, 4, 2, 500)
         return Scope(
             device,
             Numerics("cpu", "fp32", "bf16"),

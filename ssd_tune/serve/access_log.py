@@ -95,10 +95,10 @@ class AccessLogMiddleware:
         finally:
             if not complete:
                 record.error = record.error or "client_left"
-            if self._enabled and self._is_news(scope["path"], record.status):
+            if self._enabled and self._is_worth_logging(scope["path"], record.status):
                 logger.info("%s", record.line(scope))
 
-    def _is_news(self, path: str, status: int) -> bool:
+    def _is_worth_logging(self, path: str, status: int) -> bool:
         """Returns False for a probe that got the same status as the last time."""
         if path not in PROBES:
             return True

@@ -16,7 +16,7 @@ from ssd_tune.serve import tokens
 from ssd_tune.serve.access_log import Record
 from ssd_tune.serve.answer import Answer
 from ssd_tune.serve.bodies.parsing import read_document
-from ssd_tune.serve.errors import ApiError, blaming
+from ssd_tune.serve.errors import ApiError, naming_field
 from ssd_tune.serve.intake import Intake, Upload
 from ssd_tune.serve.jobs import JobMaker, SamplingDefaults
 from ssd_tune.serve.limits import Limits
@@ -104,7 +104,7 @@ class Api:
             async with self._intake.compiling(upload, job.params[0].structured_outputs):
                 await upload.wait_if_large(job.tokens_to_check)
                 queued = time.perf_counter()
-                with blaming(job.grammar_field):
+                with naming_field(job.grammar_field):
                     generation = await self._engine.submit(job.prompts, job.params)
         answer = Answer(generation, job, self._metrics, record, queued)
         return AnswerResponse(answer, reply, self._slow_readers, self._writer)

@@ -69,8 +69,8 @@ class ErrorResponse(JSONResponse):
 
 
 @contextmanager
-def blaming(grammar_field: str) -> Iterator[None]:
-    """Lays a grammar's errors on the field that the client sent. The library knows only its own name."""
+def naming_field(grammar_field: str) -> Iterator[None]:
+    """Makes a grammar's error name the field that the client sent, in place of the library's own."""
     try:
         yield
     except InputError as error:

@@ -72,7 +72,7 @@ class Intake:
 
     @asynccontextmanager
     async def compiling(self, upload: Upload, grammar: StructuredOutputsParams | None) -> AsyncIterator[None]:
-        """Goes around a submit. It waits for a turn, unless the engine has lately tried this grammar."""
+        """Holds a turn at compiling for the block, unless the engine has lately tried this grammar."""
         if grammar is not None and grammar not in self._compiled:
             await upload.wait_to_compile()
         yield

@@ -11,7 +11,7 @@ from ssd_tune.serve.bodies.completion import CompletionBody
 from ssd_tune.serve.bodies.parsing import unsupported
 from ssd_tune.serve.bodies.sampling import Body
 from ssd_tune.serve.chat_parts import ChatParts
-from ssd_tune.serve.errors import ApiError, blaming
+from ssd_tune.serve.errors import ApiError, naming_field
 from ssd_tune.serve.limits import Limits
 from ssd_tune.serve.served_model import ServedModel
 
@@ -61,7 +61,7 @@ class JobMaker:
         """Returns the job, and what turns its deltas into reasoning, content and tool calls."""
         self._check(body, 1)
         chat = body.chat()
-        with blaming(body.grammar_field):
+        with naming_field(body.grammar_field):
             prompt = self.model.chat_prompt(chat)
         field = body.grammar_field if chat.structured_outputs and not chat.must_call else "tools"
         job = self._job(body, [self.model.encoder.chat(prompt.text)], prompt.structured_outputs, field)

@@ -48,7 +48,7 @@ class CompilePool:
         """Why each tile cannot run, or None if it can. `poll` adds to it."""
         self._numbers: dict[CompileJob, int] = {}
         self._waiting: dict[WorkerProcess, dict[int, CompileJob]] = {}
-        self._homes: dict[TileKey, int] = {}
+        self._process_of_tile: dict[TileKey, int] = {}
 
     def submit(self, jobs: Mapping[CompileJob, int]) -> None:
         """Queues each new job with its priority. Low ones run first."""
@@ -60,7 +60,9 @@ class CompilePool:
         batches: dict[WorkerProcess, list[object]] = {}
         for job in sorted(jobs, key=jobs.__getitem__):
             # A tile is often one binary for several shapes and row counts, so one process gets all of them.
-            process = processes[self._homes.setdefault(job.tile, len(self._homes)) % self.size]
+            process = processes[
+                self._process_of_tile.setdefault(job.tile, len(self._process_of_tile)) % self.size
+            ]
             number = self._numbers[job] = len(self._numbers)
             self._waiting[process][number] = job
             batches.setdefault(process, []).append([jobs[job], number, job])

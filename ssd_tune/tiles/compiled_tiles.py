@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from ssd_kernels.backend import Backend
 from ssd_kernels.profiling.shape_bench import plain_tile
 from ssd_kernels.tiles import Shape, Tile
+from ssd_runtime.models.tiling import held_parameters
 from ssd_tune.tiles.compile_pool import CompileJob, CompilePool
 from ssd_tune.tiles.space import Choices, TileGrid, TileKey
 
@@ -19,7 +20,7 @@ class CompiledTiles:
     ) -> None:
         self._pool, self._backend, self._architecture = pool, backend, architecture
         self._shape, self._row_counts = shape, row_counts
-        self._order_names = backend.order_parameters(shape) if backend.numerics.deterministic else ()
+        self._order_names = held_parameters(backend, shape)
         self._asked: dict[int, dict[TileKey, tuple[CompileJob, CompileJob]]] = {}  # by row count
         self._proposals: list[CompileJob] = []
         self._neighbours: list[CompileJob] = []
@@ -51,9 +52,8 @@ class CompiledTiles:
         asked, finished = self._asked[rows], self._pool.finished
         self._pool.poll()
         self._proposals = [job for job in self._proposals if job not in finished]
-        if (
-            wanted not in asked and len(self._proposals) <= self._pool.size // 2
-        ):  # later studies need the rest
+        # Later studies need the other half of the pool.
+        if wanted not in asked and len(self._proposals) <= self._pool.size // 2:
             jobs = self._ask(rows, wanted)
             self._proposals.append(jobs[0])
             self._pool.submit(dict.fromkeys(jobs, _PROPOSAL_PRIORITY))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ssd_kernels.profiling import Roofline, ShapeBench
 from ssd_kernels.tiles import Tile
+from ssd_runtime.models.tiling import held_parameters
 from ssd_tune.measure import Interval
 from ssd_tune.tiles.compiled_tiles import CompiledTiles
 from ssd_tune.tiles.space import Choices, TileGrid
@@ -49,8 +50,7 @@ class ShapeTuner:
     ) -> None:
         self._compiled = compiled
         self._bench, self._roofline, self._choices, self._seed = bench, roofline, choices, seed
-        backend = bench.backend
-        self._order_names = backend.order_parameters(bench.shape) if backend.numerics.deterministic else ()
+        self._order_names = held_parameters(bench.backend, bench.shape)
         self.findings = dict(known)
         """By row count. Each is added as soon as it is found."""
 

@@ -176,7 +176,7 @@ def _time_in_turn(
 ) -> list[list[float]]:
     """Returns each timer's samples from `least` rounds, and from any more that end before the deadline."""
 
-    def sample(timer: Timer, round_number: int) -> float:
+    def sample(timer: Timer, _round: int) -> float:
         return timer()
 
     timers[0]()  # wakes the device

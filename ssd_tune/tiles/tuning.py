@@ -13,6 +13,7 @@ from ssd_kernels.backend import Backend
 from ssd_kernels.profiling import Roofline, open_bench
 from ssd_kernels.tiles import TILE_SCHEMA, Shape, Tile, TileTable
 from ssd_runtime.models.shapes import ModelShapes
+from ssd_runtime.models.tiling import held_parameters
 from ssd_tune.cache import PassCache
 from ssd_tune.measure import Interval
 from ssd_tune.tiles.compile_pool import CompilePool
@@ -91,8 +92,8 @@ def tune_tiles(
     versions = [each.version for name in _PACKAGES for each in metadata.distributions(name=name)]
     setting = hardware, backend.numerics, TILE_SCHEMA, versions
     keys = {shape: (setting, shape.key, choices[shape]) for shape in choices}
-    recalled = {shape: _recall(cache, keys[shape], seconds) for shape in choices}
-    found = {shape: entry.findings for shape, entry in recalled.items()}
+    entries = {shape: _cached(cache, keys[shape], seconds) for shape in choices}
+    found = {shape: entry.findings for shape, entry in entries.items()}
 
     roofline, opening = Roofline(backend), dict.fromkeys(choices, 0.0)
 
@@ -101,8 +102,8 @@ def tune_tiles(
 
     compiled = _compile(pool, backend, choices, {shape: missing(shape) for shape in choices}) if pool else {}
 
-    def visit(shape: Shape, work: Callable[[ShapeTuner], Result]) -> Result:
-        """Opens one bench at a time, as each holds several times the device's cache."""
+    def with_tuner(shape: Shape, work: Callable[[ShapeTuner], Result]) -> Result:
+        """Runs `work` on a tuner for the shape. Its bench is large, so only one is open at a time."""
         start, bench = time.monotonic(), open_bench(backend, shape, context=_CONTEXT)
         opening[shape] = time.monotonic() - start
         tuner = ShapeTuner(bench, roofline, choices[shape], found[shape], seed, compiled.get(shape))
@@ -111,13 +112,13 @@ def tune_tiles(
         finally:  # an interrupted pass keeps what it has
             found[shape] = tuner.findings
             if cache and tuner.findings:
-                budget = min(seconds, recalled[shape].budget)
+                budget = min(seconds, entries[shape].budget)
                 cache.put(_PASS, keys[shape], _CacheEntry(budget, tuner.findings))
 
     calls, to_gain, reserved = calls_per_pass(shapes), {}, dict.fromkeys(choices, 0.0)
     for shape in filter(missing, choices):
         if time.monotonic() < deadline - (1 - _SURVEY_SHARE) * seconds:
-            survey = visit(shape, partial(ShapeTuner.survey, rows=missing(shape)[0]))
+            survey = with_tuner(shape, partial(ShapeTuner.survey, rows=missing(shape)[0]))
             to_gain[shape] = calls[shape.key] * survey.headroom
             reserved[shape] = opening[shape] + survey.study_seconds if survey.needs_study else 0.0
     for tiles in compiled.values():  # or the first study, which has most to gain, would find none ready
@@ -134,9 +135,9 @@ def tune_tiles(
             progress(shape.key)
         spare = max(0.0, deadline - now - sum(reserved[each] for each in waiting[index:]))
         end = min(deadline, now + reserved[shape] + weights[index] / sum(weights[index:]) * spare)
-        visit(shape, partial(ShapeTuner.tune, row_counts=row_counts, share_end=end, deadline=deadline))
+        with_tuner(shape, partial(ShapeTuner.tune, row_counts=row_counts, share_end=end, deadline=deadline))
 
-    cached = {shape: entry.findings.keys() for shape, entry in recalled.items()}
+    cached = {shape: entry.findings.keys() for shape, entry in entries.items()}
     return _result(backend, shapes, row_counts, found, cached)
 
 
@@ -216,7 +217,7 @@ def _choices(backend: Backend, shapes: ModelShapes, config_dir: Path | None) -> 
     return {shape: space.choices(backend, shape) for shape in ops}
 
 
-def _recall(cache: PassCache | None, key: object, seconds: float) -> _CacheEntry:
+def _cached(cache: PassCache | None, key: object, seconds: float) -> _CacheEntry:
     """Returns a shape's cached tiles, or an empty entry if there are none that this budget should keep."""
     entry = cache.get(_PASS, key, _CacheEntry) if cache else None
     return entry if entry and seconds <= _WORTH_REPEATING * entry.budget else _CacheEntry(seconds, {})
@@ -230,7 +231,7 @@ def _tiles(
     Without an entry of its own, a row count could take the tile of a slightly larger count.
     """
     some = next(iter(tuned.values()))
-    order = {name: some[name] for name in backend.order_parameters(shape) if backend.numerics.deterministic}
+    order = {name: some[name] for name in held_parameters(backend, shape)}
     tiles = {}
     for rows in sorted(row_counts):
         tile = tuned.get(rows) or {**backend.default_tile(shape, rows), **order}

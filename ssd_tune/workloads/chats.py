@@ -6,25 +6,23 @@ from functools import lru_cache
 from typing import Any
 
 from ssd_runtime.chat import Chat, ChatFormat, from_response_format
+from ssd_runtime.chat.request import effort_variables
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.errors import InputError
-from ssd_runtime.structured_outputs import StructuredOutputsParams
+from ssd_runtime.structured_outputs import VLLM_BACKEND_KEYS, StructuredOutputsParams
 
-_NO_EFFECT = {"disable_fallback", "_backend", "_backend_was_auto"}  # vLLM's
 _format_of = lru_cache(1)(ChatFormat)  # building one takes a second
 
 
 def as_chat(messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> Chat:
-    """Raises InputError for a request that the server would refuse on any model."""
-    effort = options.get("reasoning_effort")
-    thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    """Returns a row's chat. Raises InputError if the server would refuse it on any model."""
     return Chat(
         messages,
         options.get("tools", ()),
         options.get("tool_choice", "auto"),
         options.get("parallel_tool_calls", True),
         _answer_form(options),
-        thinking | options.get("chat_template_kwargs", {}),
+        effort_variables(options.get("reasoning_effort")) | options.get("chat_template_kwargs", {}),
     )
 
 
@@ -36,7 +34,9 @@ def encode_chat(chat: Chat, tokenizer: Tokenizer) -> tuple[list[int], Structured
 def _answer_form(options: Mapping[str, Any]) -> StructuredOutputsParams | None:
     form = from_response_format(options.get("response_format"))
     given = {
-        key: value for key, value in options.get("structured_outputs", {}).items() if key not in _NO_EFFECT
+        key: value
+        for key, value in options.get("structured_outputs", {}).items()
+        if key not in VLLM_BACKEND_KEYS
     }
     if not given:
         return form

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import islice
 
+from ssd_runtime.wording import counted
 from ssd_tune.workloads.layouts import LENGTH_KEYS, PROMPT_KEYS, REQUEST_KEYS
 from ssd_tune.workloads.rows import MAX_ROW_CHARACTERS, FileRow, RowError, Text, lines_of, listed, same_name
 
@@ -117,10 +118,9 @@ class CsvRows:
             if [cell.lstrip("\ufeff").strip() for cell in cells[: len(names)]] == names:
                 continue  # files that were joined repeat their header
             if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-                noun = "cell" if len(cells) == 1 else "cells"
                 raise RowError(
-                    f"the row has {len(cells)} {noun}, but the header has {len(names)}. Complete or remove "
-                    f"it, and put double quotes around text that holds {header.separator!r}",
+                    f"the row has {counted(len(cells), 'cell')}, but the header has {len(names)}. Complete "
+                    f"or remove it, and put double quotes around text that holds {header.separator!r}",
                     line,
                 )
             yield FileRow(line, dict(zip(names, cells, strict=False)))

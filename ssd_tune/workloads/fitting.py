@@ -63,7 +63,7 @@ def fit_workload(workload: Workload, target: ModelSource) -> Fitted:
             refused[prompt] = error
     compiler, ends = None, [*config.end_tokens]
     if tokenizer and any(each.grammar for each in encoded.values()):
-        ends += [] if tokenizer.end_token is None else [tokenizer.end_token]
+        ends = list(tokenizer.with_end_token(ends))
         compiler = GrammarCompiler(tokenizer, config.vocabulary, ends)
         refused |= _refused_grammars(encoded, compiler)
     search, held_out = ([prompt for prompt in part if prompt not in refused] for part in parts)
@@ -80,10 +80,8 @@ def fit_workload(workload: Workload, target: ModelSource) -> Fitted:
         longest = traffic.prompt(max(enumerate(traffic.requests), key=lambda each: each[1].prompt_tokens)[0])
     else:  # of a prompt's requests, the longest stands for all
         by_text = {each.text: each for each in sorted(traffic.requests, key=attrgetter("max_tokens"))}
-        numbered, requests = (
-            [encoded[each].ids for each in sources],
-            [by_text[n] for n in range(len(sources))],
-        )
+        numbered = [encoded[each].ids for each in sources]
+        requests = [by_text[n] for n in range(len(sources))]
         longest = max((each.ids for each in encoded.values()), key=len)
     has_grammars = compiler is not None and not traffic.filled
     prompts = Prompts(
@@ -147,12 +145,12 @@ def _log_summary(workload: Workload, prompts: Prompts, lengths: Sequence[int], r
     answers = f"Answers of {'' if workload.is_trace else 'up to '}{_sizes([r.max_tokens for r in requests])}."
     sentences = [
         f"Workload {workload.name}: {workload.rows:,} rows{fields}. Prompts of {_sizes(lengths)}.",
-        FILLED * workload.is_trace,
+        FILLED if workload.is_trace else "",
         answers,
-        f"Each request has its row's {own}." * bool(workload.from_rows),
+        f"Each request has its row's {own}." if workload.from_rows else "",
         f"Shared prefixes are {prompts.traffic.shared:.0%} of the prompts' tokens.",
         constraints(len(prompts.numbered), prompts.with_tools, prompts.with_grammar),
-        f"Ignored: {listed(workload.ignored)}." * bool(workload.ignored),
+        f"Ignored: {listed(workload.ignored)}." if workload.ignored else "",
     ]
     logger.info("%s", " ".join(filter(None, sentences)))
     if cut := sum(length > room for length in lengths):

@@ -158,7 +158,7 @@ def _response_format(value: Any) -> Options:
 
 
 def _output_format(value: Any) -> Options:
-    """Data sets use this name for a description of the answer too."""
+    """Reads Anthropic's schema. Data sets use the same name for a description of the answer."""
     return _response_format(value) if value_named(value, ("type",)) == "json_schema" else {}
 
 

@@ -11,7 +11,7 @@ _BATCH_ROWS = 256
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object of a column all the keys of the others, as nulls."""
+    """Drops null keys, since Parquet gives every object of a column all the keys of the others."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.files.text import MIB, text_chunks
-from ssd_runtime.hardware.machine import counted
+from ssd_runtime.wording import counted
 from ssd_tune.workloads.conversations import Conversation, ConversationReader
 from ssd_tune.workloads.csv_rows import CsvRows, starts_as_table
 from ssd_tune.workloads.json_rows import JsonRows

@@ -1,4 +1,4 @@
-"""Holds what the readers of every format share."""
+"""A file's rows and their errors, and how keys are matched with the names of known layouts."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping

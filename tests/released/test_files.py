@@ -10,7 +10,7 @@ import pytest
 from ssd_runtime.frozen import read_frozen, write_frozen
 from ssd_tune.bringup import record as bringup_record
 from ssd_tune.compare.rounds import choose_workload
-from ssd_tune.report.bringup import bringup_summary, write_bringup_report
+from ssd_tune.report.bringup import bringup_page, bringup_summary
 from ssd_tune.results import search_record
 from ssd_tune.results.evidence import Evidence
 from ssd_tune.workloads import WorkloadSettings
@@ -113,9 +113,9 @@ def test_the_search_report_is_drawn_from_report_json(cli, tmp_path):
         assert f'aria-label="{figure}"' in page
 
 
-def test_the_bringup_report_is_drawn_from_bringup_json(tmp_path):
+def test_the_bringup_report_is_drawn_from_bringup_json():
     record, document = bringup_record.read_record(RELEASED), stored("bringup.json")
-    page = html.unescape(write_bringup_report(record, tmp_path).read_text())
+    page = html.unescape(bringup_page(record))
     assert all(sentence in page for sentence in document["verdict"].split(". "))
     assert document["verdict"] in bringup_summary(record)
     for check in document["checks"]:

@@ -74,7 +74,7 @@ def test_a_resumed_study_takes_more_trials_of_every_mode(resume, tmp_path):
             resources.studies.history.results,
         )
         for result in results:
-            candidate, outcome = result.candidate(deployments[result.site]), studies.Outcome(result, 1.0)
+            candidate, outcome = result.candidate(deployments[result.site]), studies.ScoredTrial(result, 1.0)
             resources.studies.run(
                 result.concurrency, GainSampler(problem, [candidate], {}, 0), {candidate: outcome}.get
             )

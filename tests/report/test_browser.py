@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from ssd_runtime.errors import EngineError
-from ssd_tune.report.bringup import write_bringup_report
+from ssd_tune.report.bringup import bringup_page
 from ssd_tune.report.search import write_report
 from support.bringup import inspect, sick_node
 from support.search_records import search_record
@@ -38,8 +38,9 @@ def reports(tmp_path_factory):
     record = replace(
         record, command=HOSTILE, outlook=(prospect,), facts=replace(record.facts, hostname=HOSTILE)
     )
+    (folder / "bringup.html").write_text(bringup_page(record), encoding="utf-8")
     return {
-        "bringup": write_bringup_report(record, folder),
+        "bringup": folder / "bringup.html",
         "search": write_report(search_record(HOSTILE), folder),
     }
 

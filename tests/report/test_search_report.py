@@ -118,7 +118,7 @@ def test_a_huge_search_stays_under_2_mb():
     record = search_record("é<" * 2000, trials=20_000, concurrency=(1, 2, 4, 8, 16, 32, 64), kernels=200)
     page = search_page(record)
     assert len(page.encode()) < 2_000_000
-    assert "1146 more causes in report.json" in page
+    assert "1,146 more causes in report.json" in page
 
 
 def test_a_search_that_was_stopped_at_once_still_has_a_report():

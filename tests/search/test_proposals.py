@@ -25,7 +25,7 @@ from ssd_tune.search.passes.plan.deployments import plan_deployments
 from ssd_tune.search.passes.predict import Predictor
 from ssd_tune.search.passes.trace import Trace, Tracer
 from ssd_tune.search.study.history import TrialResult
-from ssd_tune.search.study.studies import Outcome
+from ssd_tune.search.study.studies import ScoredTrial
 from ssd_tune.settings import ModelSettings, load_group
 from support.simulation import SimulatedRunner, make_search
 from support.simulation.host import Noise
@@ -163,7 +163,7 @@ def test_short_trials_are_corrected_for_the_sizes_that_they_happened_to_meet():
         trials.sweep([replace(candidate, strategy=each)], {}, math.inf)
     for number in range(12):
         sample = runner.run(candidate, replace(problem.prompts.load([number], 60), rounds=4))
-        resources.studies.add(candidate, Outcome(TrialResult.of(candidate).timed(sample)))
+        resources.studies.add(candidate, ScoredTrial(TrialResult.of(candidate).timed(sample)))
     trials.refit()
     predictor = trials.findings.predictor
     results = predictor.trials[candidate.work]

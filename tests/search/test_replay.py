@@ -12,7 +12,7 @@ from ssd_runtime import StructuredOutputsParams as Form
 from ssd_runtime.grammar.compiler import GrammarCompiler
 from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.speculation.draft_model.tracer import DraftTracer
-from ssd_runtime.speculation.forest import Forest, children_of, likely_outcomes
+from ssd_runtime.speculation.forest import Forest, likely_outcomes, most_children
 from ssd_runtime.speculation.trace import TOP, text_trace
 from ssd_tune.measure.prompts import Prompts
 from ssd_tune.search.passes.predict.geometric import assumed_trace, fit_geometric
@@ -115,7 +115,7 @@ def test_trees_are_the_forests_own_if_the_draft_is_as_sure_off_the_true_text(str
     logprobs = np.log(-np.sort(-random.dirichlet(np.full(TOP, 0.05), count)) + 1e-5)
     ranks = random.geometric(0.7, count) - 1
     growth = Growth(np.minimum(logprobs, 0).astype(np.float32), ranks, np.full(count, count - 1))
-    proposals, children = growth.proposals(strategy), children_of(strategy)
+    proposals, children = growth.proposals(strategy), most_children(strategy)
     untrimmed = replace(strategy, mode="sd")
     for start in range(count - strategy.lookahead):
         forest, widths = Forest(untrimmed, root, root, strategy.tree_nodes), [1]

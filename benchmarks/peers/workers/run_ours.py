@@ -9,7 +9,7 @@ from benchmarks.peers.workers.protocol import Generate, Trace, answer_requests
 from ssd_runtime import Delta, Engine, EngineError, SamplingParams
 from ssd_runtime.frozen import open_config
 from ssd_runtime.spec import Options
-from ssd_tune.compare.bench import baseline_spec
+from ssd_tune.compare.baselines import baseline_spec
 
 
 def load(settings: dict[str, Any]) -> tuple[Generate, str]:

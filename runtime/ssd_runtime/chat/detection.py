@@ -84,7 +84,7 @@ def detect(template: ChatTemplate) -> TemplateSupport:
 
 
 def _uses(candidate: CallFormat, own: CallReader | None, prompt: str, history: str) -> bool:
-    """Asks the checkpoint's own reader, or else how the template writes a call, or else what it asks for."""
+    """Tells whether the model uses this format: by its own reader, its past calls, or else its prompt."""
     text = candidate.write([_CALL])
     if own is not None:
         return any(isinstance(piece, list) for piece in own.split(text, {"example_function": _FUNCTION}))

@@ -8,7 +8,7 @@ from ssd_runtime.chat.formats import CallFormat
 from ssd_runtime.chat.request import Chat
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.errors import InputError
-from ssd_runtime.grammar.sources import lark_json, lark_literal, lark_regex, lark_text
+from ssd_runtime.grammar.sources import lark_choice_or_regex, lark_json, lark_lazy, lark_literal, lark_text
 from ssd_runtime.structured_outputs import StructuredOutputsParams
 
 MAX_CALLS = 8  # a small model may otherwise repeat a call until max_tokens
@@ -31,7 +31,7 @@ def reply_grammar(chat: Chat, calls: CallFormat, tokenizer: Tokenizer) -> Struct
         indent = bool(calls.marker)  # a call that starts as the answer does must be spaced alike
         rules = [f"start: {marker} calls | answer", f"answer: {_answer(chat.structured_outputs, indent)}"]
     elif calls.marker:
-        lazy = "[lazy]" * (calls.marker not in tokenizer.special_tokens.values())  # the first marker ends it
+        lazy = lark_lazy(calls.marker not in tokenizer.special_tokens.values())  # the first marker ends it
         rules = ["start: TEXT | opening calls", f"opening{lazy}: TEXT {marker}", "TEXT: /(?s:.*)/"]
     else:
         rules = ["start: calls | TEXT", r'TEXT: /(?s:.*)/ & ~/\s*\{\s*"(name|type)"(?s:.*)/']
@@ -72,10 +72,8 @@ def _arguments(function: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _answer(params: StructuredOutputsParams, indent: bool) -> str:
-    if params.choice:
-        return " | ".join(map(lark_literal, params.choice))
-    if params.regex is not None:
-        return lark_regex(params.regex)
+    if rule := lark_choice_or_regex(params):
+        return rule
     if params.grammar is not None:
         raise InputError(
             'structured_outputs.grammar cannot be combined with tools. Set tool_choice to "none", or use '

@@ -73,6 +73,11 @@ def from_response_format(value: object) -> StructuredOutputsParams | None:
     )
 
 
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """Reads OpenAI's `reasoning_effort` as a template's variables. Some have levels, and some a switch."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
 def _only_labels(json_schema: Mapping[str, object]) -> bool:
     """Returns False if a schema's own keys stand where its name belongs, since they would go unenforced."""
     return all(
@@ -168,7 +173,7 @@ def _past_call(call: object, index: int) -> dict[str, Any]:
 
 
 def _past_arguments(arguments: object, index: int) -> object:
-    """Text that is no JSON object stays text: a client may show a model its own faulty call."""
+    """Returns the arguments as an object, or as text: a client may show a model its own faulty call."""
     try:
         value = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
     except (TypeError, ValueError, RecursionError):

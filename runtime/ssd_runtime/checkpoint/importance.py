@@ -22,7 +22,7 @@ _MOST = 256  # times a group's median
 
 
 def input_importance(matrix: Matrix, columns: range, group: int, read: Reader) -> Tensor:
-    """Estimates the mean square of a matrix's inputs, over their group's median. None counts as below it."""
+    """Estimates the mean square of a matrix's inputs, over their group's median. The least is 1."""
     clearest = matrix.blocks[-1]
     sample = read(f"{clearest.module}.weight", clearest.share()[:_SAMPLED_ROWS], columns)
     logs = _EXPONENT * torch.stack([_squares(each, 0) for each in sample]).sum(0).log2()

@@ -86,11 +86,9 @@ class _RankLoader:
 
     @allocating()
     def _layer(self, index: int) -> LayerWeights:
-        spec, shapes, prefix = (
-            self._config.layer_specs[index],
-            self._shapes.per_layer[index],
-            layer_prefix(index),
-        )
+        spec = self._config.layer_specs[index]
+        shapes = self._shapes.per_layer[index]
+        prefix = layer_prefix(index)
         matrices = {
             name: self._packed(replace(each, shape=shapes[name]), prefix)
             for name, each in spec.matrices(self._ranks).items()

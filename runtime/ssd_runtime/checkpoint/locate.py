@@ -3,15 +3,16 @@
 import hashlib
 import json
 import logging
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import lru_cache
 from pathlib import Path
 
 from ssd_kernels.formats import ROUNDED
 from ssd_runtime.checkpoint.contents import checked_tensors, with_stored_types
 from ssd_runtime.checkpoint.files import ADAPTER_CONFIG, ModelFiles, model_files
-from ssd_runtime.checkpoint.json_files import parse_object, read_object
-from ssd_runtime.checkpoint.shards import headers_here, read_headers
+from ssd_runtime.checkpoint.json_files import parse_object, read_exact_text, read_object
+from ssd_runtime.checkpoint.shards import headers_here, read_headers, shard_versions
 from ssd_runtime.errors import InputError
 from ssd_runtime.models.config import ModelConfig
 from ssd_runtime.models.families import parse_config
@@ -58,18 +59,31 @@ def read_config(source: ModelSource) -> ModelConfig:
 def _stored_config(source: ModelSource) -> ModelConfig:
     """Reads the checkpoint's own config. The types of any weights that are here override its own."""
     if source.weights == "random" and source.config_json is not None:
-        return parse_config(parse_object(source.config_json, f"The config of {source.name}"), source.name)
+        return _parsed(source.config_json, f"The config of {source.name}", source.name)
     files = model_files(source)
-    config = parse_config(read_object(files.folder / "config.json"), source.name)
+    document = read_exact_text(path := files.folder / "config.json"), path, source.name
+    config = _parsed(*document)
     more = _generation_config(files).token_ids("eos_token_id", config.vocabulary)
-    config = replace(config, end_tokens=tuple(dict.fromkeys(config.end_tokens + more)))
-    if source.weights == "random":
-        return config
-    shards = islice(headers_here(files.folder), None if config.schemes else 1)
-    stored = {name: tensor for shard in shards for name, tensor in shard.items()}
-    if not config.quant_method:
-        _refuse_other_announcements(files, ask_hub=not stored)
-    return with_stored_types(config, stored)
+    if source.weights == "checkpoint" and config.schemes:
+        config = _parsed_with_types(*document, shard_versions(files.folder))
+    elif source.weights == "checkpoint":
+        stored = next(headers_here(files.folder), {})
+        if not config.quant_method:
+            _refuse_other_announcements(files, ask_hub=not stored)
+        config = with_stored_types(config, stored)
+    return replace(config, end_tokens=tuple(dict.fromkeys(config.end_tokens + more)))
+
+
+# A config is read many times in a search or a load, and a quantised mixture has up to 36,000 modules to list.
+@lru_cache(8)
+def _parsed(text: str, origin: object, name: str) -> ModelConfig:
+    return parse_config(parse_object(text, origin), name)
+
+
+@lru_cache(8)
+def _parsed_with_types(text: str, path: Path, name: str, _shard_versions: Hashable) -> ModelConfig:
+    stored = {key: tensor for shard in headers_here(path.parent) for key, tensor in shard.items()}
+    return with_stored_types(_parsed(text, path, name), stored)
 
 
 def _refuse_other_announcements(files: ModelFiles, ask_hub: bool) -> None:

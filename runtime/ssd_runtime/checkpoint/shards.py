@@ -6,7 +6,7 @@ torch. The header alone is enough to read any part of a tensor directly.
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -68,6 +68,12 @@ def headers_here(folder: Path) -> Iterator[dict[str, StoredTensor]]:
         if (folder / shard).is_file():
             held = read_header(folder / shard)
             yield {name: tensor for name, tensor in held.items() if places.get(name, shard) == shard}
+
+
+def shard_versions(folder: Path) -> Hashable:
+    """Returns a value that changes when a shard or the index is added, removed or written."""
+    found = {path.name: path.stat() for path in folder.glob("*.safetensors*") if path.is_file()}
+    return frozenset((name, each.st_ino, each.st_size, each.st_ctime_ns) for name, each in found.items())
 
 
 def read_headers(files: ModelFiles) -> dict[str, StoredTensor]:

@@ -33,7 +33,6 @@ class CheckpointTensors:
     def __init__(
         self, name: str, config: ModelConfig, stored: Mapping[str, StoredTensor], backend: Backend
     ) -> None:
-        """Floats are rounded by `backend`."""
         self._name, self._backend, self._modules = name, backend, linear_modules(config)
         self._stored = checked_tensors(name, config, stored)
         if config.tied_embeddings and HEAD in self._stored:

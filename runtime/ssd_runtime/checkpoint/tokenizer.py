@@ -87,6 +87,10 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self.chat_template is not None
 
+    def with_end_token(self, others: Sequence[int]) -> Sequence[int]:
+        """Adds the tokenizer's end token to the configs'. It is the only one that many fine-tunes change."""
+        return others if self.end_token is None else [*others, self.end_token]
+
     def encode(self, text: str) -> list[int]:
         """Returns the text's ids, with the model's start token unless the text brings its own."""
         encoding = self._encode(text, "prompt", add_special_tokens=True)
@@ -123,9 +127,8 @@ class Tokenizer:
 
     def decode_with_special(self, ids: Sequence[int]) -> str:
         """Returns the text of these ids, with special tokens spelled out."""
-        return str(
-            self._core.decode_batch([ids], skip_special_tokens=False)[0]
-        )  # other threads run meanwhile
+        (text,) = self._core.decode_batch([ids], skip_special_tokens=False)  # other threads run meanwhile
+        return str(text)
 
     def stream(self, prompt: Sequence[int] = ()) -> TextStream:
         """Starts decoding an output. It keeps its first space, unless the prompt has no text."""

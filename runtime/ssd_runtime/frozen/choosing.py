@@ -20,7 +20,7 @@ def wanted_hardware(config: FrozenConfig, drafted: bool) -> tuple[Placement, Har
     """Returns the placement and hardware that a config needs. Plain decoding needs no draft device."""
     if drafted:
         return config.placement, config.hardware
-    return config.spec.without_draft().placement, replace(config.hardware, draft=None)
+    return config.placement.without_draft(), replace(config.hardware, draft=None)
 
 
 def hardware_differences(config: FrozenConfig, machine: Machine, drafted: bool) -> list[str]:

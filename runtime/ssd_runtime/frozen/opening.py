@@ -5,12 +5,12 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
 
 from ssd_kernels.tiles import TILE_SCHEMA
 from ssd_runtime.checkpoint.locate import identify
 from ssd_runtime.errors import InputError
 from ssd_runtime.frozen.choosing import choose_file, hardware_differences, wanted_hardware
+from ssd_runtime.frozen.overrides import in_mode
 from ssd_runtime.frozen.schema import FrozenConfig, FrozenModel
 from ssd_runtime.frozen.software import software_versions
 from ssd_runtime.frozen.storage import read_frozen
@@ -21,7 +21,7 @@ from ssd_runtime.hardware.key import HardwareKey
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.placement import Binding
-from ssd_runtime.policy import Mode, Policy, ProposerName, Strategy
+from ssd_runtime.policy import MODES, Mode, ProposerName
 from ssd_runtime.spec import EngineSpec, ModelSource, Tiles, TunedRange
 from ssd_runtime.validation import check_choice
 
@@ -65,7 +65,7 @@ def open_config(
     given = {"proposer": proposer, "min_confidence": min_confidence, "tree_nodes": tree_nodes}
     changes = {name: value for name, value in given.items() if value is not None}
     if mode is not None:
-        check_choice("mode", mode, get_args(Mode))
+        check_choice("mode", mode, MODES)
     file = Path(path).expanduser()
     if file.is_dir():
         file = choose_file(file, machine, model, allow, drafted)
@@ -87,37 +87,6 @@ def open_config(
     if tuned and changes:  # other proposals are accepted at another rate
         tuned = replace(tuned, acceptance=None)
     return Opened(spec, binding, config.digest, tuned, config, file)
-
-
-def in_mode(spec: EngineSpec, mode: Mode | None, **changes: Any) -> EngineSpec:
-    """Returns the spec with one mode at every batch size, and with `changes` wherever it speculates.
-
-    Numerics and draft lengths stay. So do the devices, but for those of a draft that is no longer used.
-    """
-    if mode == "ar":
-        return spec.without_draft()
-    if mode is None and not changes:
-        return spec
-    if mode is None and spec.policy.modes == {"ar"}:
-        mode = "sd"  # the changes would otherwise do nothing
-    if spec.draft is None and "sd" in spec.policy.modes and mode != "ssd":
-        changes = {"proposer": "lookup", **changes}  # also for the entries that were AR
-    entries = (
-        replace(each, strategy=changed(each.strategy, mode, **changes)) for each in spec.policy.entries
-    )
-    policy = Policy(tuple(entries))
-    return replace(spec if policy.needs_draft else spec.without_draft(), policy=policy)
-
-
-def changed(strategy: Strategy, mode: Mode | None, **changes: Any) -> Strategy:
-    """Returns the strategy in this mode, with these changes. What they rule out gives way."""
-    if mode is None and strategy.mode == "ar":
-        return strategy
-    if changes.get("proposer") == "lookup":
-        return replace(strategy, **{"mode": mode or "sd", "tree_nodes": 0, **changes})
-    if mode == "ssd" and strategy.proposer == "lookup":
-        changes = {"proposer": "both", **changes}
-    return replace(strategy, mode=mode or strategy.mode, **changes)
 
 
 def locate_model(

@@ -23,7 +23,7 @@ _KEPT = 128
 
 
 class GrammarCompiler:
-    """Safe to share between threads. It costs nothing until its first use."""
+    """Gives a matcher for each request's grammar. Threads may share it, and it starts at first use."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Iterable[int]) -> None:
         self._tokenizer, self._size = tokenizer, vocabulary

@@ -62,7 +62,7 @@ class GrammarMatcher:
             self._seconds_left = min(self._seconds_left + _SECONDS_A_TOKEN, _FREE_SECONDS)
 
     def recover(self) -> bool:
-        """Undoes an error that a proposal may have caused, and takes none again. Returns whether it did."""
+        """Undoes an error that a proposal may have caused, and ends proposals. Returns whether it did."""
         if not (self.can_pop and self.error):
             return False
         self._matcher, self.can_pop, self._seconds_left = self._compile(), False, _FREE_SECONDS

@@ -34,17 +34,24 @@ def lark_reasoning(opening: str, closing: str, tokenizer: Tokenizer) -> str:
     first, last = lark_text(opening, tokenizer), lark_text(closing, tokenizer)
     # A lazy rule ends at its first match, ahead of any longer one: no answer or thought runs over a marker.
     # No text runs over a special token anyway.
-    rules = [f"thought{'[lazy]' * (last == lark_literal(closing))}: /(?s:.*)/ {last}"]
+    rules = [f"thought{lark_lazy(last == lark_literal(closing))}: /(?s:.*)/ {last}"]
     if opening:
-        rules.append(f"opening{'[lazy]' * (first == lark_literal(opening))}: {first}")
+        rules.append(f"opening{lark_lazy(first == lark_literal(opening))}: {first}")
     start = r"(opening thought /\n{1,2}/?)?" if opening else r"thought /\n{1,2}/?"
     return "\n".join([f"start: {start} @answer", *rules])
 
 
-def lark_regex(regex: str) -> str:
-    from llguidance import regex_to_lark
+def lark_lazy(is_lazy: bool) -> str:
+    return "[lazy]" if is_lazy else ""
 
-    return f"/{regex_to_lark(regex, 'd')}/"  # \d is 0 to 9, and not every script's digits
+
+def lark_choice_or_regex(params: StructuredOutputsParams) -> str | None:
+    """Returns Lark for the choices or the regex, or None if the form is another."""
+    if params.regex is not None:
+        from llguidance import regex_to_lark
+
+        return f"/{regex_to_lark(params.regex, 'd')}/"  # \d is 0 to 9, and not every script's digits
+    return " | ".join(map(lark_literal, params.choice)) if params.choice else None
 
 
 def grammar_of(params: StructuredOutputsParams, reasoning: str | None) -> str:
@@ -56,10 +63,8 @@ def grammar_of(params: StructuredOutputsParams, reasoning: str | None) -> str:
 def _answer(params: StructuredOutputsParams) -> dict[str, Any]:
     from llguidance import grammar_from
 
-    if params.choice:
-        return {"lark_grammar": "start: " + " | ".join(map(lark_literal, params.choice))}
-    if params.regex is not None:
-        return {"lark_grammar": f"start: {lark_regex(params.regex)}"}
+    if rule := lark_choice_or_regex(params):
+        return {"lark_grammar": f"start: {rule}"}
     if params.grammar is not None:
         # GBNF's root stays a rule of single characters, which is 100 times as slow as the terminal inside it.
         text = re.sub(r"(?m)^\s*root\s*::=", "root ::= root-body\nroot-body ::=", params.grammar)

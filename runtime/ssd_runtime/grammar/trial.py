@@ -54,9 +54,8 @@ def tried_grammar(
 
 
 def refusal(cause: str) -> InputError:
-    cause = re.sub(
-        r"(?ms)^ *\d+ \| [^\n]*\n(?! *\^)|^ *\^.*", "", cause + "\n"
-    )  # quotes only the faulty line
+    # Of the lines that llguidance quotes, only the faulty one stays.
+    cause = re.sub(r"(?ms)^ *\d+ \| [^\n]*\n(?! *\^)|^ *\^.*", "", cause + "\n")
     cause = re.sub(r"(?m)^ *\d+ \| (.{,80}).*", r"in: \1", cause)
     cause = cause.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf")
     cause = " ".join(cause.replace("NoExtensionBias", "no text can match it").split())

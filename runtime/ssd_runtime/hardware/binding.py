@@ -6,10 +6,11 @@ from itertools import combinations
 from ssd_runtime.errors import InputError
 from ssd_runtime.hardware.assignment import Assignment, local_part
 from ssd_runtime.hardware.key import HardwareKey, link_class
-from ssd_runtime.hardware.machine import GIB, LINKS, Machine, counted
+from ssd_runtime.hardware.machine import GIB, LINKS, Machine
 from ssd_runtime.hardware.memory import Needs
 from ssd_runtime.hardware.probe import probe_machine
 from ssd_runtime.placement import Placement
+from ssd_runtime.wording import counted
 
 __all__ = ["Assignment", "assign"]
 

@@ -8,7 +8,6 @@ from ssd_runtime.hardware.assignment import Assignment, local_part
 from ssd_runtime.hardware.binding import assign
 from ssd_runtime.hardware.host import probe_cpu
 from ssd_runtime.hardware.job import current_job
-from ssd_runtime.hardware.key import HardwareKey
 from ssd_runtime.hardware.machine import Machine
 from ssd_runtime.hardware.memory import Needs, Resident, memory_needs
 from ssd_runtime.hardware.probe import probe_machine
@@ -86,11 +85,9 @@ def spec_needs(spec: EngineSpec) -> Needs:
     return memory_needs(Resident(config, spec.numerics.kv), draft, placement, spec.capacity, spec.policy)
 
 
-def assign_spec(
-    spec: EngineSpec, machine: Machine | None = None, prefer: HardwareKey | None = None
-) -> Assignment:
+def assign_spec(spec: EngineSpec, machine: Machine | None = None) -> Assignment:
     """Chooses devices for the spec, preferring those with room for its models."""
-    return assign(spec.placement, machine, spec_needs(spec), prefer)
+    return assign(spec.placement, machine, spec_needs(spec))
 
 
 def _cpu_placement(machine: Machine, policy: Policy, drafted: bool) -> Placement:

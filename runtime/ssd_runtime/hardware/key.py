@@ -5,7 +5,8 @@ from typing import Literal
 
 from ssd_kernels.processor import sets_with
 from ssd_runtime.hardware.assignment import Assignment
-from ssd_runtime.hardware.machine import Cpu, counted
+from ssd_runtime.hardware.machine import Cpu
+from ssd_runtime.wording import counted
 
 LinkClass = Literal["none", "nvlink", "pcie", "network", "unknown"]
 _X86_LEVELS = ("avx512_bf16", "avx512f", "avx2")

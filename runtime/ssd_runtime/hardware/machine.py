@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Literal, get_args
 
+from ssd_runtime.wording import counted
+
 GIB = 2**30
 
 GpuLink = Literal["nvswitch", "nvlink", "pcie-switch", "pcie-host", "pcie-socket", "unknown"]
@@ -101,10 +103,6 @@ class Machine:
             amounts = ", ".join(dict.fromkeys(map(gibibytes, free)))
             kinds.append(f"{len(free)} x {name} (free: {amounts})")
         return f"{', '.join(kinds) or 'no GPU'}, and {host}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def gibibytes(size: float | None) -> str:

@@ -71,7 +71,7 @@ class _AllReduce(Reduction):
 
 
 class _Slices(Reduction):
-    """A rank keeps the residual of its own slice only. The last slices may hold padding, which none reads."""
+    """Each rank adds one slice of the rows, and keeps only its residual. The last may hold padding."""
 
     def __init__(self, buffers: "ReductionBuffers", rows: int) -> None:
         super().__init__(buffers, rows)

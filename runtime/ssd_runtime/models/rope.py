@@ -25,14 +25,10 @@ def rope_table(attention: Attention, context: int, positions: int) -> Tensor:
     # Angles are rounded to fp32 because the models were trained that way.
     frequencies = _frequencies(attention.rope, attention.rotated, context)
     angles = torch.outer(torch.arange(positions, dtype=torch.float32, device="cpu"), frequencies).double()
-    amplitude, unturned = (
-        attention.rope.parameters.get("amplitude", 1.0),
-        (attention.head_dim - attention.rotated) // 2,
-    )
-    cos, sin = (
-        pad(amplitude * angles.cos(), (0, unturned), value=1),
-        pad(amplitude * angles.sin(), (0, unturned)),
-    )
+    amplitude = attention.rope.parameters.get("amplitude", 1.0)
+    unturned = (attention.head_dim - attention.rotated) // 2
+    cos = pad(amplitude * angles.cos(), (0, unturned), value=1)
+    sin = pad(amplitude * angles.sin(), (0, unturned))
     # Queries and keys each take the root of the factor by which the scores' scale is not the usual one.
     gain = math.sqrt(attention.scale * math.sqrt(attention.head_dim)) if attention.scale else 1
     return (torch.cat([cos, sin], dim=1) * gain).float()

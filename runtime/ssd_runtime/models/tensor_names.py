@@ -34,10 +34,8 @@ def part_modules(part: Part) -> dict[str, Module]:
 
 def linear_modules(config: ModelConfig) -> dict[str, Module]:
     """Returns every linear module, the head included."""
-    modules, by_part = (
-        {HEAD_MODULE: Module(config.vocabulary, config.hidden)},
-        {part: part_modules(part) for part in config.parts},
-    )
+    modules = {HEAD_MODULE: Module(config.vocabulary, config.hidden)}
+    by_part = {part: part_modules(part) for part in config.parts}
     for index, spec in enumerate(config.layer_specs):
         modules |= {layer_prefix(index) + name: each for part in spec for name, each in by_part[part].items()}
     return modules

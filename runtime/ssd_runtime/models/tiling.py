@@ -1,7 +1,7 @@
 """Picks each op's tile from the table that the runtime was handed."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from copy import copy
 
 from ssd_kernels.backend import Backend
@@ -11,6 +11,11 @@ from ssd_runtime.models.reduce_methods import Method, ReduceShape
 from ssd_runtime.models.shapes import ModelShapes
 
 logger = logging.getLogger(__name__)
+
+
+def held_parameters(backend: Backend, shape: Shape) -> Sequence[str]:
+    """Returns the tile parameters that must have one value at every row count."""
+    return backend.order_parameters(shape) if backend.numerics.deterministic else ()
 
 
 class Tiling:
@@ -88,7 +93,7 @@ class Tiling:
         return self._problems[key]
 
     def _one_order(self, shape: Shape) -> Tile:
-        names = self._backend.order_parameters(shape) if self._backend.numerics.deterministic else ()
+        names = held_parameters(self._backend, shape)
         tiles = self._table.get(shape.key, {}).values()
         orders = [{name: tile[name] for name in names if name in tile} for tile in tiles]
         if any(order != orders[0] for order in orders):

@@ -35,7 +35,7 @@ class Leader:
     def __init__(self, followers: Followers, device: Device, options: Options) -> None:
         self.size, self.pids = len(followers.handles) + 1, followers.pids
         self._followers, self._device, self._options = followers, torch.device(device.name), options
-        self._cores = device.cores if device.pin else ()
+        self._cores = device.pinned_cores
         self._collectives: Collectives | None = None
         self._barriers, self._memory = 0, PeerMemory(self, followers.one_machine and options.fast_paths)
         self._monitor = RankMonitor(followers.handles, options, self._abort)
@@ -104,18 +104,18 @@ class Leader:
         self._monitor.stop()
         self._memory.stop()
         self._memory.unmap()
-        self._tell_the_living(RankMessage.CLOSE)
+        self._send_to_reachable(RankMessage.CLOSE)
         links, deadline = [each.link for each in self._followers.handles], time.monotonic() + UNMAP_SECONDS
         unmapped = self._memory.held and all(arrives(link, RankMessage.UNMAPPED, deadline) for link in links)
         if unmapped:
-            self._tell_the_living(RankMessage.RELEASE)
+            self._send_to_reachable(RankMessage.RELEASE)
         self._followers.close()
         if self._collectives:
             self._collectives.close()
         if unmapped or self.pids:  # our own workers are dead by now, but torchrun's may still map it
             self._memory.free()
 
-    def _tell_the_living(self, kind: RankMessage) -> None:
+    def _send_to_reachable(self, kind: RankMessage) -> None:
         for follower in self._followers.handles:
             with suppress(LinkError):
                 follower.link.send(kind, timeout=0.1)

@@ -15,6 +15,7 @@ from ssd_runtime.spec import EngineSpec, Options
 from ssd_runtime.workers.messages import encode_json
 from ssd_runtime.workers.process import WorkerProcess
 
+_WORKER = "ssd_runtime.ranks.worker"
 _OPEN_FILES = Path("/proc/self/fd")
 _REAP_SECONDS = 0.2  # a worker's link closes a moment before it can be reaped
 
@@ -40,9 +41,8 @@ class LocalFollowers:
         with ExitStack() as on_error:
             on_error.callback(self.close)
             for rank, device in enumerate(binding.ranks[1:], 1):
-                cores = device.cores if device.pin else ()
-                process = WorkerProcess("ssd_runtime.ranks.worker", f"target rank {rank}", cores, environment)
-                self._processes.append(process)
+                role = f"target rank {rank}"
+                self._processes.append(WorkerProcess(_WORKER, role, device.pinned_cores, environment))
             for rank, process in enumerate(self._processes, 1):
                 rank_spec = RankSpec(rank, spec, binding.ranks[rank], options)
                 process.send(RankMessage.START, encode_json(rank_spec), timeout=options.load_timeout)

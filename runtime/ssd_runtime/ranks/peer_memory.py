@@ -43,7 +43,7 @@ class _Unusable(Exception):
 
 
 class PeerMemory:
-    """To release it, every rank calls `unmap`, and only then may any call `free`."""
+    """One rank's block and mappings. Every rank must call `unmap` before any calls `free`."""
 
     def __init__(self, group: RankGroup, wanted: bool) -> None:
         self._group, self._wanted = group, wanted

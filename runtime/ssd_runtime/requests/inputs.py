@@ -1,8 +1,11 @@
-"""Turns a caller's prompt into a request, or refuses it at once."""
+"""Turns a caller's prompts into requests, or refuses them at once."""
+
+from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
+from typing import Any
 
 from ssd_kernels.settings import MAX_BANNED, pack_settings
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
@@ -23,9 +26,9 @@ _GREEDY_BELOW = 1e-5  # dividing by less would overflow
 class InputProcessor:
     def __init__(self, config: ModelConfig, capacity: Capacity, tokenizer: Tokenizer | None) -> None:
         self.config, self.capacity, self.tokenizer = config, capacity, tokenizer
-        self._grammars = (
-            GrammarCompiler(tokenizer, config.vocabulary, self._end_tokens) if tokenizer else None
-        )
+        ends = tokenizer.with_end_token(config.end_tokens) if tokenizer else config.end_tokens
+        self._end_tokens = ends
+        self._grammars = GrammarCompiler(tokenizer, config.vocabulary, ends) if tokenizer else None
 
     def request(
         self, prompt: Prompt, params: SamplingParams, deliver: Callable[[Delta | EngineError], None]
@@ -61,12 +64,6 @@ class InputProcessor:
         if self._grammars is None:
             raise InputError("This model has no tokenizer, which a grammar needs.", "structured_outputs")
         return self._grammars
-
-    @property
-    def _end_tokens(self) -> tuple[int, ...]:
-        """The configs' end tokens and the tokenizer's, which is the only one that many fine-tunes change."""
-        own = self.tokenizer.end_token if self.tokenizer else None
-        return self.config.end_tokens if own is None else (*self.config.end_tokens, own)
 
     def _tokens(self, prompt: Prompt) -> list[int]:
         prompt = self._encoded(prompt, "prompt")
@@ -108,7 +105,7 @@ class InputProcessor:
     def _max_tokens(self, prompt: int, params: SamplingParams) -> int:
         """Returns the output's limit, cut to the context. Refuses an output that the KV pool would cut."""
         in_context = self.capacity.max_context - prompt
-        slots = self.capacity.kv_pages * self.capacity.page_size
+        slots = self.capacity.kv_slots
         in_pool = slots + 1 - prompt  # the last token needs no slot
         wanted = min(in_context, params.max_tokens or max(in_pool, 1))
         if wanted > in_pool:
@@ -128,3 +125,11 @@ class InputProcessor:
                 "stop_token_ids",
             )
         return banned
+
+
+def as_prompts(prompts: Any) -> list[Prompt]:
+    """Returns a list of prompts. A string, or a flat list, array or tensor of token ids, is one prompt."""
+    several = hasattr(prompts, "__iter__") and not isinstance(prompts, str | bytes | Mapping)
+    given: Any = prompts if several else [prompts]
+    items = [each.tolist() if hasattr(each, "tolist") else each for each in given]
+    return [items] if several and items and isinstance(items[0], int) else items

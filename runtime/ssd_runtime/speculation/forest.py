@@ -33,7 +33,7 @@ def cost_limit(min_confidence: float) -> float:
     return -COST_UNIT * math.log(min_confidence) if min_confidence else math.inf
 
 
-def children_of(strategy: Strategy) -> int:
+def most_children(strategy: Strategy) -> int:
     """Returns the most children that a node may have."""
     return min(strategy.tree_nodes, _MOST_CHILDREN) if strategy.is_tree else 1
 

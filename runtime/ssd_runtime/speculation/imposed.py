@@ -1,7 +1,7 @@
 """Imposed acceptance: seeded draws decide what is accepted and what hits, so random weights can be timed.
 
 The engine and the search's replay read the same draws. They depend on the prompt, the seed and a token's
-position, so every strategy meets the same luck.
+position, so every strategy gets the same draws.
 """
 
 import hashlib
@@ -31,11 +31,11 @@ class Draws:
         self._key = hashlib.blake2b(array("Q", [seed % 2**64, *prompt]).tobytes()).digest()
 
     def for_token(self, position: int) -> float:
-        """A token that is drafted for this position is accepted if this is below the acceptance."""
+        """Returns the draw for a token drafted at this position. Below the acceptance, it is accepted."""
         return self._draw(2 * position)
 
     def for_hit(self, position: int) -> float:
-        """The cache holds a round's outcome, whose bonus is here, if this is below the hit rate."""
+        """Returns the draw for a round whose bonus is at this position. Below the hit rate, it is a hit."""
         return self._draw(2 * position + 1)
 
     def _draw(self, number: int) -> float:

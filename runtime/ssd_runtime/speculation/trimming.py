@@ -24,7 +24,7 @@ def worth_verifying(
     after = np.concatenate([parents[outside], unrun.repeat(len(_USUAL_CHILDREN))])
     outcomes = np.concatenate([chances[outside], np.outer(chances[unrun], _USUAL_CHILDREN).ravel()])
 
-    # A guess is worth its chance above that of the guess which it diskept.
+    # A guess is worth its chance above that of the guess which it displaces.
     displaced = np.sort(outcomes)[-guesses] if len(outcomes) >= guesses else 0.0
     hit = MISS_COST * chances[inside].sum()  # in tokens
     as_guess = (hit * np.maximum(chances - displaced, 0)).tolist()

@@ -67,8 +67,8 @@ class StepInputs:
             settings=(requests, SETTINGS_WIDTH),
             owners=(packed_rows,),
             starts=(requests + 1 if packed_rows else 0,),
-            forks=(trees * self.rows,),
-            slots=(trees * self.rows, MOST_SLOTS),
+            forks=(self.rows if trees else 0,),
+            slots=(self.rows if trees else 0, MOST_SLOTS),
             block_tables=(requests, capacity.pages_for(capacity.max_context)),
         )
         fields, self.nbytes = self._buffer.device, self._buffer.nbytes

@@ -26,9 +26,8 @@ class Segment:
 
     def split_last(self) -> tuple["Segment", "Segment"]:
         """Returns all but the last token, and the last."""
-        return replace(self, tokens=self.tokens[:-1]), replace(
-            self, tokens=self.tokens[-1:], start=self.end - 1
-        )
+        last = replace(self, tokens=self.tokens[-1:], start=self.end - 1)
+        return replace(self, tokens=self.tokens[:-1]), last
 
     def to_bytes(self) -> bytes:
         words = [self.start, len(self.tokens), len(self.block_table), *self.tokens, *self.block_table]

@@ -75,6 +75,10 @@ def _largest_batches(policy: Policy, capacity: Capacity) -> list[tuple[Strategy,
     return [(strategy, bucket(high, capacity.max_batch)) for strategy, (_, high) in ranges.items()]
 
 
+def uses_rejection(strategy: Strategy) -> bool:
+    return strategy.uses_draft and strategy.acceptance == "rejection"
+
+
 def query_tokens(strategy: Strategy) -> int:
     """Returns the most tokens that the draft lacks as a round starts. Of a tree it keeps only the trunk."""
     return strategy.lookahead + 1 if strategy.is_tree else QUERY_TOKENS
@@ -86,9 +90,9 @@ def growing_width(strategy: Strategy) -> int:
 
 
 def _target_needs(strategy: Strategy, batch: int) -> BufferSizes:
-    rows, rejects = batch * (strategy.most_drafted + 1), strategy.acceptance == "rejection"
-    scratch = strategy.is_tree * batch * strategy.tree_nodes
-    return BufferSizes(max(rows, SCORED_ROWS), (rejects and strategy.uses_draft) * rows, scratch=scratch)
+    rows = batch * (strategy.most_drafted + 1)
+    scratch = batch * strategy.tree_nodes if strategy.is_tree else 0
+    return BufferSizes(max(rows, SCORED_ROWS), rows if uses_rejection(strategy) else 0, scratch=scratch)
 
 
 def _draft_needs(strategy: Strategy, batch: int) -> BufferSizes:
@@ -96,15 +100,15 @@ def _draft_needs(strategy: Strategy, batch: int) -> BufferSizes:
         return BufferSizes(batch)
     depth, branches, rejects = strategy.lookahead, strategy.branches, strategy.acceptance == "rejection"
     if not strategy.is_grown:
-        q = rejects * batch * depth
+        q = batch * depth if rejects else 0
         return BufferSizes(batch * max(depth + 1, branches), q, q * branches, batch * depth * branches)
     rows, verified = batch * growing_width(strategy), batch * (query_tokens(strategy) + strategy.most_drafted)
-    q = rejects * depth * rows  # each pass's is kept whole
-    chain_q = min(
-        q, 2 * batch * (depth + 1)
-    )  # a request has two rows, then one; padding less than doubles it
+    pass_q = rows if rejects else 0
+    q = depth * pass_q  # each pass's is kept whole
+    # A request has two rows, then one, and padding less than doubles that.
+    chain_q = min(q, 2 * batch * (depth + 1))
     most_rows = max(rows, verified) if branches else rows
-    return BufferSizes(most_rows, chain_q, q if branches else 0, verified + depth * rows, rejects * rows)
+    return BufferSizes(most_rows, chain_q, q if branches else 0, verified + depth * rows, pass_q)
 
 
 def target_sizes(policy: Policy, capacity: Capacity) -> BufferSizes:

@@ -106,7 +106,7 @@ class TargetRunner:
         """
         segments, max_batch = list(segments), self._capacity.max_batch
         for index, parents in (trees or {}).items():
-            scratch = self._captured.paged + index * strategy.tree_nodes
+            scratch = self._capacity.kv_slots + index * strategy.tree_nodes
             places = tree_places(segments[index].start, 1, parents, scratch)
             segments[index] = replace(segments[index], places=places)
         rows = sum(len(each.tokens) for each in segments)

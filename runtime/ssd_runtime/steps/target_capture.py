@@ -40,8 +40,6 @@ class CapturedTarget:
         self._capture_seconds = max(_CAPTURE_SECONDS, options.rank_timeout)
         self._kept = StepCache(loaded.backend, loaded.weights.shapes.layers)
         self.sizes = BufferSizes()
-        self.paged = capacity.kv_pages * capacity.page_size
-        """The slots in pages. Scratch slots follow them."""
 
     def capture(self, policy: Policy, tiles: TileTable) -> None:
         self._reserve(target_sizes(policy, self._capacity), tiles)
@@ -69,7 +67,8 @@ class CapturedTarget:
                 del self._cache
             self._kept.clear()
         if not self.sizes.rows or sizes.scratch > self.sizes.scratch:
-            self._cache = KVCache(self._backend, self._loaded.weights.shapes, self.paged + sizes.scratch)
+            slots = self._capacity.kv_slots + sizes.scratch
+            self._cache = KVCache(self._backend, self._loaded.weights.shapes, slots)
         rows = pass_rows(self._capacity, sizes.rows)
         self.model = Model(self._loaded, self._cache, tiles, rows, sizes.rows)
         self._q = self._backend.zeros((sizes.chain_q, self.model.vocabulary), torch.float32)

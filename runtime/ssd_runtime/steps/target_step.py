@@ -16,7 +16,7 @@ from ssd_runtime.policy import Policy, Strategy
 from ssd_runtime.spec import Capacity
 from ssd_runtime.steps.constraints import ConstraintInputs
 from ssd_runtime.steps.inputs import StepInputs
-from ssd_runtime.steps.sizes import BufferSizes, batch_ranges, bucket, buckets, pass_rows
+from ssd_runtime.steps.sizes import BufferSizes, batch_ranges, bucket, buckets, pass_rows, uses_rejection
 
 
 class Pass(IntEnum):
@@ -86,13 +86,9 @@ class TargetStep:
         model.backend.mark_nonfinite(self.logits, self.tokens)
 
 
-def _rejects(strategy: Strategy) -> bool:
-    return strategy.uses_draft and strategy.acceptance == "rejection"
-
-
 def verify_shape(strategy: Strategy, requests: int, rows: int, most_requests: int) -> StepShape:
     """Returns the shape for these requests and rows. `most_requests` is the largest captured batch."""
-    rejects, width = _rejects(strategy), strategy.most_drafted + 1
+    rejects, width = uses_rejection(strategy), strategy.most_drafted + 1
     kind = Pass.TREE if strategy.is_tree else Pass.REJECTION if rejects else Pass.VERIFY
     if not strategy.varies:
         return StepShape(kind, bucket(requests, most_requests), width)
@@ -118,7 +114,7 @@ def policy_shapes(policy: Policy, capacity: Capacity, sizes: BufferSizes) -> set
         beside = (high - 1) * (strategy.most_drafted + 1)  # one request is reading its prompt
         shapes |= {prefill_shape(rows + 1, capacity, sizes) for rows in range(pass_rows(capacity, beside))}
         shapes |= {head_shape(rows + 1, False, sizes) for rows in range(beside + 1)}
-        if _rejects(strategy):
+        if uses_rejection(strategy):
             shapes |= {head_shape(rows, True, sizes) for rows in range(2, beside + 2)}
         batches = buckets(high, capacity.max_batch, low)
         shapes |= {StepShape(Pass.VERIFY, requests, 1) for requests in batches}

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from importlib import import_module
 
-from ssd_runtime.hardware.machine import counted
+from ssd_runtime.wording import counted
 from ssd_tune.bringup.checks.case import MACHINE, Case
 from ssd_tune.bringup.facts import Facts
 from ssd_tune.bringup.record import CheckStatus, HealthCheck, worst_status

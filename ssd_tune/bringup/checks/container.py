@@ -1,6 +1,7 @@
 """A container leaves enough cores and shared memory for the GPUs that it holds."""
 
-from ssd_runtime.hardware.machine import GIB, counted
+from ssd_runtime.hardware.machine import GIB
+from ssd_runtime.wording import counted
 from ssd_tune.bringup.checks.case import MACHINE, Case, Findings
 from ssd_tune.bringup.record import CheckStatus, Finding
 from ssd_tune.wording import memory

@@ -1,6 +1,6 @@
 """The NVIDIA driver answers, if the machine has any use for one."""
 
-from ssd_runtime.hardware.machine import counted
+from ssd_runtime.wording import counted
 from ssd_tune.bringup.checks.case import MACHINE, Case, Findings
 from ssd_tune.bringup.record import CheckStatus, Finding
 from ssd_tune.wording import known

@@ -1,6 +1,6 @@
 """Every GPU that should be here answers."""
 
-from ssd_runtime.hardware.machine import counted
+from ssd_runtime.wording import counted
 from ssd_tune.bringup.checks.case import MACHINE, Case, Findings
 from ssd_tune.bringup.record import CheckStatus, Finding
 

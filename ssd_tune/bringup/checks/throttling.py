@@ -1,7 +1,7 @@
 """Each device holds its clocks under load."""
 
 from ssd_tune.bringup.checks.case import Case, Findings
-from ssd_tune.bringup.facts import UnderLoad
+from ssd_tune.bringup.facts import SensorReadings
 from ssd_tune.bringup.measure.sensors import HARDWARE_SLOWDOWNS, POWER_CAP, THERMAL_CAP
 from ssd_tune.bringup.record import CheckStatus, Finding
 from ssd_tune.wording import UNKNOWN, whole
@@ -18,7 +18,7 @@ CPU_REMEDY = "Check the cooling, and select the performance governor."
 
 def findings(case: Case) -> Findings:
     for device in case.facts.devices:
-        on_gpu, load = device.gpu is not None, device.load or UnderLoad()
+        on_gpu, load = device.gpu is not None, device.load or SensorReadings()
         if on_gpu or device.load:
             capped = not on_gpu or POWER_CAP in (load.throttle_reasons or ())
             least = LEAST_CAPPED_CLOCK if capped else LEAST_CLOCK
@@ -33,11 +33,11 @@ def _below(clock: float | None, top: float | None, least: float) -> bool:
     return clock is not None and top is not None and clock < least * top
 
 
-def _slow_memory(load: UnderLoad) -> bool:
+def _slow_memory(load: SensorReadings) -> bool:
     return _below(load.memory_clock_mhz, load.max_memory_clock_mhz, LEAST_MEMORY_CLOCK)
 
 
-def _grade(load: UnderLoad, least: float) -> CheckStatus:
+def _grade(load: SensorReadings, least: float) -> CheckStatus:
     reasons = load.throttle_reasons or ()
     if any(reason in HARDWARE_SLOWDOWNS for reason in reasons):
         return "fail"
@@ -47,7 +47,7 @@ def _grade(load: UnderLoad, least: float) -> CheckStatus:
     return "pass" if was_read else "skipped"
 
 
-def _describe(load: UnderLoad) -> str:
+def _describe(load: SensorReadings) -> str:
     parts = list(load.throttle_reasons or ())
     if load.clock_mhz:
         top = f" of {whole(load.max_clock_mhz)}" if load.max_clock_mhz else ", top clock unknown"

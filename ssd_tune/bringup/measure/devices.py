@@ -10,12 +10,13 @@ from functools import partial
 from ssd_kernels.numerics import WeightFormat
 from ssd_runtime.errors import EngineError
 from ssd_runtime.hardware.binding import assign
-from ssd_runtime.hardware.machine import GIB, Gpu, Machine, counted
+from ssd_runtime.hardware.machine import GIB, Gpu, Machine
 from ssd_runtime.placement import Device, Placement
+from ssd_runtime.wording import counted
 from ssd_runtime.workers.messages import encode_json, from_json, to_json
 from ssd_runtime.workers.process import WorkerProcess
 from ssd_runtime.workers.threads import in_thread, result_within
-from ssd_tune.bringup.facts import DeviceFigures, UnderLoad, gpu_label, is_in_use
+from ssd_tune.bringup.facts import DeviceFigures, SensorReadings, gpu_label, is_in_use
 from ssd_tune.bringup.measure import protocol, sensors
 from ssd_tune.bringup.measure.protocol import DeviceJob, Durations
 from ssd_tune.plan.sheets import gpu_sheet
@@ -49,7 +50,7 @@ def measure_cpu(
         job = DeviceJob(device, durations.timing, load, most_bytes, check_kernels=first, formats=formats)
         kind = f"{counted(len(cores), 'core')} of {cpu.name}"
         start = DeviceFigures(label, kind, cores=len(cores), disturbed=disturbed)
-        worker = WorkerProcess(WORKER, "worker", cores if whole.pin else ())
+        worker = WorkerProcess(WORKER, "worker", device.pinned_cores)
         try:
             watch = partial(sensors.watch_cores, cores) if first else None
             measured.append(_collect(worker, job, start, watch, durations, announce))
@@ -97,13 +98,13 @@ def _collect(
     worker: WorkerProcess,
     job: DeviceJob,
     start: DeviceFigures,
-    watch: Callable[[sensors.Wait], UnderLoad] | None,
+    watch: Callable[[sensors.Wait], SensorReadings] | None,
     durations: Durations,
     announce: Announce,
 ) -> DeviceFigures:
     """Sends the worker its job, and gathers its figures until it ends, fails or times out."""
     figures, stage = to_json(start), "starting"
-    sampling: Future[UnderLoad | None] | None = None
+    sampling: Future[SensorReadings | None] | None = None
     load_ended = threading.Event()
     try:
         worker.send(protocol.JOB, encode_json(job), timeout=durations.timeout)

@@ -10,7 +10,7 @@ import pynvml
 from ssd_kernels.system import read_system_file
 from ssd_runtime.hardware.machine import Gpu
 from ssd_runtime.hardware.nvml import ask, session
-from ssd_tune.bringup.facts import UnderLoad
+from ssd_tune.bringup.facts import SensorReadings
 from ssd_tune.bringup.inventory import board_handle
 
 Wait = Callable[[], bool]
@@ -30,7 +30,7 @@ _REASONS = {
 }
 
 
-def watch_gpu(gpu: Gpu, wait: Wait) -> UnderLoad:
+def watch_gpu(gpu: Gpu, wait: Wait) -> SensorReadings:
     with session() as problem:
         handle = None if problem else board_handle(gpu)
         samples = []
@@ -44,7 +44,7 @@ def watch_gpu(gpu: Gpu, wait: Wait) -> UnderLoad:
         masks = [sample["reasons"] for sample in samples if sample["reasons"] is not None]
         reasons = tuple(name for name, bit in _REASONS.items() if any(bit & (mask or 0) for mask in masks))
         milliwatts = over("milliwatts", max)
-        return UnderLoad(
+        return SensorReadings(
             clock_mhz=over("clock", median),
             max_clock_mhz=ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
             memory_clock_mhz=over("memory_clock", median),
@@ -74,13 +74,13 @@ def _sample(handle: object) -> dict[str, int | None]:
     }
 
 
-def watch_cores(cores: Sequence[int], wait: Wait) -> UnderLoad:
+def watch_cores(cores: Sequence[int], wait: Wait) -> SensorReadings:
     events_before, clocks = _thermal_events(cores), []
     while wait():
         clocks += _core_clocks(cores)
     events = _thermal_events(cores)
     reasons = () if events == events_before else (THERMAL_CAP,)
-    return UnderLoad(
+    return SensorReadings(
         clock_mhz=median(now for now, _ in clocks) if clocks else None,
         max_clock_mhz=max((highest for _, highest in clocks), default=None) or None,
         throttle_reasons=None if events is None else reasons,

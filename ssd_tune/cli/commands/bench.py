@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from rich import box
 from rich.table import Table
 
 from ssd_runtime.errors import InputError
 from ssd_runtime.validation import check_number
 from ssd_tune.cli.config_settings import ConfigSettings
-from ssd_tune.cli.terminal import Terminal, table_of
+from ssd_tune.cli.terminal import COMPACT, Terminal, table_of
 from ssd_tune.settings import Group
 from ssd_tune.wording import model_label
 from ssd_tune.workloads import WorkloadSettings
@@ -59,10 +58,8 @@ def run(settings: Settings, terminal: Terminal) -> int:
     from ssd_tune.report import loads
     from ssd_tune.results.evidence import Evidence
 
-    workload, evidence = (
-        choose_workload(settings.workload, opened.config),
-        Evidence.from_json(opened.config.evidence),
-    )
+    workload = choose_workload(settings.workload, opened.config)
+    evidence = Evidence.from_json(opened.config.evidence)
     length = evidence.workload.measured_tokens if evidence and settings.workload is None else 0
     batches = PromptBatches(workload, opened.spec.target, length)
     server = _connect(settings, batches.tokenizer)
@@ -109,7 +106,7 @@ def _connect(settings: Settings, tokenizer: Tokenizer | None) -> RemoteServer | 
 
 
 def _table(cells: list[dict[str, str | None]]) -> Table:
-    return table_of(cells, left=cells[0], box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    return table_of(cells, left=cells[0], **COMPACT)
 
 
 def _figure(value: float | None, form: str) -> str | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 
 from ssd_runtime import EngineError, InputError, Output, SamplingParams
 from ssd_runtime.files.text import decode_text
+from ssd_runtime.wording import counted
 from ssd_tune.cli.config_settings import EngineSettings
 from ssd_tune.cli.terminal import Terminal
 
@@ -99,8 +100,7 @@ def _copied(output: Output) -> int:
 
 
 def _summary(output: Output) -> str:
-    stats, count = output.stats, len(output.token_ids)
-    parts = ["1 token" if count == 1 else f"{count} tokens"]
+    stats, parts = output.stats, [counted(len(output.token_ids), "token")]
     if speed := _speed(output):
         parts.append(f"{speed:.1f} tok/s")
     if stats.drafted:

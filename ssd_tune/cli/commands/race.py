@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ssd_runtime import InputError, SamplingParams
 from ssd_runtime.errors import OutOfMemory
 from ssd_runtime.files.atomic import write_atomically
+from ssd_runtime.policy import MODES
 from ssd_runtime.speculation.imposed import imposed_rates
 from ssd_runtime.timeline import perfetto_json
 from ssd_tune.cli.config_settings import ConfigSettings
@@ -92,14 +93,14 @@ def _run_modes(
     opened: Opened, settings: Settings, prompt: Prompt, params: SamplingParams, terminal: Terminal
 ) -> list[Run]:
     from ssd_runtime.engine import Engine
-    from ssd_tune.compare.bench import BASELINES
-    from ssd_tune.compare.race import racing_spec, run_mode
+    from ssd_tune.compare.baselines import racing_spec
+    from ssd_tune.compare.race import run_mode
 
     selection = settings.selection()
     runs: list[Run] = []
     with terminal.progress("Running each mode alone") as update:
-        for done, mode in enumerate(BASELINES):
-            update(f"Running {mode.upper()} alone", done / len(BASELINES))
+        for done, mode in enumerate(MODES):
+            update(f"Running {mode.upper()} alone", done / len(MODES))
             try:
                 spec = racing_spec(opened, mode, selection["draft"], selection["allow"])
                 engine = Engine(spec, options=settings.options())

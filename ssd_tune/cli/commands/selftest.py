@@ -13,7 +13,7 @@ class Settings:
     device: str = "cuda:0"
     """The GPU to test. cpu runs the same checks on the cpu back end, at small shapes."""
     stages: tuple[str, ...] = ()
-    """Some of [machine,kernels,bits,formats,replay,modes,speed,ranks,search]; by default all."""
+    """Some of [machine,kernels,bits,formats,families,replay,modes,speed,ranks,search]; by default all."""
     out: Path | None = None
     """The file that each result is appended to, as a line of JSON. By default, a new temporary file."""
 

@@ -92,14 +92,19 @@ class _QualityPass:
         problem, budget = findings.predictor.problem, resources.budget
         self._prompts = problem.prompts
         # It runs on this deployment's first device, which then does the work of all its ranks.
-        self._site = min(problem.deployments, key=lambda each: self._row_seconds(each) * each.placement.ranks)
-        ranks, batch = self._site.placement.ranks, min(_FEWEST_PROMPTS, self._site.spec.capacity.max_batch)
-        self._prefill = self._row_seconds(self._site)
-        self._decode = float(findings.predictor.model.costs(self._site).target_pass(batch)) / batch
-        self._row = (1 + _float_cost(self._site)) * ranks * self._prefill
-        floats = read_config(replace(self._site.spec.target, quantize=None)).shapes().weight_bytes
+        self._deployment = min(
+            problem.deployments, key=lambda each: self._row_seconds(each) * each.placement.ranks
+        )
+        ranks, batch = (
+            self._deployment.placement.ranks,
+            min(_FEWEST_PROMPTS, self._deployment.spec.capacity.max_batch),
+        )
+        self._prefill = self._row_seconds(self._deployment)
+        self._decode = float(findings.predictor.model.costs(self._deployment).target_pass(batch)) / batch
+        self._row = (1 + _float_cost(self._deployment)) * ranks * self._prefill
+        floats = read_config(replace(self._deployment.spec.target, quantize=None)).shapes().weight_bytes
         self._loads = ranks * budget.by_pass["load"] / len(findings.loaded) + floats / LOAD_BYTES_PER_SECOND
-        self._key = [problem.trace_keys.get(""), self._site.spec.numerics]
+        self._key = [problem.trace_keys.get(""), self._deployment.spec.numerics]
 
         numbers = self._prompts.numbers(held_out=True)
         shortest, longest = (min(self._prompts.max_tokens, n) for n in (_SHORTEST_ANSWER, _LONGEST_ANSWER))
@@ -121,7 +126,7 @@ class _QualityPass:
         length = min(longest, max(shortest, int(length)))
         answers = self._answers(self._fitting(length, room), length)
         prompts = [self._prompts.numbered[each] for each in answers]
-        quality = resources.runner.quality(self._site, prompts, list(answers.values()), seconds)
+        quality = resources.runner.quality(self._deployment, prompts, list(answers.values()), seconds)
         resources.cache.put("quality", self._key, _Cached(resources.budget.seconds, quality))
         return quality
 

@@ -26,7 +26,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Trace:
-    """Prompts go by their numbers in `Prompts.numbered`."""
+    """The target's answers and each draft's ranks of them, by the numbers in `Prompts.numbered`."""
 
     length: int = 0
     """The most tokens in an answer."""

@@ -12,7 +12,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ssd_runtime.errors import InputError
 from ssd_tune.search.candidates import Candidate, Deployment
-from ssd_tune.search.space import APPLIES, Point, SearchSpace, point_of
+from ssd_tune.search.space import APPLIES, SearchSpace, point_of
+from ssd_tune.search.thinning import Point
 
 Distributions = Mapping[str, BaseDistribution]
 

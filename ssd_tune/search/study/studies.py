@@ -45,7 +45,7 @@ def quiet_optuna() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ScoredTrial:
     result: TrialResult
     value: float = 0.0
     excess: float = 0.0
@@ -109,7 +109,9 @@ class Studies:
                 "storage",
             )
 
-    def run(self, concurrency: int, sampler: Sampler, measure: Callable[[Candidate], Outcome]) -> list[str]:
+    def run(
+        self, concurrency: int, sampler: Sampler, measure: Callable[[Candidate], ScoredTrial]
+    ) -> list[str]:
         """Runs the study's next trial: a queued one, or else the sampler's. Optuna keeps its heartbeat.
 
         Returns a warning if a queued trial cannot run, which is then stored as pruned.
@@ -125,12 +127,12 @@ class Studies:
                 trial.set_user_attr("refused", str(error))
                 raise optuna.TrialPruned from None
             trial.set_user_attr("setup", setup_key(candidate))
-            outcome = measure(candidate)
-            trial.set_user_attr("observation", self._stored(outcome))
-            for name, value in outcome.constraints.items():
+            scored = measure(candidate)
+            trial.set_user_attr("observation", self._stored(scored))
+            for name, value in scored.constraints.items():
                 trial.set_constraint(name, value)
-            trial.storage.set_trial_system_attr(trial._trial_id, _LISTED, [*outcome.constraints.values()])
-            return outcome.value
+            trial.storage.set_trial_system_attr(trial._trial_id, _LISTED, [*scored.constraints.values()])
+            return scored.value
 
         study.sampler = sampler
         with suppress(optuna.exceptions.UpdateFinishedTrialError):  # we stalled, and were taken for dead
@@ -138,23 +140,23 @@ class Studies:
         self.read_history()
         return refusals
 
-    def add(self, candidate: Candidate, outcome: Outcome) -> None:
+    def add(self, candidate: Candidate, scored: ScoredTrial) -> None:
         """Stores, as a finished trial, a measurement that the sampler did not ask for."""
         known = self._distributions[candidate.concurrency]
         values = in_space(parameters(candidate), known)
         trial = optuna.trial.create_trial(
-            value=outcome.value,
+            value=scored.value,
             params=values,
             distributions={name: known[name] for name in values},
-            user_attrs={"observation": self._stored(outcome)},
-            system_attrs={_LISTED: [*outcome.constraints.values()]},
-            constraints=outcome.constraints,
+            user_attrs={"observation": self._stored(scored)},
+            system_attrs={_LISTED: [*scored.constraints.values()]},
+            constraints=scored.constraints,
         )
         self._studies[candidate.concurrency].add_trial(trial)
         self.read_history()
 
-    def _stored(self, outcome: Outcome) -> Any:
-        return _RESULT.dump_python(replace(outcome.result, search=self._search), mode="json")
+    def _stored(self, scored: ScoredTrial) -> Any:
+        return _RESULT.dump_python(replace(scored.result, search=self._search), mode="json")
 
     def read_history(self) -> None:
         """Updates `history` with the results of every machine and run, even of trials that never closed."""

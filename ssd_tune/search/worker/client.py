@@ -39,10 +39,11 @@ from ssd_tune.search.candidates import Candidate, CandidateConfig, Deployment
 from ssd_tune.search.passes.predict.cost_model import Costs
 from ssd_tune.search.runner import RunFailed, TileJob, TunedTiles
 from ssd_tune.search.space import TileSet
+from ssd_tune.search.worker.devices import architectures, draft_binding, memory_taken
 
 Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
-_SLACK = 10  # a job has hung once it has taken this many times its estimate, plus the patience
+_SLACK = 10  # a job has hung once it has taken this many times its estimate, plus trial_timeout
 _SAMPLE = TypeAdapter(Sample)
 
 
@@ -65,16 +66,16 @@ class SubprocessRunner:
 
     def __init__(
         self,
-        patience: float,
+        trial_timeout: float,
         cache_dir: Path | None = None,
         config_dir: Path | None = None,
         fast_paths: bool = True,
     ) -> None:
-        self._patience = patience
+        self._trial_timeout = trial_timeout
         self._config_dir = str(config_dir) if config_dir else None
         self._options = Options(cache_dir=str(cache_dir) if cache_dir else None, fast_paths=fast_paths)
         self._pool: EnginePool[Deployment, _Worker] = EnginePool(
-            _shares, lambda _: self._start(), _Worker.stop
+            memory_taken, lambda _: self._start(), _Worker.stop
         )
         self._next_helper: _Worker | None = None  # started early, since importing torch takes seconds
         self._tiles: dict[Deployment, TunedTiles] = {}
@@ -98,11 +99,11 @@ class SubprocessRunner:
         worker, wanted = self._worker(deployment), deployment.spec.numerics.backend
         if worker.configured is not None:
             return
-        if not self._next_helper and _draft_binding(deployment, deployment) is None:
+        if not self._next_helper and draft_binding(deployment, deployment) is None:
             self._next_helper = self._start()
         try:
             arguments = self._models(deployment)
-            arguments |= {"architectures": _architectures(deployment), "config_dir": self._config_dir}
+            arguments |= {"architectures": architectures(deployment), "config_dir": self._config_dir}
             backend, binding = self._ask(deployment, "load", self._options.load_timeout, **arguments)
         except RunFailed as error:
             raise RunFailed(error.kind, str(error), while_loading=True) from None
@@ -112,10 +113,8 @@ class SubprocessRunner:
                 f"The {wanted} back end cannot run here, so every figure is the far slower "
                 f"{backend} back end's. Install what it lacks, and search again with a new out=."
             )
-        worker.configured, worker.binding = (
-            (deployment.spec.policy, "default", deployment.spec.capacity),
-            from_json(Binding, binding),
-        )
+        worker.configured = (deployment.spec.policy, "default", deployment.spec.capacity)
+        worker.binding = from_json(Binding, binding)
 
     def run(self, candidate: Candidate, load: Load) -> Sample:
         return self.serve(CandidateConfig.of(candidate), load)
@@ -142,7 +141,7 @@ class SubprocessRunner:
 
         def ask() -> Any:
             host = deployment if self.is_loaded(deployment) else next(reversed(self._pool.loaded), deployment)
-            if binding := _draft_binding(deployment, host):
+            if binding := draft_binding(deployment, host):
                 return self._ask(host, "trace", timeout, **arguments | {"binding": binding})
             with self._helper() as helper:
                 return self._exchange(helper, "trace", timeout, arguments)
@@ -157,7 +156,9 @@ class SubprocessRunner:
     def quality(self, deployment: Deployment, prompts: Texts, answers: Texts, seconds: float) -> Quality:
         self.close()
         arguments = self._models(deployment) | {"prompts": prompts, "answers": answers}
-        return from_json(Quality, self._ask(deployment, "quality", self._patience + 3 * seconds, **arguments))
+        return from_json(
+            Quality, self._ask(deployment, "quality", self._trial_timeout + 3 * seconds, **arguments)
+        )
 
     def fit_together(self, deployments: Sequence[Deployment]) -> bool:
         return self._pool.fit_together(deployments)
@@ -169,9 +170,9 @@ class SubprocessRunner:
         self._next_helper = None
 
     def _tune_tiles(self, deployment: Deployment, job: TileJob) -> TunedTiles:
-        timeout = 2 * (self._patience + job.seconds) + deployment.load_seconds
+        timeout = 2 * (self._trial_timeout + job.seconds) + deployment.load_seconds
         arguments = self._models(deployment) | {"job": job, "config_dir": self._config_dir}
-        binding, convert = _draft_binding(deployment, deployment), TypeAdapter(TunedTiles).validate_python
+        binding, convert = draft_binding(deployment, deployment), TypeAdapter(TunedTiles).validate_python
         if binding is None and job.draft_rows:  # on two GPUs, each model gets all the time
             for_target = arguments | {"job": replace(job, draft_rows=[])}
             for_draft = arguments | {"job": replace(job, target_rows=[])}
@@ -202,7 +203,7 @@ class SubprocessRunner:
         worker = self._pool.loaded[deployment]
         if worker.configured != wanted:
             tiles = self._tiles.get(deployment, TunedTiles()).named(config.tiles)
-            timeout = self._patience + deployment.load_seconds
+            timeout = self._trial_timeout + deployment.load_seconds
             self._ask(
                 deployment, "configure", timeout, policy=config.policy, tiles=tiles, capacity=config.capacity
             )
@@ -213,7 +214,7 @@ class SubprocessRunner:
         prefill = costs.target_pass(sum(map(len, load.prompts)))
         decode = costs.parts(RoundShape.of(candidate.strategy, candidate.concurrency, 0.0)).seconds
         rounds = load.max_tokens * len(load.prompts) / (1 if load.times else load.concurrency)
-        return float(self._patience + max(load.times, default=0) + _SLACK * (prefill + rounds * decode))
+        return float(self._trial_timeout + max(load.times, default=0) + _SLACK * (prefill + rounds * decode))
 
     def _worker(self, deployment: Deployment) -> _Worker:
         if deployment in self._pool.loaded and self._pool.loaded[deployment].process.death():
@@ -273,33 +274,6 @@ class SubprocessRunner:
         if warning not in self.warnings:
             self.warnings.append(warning)
             logger.warning(warning)
-
-
-def _shares(deployment: Deployment) -> dict[str, float]:
-    """Returns the share of each memory that the engine takes: all of a GPU that admits only one process."""
-    return {**deployment.memory, **{gpu.uuid: 1.0 for gpu in deployment.gpus if gpu.exclusive}}
-
-
-def _architectures(deployment: Deployment) -> dict[str, int]:
-    """Returns the compute capability, such as 90, for each role that is on a GPU."""
-    binding = deployment.binding
-    devices = {"target": binding.ranks[0]} | (
-        {"draft": binding.draft or binding.ranks[0]} if deployment.draft else {}
-    )
-    known = {gpu.device: gpu.capability for gpu in deployment.gpus}
-    return {
-        role: 10 * found[0] + found[1] for role, each in devices.items() if (found := known.get(each.name))
-    }
-
-
-def _draft_binding(deployment: Deployment, host: Deployment) -> Binding | None:
-    """Returns the devices on which `host`'s worker runs this deployment's draft, or None if a helper must."""
-    binding, own = deployment.binding, host.binding.ranks[0]
-    name = (binding.draft or binding.ranks[0]).name
-    if name in ("cpu", own.name):
-        return binding
-    is_closed = any(gpu.exclusive for gpu in deployment.gpus if gpu.device == name)
-    return replace(binding, draft=own) if is_closed else None
 
 
 def _failure_kind(error: Exception) -> FailureKind:

@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
-import torch
 from pydantic import validate_call
 
+from ssd_runtime.checkpoint.torch_threads import serial_torch
 from ssd_runtime.engine import Engine
 from ssd_runtime.hardware.claims import claim_cores
 from ssd_runtime.placement import Binding
@@ -100,8 +100,8 @@ class Jobs:
         device, floats = claim_cores(binding, shared=True).ranks[0], replace(spec.target, quantize=None)
         with memory_errors("target"), closing(open_device(spec.numerics, device, options)) as backend:
             backend.claim_thread()
-            torch.set_num_threads(1)  # more would inherit this thread's one core, and spin against each other
-            return Quality.of(compare_models(floats, spec.target, backend, prompts, answers))
+            with serial_torch(backend):
+                return Quality.of(compare_models(floats, spec.target, backend, prompts, answers))
 
 
 def serve(link: Link, jobs: Jobs | None = None) -> None:

@@ -31,7 +31,7 @@ def parts(scope: Scope) -> list[Part]:
 
 
 def _product(scope: Scope, form: WeightFormat) -> Iterator[StageResult]:
-    """A bench's check also fails if a row count's tile gives other bits than one row's."""
+    """Checks a product in this format against the reference, and that its bits are one row's."""
     shape = replace(read_config(scope.small).shapes().layer["qkv"], format=form)
     with closing(scope.open()) as backend:
         bench = open_bench(backend, shape, cold_bytes=1)

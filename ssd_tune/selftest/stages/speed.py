@@ -118,7 +118,7 @@ def _routing_seconds(backend: Backend, down: ExpertsShape, rows: int) -> float:
 
 
 def _window(scope: Scope) -> Iterator[StageResult]:
-    """A window at the end of a long context should take the time of a context as short as itself."""
+    """Times a window at the end of a long context, beside a context as short as the window."""
     whole = read_config(scope.timed_target).shapes().attention
     windowed = replace(whole, window=_WINDOW)
     with closing(scope.open()) as backend:
@@ -179,11 +179,9 @@ def _target_steps(scope: Scope, bandwidth: float) -> Iterator[StageResult]:
         nbytes = _pass_bytes(source, scope)
         yield _timing(f"{source.name} AR step", one, nbytes, bandwidth)
         yield _timing(f"{source.name} verify of {_VERIFY_ROWS} rows", many, nbytes, bandwidth)
-        share, ratio, judged = (
-            nbytes / one / bandwidth,
-            many / one,
-            scope.on_gpu and source == scope.timed_target,
-        )
+        share = nbytes / one / bandwidth
+        ratio = many / one
+        judged = scope.on_gpu and source == scope.timed_target
         yield goal(f"AR at {_AR_SHARE:.0%} of bandwidth", f"{share:.1%}", share >= _AR_SHARE, judged)
         name = f"{_VERIFY_ROWS} rows at most {_VERIFY_RATIO}x one row"
         yield goal(name, f"{ratio:.3f}x", ratio <= _VERIFY_RATIO, judged)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from ssd_runtime.chat import Chat
+from ssd_runtime.chat.request import effort_variables
 from ssd_tune.serve.bodies.messages import ChatMessage
 from ssd_tune.serve.bodies.parsing import NoOpValues, unsupported
 from ssd_tune.serve.bodies.sampling import Alternatives, Body, Cap
@@ -85,7 +86,4 @@ class ChatBody(Body):
 
     @property
     def template_kwargs(self) -> Json:
-        """Templates with levels of effort read the first variable, and those with a switch the second."""
-        effort = self.reasoning_effort
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        return thinking | self.chat_template_kwargs
+        return effort_variables(self.reasoning_effort) | self.chat_template_kwargs

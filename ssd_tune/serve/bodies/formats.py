@@ -5,15 +5,15 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from ssd_runtime.chat import from_response_format
-from ssd_runtime.structured_outputs import StructuredOutputsParams
+from ssd_runtime.structured_outputs import VLLM_BACKEND_KEYS, StructuredOutputsParams
 from ssd_tune.serve.bodies.parsing import NoOpValues, RequestObject
 from ssd_tune.serve.errors import ApiError
 
 
 class StructuredOutputs(RequestObject):
-    """`StructuredOutputsParams` checks the values."""
+    """vLLM's `structured_outputs`. `StructuredOutputsParams` checks the values."""
 
-    ignored = frozenset({"disable_fallback", "_backend", "_backend_was_auto"})  # which library vLLM uses
+    ignored = VLLM_BACKEND_KEYS
     no_op_values: ClassVar[NoOpValues] = {
         "disable_additional_properties": (False,),
         "json_object": (False,),

@@ -19,7 +19,7 @@ class TokenizeTextBody(RequestObject):
 
 
 class TokenizeChatBody(ChatBody):
-    """It takes a whole chat request, so that a client can count the tokens of exactly what it will send."""
+    """A whole chat request, so that a client can count the tokens of exactly what it will send."""
 
     add_generation_prompt: bool = True
     add_special_tokens: bool = False

@@ -75,7 +75,7 @@ class ResponsesBody(RequestObject):
     metadata: dict[str, Any] = Field(default_factory=dict)
 
     def chat_body(self, document: Json) -> ChatBody:
-        """`document` is what this body was parsed from."""
+        """Returns the chat that this body asks for. `document` is what the body was parsed from."""
         if "message.output_text.logprobs" in self.include:  # the other entries name what no reply here has
             raise unsupported("include", _LOGPROBS)
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input

@@ -20,7 +20,7 @@ def chat_messages(instructions: str | None, items: Sequence[object]) -> list[Jso
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for index, item in enumerate(items):
         message = _message(item, f"input[{index}]")
-        if not (messages and _absorb(messages[-1], message)):
+        if not (messages and _join_turn(messages[-1], message)):
             messages.append(message)
     return messages
 
@@ -50,7 +50,7 @@ def _message(item: object, param: str) -> Json:
     raise unsupported(param, f"It takes messages, reasoning, and function calls and outputs, not {kind}.")
 
 
-def _absorb(last: Json, message: Json) -> bool:
+def _join_turn(last: Json, message: Json) -> bool:
     """Adds a message to the last one if they are one turn, whose reasoning, text and calls are items."""
     if last["role"] == message["role"] == "system":  # many templates read only the first
         last["content"] += "\n\n" + message["content"]

@@ -69,10 +69,8 @@ class Attention(Part):
             for name, rows, first in (("q", queries, 0), ("k", keys, queries), ("v", keys, queries + keys))
         )
         qkv = LinearShape(self.hidden, projected.width, UNSET, heads=shape, head_norm=self.head_norm)
-        output, stored = (
-            LinearShape(attended.width, self.hidden, UNSET),
-            Block("self_attn.o_proj", self.hidden),
-        )
+        output = LinearShape(attended.width, self.hidden, UNSET)
+        stored = Block("self_attn.o_proj", self.hidden)
         return {
             "qkv": Matrix(qkv, blocks, "outputs", self.qkv_bias, order=self._order(shape)),
             "output": Matrix(output, (stored,), "inputs", self.output_bias),

@@ -38,7 +38,7 @@ def with_schemes(config: ModelConfig, schemes: Mapping[str, Scheme]) -> ModelCon
     stored = linear_modules(config)
 
     def common_format(modules: list[str]) -> str:
-        """Fused matrices or experts that differ in more than the type of their scales are held in floats."""
+        """Returns the format of fused modules: floats, if they differ in more than their scales' type."""
         if not all(module in schemes for module in modules):
             return config.dtype
         forms = {scheme.form(stored[modules[0]].inputs) for scheme in {schemes[each] for each in modules}}

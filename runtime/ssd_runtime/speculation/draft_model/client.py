@@ -29,7 +29,7 @@ _LONGEST_PAUSE = 60.0  # seconds between restarts of a worker that keeps failing
 
 class RemoteDraft:
     _shared_q: SharedMatrix
-    """The live worker's. It writes only while `draft` waits, by when the last verify has copied all out."""
+    """The live worker's q. It is written only while `draft` waits, after the last verify has copied it."""
 
     def __init__(self, spec: EngineSpec, device: Device, options: Options) -> None:
         """Starts the worker, which loads while the caller does. Call `await_ready` next."""
@@ -112,7 +112,7 @@ class RemoteDraft:
 
     def _start(self) -> None:
         self._since = time.monotonic()
-        cores = self._device.cores if self._device.pin else ()
+        cores = self._device.pinned_cores
         descriptor = anonymous_file()  # a new one, since a worker that is stuck in a driver outlives its kill
         try:
             self._worker = WorkerProcess(_WORKER, "draft worker", cores, descriptors=[descriptor])

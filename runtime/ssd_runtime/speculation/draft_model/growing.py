@@ -16,7 +16,7 @@ from ssd_runtime.policy import Strategy
 from ssd_runtime.speculation.draft_model.ranking import Ranked, Ranking, RankingPass
 from ssd_runtime.speculation.draft_model.resources import DraftResources
 from ssd_runtime.speculation.draft_model.wire import Query, SpeculationCache
-from ssd_runtime.speculation.forest import Forest, Frontier, Integers, children_of, likely_outcomes
+from ssd_runtime.speculation.forest import Forest, Frontier, Integers, likely_outcomes, most_children
 from ssd_runtime.speculation.proposer import Proposal
 from ssd_runtime.steps.copying import copy_rows
 from ssd_runtime.steps.places import Places, child_places, in_pages, tree_places
@@ -42,9 +42,9 @@ class _Grower:
     def __init__(self, shared: DraftResources, strategy: Strategy, batch: int) -> None:
         self._shared, self._strategy = shared, strategy
         self._draws = strategy.acceptance == "rejection"
-        ranking = Ranking(children_of(strategy), not self._draws, self._draws)
+        ranking = Ranking(most_children(strategy), not self._draws, self._draws)
         self._rank = RankingPass(shared, strategy, ranking, batch, growing_width(strategy))
-        self._first_slot = shared.capacity.kv_pages * shared.capacity.page_size
+        self._first_slot = shared.capacity.kv_slots
 
     def _segments(self, queries: Sequence[Query], stream: int) -> list[Segment]:
         """Returns the queries' segments. Under `rejection`, each round and stream gets noise of its own."""
@@ -98,7 +98,7 @@ class GrowingDrafter(_Grower):
     """SD: grows each request's proposal now, while the target waits."""
 
     def draft(self, queries: Sequence[Query]) -> list[Proposal]:
-        """A query that has an outcome is one that missed SSD's cache."""
+        """Grows a proposal for each query. A query that has an outcome is one that missed SSD's cache."""
         missed = any(query.accepted is not None for query in queries)
         with self._shared.timeline.span(
             "draft", "miss" if missed else "draft", requests=len(queries)
@@ -109,7 +109,7 @@ class GrowingDrafter(_Grower):
                 ranked.tokens[last], ranked.costs[last], ranked.q, [ranked.rows[at] for at in last]
             )
             places = np.concatenate([in_pages(each.end - 1, 1) for each in segments])
-            forest = Forest(self._strategy, requests, 0 * requests, self._strategy.most_drafted)
+            forest = Forest(self._strategy, requests, np.zeros_like(requests), self._strategy.most_drafted)
             grown = self._grow(forest, segments, ranked, places, self._first_slot, self._shared.chain_q)
             notes.update(passes=grown.passes)
         hits = [None if query.accepted is None else False for query in queries]

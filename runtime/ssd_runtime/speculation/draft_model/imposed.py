@@ -26,7 +26,7 @@ class _ImposedProposal(Proposal):
 
 
 class ImposedProposer(DraftModelProposer):
-    """Its output is not the target's, since drafted tokens are kept whatever the target chose."""
+    """Keeps drafted tokens by seeded draws, whatever the target chose. So the output is not the target's."""
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ class _Progress:
 
 
 class DraftProgress(Generic[R]):
-    """The draft's KV uses the target's page numbers, so both share a prefix."""
+    """Counts what the draft has read of each request. It uses the target's page numbers and prefixes."""
 
     def __init__(
         self, capacity: Capacity, context: int, worker: bool, prefill: Callable[[R, int, int], bool]

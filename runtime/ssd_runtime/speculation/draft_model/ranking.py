@@ -45,20 +45,18 @@ class RankingStep:
         self._model, self._strategy, self._ranking = shared.model, strategy, ranking
         ops = shared.model.backend
         self.inputs = StepInputs(ops, shared.capacity, *shape, trees=True)
-        self.q = shared.pass_q[: ranking.draws * self.inputs.rows]
         rows = self.inputs.rows
+        self.q = shared.pass_q[: rows if ranking.draws else 0]
         self._result = ops.zeros((2, rows + -rows % 4, ranking.choices), torch.int32)  # each half is aligned
         self._tokens, self._logprobs = self._result[:, :rows]
         self._sampled = ops.zeros((rows,), torch.int32)
         self.replay = ops.capture(self._run)
 
     def _run(self) -> None:
-        model, ops, layout, settings = (
-            self._model,
-            self._model.backend,
-            self.inputs.layout,
-            self.inputs.settings,
-        )
+        model = self._model
+        ops = self._model.backend
+        layout = self.inputs.layout
+        settings = self.inputs.settings
         scores = model.scores(model.logits(model.forward(self.inputs.tokens, layout)), layout, settings)
         if self._ranking.coupled:
             ops.sample(scores, layout, settings, self._sampled)

@@ -127,7 +127,7 @@ class LocalDraft:
 
     def _allocate(self, sizes: BufferSizes, tiles: Tiles) -> None:
         loaded, rows = self._loaded, max(sizes.rows, draft_chunk(self._capacity))
-        slots = self._capacity.kv_pages * self._capacity.page_size + sizes.scratch
+        slots = self._capacity.kv_slots + sizes.scratch
         self._cache = self._cache or KVCache(loaded.backend, loaded.weights.shapes, slots)
         model = Model(loaded, self._cache, tiles.draft, rows, sizes.rows)
         q_rows = sizes.chain_q, sizes.branch_q, sizes.pass_q

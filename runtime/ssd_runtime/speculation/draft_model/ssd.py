@@ -33,8 +33,7 @@ class BranchStep:
         counts, ops = strategy.fan_out_counts, model.backend
         self._counts = None if counts is None else torch.tensor(counts, dtype=torch.int32, device=ops.device)
         self._result = ops.zeros((2 + strategy.draft_length, requests * strategy.branches), torch.int32)
-        paged = capacity.kv_pages * capacity.page_size
-        self._scratch = Scratch.consecutive(self._result[0], paged, strategy.draft_length)
+        self._scratch = Scratch.consecutive(self._result[0], capacity.kv_slots, strategy.draft_length)
         self.inputs = StepInputs(ops, capacity, requests, strategy.draft_length + 1)
         self.replay = ops.capture(self._run)
 

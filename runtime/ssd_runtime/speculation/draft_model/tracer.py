@@ -58,7 +58,7 @@ class DraftTracer:
         self._input_processor = InputProcessor(read_config(spec.target), capacity, None)
         self._context = min(capacity.max_context, loaded.weights.config.context)
         self._block_table = range(capacity.kv_pages)
-        cache = KVCache(backend, loaded.weights.shapes, capacity.kv_pages * capacity.page_size)
+        cache = KVCache(backend, loaded.weights.shapes, capacity.kv_slots)
         self._model = Model(loaded, cache, spec.tiles.draft, _CHUNK, _CHUNK)
         self._prefill = PrefillStep(self._model, capacity, _CHUNK)
         self._inputs = StepInputs(backend, capacity, 1, _CHUNK)

@@ -73,7 +73,7 @@ def encode_proposals(proposals: Sequence[Proposal], shared_q: Tensor) -> list[by
 
 
 def decode_proposal(part: bytes, shared_q: Tensor) -> Proposal:
-    """The proposal's q is a view, which the worker overwrites when it gets the next DRAFT."""
+    """Returns the proposal. Its q is a view, which the worker overwrites when it gets the next DRAFT."""
     hit, row, count, *words = array("i", part)
     q = None if row < 0 else shared_q[row : row + count]
     return Proposal(words[:count], None if hit < 0 else bool(hit), q, words[count:])

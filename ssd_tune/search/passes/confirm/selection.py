@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
-from ssd_runtime.policy import Mode
-from ssd_tune.search.candidates import MODES, Candidate, CandidateConfig
+from ssd_runtime.policy import MODES, Mode
+from ssd_tune.search.candidates import Candidate, CandidateConfig
 from ssd_tune.search.objective import Score
 
 _TIE = 0.99

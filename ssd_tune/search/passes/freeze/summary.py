@@ -124,10 +124,8 @@ def trial_records(measured: Measurements) -> tuple[TrialRecord, ...]:
 
 def cost_model_error(measured: Measurements) -> float | None:
     """Returns the median error of a round's seconds, as predicted before a candidate's first trial."""
-    predictor, by_name = (
-        measured.findings.predictor,
-        {each.name: each for each in measured.problem.deployments},
-    )
+    predictor = measured.findings.predictor
+    by_name = {each.name: each for each in measured.problem.deployments}
     firsts = [some[0] for some in predictor.trials.values() if some[0].predicted_seconds]
     if not firsts:
         return None

@@ -14,7 +14,7 @@ from ssd_tune.search.runner import RunFailed, TrialRunner
 
 
 def writes_ars_text(candidate: Candidate, temperature: float) -> bool:
-    """Sampled `rejection` keeps only the distribution."""
+    """Tells whether the candidate must write AR's text. Sampled `rejection` keeps only its distribution."""
     return not (candidate.strategy.acceptance == "rejection" and temperature)
 
 

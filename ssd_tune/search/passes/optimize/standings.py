@@ -1,4 +1,4 @@
-"""Who leads, and what each further measurement is expected to gain."""
+"""Which candidates lead, and what each further measurement is expected to gain."""
 
 import math
 from collections import defaultdict

@@ -1,10 +1,8 @@
 """Takes measurements and adds each to the findings: trials, whole requests, and more of the trace."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from statistics import median
 from typing import Any
 
 from ssd_runtime.policy import Strategy
@@ -17,16 +15,14 @@ from ssd_tune.search.passes.optimize.findings import Findings
 from ssd_tune.search.passes.optimize.outputs import compare_with_ar
 from ssd_tune.search.passes.optimize.sampler import GainSampler
 from ssd_tune.search.passes.optimize.standings import Standings, score
+from ssd_tune.search.passes.optimize.trial_loads import TrialLoads
 from ssd_tune.search.passes.predict.steps import Observed
 from ssd_tune.search.passes.trace import Tracer
 from ssd_tune.search.resources import Resources
 from ssd_tune.search.runner import RunFailed
 from ssd_tune.search.study.history import TrialResult
-from ssd_tune.search.study.studies import Outcome
+from ssd_tune.search.study.studies import ScoredTrial
 
-_TRIAL_SHARE = 1 / 400  # of the budget
-_FEWEST_ROUNDS, _MOST_ROUNDS = 4, 48
-_PREFILL_SHARE = 0.1  # trials move on to other prompts as often as this share of their time allows
 _MOST_CHALLENGERS = 4
 
 
@@ -34,9 +30,7 @@ class Trials:
     def __init__(self, findings: Findings, resources: Resources, held_out: bool) -> None:
         self.findings, self._resources, self._held_out = findings, resources, held_out
         self._problem, self._runner = findings.predictor.problem, resources.runner
-        self._spent: dict[tuple[Deployment, int], float] = defaultdict(float)  # in turns of the prompts
-        self._drafted: set[tuple[Deployment, int]] = set()  # prompts that a draft's prefix cache holds
-        self._overheads: dict[tuple[Deployment, int], list[float]] = {}  # each trial's time beside its rounds
+        self._loads = TrialLoads(resources.budget, held_out)
         self._sweeps = 0
         self.refit()
 
@@ -95,16 +89,10 @@ class Trials:
         return sampler.remaining < planned
 
     def trial_seconds(self, batch: int) -> float:
-        """Returns what a trial has lately taken, with its prefill and its change of strategy."""
-        lately = [median(some[-5:]) for (_, each), some in self._overheads.items() if each == batch]
-        return _TRIAL_SHARE * self._resources.budget.seconds + max(lately, default=0.0)
+        return self._loads.trial_seconds(batch)
 
     def most_seconds(self, candidate: Candidate) -> float:
-        """Returns about the most that a trial of this candidate takes."""
-        load, predictor = self._load_for(candidate), self.findings.predictor
-        prefill = predictor.prefill_seconds(candidate.deployment, candidate.concurrency) if load.cold else 0
-        rounds = (load.rounds or 0) * predictor.round_seconds(candidate, 0.0)
-        return max(self.trial_seconds(candidate.concurrency), prefill + rounds)
+        return self._loads.most_seconds(candidate, self.findings)
 
     def run_requests(self, candidate: Candidate, round_: int, tokens: int, seconds: float) -> None:
         """Runs a round of held-out prompts from an empty prefix cache, for at most about `seconds`."""
@@ -120,7 +108,7 @@ class Trials:
             known = self.findings.requests
             self.update(requests={**known, candidate.work: [*known.get(candidate.work, ()), sample]})
         if sample.decode_rounds:
-            self._resources.studies.add(candidate, self._outcome(candidate, load, sample, whole=True))
+            self._resources.studies.add(candidate, self._scored(candidate, load, sample, whole=True))
 
     def serve(self, config: CandidateConfig, arrivals: Arrivals, count: int, seconds: float) -> None:
         """Runs the traffic's next requests under the config's whole policy, for at most about `seconds`."""
@@ -172,67 +160,32 @@ class Trials:
         self.update(trace=trace, predictor=predictor)
         self.refit()
 
-    def _trial(self, candidate: Candidate) -> Outcome:
-        start, key = self._runner.now(), (candidate.deployment, candidate.concurrency)
+    def _trial(self, candidate: Candidate) -> ScoredTrial:
+        start = self._runner.now()
         try:
             if not candidate.deployment.can_run(candidate.strategy):
                 raise RunFailed(
                     "invalid", f"{candidate.deployment.name} cannot run {candidate.strategy.label}."
                 )
-            load = self._load_for(candidate)
+            load = self._loads.load_for(candidate, self.findings)
             sample = self._run(candidate, load)
             if not (sample.decode_rounds or load.ignore_eos):  # its grammar allowed an empty answer
                 sample = self._run(candidate, load := replace(load, ignore_eos=True))
-            outcome = self._outcome(candidate, load, sample, whole=False)
+            scored = self._scored(candidate, load, sample, whole=False)
         except RunFailed as error:
-            self._drafted.clear()
-            return Outcome(TrialResult.of(candidate, 0.0, self._resources.budget.elapsed).failed(error))
-        self._overheads.setdefault(key, []).append(self._runner.now() - start - sample.decode_seconds)
-        prefill = self.findings.predictor.prefill_seconds(*key)
-        self._spent[key] += min(1.0, _PREFILL_SHARE * sample.decode_seconds / prefill)
-        return outcome
-
-    def _load_for(self, candidate: Candidate) -> Load:
-        """Returns a few rounds on the turn's prompts: enough that what a trial costs besides stays small."""
-        predictor, deployment, batch = self.findings.predictor, candidate.deployment, candidate.concurrency
-        overheads, prompts = self._overheads.get((deployment, batch), [0.0]), self._problem.prompts
-        seconds = max(_TRIAL_SHARE * self._resources.budget.seconds, min(overheads[-5:]))
-        wanted = round(seconds / predictor.round_seconds(candidate))
-        rounds = min(max(wanted, _FEWEST_ROUNDS), _MOST_ROUNDS)
-        turn = int(self._spent[deployment, batch])
-        numbers = cycled(self._prompt_order(), turn * batch, batch)
-        lengths, capacity = [len(prompts.numbered[each]) for each in numbers], deployment.spec.capacity
-        # Requests join the batch over several steps, and none may end before the last has run its rounds.
-        steps = rounds + 2 * sum(lengths) // capacity.prefill_chunk + batch // 4
-        tokens = min(1 + steps * (candidate.strategy.lookahead + 1), capacity.max_context - max(lengths))
-        load = replace(prompts.load(numbers, tokens), rounds=rounds)
-        new = {(deployment, each) for each in numbers} - self._drafted
-        # A draft that is over a chunk behind a cached prompt would sit out the first rounds.
-        lags = candidate.strategy.uses_draft and new and max(lengths) > capacity.prefill_chunk
-        counts = self._problem.objective.counts_prefill and candidate.strategy.uses_draft and new
-        cold = bool(lags or counts or (deployment, batch) not in predictor.prefills)
-        # Text after a grammar's end is unlike the workload's, so only a batch, which must stay full, has any.
-        return replace(load, ignore_eos=batch > 1 or not any(load.grammars), cold=cold)
-
-    def _prompt_order(self) -> list[int]:
-        """Returns the prompts for trials, those of typical length first. Traced ones can check the replay."""
-        prompts, trace = self._problem.prompts, self.findings.trace
-        numbers = prompts.numbers(self._held_out)
-        known = [each for each in numbers if each in (trace.answers if self._held_out else trace.numbers)]
-        typical = median(map(len, prompts.numbered))
-        return sorted(known or numbers, key=lambda each: abs(len(prompts.numbered[each]) - typical))
+            self._loads.note_failure()
+            return ScoredTrial(TrialResult.of(candidate, 0.0, self._resources.budget.elapsed).failed(error))
+        self._loads.note_trial(candidate, self._runner.now() - start, sample, self.findings)
+        return scored
 
     def _run(self, candidate: Candidate, load: Load) -> Sample:
         findings, deployment = self.findings, candidate.deployment
         sample = self._runner.run(candidate, load)
         self.update(fast_paths={**findings.fast_paths, deployment: sample.fast_paths})
         self.observe(CandidateConfig.of(candidate), load, sample)
-        if load.cold:
-            self._drafted = {each for each in self._drafted if each[0] != deployment}
-            if all(each.tokens for each in sample.requests):
-                self.update(predictor=findings.predictor.with_prefill(deployment, load, sample))
-        if candidate.strategy.uses_draft:
-            self._drafted |= {(deployment, each) for each in load.seeds}
+        self._loads.note_run(candidate, load)
+        if load.cold and all(each.tokens for each in sample.requests):
+            self.update(predictor=findings.predictor.with_prefill(deployment, load, sample))
         earlier = findings.outputs.get(candidate.work, "equal")
         if earlier == "equal" or sample.sum_order:  # where the order is free, one finding is enough
             found = compare_with_ar(self._runner, candidate, load, sample, findings.trace.answers)
@@ -240,7 +193,7 @@ class Trials:
                 self.update(outputs={**findings.outputs, candidate.work: worst([earlier, found])})
         return sample
 
-    def _outcome(self, candidate: Candidate, load: Load, sample: Sample, whole: bool) -> Outcome:
+    def _scored(self, candidate: Candidate, load: Load, sample: Sample, whole: bool) -> ScoredTrial:
         predictor, estimates = self.findings.predictor, self.standings.estimates
         predicted = (
             estimates.speed(candidate).value if candidate in estimates.rows else predictor.speed(candidate)
@@ -252,5 +205,5 @@ class Trials:
         result = replace(
             result, prompts=tuple(load.seeds), whole=whole, predicted_seconds=seconds, replay_error=error
         )
-        scored = score(self.findings, candidate, predictor.trial_speed(candidate, result))
-        return Outcome(result, scored.speed, scored.excess)
+        found = score(self.findings, candidate, predictor.trial_speed(candidate, result))
+        return ScoredTrial(result, found.speed, found.excess)

@@ -95,7 +95,7 @@ def _options(
         precisions = (False,) if config.formats else space.int8_draft  # only floats can be rounded
         for option in make_plan(target, config, machine, demand).options:
             for int8 in precisions if _is_searched(option.placement, space) else ():
-                notes = ", ".join(filter(None, [name, "int8" * int8]))
+                notes = ", ".join(filter(None, [name, "int8" if int8 else ""]))
                 label = f"{option.placement} ({notes})" if notes else str(option.placement)
                 yield replace(draft, int8=int8), option, label
     for option in make_plan(target, None, machine, demand).options:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssd_runtime.policy import MAX_DRAFT_LENGTH, MAX_FAN_OUT_BUDGET, Strategy
-from ssd_runtime.speculation.forest import COST_UNIT, Integers, children_of, cost_limit, costs_of
+from ssd_runtime.speculation.forest import COST_UNIT, Integers, cost_limit, costs_of, most_children
 from ssd_runtime.speculation.trimming import MISS_COST
 
 Costs = NDArray[np.int16]
@@ -56,7 +56,7 @@ class Growth:
 
     def proposals(self, strategy: Strategy) -> "Proposals":
         limit = int(min(cost_limit(strategy.min_confidence), _ABSENT - 1))
-        rule = _Rule(strategy.tree_nodes or MAX_DRAFT_LENGTH, children_of(strategy), limit)
+        rule = _Rule(strategy.tree_nodes or MAX_DRAFT_LENGTH, most_children(strategy), limit)
         return self._proposals(rule, strategy.lookahead)
 
     def costs_after(self, starts: Integers, depths: NDArray[np.integer] | int) -> Costs:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from ssd_kernels.tiles import TILE_SCHEMA
 from ssd_runtime.spec import Tiles
 from ssd_runtime.steps.sizes import bucket
 from ssd_tune.plan.rounds import RoundShape
@@ -45,7 +44,7 @@ def _draft_rows(candidate: Candidate, shape: RoundShape) -> list[int]:
 def _inherited(problem: Problem, deployment: Deployment) -> Tiles | None:
     """Returns an earlier file's tiles, if they were tuned on these devices and still mean the same."""
     old = problem.earlier
-    if old is None or old.tile_schema != TILE_SCHEMA:
+    if old is None or not old.tiles_usable:
         return None
     if all(each.hardware != old.hardware for each in problem.deployments):
         return None

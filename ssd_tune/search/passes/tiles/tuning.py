@@ -98,14 +98,14 @@ def _tune_kernels(
     deadline, numerics = time.monotonic() + job.seconds, spec.numerics
     on_target = partial(open_device, numerics, binding.ranks[0], options)
     shapes, draft, free = read_config(spec.target).shapes(spec.placement.ranks), TileResult(), None
-    is_held = (
+    has_fixed_order = (
         numerics.deterministic and job.target_rows and _on_device(on_target, partial(_has_order, shapes))
     )
     # The draft is last, and gets what the target leaves: its small shapes are further from the roofline.
     end = deadline - (_DRAFT_SHARE * job.seconds if spec.draft and job.draft_rows else 0)
-    for_free = _FREE_ORDER_SHARE * job.seconds if is_held else 0
+    for_free = _FREE_ORDER_SHARE * job.seconds if has_fixed_order else 0
     target = tune(on_target, shapes, "target", job.target_rows, end - for_free)
-    if is_held:
+    if has_fixed_order:
         unordered = partial(open_device, replace(numerics, deterministic=False), binding.ranks[0], options)
         free = tune(unordered, shapes, "target", job.target_rows[:1], time.monotonic() + for_free)
     if spec.draft:
