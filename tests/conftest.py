@@ -1,5 +1,6 @@
 """Fixtures for every area of the suite."""
 
+import gc
 import io
 import json
 import os
@@ -17,12 +18,24 @@ from ssd_tune.cli.main import main
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
+def pytest_collection_modifyitems(items):
+    """Starts with the longest files. One that started last would leave the other process idle."""
+    items.sort(key=lambda item: item.path.parent.name != "triton_backend")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol():
     """Each test claims cores in its own folder, so that tests which run side by side do not meet."""
     with tempfile.TemporaryDirectory(prefix="ssd-tune-locks-") as folder:
         os.environ["SSD_TUNE_LOCK_DIR"] = folder
         return (yield)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Closing an engine collects garbage. This spares it the libraries' objects, which take 0.3 s a time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
