@@ -26,7 +26,7 @@ _MAX_QUEUE = 1000
 
 class Setup:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
-        self.arguments, self.scratch, self._laps = arguments, scratch, count(1)
+        self.arguments, self.scratch, self._laps, self._files = arguments, scratch, count(), count()
         self.target = ModelSource(arguments.target)
         try:
             lines = arguments.requests.read_text().splitlines()
@@ -55,8 +55,11 @@ class Setup:
         return read_record(Path((out / "done").read_text()))
 
     def new_lap(self, rows: Sequence[Row] = ()) -> list[Row]:
-        """Returns the rows with a new number before the user's first words, so that they are not cached."""
-        mark, marked = f"{next(self._laps)}. ", json.loads(json.dumps(rows or self.rows))
+        """Returns the rows with a new number before the user's first words, so that they are not cached.
+
+        The search lengthens its own laps by as much. A longer mark would make this log the heavier.
+        """
+        mark, marked = str(next(self._laps)), json.loads(json.dumps(rows or self.rows))
         for row in marked:
             first = next(each for each in row["messages"] if each["role"] == "user")
             first["content"] = mark + first["content"]
@@ -68,7 +71,7 @@ class Setup:
     def serve(self, record: SearchRecord, runs: Sequence[Run], *settings: str) -> list[dict[str, Any]]:
         """Returns the client's results for each run, after one request that reads the system prompt."""
         python, runs = self._installation.vllm_python(), [(self.new_lap(self.rows[:1]), ()), *runs]
-        files = [self.scratch / f"{next(self._laps)}.json" for _ in runs]
+        files = [self.scratch / f"{next(self._files)}.json" for _ in runs]
         log, config = self.arguments.out / "client.log", Path(record.config_path or "")
         with (
             log.open("a") as output,

@@ -17,6 +17,9 @@ class Span:
 
     The target's spans are "prefill", "decode", "verify", "lookup" and "wait for draft"; the draft's are
     "prefill", "draft", "miss" and "branches". The target's "prefill" may hold a round too.
+
+    A pass of the target notes the `requests` that decode, their `rows` and `proposals`, and the `entry`
+    of the policy that it follows. A prefill notes its `tokens` and their mean `position`.
     """
 
     track: Track

@@ -8,6 +8,7 @@ from statistics import fmean, median
 import numpy as np
 
 from ssd_runtime.outputs import Output, Round, Stats
+from ssd_tune.measure.steps import TimedStep
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,8 @@ class Sample:
     """In the timed rounds."""
     open_loop: bool = False
     """Whether requests came at fixed times. `concurrency` is then only their number."""
+    steps: tuple[TimedStep, ...] = ()
+    """Those of a search's run from an empty prefix cache."""
 
     @property
     def tokens_per_second(self) -> float:

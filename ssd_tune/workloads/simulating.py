@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ssd_tune.measure import Load, RequestTiming, Sample
+from ssd_tune.measure import RequestTiming, Sample
 from ssd_tune.measure.traffic import BLOCK_TOKENS, Arrivals, Traffic
 from ssd_tune.simulation import Request, Server, page_keys, simulate
 
@@ -33,19 +33,6 @@ class Script:
             if pages := own.common // page_size:
                 common[keys[pages - 1]] = Request(own.common, 2, prefix=keys[:pages])
         return cls(requests, list(common.values()))
-
-    @classmethod
-    def of_run(cls, load: Load, sample: Sample, page_size: int) -> "Script":
-        """Returns the requests of a real run that got a token, with the answers that they got."""
-        pairs = enumerate(zip(load.prompts, sample.requests, strict=False))
-        requests = [
-            Request(
-                len(prompt), own.tokens, load.times[n] if load.times else 0.0, page_keys(prompt, page_size)
-            )
-            for n, (prompt, own) in pairs
-            if own.tokens
-        ]
-        return cls(requests, [Request(len(ids), 2, prefix=page_keys(ids, page_size)) for ids in load.cached])
 
     def arriving(self, traffic: Traffic, arrivals: Arrivals) -> "Script":
         times = traffic.times(arrivals, len(self.requests)) or [0.0] * len(self.requests)

@@ -84,10 +84,7 @@ class DecodeLoop:
         q = {index: each.q for index, each in enumerate(proposals) if each.tokens and each.q is not None}
         trees = {index: each.tree for index, each in enumerate(proposals) if each.tree and strategy.is_tree}
         name = "prefill" if prompts else "verify" if speculating else "decode"
-        rows = sum(len(each.tokens) for each in segments[: len(step.batch)])
-        with self.timeline.span("target", name, requests=len(step.batch), rows=rows) as notes:
-            if prompts:
-                notes.update(tokens=sum(chunk.end - chunk.start for chunk in step.chunks))
+        with self.timeline.span("target", name, **_span_notes(step, proposals, self.policy)):
             constraints, used = _constraints(sampled, proposals), strategy if speculating else _PLAIN
             return self.target.verify(segments, used, q, trees, constraints, prompts)
 
@@ -222,6 +219,17 @@ class DecodeLoop:
         counts["rounds"] += len(rounds)
         counts["accepted"] += accepted
         self.drift.observe(load, accepted, rejections)
+
+
+def _span_notes(step: Step[Request], proposals: Sequence[Proposal], policy: Policy) -> dict[str, int]:
+    """Returns the work of the target's pass, as `Span` describes it."""
+    sizes = [len(each.tokens) for each in proposals[: len(step.batch)]]
+    entry = [each.strategy for each in policy.entries].index(step.strategy)
+    notes = {"requests": len(sizes), "rows": len(sizes) + sum(sizes), "proposals": sum(map(bool, sizes))}
+    if tokens := sum(end - start for _, start, end, _ in step.chunks):
+        positions = sum((end - start) * (start + end) // 2 for _, start, end, _ in step.chunks)
+        notes |= {"tokens": tokens, "position": positions // tokens}
+    return notes | {"entry": entry}
 
 
 def _constraints(batch: Sequence[Request], proposals: Sequence[Proposal]) -> dict[int, Constraint]:

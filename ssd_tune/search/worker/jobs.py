@@ -1,7 +1,7 @@
 """The process that holds one deployment's engine. A crash, a hang or a lack of memory ends only it."""
 
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from logging.handlers import BufferingHandler
@@ -24,6 +24,7 @@ from ssd_runtime.workers.process import worker_main
 from ssd_tune.measure import Load, Sample, run_load
 from ssd_tune.measure.equality import Difference, score_gap
 from ssd_tune.measure.quality import Quality, Texts, compare_models
+from ssd_tune.measure.steps import merged, timed_steps
 from ssd_tune.search.runner import TileJob, TunedTiles
 
 _REPORTED_LOGGERS = (
@@ -75,8 +76,12 @@ class Jobs:
 
     def run(self, load: Load) -> Sample | None:
         """Returns the sample, or None if the draft worker died and the target decoded without it."""
-        sample, status = run_load(self.engine, load), self.engine.status()
-        return None if status.draft == "restarting" or status.draft_restarts else sample
+        with self.engine.timeline() if load.cold else nullcontext([]) as spans:
+            sample = run_load(self.engine, load)
+        status = self.engine.status()
+        if status.draft == "restarting" or status.draft_restarts:
+            return None
+        return replace(sample, steps=merged(timed_steps(spans)))
 
     def timeline(self, load: Load) -> list[Span]:
         with self.engine.timeline() as spans:

@@ -4,11 +4,13 @@ import math
 from collections import deque
 from dataclasses import dataclass, field, replace
 from functools import cache
+from statistics import fmean
 
 import numpy as np
 
 from ssd_runtime.outputs import Output, Round, Stats
 from ssd_runtime.steps.sizes import buckets
+from ssd_tune.measure.steps import TimedStep
 
 from .rounds import Outcomes
 from .text import Answer
@@ -101,6 +103,7 @@ class SimulatedEngine:
             self._publish(list(prefix), strategy)
         due = deque(clock.now() + each for each in load.times)
         self._behind = 0.0  # a draft on the target's devices reads each chunk in the next step
+        self.steps, self._draft_chunks = [], []
         while clock.now() < deadline:
             if due and not (waiting or running):
                 clock.clock = max(clock.now(), min(due[0], deadline))
@@ -119,6 +122,7 @@ class SimulatedEngine:
             beside = len(running) * (strategy.most_drafted + 1)  # rows that share the pass with the prompts
             allowance, joining = 0 if is_late else capacity.prompt_room(beside), []  # it missed this step
             behind, self._behind = self._behind, 0.0
+            began, chunks, draft_chunks, self._draft_chunks = clock.now(), [], self._draft_chunks, []
             if behind:
                 clock.spend(behind)
             while allowance and waiting and len(running) + len(joining) < capacity.max_batch:
@@ -126,11 +130,16 @@ class SimulatedEngine:
                 if request.cached is None:
                     request.cached = request.computed = self._target_pages.held(request.prompt)
                 rows = min(allowance, len(request.prompt) - request.computed)
+                chunks += range(request.computed, request.computed + rows)
                 self._prefill(request, rows, beside, strategy, timer, overrun)
                 allowance, beside, overrun = allowance - rows, beside + rows, 0.0
                 joining += [waiting.popleft()] if request.tokens else []
             if running:
                 overrun = decode(running, strategy, timer, outcomes(strategy), overrun)
+            entry = [each.strategy for each in policy.entries].index(strategy)
+            work = len(running), len(running) * bool(strategy.lookahead), len(chunks), len(draft_chunks)
+            positions = (fmean(each or [0]) for each in (chunks, draft_chunks))
+            self.steps.append(TimedStep(clock.now() - began, entry, *work, *positions))
             for each in running if behind else ():
                 each.rounds[-1] = replace(each.rounds[-1], draft_prefill_tokens=1)
             for each in joining:
@@ -154,6 +163,7 @@ class SimulatedEngine:
                 min(request.cached, self._draft_pages.held(request.prompt)) if is_first else request.computed
             )
             draft = overrun + timer.draft(end - start, end, conditions)
+            self._draft_chunks += range(start, end)
         self._clock.spend(max(target, draft) if timer.draft_is_worker else target)
         self._behind += 0.0 if timer.draft_is_worker else draft
         request.computed = end

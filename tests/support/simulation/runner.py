@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from ssd_runtime.spec import Tiles
 from ssd_tune.measure import Interval, Sample
 from ssd_tune.measure.quality import Quality
+from ssd_tune.measure.steps import merged
 from ssd_tune.results.search_record import TileGain
 from ssd_tune.search.candidates import CandidateConfig
 from ssd_tune.search.runner import RunFailed, TunedTiles
@@ -147,6 +148,7 @@ class SimulatedRunner:
             Sample.of_outputs(outputs, load.concurrency, self.clock - start, load.cold),
             disturbance=next(filter(None, planted), None) or self.host.disturbance(start, self.clock),
             sum_order=self.sum_order(candidate),
+            steps=merged(engine.steps) if load.cold else (),
         )
 
     def timeline(self, candidate, load):

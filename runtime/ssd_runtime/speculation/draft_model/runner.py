@@ -114,7 +114,8 @@ class LocalDraft:
         """Does nothing: `configure` has finished when it returns."""
 
     def prefill(self, segment: Segment) -> None:
-        with self._timeline.span("draft", "prefill", tokens=len(segment.tokens)):
+        position = (segment.start + segment.end) // 2
+        with self._timeline.span("draft", "prefill", tokens=len(segment.tokens), position=position):
             step = self._prefills[bucket(len(segment.tokens), draft_chunk(self._capacity))]
             step.inputs.fill([segment])
             step.replay()

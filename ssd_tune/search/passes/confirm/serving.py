@@ -15,7 +15,8 @@ from ssd_tune.search.passes.confirm.ranking import Roles, assign_roles
 from ssd_tune.search.passes.confirm.selection import Selector, choose
 from ssd_tune.search.passes.optimize.trials import Trials
 from ssd_tune.search.passes.plan import Problem
-from ssd_tune.search.passes.predict.steps import Factors, fit_factors
+from ssd_tune.search.passes.predict.step_fit import fit_factors
+from ssd_tune.search.passes.predict.steps import Factors
 from ssd_tune.search.resources import Resources
 
 _RIVALS: tuple[Role, ...] = ("ar", "sd", "ssd", "chain")

@@ -11,7 +11,7 @@ from ssd_tune.measure.traffic import Arrivals, Traffic
 from ssd_tune.results.service import Service, UnderLoad
 from ssd_tune.search.candidates import Candidate, CandidateConfig, Deployment, Work
 from ssd_tune.search.passes.predict import Predictor
-from ssd_tune.search.passes.predict.steps import Observed
+from ssd_tune.search.passes.predict.step_fit import Observed
 from ssd_tune.search.passes.trace import Trace
 from ssd_tune.search.runner import TunedTiles
 from ssd_tune.search.space import TileSet

@@ -16,7 +16,7 @@ from ssd_tune.search.passes.optimize.outputs import compare_with_ar
 from ssd_tune.search.passes.optimize.sampler import GainSampler
 from ssd_tune.search.passes.optimize.standings import Standings, score
 from ssd_tune.search.passes.optimize.trial_loads import TrialLoads
-from ssd_tune.search.passes.predict.steps import Observed
+from ssd_tune.search.passes.predict.step_fit import Observed
 from ssd_tune.search.passes.trace import Tracer
 from ssd_tune.search.resources import Resources
 from ssd_tune.search.runner import RunFailed

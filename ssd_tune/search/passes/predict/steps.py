@@ -1,7 +1,6 @@
 """The time of any step of a config, for the simulator: rounds at every batch size, and reading prompts.
 
-Rounds come from the trials. The rest is the cost model's, times factors that are fitted so that the simulator
-repeats the real runs: its times to the first token, and from there to the last.
+Rounds come from the trials. The rest is the cost model's, times factors that `step_fit` finds.
 """
 
 import math
@@ -13,40 +12,15 @@ import numpy as np
 
 from ssd_runtime.policy import Strategy
 from ssd_runtime.steps.sizes import bucket
-from ssd_tune.measure import Load, RequestTiming, Sample
-from ssd_tune.measure.clock import Array
 from ssd_tune.search.candidates import CandidateConfig
 from ssd_tune.search.passes.predict import Predictor
 from ssd_tune.simulation import Server, Work
-from ssd_tune.workloads.simulating import Script
 
 Factors = Mapping[Hashable, float]
 """Logarithms, by name."""
-_PRIORS: Factors = {
-    "machine": 0.1,  # of every time
-    "batch": 0.1,  # of a round's, for each fourfold of its requests
-    "prefill": 0.3,  # of what prompts add to a pass
-    "mixed": 0.3,  # of a round's, in a pass that reads prompts too
-    "prompt row": 0.5,
-    "attention": 1.5,
-    "draft": 0.5,
-}
-_PLACEMENT_PRIOR = 0.2  # of a prompt's row on one placement
 _ATTENTION = 1e-4  # what each earlier token adds to a prompt's row, before the fit
-_RUN_ERROR, _ROUND_SPREAD = 0.08, 0.6  # of a short run's times; of one round's tokens
-_NUDGE, _STEPS = 0.1, 3
-_COMPARED = 40  # requests of a run
 _ANY_ROWS = 2**30
 _PLAIN = Strategy("ar")
-
-
-@dataclass(frozen=True)
-class Observed:
-    """A real run that began with an empty prefix cache."""
-
-    config: CandidateConfig
-    load: Load
-    sample: Sample
 
 
 @dataclass(frozen=True)
@@ -148,53 +122,3 @@ class StepTimes:
         if rows not in self._passes:
             self._passes[rows] = float(self.steps.costs.target_pass(rows))
         return self._passes[rows]
-
-
-def fit_factors(predictor: Predictor, runs: Sequence[Observed], start: Factors) -> Factors:
-    """Returns the factors under which the simulator comes nearest to these runs, by Gauss-Newton steps."""
-    priors = dict(_PRIORS)
-    priors.update((each.config.deployment.ar_placement, _PLACEMENT_PRIOR) for each in runs)
-    spreads, found = np.array(list(priors.values())), np.array([start.get(name, 0.0) for name in priors])
-    replays = [_Replay(predictor, each) for each in runs if any(r.tokens for r in each.sample.requests)]
-
-    def misfit(values: Array) -> Array:
-        factors = dict(zip(priors, values.tolist(), strict=True))
-        return np.concatenate([values / spreads, *(each.misfit(factors) for each in replays)])
-
-    now = misfit(found)  # in logarithms the slopes hardly change, so they are found once
-    slopes = np.array([(misfit(found + nudge) - now) / _NUDGE for nudge in _NUDGE * np.eye(len(found))]).T
-    for step in range(_STEPS):
-        now = misfit(found) if step else now
-        found -= np.linalg.lstsq(slopes, now, rcond=None)[0]
-    return dict(zip(priors, found.tolist(), strict=True))
-
-
-class _Replay:
-    """Repeats the start of a real run. A batch more is simulated than is compared, as it slows the rest."""
-
-    def __init__(self, predictor: Predictor, run: Observed) -> None:
-        self._config, load = run.config, run.load
-        self._steps, self._clients = Steps(predictor, run.config), None if load.times else load.concurrency
-        batch = self._clients or run.config.capacity.max_batch
-        answered = [(n, each) for n, each in enumerate(run.sample.requests) if each.tokens]
-        real = [each for _, each in answered[: max(_COMPARED, 3 * batch)]]
-        script = Script.of_run(load, run.sample, run.config.capacity.page_size)
-        self._script = replace(script, requests=script.requests[: len(real) + batch])
-        self._prompts = [0] * len(script.first(self._clients))
-        self._prompts += [load.seeds[n] if load.seeds else 0 for n, _ in answered]
-        self._real = _times(real)
-        # A disturbed run counts for a tenth, and a long one for more.
-        error = _RUN_ERROR * (10**0.5 if run.sample.disturbance else 1) / max(1, len(real) / 4) ** 0.25
-        luck = _ROUND_SPREAD * (run.config.mode != "ar") / max(1, sum(each.rounds for each in real)) ** 0.5
-        self._errors = np.array([*[error * len(real) ** 0.5] * len(real), math.hypot(error, luck)])
-
-    def misfit(self, factors: Factors) -> Array:
-        server = self._steps.server(self._config, factors, self._prompts)
-        found = self._script.run(server, self._clients).requests[: len(self._real) - 1]
-        return np.asarray((_times(found) - self._real) / self._errors)
-
-
-def _times(requests: Sequence[RequestTiming]) -> Array:
-    """Returns the logarithms of the times to the first token, sorted, and of the time spent decoding."""
-    firsts = sorted(each.first_token_seconds for each in requests)
-    return np.log(np.maximum([*firsts, sum(each.decode_seconds for each in requests)], 1e-9))
