@@ -13,7 +13,7 @@ from benchmarks.traffic.setup import Setup
 from ssd_runtime.spec import ModelSource
 
 _CHECKS = {each.__name__: each for each in (checks.agreement, checks.policy, checks.capacity, checks.stall)}
-_BUDGETS = {"agreement": "8m", "policy": "8m", "capacity": "6m", "stall": "4m"}
+_BUDGETS = {"agreement": "5m", "policy": "5m", "capacity": "6m", "stall": "4m"}
 
 
 def _parse() -> argparse.Namespace:
@@ -25,7 +25,7 @@ def _parse() -> argparse.Namespace:
         ).add_argument
         add("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
         if name == "scaling":
-            add("--rows", type=int, default=5000, help="of the shorter trace")
+            add("--rows", type=int, default=2000, help="of the shorter trace")
             continue
         add("requests", type=Path, help="chat requests, one JSON body a line")
         add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -35,7 +35,7 @@ def _parse() -> argparse.Namespace:
         add("--ttft-ms", type=float, default=3000)
         add("--tpot-ms", type=float, default=150)
         add("--percentile", type=float, default=90)
-        add("--laps", type=int, default=3, help="how often the log is served under a heavy load or at a rate")
+        add("--laps", type=int, default=4, help="how often the log is served under a heavy load or at a rate")
         add("--out", type=Path, default=Path("run-traffic"), help="where the searches are kept")
         add("--folder", type=Path, default=cache / "clients", help="where vLLM is installed")
     return parser.parse_args()

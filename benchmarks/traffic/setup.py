@@ -17,6 +17,7 @@ from ssd_runtime import EngineError, InputError
 from ssd_runtime.spec import ModelSource
 from ssd_tune.results.search_record import SearchRecord, read_record
 from ssd_tune.search import search
+from ssd_tune.workloads.prefixes import common_prefixes
 
 Row = dict[str, Any]
 Run = tuple[Sequence[Row], Sequence[str]]
@@ -35,6 +36,7 @@ class Setup:
             raise InputError(f"Cannot read {arguments.requests} as JSON lines: {error}") from error
         if not self.rows or not all(isinstance(row, dict) and "messages" in row for row in self.rows):
             raise InputError(f"Each line of {arguments.requests} must be a chat request's body.")
+        self._common = common_prefixes(tuple(map(ord, _first_message(row)["content"])) for row in self.rows)
         self._installation = Installation(arguments.folder)
 
     def search(self, settings: Mapping[str, object], rows: Sequence[Row] = ()) -> SearchRecord:
@@ -55,14 +57,15 @@ class Setup:
         return read_record(Path((out / "done").read_text()))
 
     def new_lap(self, rows: Sequence[Row] = ()) -> list[Row]:
-        """Returns the rows with a new number before the user's first words, so that they are not cached.
+        """Returns the rows with a new number in the user's first message, so that they are not cached.
 
-        The search lengthens its own laps by as much. A longer mark would make this log the heavier.
+        As in the search's own laps, it is one digit, and follows any words that many requests begin with.
         """
         mark, marked = str(next(self._laps)), json.loads(json.dumps(rows or self.rows))
-        for row in marked:
-            first = next(each for each in row["messages"] if each["role"] == "user")
-            first["content"] = mark + first["content"]
+        for first in map(_first_message, marked):
+            text = first["content"]
+            at = text.rfind(" ", 0, self._common.get(tuple(map(ord, text)), 0)) + 1
+            first["content"] = text[:at] + mark + text[at:]
         return list(marked)
 
     def laps(self, laps: int) -> list[Row]:
@@ -106,3 +109,7 @@ class Setup:
         if ended.returncode or [each["completed"] for each in results] != [len(rows) for rows, _ in runs]:
             raise EngineError(f"The client or some of its requests failed; see {log}.")
         return results[1:]
+
+
+def _first_message(row: Row) -> Row:
+    return next(each for each in row["messages"] if each["role"] == "user")

@@ -30,6 +30,13 @@ class Arrivals:
         return f"{self.rate:.3g} requests/s" if self.rate else "the log's times"
 
 
+def random_times(count: int, rate: float, seed: int) -> list[float]:
+    """Returns Poisson arrivals from time 0, scaled to the exact rate as in `vllm bench serve`."""
+    draw = random.Random(seed).expovariate
+    ends = list(accumulate((draw(1) for _ in range(count)), initial=0.0))
+    return [each / ends[-1] * count / rate for each in ends[:-1]]
+
+
 class Request(NamedTuple):
     prompt_tokens: int
     max_tokens: int
@@ -92,10 +99,8 @@ class Traffic:
         """Returns when each request arrives. In a closed loop, the list is empty."""
         if arrivals.concurrency:
             return []
-        if arrivals.rate:  # the gaps are scaled to the exact rate, as in `vllm bench serve`
-            draw = random.Random(first).expovariate
-            ends = list(accumulate((draw(1) for _ in range(count)), initial=0.0))
-            return [each / ends[-1] * count / arrivals.rate for each in ends[:-1]]
+        if arrivals.rate:
+            return random_times(count, arrivals.rate, first)
         size = len(self.requests)
         period = self.requests[-1].time * size / max(1, size - 1)
         times = [n // size * period + self.requests[n % size].time for n in range(first, first + count)]

@@ -11,7 +11,7 @@ from ssd_runtime.spec import Capacity
 from ssd_runtime.validation import check_number
 from ssd_tune.measure.traffic import Request, Traffic
 from ssd_tune.workloads import Prompt, Workload
-from ssd_tune.workloads.traffic import as_traffic
+from ssd_tune.workloads.traffic import as_traffic, prompt_room
 from ssd_tune.workloads.workload import Encoded
 
 CHARACTERS_PER_TOKEN = 4
@@ -68,7 +68,7 @@ def fixed_traffic(prompt: int, answer: int, prefix: int, context: int) -> Traffi
 def estimated_traffic(workload: Workload, context: int, timed: bool) -> Traffic:
     """Returns the sampled requests, or those that keep their times. A prompt is cut to fit the context."""
     rows = workload.timed if timed else workload.requests
-    room = context - min(workload.max_tokens, context // 2)
+    room = prompt_room(workload, context)
     prompts = dict.fromkeys(each.prompt for each in rows if isinstance(each.prompt, Prompt))
     texts = {each: Encoded(_pieces(each)[-room:]) for each in prompts}
     return as_traffic(workload, rows, texts, range(10), room, context)

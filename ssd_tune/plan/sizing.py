@@ -16,6 +16,7 @@ from ssd_tune.plan.planner import Plan
 from ssd_tune.plan.replica import Replica
 from ssd_tune.plan.size import Size
 from ssd_tune.simulation import Limits, Request, Run, poisson, simulate
+from ssd_tune.simulation.limits import bisect_rate
 from ssd_tune.workloads.simulating import Script
 
 MOST_BATCH = 128
@@ -119,14 +120,11 @@ class _Sizer:
         return high
 
     def _highest_rate(self, replica: Replica, rate: float, count: int) -> float:
-        low, high = rate, count * self._most_rate(replica)
-        middle = high
-        while high > low * (1 + _PRECISION):
-            low, high = (
-                (middle, high) if self._holds(replica, Arrivals(rate=middle), count) else (low, middle)
-            )
-            middle = math.sqrt(low * high)
-        return low
+        def holds(rate: float) -> bool:
+            return self._holds(replica, Arrivals(rate=rate), count)
+
+        most = count * self._most_rate(replica)
+        return most if holds(most) else bisect_rate(holds, rate, most, _PRECISION)
 
     def _holds(self, replica: Replica, arrivals: Arrivals, count: int) -> bool:
         share = (arrivals.rate or 0) / count

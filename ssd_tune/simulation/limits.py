@@ -1,7 +1,7 @@
 """Limits on latency, and the highest rate at which they hold."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ssd_tune.simulation.model import Server
@@ -50,6 +50,11 @@ def highest_rate(
         low, high = low / 2, low
         if low < saturated * _LOWEST_LOAD:
             return 0.0
+    return bisect_rate(holds, low, high, precision)
+
+
+def bisect_rate(holds: Callable[[float], bool], low: float, high: float, precision: float) -> float:
+    """Returns the highest rate that holds, between `low`, which does, and `high`."""
     while high > low * (1 + precision):
         middle = math.sqrt(low * high)
         low, high = (middle, high) if holds(middle) else (low, middle)

@@ -1,6 +1,5 @@
 """The requests of a simulation, and their arrival times."""
 
-import random
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from ssd_runtime.errors import InputError
 from ssd_runtime.requests.scheduled import page_key
 from ssd_runtime.validation import check_number
+from ssd_tune.measure.traffic import random_times
 
 
 class Request(NamedTuple):
@@ -28,8 +28,7 @@ def page_keys(tokens: Sequence[int], page_size: int) -> list[bytes]:
 def poisson(requests: Sequence[Request], rate: float, seed: int = 0) -> list[Request]:
     """Returns the requests arriving at random, in their order, at this many a second."""
     check_number("rate", rate, 0, above=True)
-    draw = random.Random(seed)
-    times = accumulate(draw.expovariate(rate) for _ in requests)
+    times = random_times(len(requests), rate, seed)
     return [each._replace(arrival=time) for each, time in zip(requests, times, strict=True)]
 
 

@@ -18,7 +18,7 @@ from ssd_runtime.spec import ModelSource
 from ssd_tune.measure.prompts import Prompts
 from ssd_tune.wording import FILLED, constraints
 from ssd_tune.workloads.rows import listed
-from ssd_tune.workloads.traffic import as_traffic
+from ssd_tune.workloads.traffic import as_traffic, prompt_room
 from ssd_tune.workloads.workload import Encoded, Prompt, Workload
 
 logger = logging.getLogger(__name__)
@@ -39,16 +39,8 @@ def tokenize_workload(workload: Workload, target: ModelSource) -> Prompts:
 
 def fit_workload(workload: Workload, target: ModelSource) -> Fitted:
     config, tokenizer = read_config(target), Tokenizer.find(target)
-    own_lengths = "max_tokens" in workload.from_rows  # those give way to the prompt, as on the server
-    room = config.context - (
-        min(workload.max_tokens, config.context // 2) if own_lengths else workload.max_tokens
-    )
-    if room < 1:
-        raise InputError(
-            f"workload.max_tokens={workload.max_tokens} leaves no room for a prompt: the context of "
-            f"{Path(target.name).name} is {config.context} tokens. Lower it.",
-            "workload.max_tokens",
-        )
+    own_lengths = "max_tokens" in workload.from_rows
+    room = prompt_room(workload, config.context, Path(target.name).name)
     parts = workload.search[:_MOST_PROMPTS], workload.held_out[:_MOST_PROMPTS]
     timed = workload.timed if "trace" in workload.rate else ()
     logged = [each.prompt for each in timed if isinstance(each.prompt, Prompt)]

@@ -3,10 +3,24 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from ssd_runtime.errors import InputError
 from ssd_tune.measure import traffic
 from ssd_tune.measure.traffic import BLOCK_TOKENS, Ids, Traffic
 from ssd_tune.workloads.prefixes import common_prefixes, earlier_blocks, earlier_prefixes
 from ssd_tune.workloads.workload import Encoded, Prompt, Request, Workload
+
+
+def prompt_room(workload: Workload, context: int, model: str = "the model") -> int:
+    """Returns the most tokens in a prompt. A row's own `max_tokens` gives way to it, as on the server."""
+    own_lengths = "max_tokens" in workload.from_rows
+    room = context - (min(workload.max_tokens, context // 2) if own_lengths else workload.max_tokens)
+    if room < 1:
+        raise InputError(
+            f"workload.max_tokens={workload.max_tokens} leaves no room for a prompt: the context of "
+            f"{model} is {context} tokens. Lower it.",
+            "workload.max_tokens",
+        )
+    return room
 
 
 def as_traffic(

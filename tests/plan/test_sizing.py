@@ -164,6 +164,8 @@ def test_a_large_fleet_changes_nothing_for_a_small_load_beside_it(cli):
     ("words", "named"),
     [
         (["objective.per_device=true"], "per_device"),
+        (["objective=throughput"], "objective=throughput"),
+        (["workload=chat", "workload.max_tokens=200000"], "no room for a prompt"),
         (
             ["objective=capacity", "objective.ttft_ms=900", "workload.rate=trace", "workload.path=log"],
             "workload.rate=NUMBER",

@@ -1,11 +1,12 @@
 """Prompts are read in the pass that decodes, under a budget of tokens."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 
 from ssd_runtime import Engine, InputError, Placement, Policy, PolicyEntry, Strategy, StructuredOutputsParams
 from ssd_runtime.steps.target import TargetRunner
+from ssd_tune.measure.steps import merged, timed_steps
 from support.decoding import AR, BOTH, LOOKUP, SD, SSD, SSD_TREE, TREE, exactly, ids, label, under
 
 STEM = "You are a helpful assistant. "
@@ -123,3 +124,21 @@ def test_limits_above_those_of_the_load_are_refused(local, name, value):
     with pytest.raises(InputError, match=name):
         local.reconfigure(**{name: value})
     assert local.generate([[1]], exactly(1))
+
+
+def test_the_timeline_gives_the_work_of_each_step_and_all_of_its_time(local):
+    local.generate([[2] * 9], exactly(3))
+    local.clear_prefix_cache()
+    with local.timeline() as spans:
+        local.generate([[1] * 50], exactly(16))
+    steps = list(timed_steps(spans))
+    assert [astuple(each)[1:-1] for each in steps] == [
+        (0, 0, 0, 32, 0, 16, 0),
+        (0, 0, 0, 18, 32, 41, 16),
+        (0, 1, 1, 0, 18, 0, 41),
+        *[(0, 1, 1, 0, 0, 0, 0)] * 2,
+    ]
+    assert sum(each.seconds for each in steps[2:]) == pytest.approx(
+        spans[-1].end - max(span.end for span in spans if (span.track, span.name) == ("target", "prefill"))
+    )
+    assert [each.count for each in merged(steps)] == [1, 1, 1, 2]

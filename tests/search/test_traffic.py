@@ -1,19 +1,24 @@
 """The search's judgement of traffic, against long runs on simulated machines."""
 
 from dataclasses import replace
+from itertools import product
 from statistics import median
 from types import SimpleNamespace
 
 import pytest
 
 from ssd_tune.compare.traffic import ServedTraffic
-from ssd_tune.measure import Load
+from ssd_tune.measure import Load, Sample
+from ssd_tune.measure.steps import TimedStep
 from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.search.objective import Objective
 from ssd_tune.search.passes.freeze.config import spec_of
 from ssd_tune.search.passes.freeze.summary import contenders
 from ssd_tune.search.passes.freeze.verdict import verdict
 from ssd_tune.search.passes.optimize.trials import Trials
+from ssd_tune.search.passes.predict.step_fit import Observed, fit_factors
+from ssd_tune.search.passes.predict.steps import Steps
+from ssd_tune.simulation import Work
 from support.simulation import MACHINES
 from support.simulation.host import Noise
 from support.simulation.small import SMALL_SPACE, run, small_machine, winner_of
@@ -49,6 +54,29 @@ def test_the_figures_are_those_of_the_whole_policy_as_served(throughput):
     assert [each.speed.ttft for each in winner.results] == [each.measured.ttft for each in winner.loads]
     assert throughput.measured.ranking.confirmed
     assert all(f"tok/s at concurrency {each}" in verdict(throughput.measured) for each in (1, 8))
+
+
+def test_the_fit_finds_the_costs_of_prompts_that_the_steps_were_made_with(throughput):
+    predictor, config = throughput.measured.findings.predictor, winner_of(throughput)
+    planted = {"prefill": 0.3, "attention": 1.5, "machine": 0.1}
+    steps, plain = Steps(predictor, config), config.policy.at(1)
+
+    def seconds(factors, batch, tokens, start):
+        work = Work(plain, batch, 0, 0, ((start, start + tokens),) if tokens else ())
+        return steps.server(config, factors, ()).costs.step_seconds(work)
+
+    timed = [
+        TimedStep(
+            seconds(planted, batch, tokens, start), 0, batch, 0, tokens, 0, start + tokens / 2, count=50
+        )
+        for batch, tokens, start in product((0, 2, 8), (0, 16, 120), (0, 900))
+        if batch or tokens
+    ]
+    run = Observed(config, None, Sample(8, (), 1.0, 0, 0.0, steps=tuple(timed)))
+    found = fit_factors(predictor, [run] * 4, {})
+    for unseen in ((6, 26, 200), (0, 64, 1400), (5, 0, 0)):
+        assert seconds(found, *unseen) == pytest.approx(seconds(planted, *unseen), rel=0.04)
+        assert seconds({}, *unseen) != pytest.approx(seconds(planted, *unseen), rel=0.08)
 
 
 def test_the_policy_keeps_up_with_each_single_mode_on_its_devices(throughput):

@@ -140,6 +140,12 @@ def _loads(settings: Settings, context: int) -> tuple[Workload | None, dict[Arri
         check_number("concurrency", count, 1, whole=True)
     if settings.objective.kind == "capacity" and all(isinstance(each, str) for each in asked.rate):
         raise InputError("A plan is for a given load. Add workload.rate=NUMBER.", "workload.rate")
+    if settings.objective.kind == "throughput":
+        raise InputError(
+            "A plan is for the fewest machines at a given load. Leave out objective=throughput, and add "
+            "concurrency=NUMBER to see the total speed there.",
+            "objective",
+        )
     if settings.objective.per_device:
         raise InputError("A plan is for the fewest machines. Leave out per_device.", "objective.per_device")
     rates = (Arrivals(rate=None if isinstance(each, str) else each) for each in asked.rate)

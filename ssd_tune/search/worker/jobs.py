@@ -1,7 +1,7 @@
 """The process that holds one deployment's engine. A crash, a hang or a lack of memory ends only it."""
 
 import logging
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.util import find_spec
 from logging.handlers import BufferingHandler
@@ -76,7 +76,8 @@ class Jobs:
 
     def run(self, load: Load) -> Sample | None:
         """Returns the sample, or None if the draft worker died and the target decoded without it."""
-        with self.engine.timeline() if load.cold else nullcontext([]) as spans:
+        with ExitStack() as recording:
+            spans = recording.enter_context(self.engine.timeline()) if load.cold else []
             sample = run_load(self.engine, load)
         status = self.engine.status()
         if status.draft == "restarting" or status.draft_restarts:

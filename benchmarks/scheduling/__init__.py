@@ -1,1 +1,0 @@
-"""Benchmarks of the scheduler: how it shares passes, and what simulating it costs."""
