@@ -63,7 +63,7 @@ class PassSize:
 
 
 PASSES = {
-    "rows": [PassSize(width=width) for width in (1, 2, 4, 6, 8, 16)],
+    "rows": [PassSize(width=width) for width in (1, 2, 4, 5, 6, 8, 16)],
     "batch": [PassSize(), PassSize(8), PassSize(8, 4), PassSize(32)],
     "context": [PassSize(), *(PassSize(1, width, context) for context in (1000, 4000) for width in (1, 4))],
     "prefill": [PassSize(), PassSize(1, 128, 128), PassSize(1, 512, 512), PassSize(1, 128, 4000)],

@@ -44,7 +44,7 @@ class Backend(ABC):
     captured_op_bytes = 512
     """An allowance for the memory that a captured step holds for each op."""
     fast_paths: tuple[str, ...] = ()
-    """Those that passed their check as the back end opened."""
+    """The optional fast paths that passed their check when the back end opened."""
     reads_peer_memory = False
     """Whether it has `reduce_rms_norm`."""
     fuses_rope = False
@@ -192,8 +192,8 @@ class Backend(ABC):
     def expert_linear(self, x: Tensor, weight: Weight, routing: Routing, out: Tensor, tile: Tile) -> None:
         """Does `linear` for each choice with its expert's matrix, and reads only the chosen experts.
 
-        `out` has a row for each choice, by its number, and padding's are left as they were. So has `x`,
-        unless the op is gated: then it has the step's rows.
+        `out` has a row for each choice, by its number; the rows of padding are not written. `x` has the
+        step's rows if the op is gated, and otherwise a row for each choice.
         """
 
     @abstractmethod

@@ -47,7 +47,7 @@ class Scratch:
 
 @dataclass(frozen=True)
 class Packing:
-    """Whose rows are whose, where requests differ in their number of rows. A request may have none."""
+    """Each row's request, in a step whose requests differ in their number of rows. One may have none."""
 
     requests: Tensor  # int32 [rows], contiguous: each row's request, also for padding
     starts: Tensor  # int32 [requests + 1], contiguous: request i has rows starts[i] to starts[i + 1]

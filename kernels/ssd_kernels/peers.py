@@ -16,8 +16,8 @@ _ALIGNMENT = 256
 class PeerBuffers:
     """One rank's view of every rank's block. The blocks have one size, and start as zeros.
 
-    All ranks make the same reductions in the same order, and two in a row never use the same slot. A rank
-    that ends a reduction has then seen every rank end the one before, whose slot it may write again.
+    All ranks make the same reductions in the same order, and two in a row never use the same slot. So
+    when a rank ends a reduction, every rank has ended the one before, and that one's slot is free again.
     """
 
     rank: int

@@ -17,7 +17,7 @@ class Slowdown(str):
 
 
 Activation = Literal["silu", "gelu"]
-"""Of a gate. GELU is the approximation by tanh."""
+"""A gate's activation. GELU is the approximation by tanh."""
 Tile = Mapping[str, int]
 TileTable = Mapping[str, Mapping[int, Tile]]
 """Shape key -> row count -> tile. See `find_tile`."""
@@ -43,7 +43,7 @@ class LinearShape:
 
     @property
     def weights(self) -> int:
-        """How many are held."""
+        """How many weights are stored."""
         return self.weight_rows * self.inputs
 
     @property

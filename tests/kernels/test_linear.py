@@ -108,6 +108,9 @@ def test_wrong_tiles_and_operands_are_refused():
     backend, shape = cpu_backend(), LinearShape(8, 8, "fp32")
     weight, tile = backend.pack(shape, torch.ones(8, 8)), backend.default_tile(shape, 1)
     largest = {name: values[-1] for name, values in backend.tile_choices(shape).items()}
+    if backend.instructions.name.startswith("avx2"):  # four panels take turns there, if they hold floats
+        assert "registers" in backend.tile_problem(LinearShape(8, 8, "int8"), 1, largest)
+        largest["panels"] = 2
     for wrong in ({**tile, "rows": 99}, {"rows": 1}, largest):
         with pytest.raises(InvalidTile, match="linear/fp32/8x8"):
             apply_linear(backend, weight, torch.ones(1, 8), wrong)

@@ -1,4 +1,4 @@
-"""Operands as the 8-byte fields of the C structs. A wrong type or size is refused here, as C would not."""
+"""Operands as the 8-byte fields of the C structs. It checks types and sizes, which C cannot."""
 
 import struct
 from functools import lru_cache

@@ -34,4 +34,4 @@ def linear_build(instructions: InstructionSet, format: WeightFormat, activations
         "INT8_ACTIVATIONS": bool(form and form.int8_activations),
     }
     definitions = (f"-D{macro}={value:d}" for macro, value in macros.items())
-    return Build(("linear.c", "expert_linear.c"), (*instructions.flags, *definitions))
+    return Build(("linear.c", "expert_linear.c", "multiply_only.c"), (*instructions.flags, *definitions))

@@ -22,7 +22,7 @@ _SOURCES = Path(__file__).parent / "c"
 # Fusing a multiply with an add changes bits, so only the source may ask for it.
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
 _LINK_FLAGS = ("-fPIC", "-shared", "-fvisibility=hidden", "-pthread", "-pipe")
-# A new gcc may use an old assembler. This makes the first library fail then, and not only a later one.
+# A new gcc may use an old assembler. These lines make the core library fail then, so the next set is tried.
 _ASSEMBLER_CHECK = (
     '#ifdef __AVX512BF16__\n__asm__("vdpbf16ps %zmm0, %zmm0, %zmm0");\n#endif\n'
     '#ifdef __AVXVNNI__\n__asm__("{vex} vpdpbusd %ymm0, %ymm0, %ymm0");\n#endif\n'

@@ -1,4 +1,4 @@
-"""Zeroed memory. Huge pages spare a stream of weights most of its TLB misses; small ones commit less."""
+"""Allocates zeros on huge pages, which avoid TLB misses, or on small ones, which commit less memory."""
 
 import ctypes
 import math

@@ -25,7 +25,7 @@ WRONG = 1.0
 
 _STORED = ("int8", "fp8", "fp8-g128-fp32", "int4-g128-bf16", "int4-g128-fp16-z")
 QUANTISED_FORMATS: tuple[WeightFormat, ...] = tuple(dict.fromkeys((*_STORED, *ROUNDED.values())))
-"""Those of common checkpoints (W8A8, FP8, block FP8, W4A16 and AWQ), and those that rounding gives."""
+"""The formats of common checkpoints (W8A8, FP8, block FP8, W4A16 and AWQ), and of rounding at load."""
 
 _TOLERANCES = {
     torch.float32: 1e-4,

@@ -27,7 +27,7 @@ Probe = tuple[Callable[[], object], int]
 class Roofline:
     """The least time that an op can take, at the best rates that the device has shown.
 
-    Every question measures them again, so a neighbour's burst cannot make an op look as fast as it can be.
+    Each call measures the rates again, so that one slow reading cannot make an op seem to be at its limit.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -48,7 +48,7 @@ class Roofline:
         return self._rates[name]
 
     def _short_reads(self) -> list[Probe]:
-        """On a CPU each pattern reads its own part, so that a sample is as short as a bench's."""
+        """Returns reads as short as a bench's samples: on a CPU, each pattern reads only its own part."""
         data = _written(self._backend, uncached_bytes(self._backend))
         parts = data.chunk(len(_READ_PATTERNS)) if data.is_cpu else [data]
         return _read_probes(self._backend, parts)

@@ -1,5 +1,6 @@
 """Seeded calls of each sampling op, on greedy, sampled and padding rows. Only real rows are compared."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -56,7 +57,7 @@ def record_tokens(inputs: CaseInputs, paths: Paths = "pages") -> list[Tensor]:
 
 def constrain(inputs: CaseInputs, vocabulary: int) -> list[Tensor]:
     """Pairs each of four masks, or none, with each of three sets of biases. Compares bits."""
-    size = -(-vocabulary // 32)
+    size = math.ceil(vocabulary / 32)
     masks = inputs.normal(4, size).view(torch.int32) ^ inputs.integers(2**31 - 1, 4, size)
     masks[1:3], masks[3] = 0, -1
     masks[1, -1] = torch.tensor(1 << (vocabulary - 1) % 32).int()  # only the last token

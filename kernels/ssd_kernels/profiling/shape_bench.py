@@ -32,9 +32,10 @@ class Call:
 
 
 def plain_tile(backend: Backend, shape: Shape, rows: int, tile: Tile) -> Tile:
-    """Returns the tile whose bits `tile` must give: the default in its order, or itself without determinism.
+    """Returns the tile whose bits `tile` must give: the default, with `tile`'s order parameters.
 
-    Where tiles set an order, that is the default for one row, so that prefill is compared with decoding.
+    If there are such parameters, the default is that for one row, so that prefill is compared with decoding.
+    Without determinism, `tile` itself is returned.
     """
     if not backend.numerics.deterministic:
         return tile
@@ -46,9 +47,9 @@ class ShapeBench(ABC):
     """Holds copies of a shape's weights or KV and reads them in turn, as a model reads its layers."""
 
     format: WeightFormat
-    """Of what the op multiplies."""
+    """The format of the values that the op multiplies."""
     row_operations: int
-    """For each row. A multiply and an add count as two."""
+    """The operations for each row. A multiply and an add count as two."""
 
     def __init__(self, backend: Backend, shape: Shape, nbytes: int, cold_bytes: int | None) -> None:
         self.backend, self.shape = backend, shape

@@ -1,13 +1,13 @@
 // Puts a row's activations into the form that its weights are multiplied by.
 //
-// Integer weights meet integer activations, with a scale for each run of each row.
+// Integer weights are multiplied by integer activations, with a scale for each run of each row.
 #pragma once
 #include "products.h"
 
 typedef struct {
     float scale;
-    int32_t start;  // int4: what the sums start from, so that they end as if each value were less MIDDLE
-    float sum;      // int4: of the integers, over ZERO_STEPS
+    int32_t start;  // int4: the sums' first value, which subtracts MIDDLE from every weight
+    float sum;      // int4: the sum of the run's integers, divided by ZERO_STEPS
 } Run;
 
 INLINE void store_activations(char *to, words values) {
@@ -29,7 +29,7 @@ INLINE Run prepare_run(const float *x, i64 count, i64 rounding, char *to, i64 ga
     for (i64 i = 0; i < vectors; i++) {
         values[i] = round_to(rounding, load_some(x + i * LANES, count - i * LANES, 0));
         top = larger(magnitude(values[i]), top);
-        broken += values[i] - values[i];  // integers cannot hold a NaN or an infinity, so the scale must
+        broken += values[i] - values[i];  // NaN if a value is not finite, which only the scale can carry
     }
     Run run = {FORMAT == FP8 && !BF16_DOT ? FP8_FACTOR : 1};
     if (INTEGER) run.scale = lane_max(top) * (1.f / (INT8_ACTIVATIONS ? 127 : 32767)) + lane_sum(broken);

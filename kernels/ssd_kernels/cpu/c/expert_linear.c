@@ -1,6 +1,6 @@
 // `linear` for each chosen expert, on the rows that chose it. It is compiled after linear.c, whose tasks it runs.
 //
-// The tasks of all experts are one job, so the threads meet twice however many were chosen.
+// The tasks of all experts are one job, so the threads wait for each other only twice.
 typedef struct {
     Linear all;  // with the first expert's weights
     const int32_t *choices, *starts;
@@ -12,7 +12,7 @@ typedef struct {
     Job job;
 } Expert;
 
-// The tile's block is for experts with few rows. One with more trades panels for rows, to widen weights once.
+// Gives an expert with more rows than the tile's a block of fewer panels and more rows, to widen its weights once.
 static void narrow_block(Linear *a) {
     while (a->rows > a->tile_rows && BLOCK_KERNELS[1][a->tile_panels / 2]) {
         a->tile_panels /= 2, a->prefetch *= 2;

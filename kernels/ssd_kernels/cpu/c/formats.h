@@ -63,7 +63,7 @@ INLINE floats from_fp16(halves h) {
 #endif
 }
 
-// The e4m3 number in each lane's high byte, over FP8_FACTOR: its bits read as fp16, subnormals included.
+// The e4m3 number in each lane's high byte, divided by FP8_FACTOR. Reading its bits as fp16 also covers subnormals.
 #define FP8_FACTOR 256
 INLINE floats from_fp8(halves h) { return from_fp16((halves)((signed_halves)h >> 1) & 0xBF80); }
 

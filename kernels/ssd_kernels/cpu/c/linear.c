@@ -82,10 +82,10 @@ static void multiply_panels(const void *shared, i64 task, void *own) {
     const Job *job = shared;
     const Linear *a = job->a;
     const Packed *w = &a->weight;
-    const i64 panel = panel_bytes(w), span_bytes = SPAN / STEP_INPUTS * STEP_BYTES;
+    const i64 panel = panel_bytes(w), span_bytes = SPAN_WEIGHT_BYTES;
     const i64 chunk = job->blocks == 1 ? job->spans : a->depth / SPAN;
     Block b = {.panel_gap = job->tasks * panel, .ahead_pace = ceil_div(LINE, job->blocks)};
-    b.run_spans = QUANTIZED ? w->run / SPAN : chunk;
+    b.run_spans = w->run / SPAN;
     b.record_gap = job->tasks * w->records * record_bytes(w);
     b.record_pace = w->records > 1 ? record_bytes(w) : 0;
     for (i64 stream = 0; stream < job->streams; stream += a->tile_panels)
@@ -139,30 +139,5 @@ EXPORT_OP(linear, Linear) {
     const Job job = plan_job(a, streams_of(a), team->shared);
     team->run(team, prepare_piece, &job, job.blocks * job.pieces, a->rows * w->inputs);
     team->run(team, multiply_panels, &job, job.tasks, w->inputs * w->outputs * ceil_div(a->rows, 4));
-    return 0;
-}
-
-// For measuring: the multiply instruction of `linear` on registers alone.
-typedef struct {
-    i64 tasks, products;  // products in each task
-} Multiply;
-
-static void multiply_registers(const void *job, i64 task, void *own) {
-    floats x = splat(1.f / (task + 3));
-    Sums sums[ACCUMULATORS];
-    _Pragma("GCC unroll 24") for (int i = 0; i < ACCUMULATORS; i++) sums[i] = (Sums)splat(task + i);
-    const i64 products_a_turn = ACCUMULATORS * LANES * PART_INPUTS;
-    for (i64 left = ((const Multiply *)job)->products; left > 0; left -= products_a_turn)
-        _Pragma("GCC unroll 24") for (int i = 0; i < ACCUMULATORS; i++) {
-            OPAQUE(x);  // or one product would serve all the sums
-            sums[i] = accumulate(sums[i], x, x);
-        }
-    _Pragma("GCC unroll 24") for (int i = 0; i < ACCUMULATORS; i++)
-        store((floats *)own + i, (floats)sums[i]);
-}
-
-EXPORT_OP(multiply_only, Multiply) {
-    if (team->reserve(team, 0, ACCUMULATORS * sizeof(floats))) return NO_MEMORY;
-    team->run(team, multiply_registers, a, a->tasks, a->tasks * a->products);
     return 0;
 }

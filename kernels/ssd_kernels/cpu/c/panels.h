@@ -5,8 +5,8 @@
 // next. An int4 step holds eight inputs, as 16 words. Zeros pad the inputs to whole spans and the panels to a
 // multiple of four. In a gated weight the first half of the panels is the gate. Biases are padded likewise.
 //
-// A quantised weight's inputs are cut into runs, each inside one group. Its scales are a second array. For
-// each panel that holds a record for each run, or one for all: 16 scales, then any 16 zero points.
+// A quantised weight's inputs are cut into runs, each inside one group. Its scales are a second array, in which
+// each panel has one record for each run, or one for all runs. A record is 16 scales, then any 16 zero points.
 #pragma once
 #include "formats.h"
 

@@ -14,7 +14,7 @@
 #include "team.h"
 
 #define SPINS 400            // pauses before a waiting thread starts to yield
-#define AWAKE_SECONDS 1e-3   // outlasts the Python between two steps
+#define AWAKE_SECONDS 1e-3   // longer than Python takes between two steps
 #define WORTH_SHARING 16384  // a job that costs less is over before another thread could join it
 #define OWN_LINES _Alignas(2 * LINE)
 
@@ -63,7 +63,8 @@ static i64 claim(Worker *from, int front) {
     return -1;
 }
 
-// The job is read only after a claim, which keeps it from ending. So a late worker cannot run a stale one.
+// Runs tasks until none is left. A worker reads the job only once it has claimed a task, and a job cannot end
+// while a task is claimed, so a late worker never runs an old job.
 static void work(Worker *self) {
     Pool *pool = self->pool;
     i64 threads = pool->team.threads, done = 0;

@@ -13,6 +13,7 @@
 #define STEP_INPUTS (FORMAT == INT4 ? 8 : 2)
 #define STEP_BYTES (STEP_INPUTS * PANEL * type_bits(FORMAT) / 8)
 #define SPAN_BYTES (SPAN * 4 / PART_INPUTS)  // of one row's activations
+#define SPAN_WEIGHT_BYTES (SPAN / STEP_INPUTS * STEP_BYTES)  // of one panel
 
 #if defined(__AVX512VNNI__)
 #define VNNI ""

@@ -29,7 +29,7 @@ INLINE floats nearest(floats v, float low, float high) {
     return smaller(larger(v, splat(low)), splat(high)) + 0x1.8p23f - 0x1.8p23f;
 }
 
-// `broken` is NaN if a weight is not finite. Integers cannot show that, so the scale must.
+// `broken` is NaN if a weight is not finite. It makes the scale NaN, since integers cannot be.
 INLINE floats stored_scale(const Round *a, floats scale, floats broken) {
     return round_to(a->scale_type, larger(scale, splat(SMALLEST_SCALE)) + broken);
 }

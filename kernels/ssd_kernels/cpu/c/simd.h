@@ -55,7 +55,7 @@ typedef uint8_t bytes __attribute__((vector_size(LANES)));
     })
 #endif
 
-// Hides where a vector came from, and leaves it in its register.
+// Stops the compiler from optimising across this point, and keeps the vector in a register.
 #if defined(__x86_64__)
 #define OPAQUE(vector) __asm__ volatile("" : "+v"(vector))
 #elif defined(__aarch64__)
