@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.findings import Finding
-from benchmarks.prompts import read_prompts
+from benchmarks.findings import Finding, print_findings
+from benchmarks.prompts import add_prompts, read_prompts
+from benchmarks.tables import print_table
 from ssd_kernels.formats import ROUNDED
 from ssd_kernels.profiling import multiply_rate, read_bandwidth
 from ssd_kernels.settings import pack_settings
@@ -98,13 +98,7 @@ def fitted_seconds(deployment: Deployment, turns: Sequence[Turn]) -> dict[int, f
     return dict(zip(JUDGED, map(math.exp, model.predicted(list(map(round_of, JUDGED))).logs), strict=True))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--quantize", choices=list(ROUNDED), help="rounds the target")
-    parser.add_argument("--prompts", nargs="*", type=Path, default=[], help="by default, built-in prompts")
-    parser.add_argument("--seconds", type=float, default=60)
-    arguments = parser.parse_args()
+def measure(arguments: argparse.Namespace) -> list[Finding]:
     prompts, widest = read_prompts(arguments)[:_PROMPTS], strategy_for(max(FITTED))
     with Engine.from_models(
         arguments.target, proposer="lookup", draft_length=widest.draft_length, quantize=arguments.quantize
@@ -136,17 +130,16 @@ def main() -> int:
     measured = {rows: statistics.mean(each) for rows, each in by_rows.items()}
 
     print(f"{len(bandwidths)} turns, at {bandwidth / 1e9:.1f} GB/s and {flops / 1e9:.0f} GFLOP/s.\n")
-    print(
-        "| Rows | ms | Over one row | `plan` at these rates | The fitted cost model |\n|--:|--:|--:|--:|--:|"
-    )
+    lines = []
     for rows, seconds in measured.items():
         model = f"{fitted[rows] / seconds - 1:+.0%}" if rows in fitted else "fitted"
         plan = f"{planned.seconds(rows) / seconds - 1:+.0%}"
-        print(f"| {rows} | {1e3 * seconds:.1f} | {seconds / measured[1]:.2f} | {plan} | {model} |")
+        lines.append((rows, f"{1e3 * seconds:.1f}", f"{seconds / measured[1]:.2f}", plan, model))
+    print_table(("Rows", "ms", "Over one row", "`plan` at these rates", "The fitted cost model"), lines)
     active = config.shapes().streamed_bytes
     shares = [active / seconds / rate for seconds, rate in zip(by_rows[1], bandwidths, strict=True)]
     share, error = statistics.median(shares), max(abs(fitted[rows] / measured[rows] - 1) for rows in JUDGED)
-    findings = [
+    return [
         Finding(
             f"One row's share of the bandwidth, for {active / 1e6:.0f} MB of active weights",
             f"{share:.0%} ({min(shares):.0%}–{max(shares):.0%})",
@@ -160,8 +153,16 @@ def main() -> int:
             error <= _MOST_ERROR,
         ),
     ]
-    print("\n| | Measured | Target | |\n|---|---|---|---|", *(each.row for each in findings), sep="\n")
-    return 0 if all(each.met for each in findings) else 1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--quantize", choices=list(ROUNDED), help="rounds the target")
+    add_prompts(parser)
+    parser.add_argument("--seconds", type=float, default=60)
+    arguments = parser.parse_args()
+    return print_findings(lambda scratch: measure(arguments))
 
 
 if __name__ == "__main__":

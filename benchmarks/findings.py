@@ -1,11 +1,12 @@
-"""The table of findings, and its lines."""
+"""What a benchmark measured against its target, and the exit status that follows."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.tables import print_table
 from ssd_runtime import EngineError, InputError
 
 
@@ -16,21 +17,24 @@ class Finding:
     target: str = ""
     met: bool = True
 
-    @property
-    def row(self) -> str:
-        verdict = ("met" if self.met else "MISSED") if self.target else ""
-        return f"| {self.what} | {self.measured} | {self.target} | {verdict} |"
-
 
 def print_findings(findings: Callable[[Path], Iterable[Finding]]) -> int:
-    """Gives `findings` a scratch folder, prints each as it comes, and returns the exit status."""
+    """Gives `findings` a scratch folder, prints each as it comes, and returns the exit status.
+
+    A function that returns a list may print tables of its own first.
+    """
     missed = False
-    print("| | Measured | Target | |\n|---|---|---|---|", flush=True)
+
+    def rows(found: Iterable[Finding]) -> Iterator[tuple[str, ...]]:
+        nonlocal missed
+        for each in found:
+            missed |= not each.met
+            verdict = "met" if each.met else "MISSED"
+            yield each.what, each.measured, each.target, verdict if each.target else ""
+
     try:
         with TemporaryDirectory() as scratch:
-            for finding in findings(Path(scratch)):
-                print(finding.row, flush=True)
-                missed |= not finding.met
+            print_table(("", "Measured", "Target", ""), rows(findings(Path(scratch))))
     except (InputError, EngineError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -1,28 +1,48 @@
-"""The prompts and models of the runtime's benchmarks."""
+"""The prompts and models that the benchmarks share."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
+from ssd_runtime import InputError
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.spec import ModelSource
-from ssd_tune.workloads import load_workload
+from ssd_tune.workloads import Workload, load_workload
 
 
 def smollm2(size: str) -> str:
     return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_prompts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--prompts", nargs="*", type=Path, default=[], help="workload files; by default, the built-in prompts"
+    )
+
+
+def add_models(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", default=smollm2("1.7B"))
     parser.add_argument("--draft", default=smollm2("135M"))
-    parser.add_argument(
-        "--prompts", nargs="*", type=Path, default=[], help="files; by default, built-in prompts"
-    )
+
+
+def read_workload(files: Sequence[Path]) -> Workload:
+    return load_workload(path=files) if files else load_workload()
 
 
 def read_prompts(arguments: argparse.Namespace, longest: int = 200) -> list[list[int]]:
     """Token ids, taking the files in turn. Longer prompts are left out: they only add prefill time."""
-    workload = load_workload(path=arguments.prompts) if arguments.prompts else load_workload()
     tokenizer = Tokenizer.load(ModelSource(arguments.target))
-    encoded = (prompt.token_ids(tokenizer) for prompt in workload.prompts)
+    encoded = (prompt.token_ids(tokenizer) for prompt in read_workload(arguments.prompts).prompts)
     return [tokens for tokens in encoded if len(tokens) <= longest]
+
+
+def unseen_first(workload: Workload, tokenizer: Tokenizer, longest: int, needed: int) -> list[list[int]]:
+    """Returns `needed` prompts of up to `longest` tokens, starting with those that a search holds out."""
+    encoded = (prompt.token_ids(tokenizer) for prompt in workload.held_out + workload.search)
+    short = [ids for ids in encoded if len(ids) <= longest]
+    if len(short) < needed:
+        raise InputError(
+            f"The workload has {len(short)} prompts of up to {longest} tokens, and {needed} are needed. "
+            "Give more prompts, or allow longer ones."
+        )
+    return short[:needed]

@@ -3,8 +3,10 @@
 import argparse
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from benchmarks.prompts import add_models
+from benchmarks.tables import print_table
 from ssd_runtime import Engine
 from ssd_runtime.placement import Placement
 from ssd_runtime.policy import Policy, Strategy
@@ -24,13 +26,7 @@ def median_seconds(engine: Engine, strategies: Sequence[Strategy]) -> float:
     return statistics.median(seconds)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--max-batch", type=int, nargs="+", default=[1, 8])
-    arguments = parser.parse_args()
-    print("| Mode | max_batch | First visit, ms | Return, ms |\n|---|--:|--:|--:|")
+def _rows(arguments: argparse.Namespace) -> Iterator[tuple[object, ...]]:
     for mode, placement in _PLACEMENTS.items():
         strategies = [Strategy(mode, length) for length in range(2, 9)]
         for batch in arguments.max_batch:
@@ -39,7 +35,14 @@ def main() -> None:
                 arguments.target, arguments.draft, placement=placement, int8_draft=True, **widest
             ) as engine:
                 first, again = (1e3 * median_seconds(engine, strategies) for _ in range(2))
-            print(f"| {mode.upper()} | {batch} | {first:.1f} | {again:.1f} |", flush=True)
+            yield mode.upper(), batch, f"{first:.1f}", f"{again:.1f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_models(parser)
+    parser.add_argument("--max-batch", type=int, nargs="+", default=[1, 8])
+    print_table(("Mode", "max_batch", "First visit, ms", "Return, ms"), _rows(parser.parse_args()))
 
 
 if __name__ == "__main__":

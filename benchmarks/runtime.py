@@ -2,13 +2,14 @@
 
 import argparse
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, cycle, islice
 
 import psutil
 
-from benchmarks.prompts import add_arguments, read_prompts, smollm2
+from benchmarks.prompts import add_models, add_prompts, read_prompts
+from benchmarks.tables import print_table
 from ssd_runtime import Engine
 from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.placement import Placement
@@ -41,25 +42,17 @@ def compare(engine: Engine, strategies: Sequence[Strategy], prompts: Prompts, to
     samples = alternate({strategy: partial(run, strategy) for strategy in strategies}, len(prompts))
     speeds = {strategy: summarize(each) for strategy, each in samples.items()}
     best_sd = max((s for s in strategies if s.mode == "sd"), key=lambda s: speeds[s].tokens_per_second.value)
-    print("| Setting | tok/s | Over the best SD | Hits | Target waits |\n|---|---|---|---|---|")
+    rows = []
     for strategy, speed in speeds.items():
         ratio = speedup(samples[strategy], samples[best_sd]).text(2, "×") if strategy != best_sd else ""
         hits = "" if speed.hit_rate is None else f"{speed.hit_rate:.0%}"
         waits = f"{waiting_share(spans[strategy]):.1%}"
-        print(f"| {strategy.label} | {speed.tokens_per_second.value:.1f} | {ratio} | {hits} | {waits} |")
+        rows.append((strategy.label, f"{speed.tokens_per_second.value:.1f}", ratio, hits, waits))
+    print_table(("Setting", "tok/s", "Over the best SD", "Hits", "Target waits"), rows)
 
 
 def overlap(arguments: argparse.Namespace, prompts: Prompts) -> None:
-    """A heavy draft at K=3, the target on one core and the draft on the other."""
-    strategies = [Strategy("sd", 3), *(Strategy("ssd", 3, fan_out_budget=budget) for budget in (4, 6))]
-    with Engine.from_models(
-        arguments.target, smollm2("360M"), placement=ONE_PLUS_ONE, int8_draft=arguments.int8, max_batch=1
-    ) as engine:
-        compare(engine, strategies, prompts[: arguments.rounds], arguments.tokens)
-
-
-def one_plus_one(arguments: argparse.Namespace, prompts: Prompts) -> None:
-    """SSD on 1+1 cores against SD with the target on one core."""
+    """SSD against SD, with the target on one core and the draft on another."""
     strategies = [Strategy("sd", length) for length in arguments.lengths]
     strategies += [Strategy("ssd", k, fan_out_budget=b) for k in arguments.lengths for b in arguments.budgets]
     with Engine.from_models(
@@ -96,17 +89,21 @@ def memory(arguments: argparse.Namespace, prompts: Prompts) -> None:
     weights = sum(shapes.weight_bytes for shapes in models)
     slots = spec.capacity.kv_pages * spec.capacity.page_size
     pool = slots * sum(shapes.kv_bytes_per_token(spec.numerics.kv) for shapes in models)
-    cells = (max(readings), weights, pool, 1.25 * weights + pool + 1e9)
-    print("| Peak | Weights | KV pool | 1.25 × weights + pool + 1 GB |\n|---|---|---|---|")
-    print("| " + " | ".join(f"{cell / 1e9:.2f} GB" for cell in cells) + " |")
+    print_table(
+        ("Peak", "Weights", "KV pool"), [[f"{n / 1e9:.2f} GB" for n in (max(readings), weights, pool)]]
+    )
 
 
 def growth(arguments: argparse.Namespace, prompts: Prompts) -> None:
     """Plain decoding on all cores. Memory is what the process gained since it loaded."""
+    header = "Prompt", "Batch", "First token", "Step", "tok/s", "Memory gained", "KV held"
+    print_table(header, _growth_rows(arguments.target, prompts))
+
+
+def _growth_rows(target: str, prompts: Prompts) -> Iterator[list[object]]:
     text = cycle(chain.from_iterable(prompts))
     cases = [(16, 1), (16, 8), (16, 32), (500, 1), (4000, 1)]
-    print("| Prompt | Batch | First token | Step | tok/s | Memory gained | KV held |\n" + "|---" * 7 + "|")
-    with Engine.from_models(arguments.target, max_batch=32, max_context=4096, prefix_cache=False) as engine:
+    with Engine.from_models(target, max_batch=32, max_context=4096, prefix_cache=False) as engine:
         per_token = read_config(engine.spec.target).shapes().kv_bytes_per_token(engine.spec.numerics.kv)
         loaded = resident_bytes()
         for length, batch in sorted(cases, key=lambda case: case[1] * (case[0] + case[1])):
@@ -114,17 +111,13 @@ def growth(arguments: argparse.Namespace, prompts: Prompts) -> None:
             load = Load([list(islice(text, length)) for _ in range(batch)], tokens, batch, ignore_eos=True)
             sample = run_load(engine, load)
             gained, held = resident_bytes() - loaded, batch * (length + tokens) * per_token
-            print(
-                f"| {length} | {batch} | {sample.requests[0].first_token_seconds:.2f} s "
-                f"| {1000 * sample.seconds_per_round:.0f} ms | {sample.tokens_per_second:.1f} "
-                f"| {gained / 1e6:.0f} MB | {held / 1e6:.0f} MB |",
-                flush=True,
-            )
+            first, step = sample.requests[0].first_token_seconds, sample.seconds_per_round
+            speeds = f"{first:.2f} s", f"{1000 * step:.0f} ms", f"{sample.tokens_per_second:.1f}"
+            yield [length, batch, *speeds, f"{gained / 1e6:.0f} MB", f"{held / 1e6:.0f} MB"]
 
 
 PARTS: Mapping[str, Callable[[argparse.Namespace, Prompts], None]] = {
     "overlap": overlap,
-    "one-plus-one": one_plus_one,
     "memory": memory,
     "growth": growth,
 }
@@ -133,12 +126,13 @@ PARTS: Mapping[str, Callable[[argparse.Namespace, Prompts], None]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    add_arguments(parser)
+    add_models(parser)
+    add_prompts(parser)
     parser.add_argument("--rounds", type=int, default=6, help="prompts, each decoded with every setting")
-    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--tokens", type=int, default=40)
     parser.add_argument("--int8", action="store_true", help="quantise the draft")
-    parser.add_argument("--lengths", type=int, nargs="+", default=[4, 6])
-    parser.add_argument("--budgets", type=int, nargs="+", default=[12, 16])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[3, 5])
+    parser.add_argument("--budgets", type=int, nargs="+", default=[8])
     arguments = parser.parse_args()
     PARTS[arguments.part](arguments, read_prompts(arguments))
 

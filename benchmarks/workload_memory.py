@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+from benchmarks.tables import print_table
 from ssd_tune.workloads import load_workload
 
 MIB = 2**20
@@ -46,13 +47,14 @@ def main() -> None:
     parser.add_argument("--mib", type=int, default=300, help="of text in each file")
     parser.add_argument("--characters", type=int, default=3000, help="in each prompt")
     arguments = parser.parse_args()
-    print("| Format | File, MiB | Added peak memory, MiB | Seconds |\n|---|---|---|---|")
+    rows = []
     for suffix in ("jsonl", "json", "csv", "txt"):
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as fresh:
             path = Path(folder, f"prompts.{suffix}")
             write(path, arguments.mib * MIB // arguments.characters, arguments.characters)
             added, seconds = fresh.submit(read, path).result()
-            print(f"| {suffix} | {path.stat().st_size / MIB:.0f} | {added:.0f} | {seconds:.1f} |", flush=True)
+            rows.append((suffix, f"{path.stat().st_size / MIB:.0f}", f"{added:.0f}", f"{seconds:.1f}"))
+    print_table(("Format", "File, MiB", "Added peak memory, MiB", "Seconds"), rows)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from benchmarks.clients.drivers.protocol import Service
 from benchmarks.clients.environments import CLIENTS, OFFLINE, python_for
 from benchmarks.findings import Finding, print_findings
 from benchmarks.peers.installation import Installation, folder_of
+from benchmarks.prompts import smollm2
 from benchmarks.serving.server import NAME, running_server
 from ssd_kernels.numerics import Numerics
 from ssd_runtime import InputError
@@ -35,8 +36,8 @@ def _parse() -> argparse.Namespace:
     add, folder = parser.add_argument, platformdirs.user_cache_path("ssd-tune") / "clients"
     add("--only", nargs="+", choices=CLIENTS, help="the clients to run")
     add("--log", type=Path, help="chat requests, one JSON body a line, to send through the OpenAI SDK")
-    add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="the target")
-    add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--model", default=smollm2("360M"), help="the target")
+    add("--draft", default=smollm2("135M"))
     add("--folder", type=Path, default=folder, help="where the environments and the logs are kept")
     return parser.parse_args()
 

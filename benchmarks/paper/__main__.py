@@ -8,14 +8,15 @@ from matplotlib.figure import Figure
 
 from benchmarks.paper.findings import PLOTS
 from benchmarks.paper.runs import Runs
-from benchmarks.prompts import add_arguments
+from benchmarks.prompts import add_models, add_prompts
 
 _COLUMNS = 3
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    add_models(parser)
+    add_prompts(parser)
     parser.add_argument("--only", nargs="+", choices=PLOTS, default=list(PLOTS))
     parser.add_argument("--count", type=int, default=18, help="prompts")
     parser.add_argument("--tokens", type=int, default=96)

@@ -6,19 +6,16 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from benchmarks.paper.runs import Runs
+from benchmarks.tables import print_table
 from ssd_runtime.policy import Strategy
 from ssd_tune.measure import Interval
+from ssd_tune.search.passes.predict.geometric import fit_geometric
 from ssd_tune.search.passes.predict.replay import Replayer
 
 ADAPTIVE_24 = Strategy("ssd", 3, "adaptive", 24)
 ADAPTIVE_8 = Strategy("ssd", 3, "adaptive", 8)
 UNIFORM_12 = Strategy("ssd", 3, "uniform", 12)
 REJECTION = replace(UNIFORM_12, acceptance="rejection", saguaro_top=3)
-
-
-def table(*rows: list[str]) -> None:
-    lines = ["| " + " | ".join(row) + " |" for row in rows]
-    print("\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]]), end="\n\n", flush=True)
 
 
 def replayer(runs: Runs, temperature: float) -> Replayer:
@@ -33,19 +30,11 @@ def hit_rates(runs: Runs, axes: Axes) -> None:
         (strategy.label, f"{temperature:g}", runs.decode(strategy, temperature))
         for strategy, temperature in cases
     ]
-    table(
-        ["Setting", "Temperature", "Hits", "Lookups", "Tokens per round"],
-        *(
-            [
-                name,
-                temperature,
-                f"{run['hit_rate']:.1%}",
-                str(run["lookups"]),
-                f"{run['tokens_per_round']:.2f}",
-            ]
-            for name, temperature, run in results
-        ),
-    )
+    rows = [
+        (name, temperature, f"{run['hit_rate']:.1%}", run["lookups"], f"{run['tokens_per_round']:.2f}")
+        for name, temperature, run in results
+    ]
+    print_table(["Setting", "Temperature", "Hits", "Lookups", "Tokens per round"], rows)
     labels = [
         f"{name.removeprefix('SSD K=3 ')}\ntemperature {temperature}" for name, temperature, _ in results
     ]
@@ -63,7 +52,7 @@ def power_law(runs: Runs, axes: Axes) -> None:
         fit = np.corrcoef(np.log(fan_outs), np.log(misses))[0, 1] ** 2
         rows.append([f"{temperature:g}", *(f"{each:.1%}" for each in misses), f"{-slope:.2f}", f"{fit:.3f}"])
         axes.loglog(fan_outs, 100 * misses, "o-", label=f"temperature {temperature:g}, r = {-slope:.2f}")
-    table(["Temperature", *(f"F={each}" for each in fan_outs), "r", "R²"], *rows)
+    print_table(["Temperature", *(f"F={each}" for each in fan_outs), "r", "R²"], rows)
     axes.set(title="Misses against fan-out", xlabel="guesses at each position, F", ylabel="misses (%)")
     axes.set_xticks(fan_outs, map(str, fan_outs))
     axes.set_yticks([2, 5, 10, 20, 40], ["2", "5", "10", "20", "40"])
@@ -79,9 +68,9 @@ def hits_by_temperature(runs: Runs, axes: Axes) -> None:
         for temperature in temperatures
     ]
     lines = {"coupled": coupled, "rejection": rejection}
-    table(
+    print_table(
         ["Uniform 12", *(f"Temperature {temperature:g}" for temperature in temperatures)],
-        *([name, *(f"{hits:.1%}" for hits in line)] for name, line in lines.items()),
+        ([name, *(f"{hits:.1%}" for hits in line)] for name, line in lines.items()),
     )
     for name, line in lines.items():
         axes.plot(temperatures, [100 * hits for hits in line], "o-", label=name)
@@ -93,7 +82,7 @@ def geometric(runs: Runs, axes: Axes) -> None:
     budgets, rows = [4, 6, 8, 12, 16, 24, 32], []
     for temperature, style in ((0.0, "o-"), (1.0, "s--")):
         traced = replayer(runs, temperature)
-        a, r = traced.geometric
+        a, r = fit_geometric(traced.outputs)
         for name in ("uniform", "geometric"):
             strategy = Strategy("ssd", 3, name, geometric_a=a, geometric_r=r)
             hits = [traced.replay(replace(strategy, fan_out_budget=each)).hit_rate for each in budgets]
@@ -102,16 +91,16 @@ def geometric(runs: Runs, axes: Axes) -> None:
             axes.plot(
                 budgets, [100 * each for each in hits], style, label=f"{name}, temperature {temperature:g}"
             )
-    table(["Fan-out", "Temperature", *(f"B={each}" for each in budgets)], *rows)
+    print_table(["Fan-out", "Temperature", *(f"B={each}" for each in budgets)], rows)
     axes.set(title="Geometric against uniform", xlabel="fan-out budget, B", ylabel="hits (%)")
     axes.legend()
 
 
 def saguaro(runs: Runs, axes: Axes) -> None:
     results = {c: runs.decode(replace(REJECTION, saguaro_c=c), 1.0) for c in (1.0, 0.5, 0.2)}
-    table(
+    print_table(
         ["C", "Hits", "Tokens per round"],
-        *(
+        (
             [f"{c:g}", f"{run['hit_rate']:.1%}", f"{run['tokens_per_round']:.2f}"]
             for c, run in results.items()
         ),
@@ -127,9 +116,9 @@ def saguaro(runs: Runs, axes: Axes) -> None:
 def fallback(runs: Runs, axes: Axes) -> None:
     results = {batch: runs.fallbacks(ADAPTIVE_8, batch) for batch in (1, 2, 4, 8)}
     speedups = {batch: Interval(run["value"], run["low"], run["high"]) for batch, run in results.items()}
-    table(
+    print_table(
         ["Batch", "`draft`, tok/s", "`ngram`, tok/s", "`ngram` over `draft`"],
-        *(
+        (
             [str(batch), f"{run['draft']:.1f}", f"{run['ngram']:.1f}", speedups[batch].text(2, "×")]
             for batch, run in results.items()
         ),

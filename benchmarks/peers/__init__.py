@@ -1,1 +1,1 @@
-"""Our engine beside llama.cpp, vLLM, transformers and any server: `python -m benchmarks.peers --help`."""
+"""Our engine beside llama.cpp, vLLM and transformers: `python -m benchmarks.peers --help`."""

@@ -1,110 +1,125 @@
-"""What has been measured so far, kept on disk, and the figures that follow from it."""
+"""What has been measured in one precision, kept on disk, and the ratios that follow from it."""
 
+import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from benchmarks.peers.comparisons import Comparison, Entry
-from benchmarks.peers.engines import PLAIN, TUNED
-from benchmarks.peers.limit import Limit
-from benchmarks.peers.prompts import Sizes
-from ssd_kernels.formats import Rounding
+from benchmarks.peers.comparisons import OURS, PLAIN, Setting
+from benchmarks.peers.runners import Run
+from benchmarks.peers.stages import Kind
 from ssd_runtime.files.atomic import write_atomically
+from ssd_tune.measure.estimate import Estimate, Interval
+
+
+def speed(runs: Sequence[Run], kind: Kind) -> float:
+    """Returns the tok/s of all the runs together, or 0 if every answer ended at its first token."""
+    tokens, seconds = map(sum, zip(*(run.work(kind) for run in runs), strict=True))
+    return tokens / seconds if tokens else 0.0
 
 
 @dataclass(frozen=True)
-class Figure:
-    """A value over all rounds together, with the lowest and the highest round's."""
+class Sweep:
+    best: Setting
+    steps: list[dict[str, float]]
+    """The tok/s of the settings that took turns in each step."""
 
-    value: float
-    low: float
-    high: float
 
-    def text(self, digits: int = 1, unit: str = "") -> str:
-        spread = f" ({self.low:.{digits}f}–{self.high:.{digits}f})" if self.low != self.high else ""
-        return f"{self.value:.{digits}f}{unit}{spread}"
+@dataclass(frozen=True)
+class Entry:
+    """One contender's part in a comparison."""
+
+    name: str
+    version: str
+    setting: str
+    speculates: bool
+    huge_pages: float
+    """Their share of the process's anonymous memory, once it had loaded."""
+    runs: dict[Kind, list[Run]] = field(default_factory=dict)
+
+    @property
+    def engine(self) -> str:
+        return self.name.partition(",")[0]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two entries of one comparison, in one stage."""
+
+    ours: Entry
+    theirs: Entry
+    kind: Kind
+
+    @property
+    def speeds(self) -> tuple[float, float]:
+        return speed(self.ours.runs[self.kind], self.kind), speed(self.theirs.runs[self.kind], self.kind)
+
+    @property
+    def ratio(self) -> float:
+        return self.speeds[0] / self.speeds[1]
+
+    @property
+    def rounds(self) -> list[tuple[Run, Run]]:
+        return list(zip(self.ours.runs[self.kind], self.theirs.runs[self.kind], strict=True))
+
+    @property
+    def round_ratios(self) -> list[float]:
+        speeds = ((speed([a], self.kind), speed([b], self.kind)) for a, b in self.rounds)
+        return [a / b for a, b in speeds if a and b]
+
+    @property
+    def interval(self) -> Interval:
+        """The ratio's 95% interval, from the spread of its rounds."""
+        logs = list(map(math.log, self.round_ratios))
+        if len(logs) < 2:
+            return Interval(self.ratio, None, None)
+        error = statistics.stdev(logs) / math.sqrt(len(logs))
+        return Estimate(math.log(self.ratio), error, 0.0, len(logs), math.inf).interval
 
 
 @dataclass
 class Results:
     key: str
-    """A digest of the config, prompts and machine. Only comparisons with one key are kept together."""
-    hardware: str
+    """A digest of the config, the prompts, the machine and the peers' versions."""
+    precision: str
     config: str
-    workload: str
-    sizes: Sizes
-    limit: Limit | None
-    comparisons: Annotated[dict[str, Comparison], Field(alias="heats")] = field(default_factory=dict)
-    """By the peer's name. The alias is the key in results.json."""
-    rounding: Rounding | None = None
+    """Our config, in words."""
+    date: str = field(default_factory=lambda: datetime.now(UTC).date().isoformat())
     seconds: float = 0.0
-    """How long the latest run took, with its sweeps and without building."""
+    sweeps: dict[str, Sweep] = field(default_factory=dict)
+    comparisons: dict[str, dict[str, Entry]] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
 
-    @classmethod
-    def read(cls, file: Path) -> "Results | None":
+    def resumed(self, file: Path) -> "Results":
+        """Returns the file's results if they have the same key, and otherwise these."""
         try:
-            return TypeAdapter(cls).validate_json(file.read_bytes())
-        except (OSError, ValidationError):
-            return None
+            earlier = TypeAdapter(Results).validate_json(file.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return self
+        return earlier if earlier.key == self.key else self
 
     def write(self, file: Path) -> None:
-        write_atomically(file, TypeAdapter(Results).dump_json(self, indent=1, by_alias=True))
+        write_atomically(file, TypeAdapter(Results).dump_json(self, indent=1))
 
     @property
-    def entries(self) -> dict[str, Entry]:
-        """Each contender's entry. Ours comes first, with the rounds of every comparison."""
-        tuned = [comparison.entries[TUNED] for comparison in self.comparisons.values()]
-        stages = {stage for entry in tuned for stage in entry.runs}
-        runs = {stage: [run for entry in tuned for run in entry.runs.get(stage, [])] for stage in stages}
-        others: dict[str, Entry] = {}
-        for comparison in self.comparisons.values():
-            others |= comparison.entries
-        ours = {TUNED: Entry(tuned[0].version, runs=runs)} if tuned else {}
-        plain_first = sorted(others, key=lambda name: name != PLAIN)
-        return ours | {name: others[name] for name in plain_first if name != TUNED}
+    def entries(self) -> list[Entry]:
+        return [entry for comparison in self.comparisons.values() for entry in comparison.values()]
 
-    def speed(self, entry: Entry, stage: str) -> Figure | None:
-        work = [(tokens, seconds) for tokens, seconds in self._work(entry, stage) if tokens]
-        if not work:
-            return None
-        speeds = [tokens / seconds for tokens, seconds in work]
-        return Figure(_pooled(work), min(speeds), max(speeds))
+    def pairs(self, ours: str, kind: Kind) -> list[Pair]:
+        """Pairs one of our rows with each row that took turns with it, from the lowest ratio up."""
+        found = [
+            Pair(entries[ours], other, kind)
+            for entries in self.comparisons.values()
+            for other in entries.values()
+            if ours in entries and other.name != ours and kind in other.runs
+        ]
+        return sorted((each for each in found if each.round_ratios), key=lambda each: each.ratio)
 
-    def ratio(self, ours: str, peer: str, stage: str) -> Figure | None:
-        """Returns the ratio of two contenders' speeds, paired by round within one comparison."""
-        for comparison in self.comparisons.values():
-            if {ours, peer} <= comparison.entries.keys():
-                works = (self._work(comparison.entries[name], stage) for name in (ours, peer))
-                if pairs := [(a, b) for a, b in zip(*works, strict=False) if a[0] and b[0]]:
-                    ratios = [_pooled([a]) / _pooled([b]) for a, b in pairs]
-                    value = _pooled([a for a, _ in pairs]) / _pooled([b for _, b in pairs])
-                    return Figure(value, min(ratios), max(ratios))
-        return None
-
-    def closest(self, ours: str, peers: Sequence[str], stage: str) -> tuple[str, Figure] | None:
-        """Returns the peer against which our ratio is lowest, and that ratio."""
-        ratios = [(peer, ratio) for peer in peers if (ratio := self.ratio(ours, peer, stage))]
-        return min(ratios, key=lambda pair: pair[1].value, default=None)
-
-    def bandwidth_share(self) -> Figure | None:
-        """Returns the rate at which our AR reads its weights, over the bandwidth read in the same rounds."""
-        for comparison in self.comparisons.values():
-            if self.limit and comparison.bandwidths and PLAIN in comparison.entries:
-                weights = self.limit.target.read_seconds * self.limit.bandwidth
-                rounds = zip(
-                    self._work(comparison.entries[PLAIN], "decode"), comparison.bandwidths, strict=False
-                )
-                if work := [(n * weights, seconds * bandwidth) for (n, seconds), bandwidth in rounds if n]:
-                    shares = [read / possible for read, possible in work]
-                    return Figure(_pooled(work), min(shares), max(shares))
-        return None
-
-    def _work(self, entry: Entry, stage: str) -> list[tuple[int, float]]:
-        return [run.work(stage, self.sizes.prefill_tokens) for run in entry.runs.get(stage, [])]
-
-
-def _pooled(work: Sequence[tuple[int, float]]) -> float:
-    return sum(tokens for tokens, _ in work) / sum(seconds for _, seconds in work)
+    def against_peers(self, ours: str, kind: Kind) -> list[Pair]:
+        """The fastest peer comes first. Our plain decoding meets only theirs."""
+        peers = [each for each in self.pairs(ours, kind) if each.theirs.engine != OURS]
+        return [each for each in peers if not (ours == PLAIN and each.theirs.speculates)]

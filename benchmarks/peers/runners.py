@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import time
 from abc import ABC, abstractmethod
@@ -13,10 +14,13 @@ from typing import Any
 
 import psutil
 
+from benchmarks.peers.stages import Batch, Kind
 from benchmarks.peers.workers.protocol import Trace
 from ssd_runtime import EngineError
 from ssd_tune.measure.openai_client import RemoteServer
 
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
+"""Asks malloc and torch for them. torch's switch alone would miss the weights that oneDNN packs."""
 _REPOSITORY = Path(__file__).resolve().parents[2]
 _SETTLE_SECONDS = 0.05
 
@@ -25,18 +29,18 @@ _SETTLE_SECONDS = 0.05
 class Run:
     """One batch. `seconds` runs from sending it to its last token; `decode_*` leave out each first token."""
 
+    prompt_tokens: int
     tokens: int
     seconds: float
     decode_tokens: int
     decode_seconds: float
     texts: Sequence[str]
-    rounds: int = 0  # 0 where the engine does not show them
 
-    def work(self, stage: str, prefill_tokens: int) -> tuple[int, float]:
+    def work(self, kind: Kind) -> tuple[int, float]:
         """Returns the tokens and the seconds that count in a stage."""
-        if stage == "decode":
+        if kind == "decode":
             return self.decode_tokens, self.decode_seconds
-        return prefill_tokens if stage == "prefill" else self.tokens, self.seconds
+        return self.prompt_tokens if kind == "prefill" else self.tokens, self.seconds
 
 
 class Child:
@@ -79,14 +83,22 @@ class Runner(ABC):
     def generate(self, prompts: Sequence[list[int]], max_tokens: int) -> Run:
         """Decodes all the prompts at once, greedily, and returns the timing."""
 
-    def turn(self, batches: Sequence[Sequence[list[int]]], max_tokens: int) -> list[Run]:
-        """Wake, time each batch, and pause. A short untimed request first undoes the pause's effects."""
+    def turn(self, prompts: Batch, max_tokens: int) -> Run:
+        """Wakes, times one batch, and pauses. A short untimed request first undoes the pause's effects."""
         if self.child:
             self.child.signal_all("resume")
-        self.generate([batches[0][0][-1:]], 2)
-        runs = [self.generate(prompts, max_tokens) for prompts in batches]
+        self.generate([prompts[0][-1:]], 2)
+        run = self.generate(prompts, max_tokens)
         self.pause()
-        return runs
+        return run
+
+    def huge_pages(self) -> float:
+        """Returns their share of the main process's anonymous memory."""
+        if not self.child:
+            return 0.0
+        text = Path(f"/proc/{self.child.process.pid}/smaps_rollup").read_text()
+        kibibytes = dict(re.findall(r"(\w+):\s+(\d+) kB", text))
+        return int(kibibytes["AnonHugePages"]) / int(kibibytes["Anonymous"])
 
     def pause(self) -> None:
         if self.child:
@@ -122,12 +134,12 @@ class WorkerRunner(Runner):
         start, replies = self._read()
         traces = [Trace(**reply) for reply in replies]
         return Run(
+            prompt_tokens=sum(map(len, prompts)),
             tokens=sum(sum(trace.counts) for trace in traces),
             seconds=max(trace.times[-1] for trace in traces) - start,
             decode_tokens=sum(sum(trace.counts[1:]) for trace in traces),
             decode_seconds=sum(trace.times[-1] - trace.times[0] for trace in traces),
             texts=[trace.text for trace in traces],
-            rounds=sum(len(trace.counts) - 1 for trace in traces),
         )
 
     def _read(self) -> Any:
@@ -137,12 +149,13 @@ class WorkerRunner(Runner):
 
 
 class ServerRunner(Runner):
-    def __init__(self, server: RemoteServer, version: str, child: Child | None = None) -> None:
+    def __init__(self, server: RemoteServer, version: str, child: Child) -> None:
         self._server, self.version, self.child = server, version, child
 
     def generate(self, prompts: Sequence[list[int]], max_tokens: int) -> Run:
         measured = self._server.measure(prompts, max_tokens=max_tokens, concurrency=len(prompts))
         return Run(
+            prompt_tokens=sum(map(len, prompts)),
             tokens=measured.tokens,
             seconds=measured.seconds,
             decode_tokens=sum(reply.decode_tokens for reply in measured.replies),

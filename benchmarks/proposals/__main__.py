@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.prompts import add_arguments
+from benchmarks.prompts import add_models, add_prompts
 from benchmarks.proposals import lookup, rounds
 
 PARTS = {"rounds": rounds.run, "lookup": lookup.run}
@@ -12,7 +12,8 @@ PARTS = {"rounds": rounds.run, "lookup": lookup.run}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    add_arguments(parser)
+    add_models(parser)
+    add_prompts(parser)
     parser.add_argument("--count", type=int, default=18, help="prompts")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--checked", type=int, default=1, help="prompts that the whole engine runs too")

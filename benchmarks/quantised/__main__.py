@@ -2,21 +2,16 @@
 
 import argparse
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.findings import Finding
+from benchmarks.findings import Finding, print_findings
 from benchmarks.peers.installation import ROUNDED_FORMS, Installation
-from benchmarks.peers.prompts import unseen_first
-from benchmarks.peers.report import verdicts
-from benchmarks.prompts import smollm2
+from benchmarks.prompts import add_prompts, read_workload, smollm2, unseen_first
 from benchmarks.quantised import memory
-from ssd_runtime import EngineError, InputError
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.spec import ModelSource
 from ssd_runtime.validation import check_number
-from ssd_tune.workloads import load_workload
 
 
 def _parse(words: Sequence[str] | None) -> argparse.Namespace:
@@ -28,36 +23,29 @@ def _parse(words: Sequence[str] | None) -> argparse.Namespace:
         part.add_argument("--quantize", nargs="+", choices=list(ROUNDED_FORMS), default=list(ROUNDED_FORMS))
     add = quality.add_argument
     add("folder", type=Path, help="as for benchmarks.peers; the text and the logits are kept there too")
-    add("--prompts", type=Path, nargs="+", default=[], help="workload files (default: the built-in prompts)")
+    add_prompts(quality)
     for size, default in (("answers", 24), ("answer-tokens", 96), ("longest-prompt", 128)):
         add(f"--{size}", type=int, default=default, help="(default: %(default)s)")
     return parser.parse_args(words)
 
 
-def _quality(target: ModelSource, arguments: argparse.Namespace) -> tuple[str, list[Finding]]:
+def _quality(target: ModelSource, arguments: argparse.Namespace) -> list[Finding]:
     from benchmarks.quantised import quality  # imports torch
 
     for name in ("answers", "answer_tokens", "longest_prompt"):
         check_number(name, getattr(arguments, name), 2, whole=True)
-    workload = load_workload(path=arguments.prompts) if arguments.prompts else load_workload()
-    _, short = unseen_first(workload, Tokenizer.load(target), arguments.longest_prompt, arguments.answers)
+    workload = read_workload(arguments.prompts)
+    short = unseen_first(workload, Tokenizer.load(target), arguments.longest_prompt, arguments.answers)
     installation = Installation(arguments.folder.expanduser().absolute())
     return quality.measure(target, arguments.quantize, short, arguments.answer_tokens, installation)
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    arguments, started = _parse(words), time.monotonic()
+    arguments = _parse(words)
     target = ModelSource(arguments.target)
-    try:
-        if arguments.part == "quality":
-            figures, found = _quality(target, arguments)
-        else:
-            figures, found = memory.measure(target, arguments.quantize)
-    except (InputError, EngineError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    print(figures, verdicts(found), f"The run took {time.monotonic() - started:.0f} s.", sep="\n\n")
-    return 0 if all(each.met for each in found) else 1
+    if arguments.part == "quality":
+        return print_findings(lambda scratch: _quality(target, arguments))
+    return print_findings(lambda scratch: memory.measure(target, arguments.quantize))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.findings import Finding
-from benchmarks.peers.report import table
+from benchmarks.tables import print_table
 from ssd_kernels.formats import Rounding
 from ssd_runtime import Engine, SamplingParams
 from ssd_runtime.checkpoint.locate import fetch, read_config
@@ -51,8 +51,8 @@ def judge(rounding: Rounding, usage: Usage, own: int) -> Finding:
     )
 
 
-def measure(target: ModelSource, roundings: Sequence[Rounding]) -> tuple[str, list[Finding]]:
-    """Returns a table and the verdicts."""
+def measure(target: ModelSource, roundings: Sequence[Rounding]) -> list[Finding]:
+    """Prints a table, and returns the verdicts."""
     fetch(target)  # a download is no part of loading
     tiny, rows, found = ModelSource("tiny", weights="random", config_json=json.dumps(_TINY)), [], []
     for rounding in roundings:
@@ -68,7 +68,9 @@ def measure(target: ModelSource, roundings: Sequence[Rounding]) -> tuple[str, li
         "process's own is the peak of the same engine and tokenizer on a tiny model."
     )
     header = ["", "Peak", "Packed weights", "KV pool", "The process's own", "Loading"]
-    return f"{about}\n\n{table(header, rows)}", found
+    print(about, end="\n\n")
+    print_table(header, rows)
+    return found
 
 
 def _in_fresh_process(model: ModelSource, tokenized: ModelSource) -> Usage:

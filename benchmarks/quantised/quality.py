@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.findings import Finding
 from benchmarks.peers.installation import ROUNDED_FORMS, Installation
-from benchmarks.peers.report import table
 from benchmarks.quantised.text import Exchange, answered, float_logits, llama_logits, read_logits
+from benchmarks.tables import print_table
 from ssd_kernels.formats import Rounding
 from ssd_runtime.checkpoint.locate import identify, read_config
 from ssd_runtime.hardware.defaults import default_numerics
@@ -63,8 +63,8 @@ def measure(
     prompts: Sequence[list[int]],
     tokens: int,
     installation: Installation,
-) -> tuple[str, list[Finding]]:
-    """Returns a table and the verdicts. The text and all logits but ours are kept for the next run."""
+) -> list[Finding]:
+    """Prints a table, and returns the verdicts. The text and all logits but ours are kept for later runs."""
     folder = installation.folder / "quality" / digest_of([identify(target).fingerprint, prompts, tokens])[:12]
     text = answered(target, prompts, tokens, folder)
     reference = read_logits(float_logits(target, text, folder), read_config(target).vocabulary)
@@ -80,7 +80,9 @@ def measure(
         "prompts, paired for a ratio."
     )
     header = ["", "Bits a weight", "KL, nats", "99th percentile", "Top-1 agreement"]
-    return f"{about}\n\n{table(header, rows)}", found
+    print(about, end="\n\n")
+    print_table(header, rows)
+    return found
 
 
 def our_side(target: ModelSource, text: Sequence[Exchange], reference: torch.Tensor) -> Side:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.findings import Finding, print_findings
+from benchmarks.prompts import add_prompts, read_workload
 from benchmarks.serving.latency import http_against_library, repeated_prefix
 from benchmarks.serving.server import running_server
 from benchmarks.serving.soak import soak, write_small_config
@@ -15,7 +16,6 @@ from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.frozen import open_config
 from ssd_runtime.spec import ModelSource
 from ssd_tune.measure.openai_client import RemoteServer
-from ssd_tune.workloads import load_workload
 
 _PARTS = ("start", "http", "prefix", "soak")
 
@@ -25,7 +25,7 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     add("config", type=Path, help="a tuned.json")
     add("--only", nargs="*", choices=_PARTS, default=_PARTS, help="the parts to run")
-    add("--prompts", type=Path, nargs="+", help="workload files (default: the built-in prompts)")
+    add_prompts(parser)
     add("--small-model", help="the model for the soak (default: the config's draft)")
     add("--requests", type=int, default=1000, help="in the soak")
     add("--clients", type=int, default=32, help="in the soak")
@@ -38,7 +38,7 @@ def _parse() -> argparse.Namespace:
 def _findings(arguments: argparse.Namespace, scratch: Path) -> Iterator[Finding]:
     config, parts = arguments.config, set(arguments.only)
     spec = open_config(config).spec
-    workload = load_workload(path=arguments.prompts) if arguments.prompts else load_workload()
+    workload = read_workload(arguments.prompts)
     if "start" in parts:
         yield from first_token(config)
     if parts & {"http", "prefix"}:

@@ -1,1 +1,1 @@
-"""Checks the tuner's claims on real models."""
+"""Checks the tuner's claims on real models and in simulation."""

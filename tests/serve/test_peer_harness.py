@@ -1,125 +1,150 @@
 """The peers benchmark's own logic, on stand-in engines of known speed."""
 
-import json
+import subprocess
+from dataclasses import replace
 
 import pytest
 
-from benchmarks.peers.comparisons import ComparisonRunner
-from benchmarks.peers.engines import PLAIN, TUNED, Contender
-from benchmarks.peers.limit import Limit, Pass
-from benchmarks.peers.prompts import PromptSet, Sizes, Stage
-from benchmarks.peers.report import publish
+from benchmarks.peers import searches
+from benchmarks.peers.__main__ import verdicts
+from benchmarks.peers.comparisons import PLAIN, TUNED, Comparison, Contender
+from benchmarks.peers.report import END, START, Report
 from benchmarks.peers.results import Results
 from benchmarks.peers.runners import Run, Runner
-from benchmarks.peers.sweep import Sweep
-from benchmarks.peers.targets import findings
+from benchmarks.peers.stages import Sizes, Stage
+from benchmarks.peers.timing import run_missing, sweep
 from benchmarks.quantised import memory, quality
-from ssd_runtime import EngineError
-from ssd_tune.cache import PassCache
+from ssd_runtime import EngineError, InputError
 from ssd_tune.measure.quality import Divergence
 
-START, END = "<!-- peers:start -->", "<!-- peers:end -->"
-STAGES = {
-    "decode": Stage([[[1]], [[2]]], 9),
-    "prefill": Stage([[[1] * 4]], 1),
-    "batch": Stage([[[1], [2]]], 9),
-}
-PROMPTS = PromptSet("w", Sizes(prefill_tokens=4), STAGES)
+DECODE = Stage("decode", [[[1, 2, 3, 4]], [[5, 6, 7, 8]]], 9, plain_tokens=3)
+PREFILL = Stage("prefill", [[[1] * 4]], 1)
 
 
-class Steady(Runner):
+class StandIn(Runner):
+    """Runs at the speed that `speed()` gives at the time, and reads prompts ten times as fast."""
+
     version = "1"
 
     def __init__(self, speed):
         self.speed = speed
 
     def generate(self, prompts, max_tokens):
-        tokens = max_tokens * len(prompts)
-        return Run(tokens, tokens / self.speed, tokens - 1, (tokens - 1) / self.speed, ["text"])
+        speed, read, later = self.speed(), sum(map(len, prompts)), (max_tokens - 1) * len(prompts)
+        return Run(read, later + len(prompts), (read / 10 + later) / speed, later, later / speed, ["text"])
 
 
-@pytest.mark.parametrize("peak", [1, 3, 7])
-def test_a_sweep_finds_a_best_draft_length_outside_its_list_and_remembers(tmp_path, peak):
-    started = []
+def steady(name, speed, speculates=False):
+    return Contender(name, lambda _: StandIn(lambda: speed), speculates=speculates)
 
+
+def raising(error):
     def start(setting):
-        started.append(setting)
-        return Steady(setting["threads"] * (20 - abs(setting["draft_length"] - peak)))
+        raise error
 
-    contender = Contender("peer", start, {"draft_length": (2, 4, 3), "threads": (4, 2)})
-    for expect_starts in (True, False):
-        started.clear()
-        best = Sweep(contender, PROMPTS, PassCache(tmp_path), "key").best({"inherited": "x"})
-        assert (best, bool(started)) == (
-            {"draft_length": peak, "threads": 4, "inherited": "x"},
-            expect_starts,
-        )
+    return start
 
 
-def test_a_tie_in_decoding_keeps_all_the_threads(tmp_path):
-    contender = Contender(
-        "peer", lambda setting: Steady({1: 2.6, 2: 2.5}[setting["threads"]]), {"threads": (1, 2)}
-    )
-    assert Sweep(contender, PROMPTS, PassCache(tmp_path), "key").best({}) == {"threads": 2}
-
-
-def test_the_draft_length_is_swept_again_under_a_confidence_limit(tmp_path):
-    def start(setting):
-        peak, top = {0.0: (3, 20), 0.5: (6, 24)}[setting["min_confidence"]]
-        return Steady(top - abs(setting["draft_length"] - peak))
-
-    contender = Contender("peer", start, {"draft_length": (2, 4, 3), "min_confidence": (0.5, 0.0)})
-    best = Sweep(contender, PROMPTS, PassCache(tmp_path), "key").best({})
-    assert best == {"draft_length": 6, "min_confidence": 0.5}
-
-
-@pytest.mark.parametrize(("stage", "best"), [("decode", "quick"), ("prefill", "early")])
-def test_a_contender_is_swept_for_the_stage_that_it_is_timed_in(tmp_path, stage, best):
-    class Uneven(Steady):
-        def generate(self, prompts, max_tokens):
-            first, each = {"quick": (9, 1), "early": (1, 2)}[self.speed]
-            rest = max_tokens - 1
-            return Run(max_tokens, first + rest * each, rest, rest * each, ["text"])
-
-    contender = Contender("peer", lambda s: Uneven(s["way"]), {"way": ("early", "quick")}, None, (stage,))
-    assert Sweep(contender, PROMPTS, PassCache(tmp_path), "key").best({}) == {"way": best}
-
-
-def rounded_results(folder, drafted):
-    """Our AR reads 1 GB of weights 20 times a second, while memory gives 20 and then 40 GB/s."""
-    limit = Limit(50e9, 1e11, Pass(0.02, 0.01, 0.01), None, 0)
-    results = Results("key", "a machine", "A config.", "w", PROMPTS.sizes, limit, rounding="int4")
-    contenders = [
-        Contender("llama.cpp, Q4_0", lambda _: Steady(16)),
-        Contender("llama.cpp, with a draft", drafted, measures=("decode",)),
-        Contender(PLAIN, lambda _: Steady(20)),
-    ]
-    runner = ComparisonRunner(PROMPTS, Steady(40), PassCache(folder), "key", iter([20e9, 40e9]).__next__)
-    runner.run(contenders, lambda done: results.comparisons.update({"llama.cpp": done}))
+def race(file, comparisons, tuned=40, key="key"):
+    results = Results(key, "bf16", "a config").resumed(file)
+    run_missing(comparisons, steady(TUNED, tuned, True), steady(PLAIN, tuned / 2), results, file)
     return results
 
 
-@pytest.mark.parametrize(("drafted", "lead", "met"), [(32, "1.25×", False), (25, "1.60×", True)])
-def test_a_rounded_target_is_judged_against_the_best_row_in_a_section_of_its_own(
-    tmp_path, drafted, lead, met
-):
-    results = rounded_results(tmp_path, lambda _: Steady(drafted))
-    judged = [(each.measured.split()[0], each.met) for each in findings(results)]
-    assert judged == [(lead, met), ("1.25×", True), ("2.50×", True), ("2.50×", True), ("67%", False)]
-
-    page, floats = tmp_path / "benchmarks.md", f"{START}\nfloats\n{END}\n"
-    page.write_text(floats)
-    publish(results, tmp_path)
-    assert page.read_text() == floats
-    assert "MISSED" in (tmp_path / "benchmarks-quantised.md").read_text().partition("peers-int4:start")[2]
-    assert [each.name for each in (tmp_path / "images").iterdir()] == ["peers-int4.png"]
+def llama(drafted=25):
+    peers = [steady("llama.cpp, plain", 10), steady("llama.cpp, with a draft", drafted, True)]
+    return Comparison("decode", peers, [DECODE])
 
 
-def test_no_lead_counts_when_a_row_of_the_peer_failed(tmp_path):
-    def broken(setting):
-        raise EngineError("It would not start.")
+def test_each_step_of_a_sweep_builds_on_the_last_while_the_machine_slows():
+    slowing = iter(0.97**calls for calls in range(100))
 
-    assert not any(each.met for each in findings(rounded_results(tmp_path, broken)))
+    def start(setting):
+        speed = {(3, 0): 20, (2, 0): 21, (5, 0): 19, (2, 0.6): 22, (7, 0): 18}[tuple(setting.values())]
+        return StandIn(lambda: speed * next(slowing))
+
+    steps = [{"length": 2}, {"length": 5}], [], [{"limit": 0.6}, {"length": 7}]
+    found = sweep(Contender("peer", start, {"length": 3, "limit": 0}, steps, DECODE))
+    assert (found.best, list(map(len, found.steps))) == ({"length": 2, "limit": 0.6}, [3, 3])
+
+
+def test_only_plain_decoding_gets_a_short_round():
+    assert DECODE.request(1, speculates=True) == ([[5, 6, 7, 8]], 9)
+    assert DECODE.request(1, speculates=False) == ([[6, 7, 8]], 3)
+    assert PREFILL.request(0, speculates=False) == ([[1] * 4], 1)
+
+
+@pytest.mark.parametrize(("drafted", "lead", "met"), [(25, "1.60×", False), (19, "2.11×", True)])
+def test_a_float_target_must_double_the_fastest_peer(tmp_path, drafted, lead, met):
+    results = race(tmp_path / "results.json", [llama(drafted)])
+    (found,) = verdicts(results, is_float=True)
+    assert (found.measured.split()[0], found.met) == (lead, met) and "with a draft" in found.measured
+    assert verdicts(results, is_float=False)[0].met
+
+
+def test_a_failed_peer_spoils_the_verdict_until_it_is_measured(tmp_path):
+    file, broken = tmp_path / "results.json", Contender("vLLM, plain", raising(EngineError("No start.")))
+    results = race(file, [Comparison("vLLM", [broken], [DECODE]), llama(10)])
+    assert [each.met for each in verdicts(results, is_float=True)] == [False, False]
+    assert "**Not measured**: vLLM." in " ".join(Report("", Sizes(), [results]).section().split())
+    results = race(file, [Comparison("vLLM", [steady("vLLM, plain", 5)], [DECODE]), llama(10)])
+    assert [each.met for each in verdicts(results, is_float=True)] == [True]
+
+
+def test_an_interrupted_race_repeats_no_sweep_and_no_comparison(tmp_path):
+    file, started = tmp_path / "results.json", []
+
+    def start(setting):
+        started.append(setting["threads"])
+        return StandIn(lambda: setting["threads"])
+
+    swept = Contender("vLLM, plain", start, {"threads": 1}, [[{"threads": 2}]], DECODE)
+    stopping = Contender("vLLM, other", raising(KeyboardInterrupt()))
+    with pytest.raises(KeyboardInterrupt):
+        race(file, [llama(), Comparison("vLLM", [stopping, swept], [DECODE])])
+    done = replace(llama(), peers=[Contender("llama.cpp, plain", raising(AssertionError()))])
+    planned = [done, Comparison("vLLM", [swept], [DECODE])]
+    assert list(race(file, planned).comparisons) == ["decode", "vLLM"] and started == [1, 2, 2]
+    assert list(race(file, planned[1:], key="another").comparisons) == ["vLLM"]
+
+
+def test_the_table_pairs_within_a_comparison_and_only_the_marked_section_changes(tmp_path):
+    file, page = tmp_path / "results.json", tmp_path / "benchmarks.md"
+    race(file, [llama()])
+    # The machine is now twice as fast, so the higher figure is the weaker peer's.
+    reader = Comparison("prefill", [steady("vLLM, for prompts", 50)], [PREFILL])
+    results = race(file, [Comparison("vLLM", [steady("vLLM, plain", 32)], [DECODE]), reader], tuned=80)
+    page.write_text(f"before\n{START}\nstale\n{END}\nafter\n")
+    Report("", Sizes(), [results]).publish(tmp_path)
+    text = page.read_text()
+    assert text.startswith(f"before\n{START}\n") and text.endswith(f"{END}\nafter\n") and "stale" not in text
+    assert [line for line in text.splitlines() if line.startswith("|")][2:] == [
+        "| ssd-tune, bf16 | 40.0 | 40.0 | 800.0 | – |",
+        "| llama.cpp, bf16 | 10.0 | 25.0 | – | – |",
+        "| vLLM, bf16 | 32.0 | 32.0 | 500.0 | – |",
+        "| **Over the fastest peer** | 1.25× (1.25–1.25) | 1.60× (1.60–1.60) | 1.60× | – |",
+    ]
+    assert (tmp_path / "images" / "peers.png").read_bytes().startswith(b"\x89PNG")
+
+    page.write_text(START)
+    with pytest.raises(InputError, match="must have"):
+        Report("", Sizes(), [results]).publish(tmp_path)
+
+
+def test_a_search_runs_again_unless_it_finished_with_the_same_words(tmp_path, monkeypatch):
+    statuses, commands = iter([130, 0, 0]), []
+
+    def run(command, **options):
+        (tmp_path / "search-4").mkdir(exist_ok=True)
+        commands.append(command[4:-1])
+        return subprocess.CompletedProcess(command, next(statuses))
+
+    monkeypatch.setattr(searches.subprocess, "run", run)
+    with pytest.raises(EngineError):
+        searches.searched(["model=a"], 4, tmp_path)
+    for model in "aab":
+        searches.searched([f"model={model}"], 4, tmp_path)
+    assert commands == [["budget=150s", "model.quantize=int4", f"model={model}"] for model in "aab"]
 
 
 def test_a_ratio_of_divergences_is_paired_by_prompt():
@@ -141,60 +166,3 @@ def test_a_ratio_of_divergences_is_paired_by_prompt():
 @pytest.mark.parametrize(("peak", "met"), [(1599, True), (1601, False)])
 def test_only_the_weights_have_a_margin_in_the_memory_target(peak, met):
     assert memory.judge("int4", memory.Usage(peak, weights=1000, pool=100, load_seconds=1), 200).met == met
-
-
-def test_ratios_stay_within_a_comparison_and_only_the_marked_section_changes(tmp_path):
-    def broken(setting):
-        raise EngineError("It would not start.")
-
-    prompt_set = PromptSet("w", Sizes(), {"decode": Stage([[[1]], [[2]]], 9)})
-    results = Results("key", "a machine", "A config.", "w", prompt_set.sizes, None)
-    # The machine is twice as fast in the second comparison, where the faster peer is the weaker one.
-    for comparison, ours, theirs in (("a", 30, 20), ("b", 60, 30)):
-        runner = ComparisonRunner(prompt_set, Steady(ours), PassCache(tmp_path), "key")
-        contenders = [
-            Contender(f"broken {comparison}", broken),
-            Contender(comparison, lambda _, speed=theirs: Steady(speed)),
-        ]
-        runner.run(
-            contenders, lambda done, comparison=comparison: results.comparisons.update({comparison: done})
-        )
-    results.write(tmp_path / "results.json")
-    assert list(json.loads((tmp_path / "results.json").read_text())["heats"]) == ["a", "b"]
-    results = Results.read(tmp_path / "results.json")
-    peer, ratio = results.closest(TUNED, ["a", "b"], "decode")
-    assert (peer, ratio.value) == ("a", pytest.approx(1.5))
-
-    page = tmp_path / "benchmarks.md"
-    page.write_text(f"before\n{START}\nstale\n{END}\nafter\n")
-    publish(results, tmp_path)
-    text = page.read_text()
-    assert (
-        text.startswith(f"before\n{START}\n") and text.endswith(f"\n{END}\nafter\n") and "stale" not in text
-    )
-    assert "| 1.50× | a |" in text.replace(" (1.50–1.50)", "") and "Not measured. It would not start." in text
-    assert (tmp_path / "images" / "peers.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_a_later_comparison_inherits_an_earlier_ones_best_setting(tmp_path):
-    prompt_set, comparisons = PromptSet("w", Sizes(), {"decode": Stage([[[1]]], 9)}), []
-    runner = ComparisonRunner(prompt_set, Steady(9), PassCache(tmp_path), "key")
-    plain = Contender("plain", lambda setting: Steady(setting["threads"]), {"threads": (2, 1)})
-    for contender in (plain, Contender("drafted", plain.start, inherits="plain")):
-        runner.run([contender], comparisons.append)
-    assert comparisons[-1].entries["drafted"].setting == "threads=2"
-
-
-def test_the_cache_holds_the_largest_batch_and_not_a_batch_of_the_longest_prompt():
-    stages = {"prefill": Stage([[[1] * 512]], 1), "batch": Stage([[[1] * 100] * 8], 32)}
-    prompt_set = PromptSet("w", Sizes(), stages)
-    assert (prompt_set.context, prompt_set.cached_tokens) == (640, 8 * 256 + 256)
-
-
-def test_the_limit_keeps_the_better_reading_of_memory_and_of_the_multipliers():
-    slow_memory = Limit(20e9, 120e9, Pass(0.2, 0.02, 0.01), Pass(0.02, 0.002, 0.001), 3)
-    slow_multipliers = Limit(40e9, 60e9, Pass(0.1, 0.04, 0.02), Pass(0.01, 0.004, 0.002), 3)
-    best = slow_memory.best(slow_multipliers)
-    assert best == Limit(40e9, 120e9, Pass(0.1, 0.02, 0.01), Pass(0.01, 0.002, 0.001), 3)
-    assert best.speculative(tokens_per_round=2.6) == pytest.approx(20)
-    assert slow_memory.best(None) == slow_memory

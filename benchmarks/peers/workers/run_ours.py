@@ -8,21 +8,21 @@ from typing import Any
 from benchmarks.peers.workers.protocol import Generate, Trace, answer_requests
 from ssd_runtime import Delta, Engine, EngineError, SamplingParams
 from ssd_runtime.frozen import open_config
+from ssd_runtime.hardware.binding import assign
 from ssd_runtime.spec import Options
 from ssd_tune.compare.baselines import baseline_spec
 
 
 def load(settings: dict[str, Any]) -> tuple[Generate, str]:
     opened = open_config(settings["config"])
-    spec, options = opened.spec, Options(prefix_cache=False)
+    spec, binding = opened.spec, opened.binding
     if settings["plain"]:
         plain = baseline_spec(opened, "ar", None, ())
         cores = max(plain.placement.target_cores, spec.placement.cores // plain.placement.ranks)
-        engine = Engine(
-            replace(plain, placement=replace(plain.placement, target_cores=cores)), options=options
-        )
-    else:
-        engine = Engine(spec, binding=opened.binding, options=options)
+        spec = replace(plain, placement=replace(plain.placement, target_cores=cores))
+        binding = assign(spec.placement).binding
+    # With no binding of its own, it would run unpinned beside our other engine, which only waits.
+    engine = Engine(spec, binding=binding, options=Options(prefix_cache=False))
 
     def generate(prompts: list[list[int]], max_tokens: int) -> list[Trace]:
         traces = [Trace() for _ in prompts]

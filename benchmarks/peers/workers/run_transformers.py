@@ -1,4 +1,4 @@
-"""transformers' `generate`, plain or assisted. A batch is padded on the left."""
+"""transformers' `generate`, plain or assisted. It takes one prompt at a time."""
 
 from itertools import chain
 from typing import Any
@@ -7,23 +7,15 @@ from benchmarks.peers.workers.protocol import Generate, Trace, answer_requests
 
 
 class _Streamer:
-    """Gets the prompts first, and then each step's tokens. Padding after a row's end is not counted."""
+    """Gets the prompt first, and then each step's tokens."""
 
-    def __init__(self, rows: int, ends: set[int], max_tokens: int) -> None:
-        self.traces = [Trace() for _ in range(rows)]
-        self.tokens: list[list[int]] = [[] for _ in range(rows)]
-        self._ends, self._max_tokens, self._seen_prompts = ends, max_tokens, False
+    def __init__(self) -> None:
+        self.trace, self._seen_prompt = Trace(), False
 
     def put(self, step: Any) -> None:
-        if self._seen_prompts:
-            rows = step.reshape(len(self.traces), -1).tolist()
-            for trace, kept, new in zip(self.traces, self.tokens, rows, strict=True):
-                before = len(kept)
-                for token in new:
-                    if len(kept) < self._max_tokens and self._ends.isdisjoint(kept[-1:]):
-                        kept.append(token)
-                trace.mark(len(kept) - before)
-        self._seen_prompts = True
+        if self._seen_prompt:
+            self.trace.mark(step.numel())
+        self._seen_prompt = True
 
     def end(self) -> None:
         """`generate` calls this last."""
@@ -52,27 +44,22 @@ def load(settings: dict[str, Any]) -> tuple[Generate, str]:
             num_assistant_tokens_schedule="constant",
             assistant_confidence_threshold=settings["min_confidence"],
         )
-    ends = torch.tensor(model.generation_config.eos_token_id).flatten().tolist()
 
     def generate(prompts: list[list[int]], max_tokens: int) -> list[Trace]:
-        width = max(map(len, prompts))
-        streamer = _Streamer(len(prompts), set(ends), max_tokens)
+        (prompt,), streamer = prompts, _Streamer()
+        ids = torch.tensor([prompt])
         with torch.inference_mode():
-            model.generate(
-                torch.tensor([[ends[0]] * (width - len(prompt)) + prompt for prompt in prompts]),
-                attention_mask=torch.tensor(
-                    [[0] * (width - len(each)) + [1] * len(each) for each in prompts]
-                ),
+            (text,) = model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
                 max_new_tokens=max_tokens,
                 do_sample=False,
                 repetition_penalty=1.0,
-                pad_token_id=ends[0],
                 assistant_model=assistant,
                 streamer=streamer,
             )
-        for trace, tokens in zip(streamer.traces, streamer.tokens, strict=True):
-            trace.text = tokenizer.decode(tokens, skip_special_tokens=True)
-        return streamer.traces
+        streamer.trace.text = tokenizer.decode(text[len(prompt) :], skip_special_tokens=True)
+        return [streamer.trace]
 
     return generate, f"transformers {transformers.__version__} on torch {torch.__version__}"
 
