@@ -37,7 +37,7 @@ class CpuTiling(CpuRunner):
         limit, counts = self.instructions.block_limit, self.instructions.panel_counts
         if isinstance(shape, ExpertsShape):
             rows = min(rows, 2)  # the kernel narrows the block for an expert that has more
-        elif self._takes_turns(shape, rows, _TURN_PANELS):
+        elif rows < limit and self._takes_turns(shape, rows, _TURN_PANELS):  # six rows gain nothing
             return {"rows": limit, "panels": _TURN_PANELS, "depth": 1024, "prefetch": _AVX2_PREFETCH[4]}
         widest = _AVX2_WIDE_BLOCK if self._is_avx2 else limit
         panels = max((count for count in counts if count * rows <= widest), default=counts[0])
