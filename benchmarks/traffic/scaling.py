@@ -13,7 +13,7 @@ from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.simulation import Server, Work
 from ssd_tune.workloads import load_workload
 from ssd_tune.workloads.fitting import tokenize_workload
-from ssd_tune.workloads.simulating import Script
+from ssd_tune.workloads.simulating import SimulatedLoad
 
 _ABOUT_TEN = 12
 _RATES = {"A light load": 3, "Overload": 100}  # requests a second
@@ -70,5 +70,7 @@ def _write(path: Path, count: int, rate: float) -> Path:
 def _read_and_simulate(path: Path, target: ModelSource) -> None:
     traffic = tokenize_workload(load_workload(path=path, rate="trace"), target).traffic_at(Arrivals())
     capacity = Capacity(max_batch=32, kv_pages=4096, prefill_chunk=512)
-    script = Script.of_traffic(traffic, [each.max_tokens for each in traffic.requests], capacity.page_size)
-    script.arriving(traffic, Arrivals()).run(Server(capacity, Policy.always(Strategy("sd")), MadeUpCosts()))
+    load = SimulatedLoad.of_traffic(
+        traffic, [each.max_tokens for each in traffic.requests], capacity.page_size
+    )
+    load.arriving(traffic, Arrivals()).run(Server(capacity, Policy.always(Strategy("sd")), MadeUpCosts()))

@@ -6,12 +6,13 @@ from rich.table import Table
 
 from ssd_tune.cli.terminal import COMPACT
 from ssd_tune.measure.traffic import Arrivals
-from ssd_tune.plan.lengths import CHARACTERS_PER_TOKEN, Lengths
+from ssd_tune.plan.lengths import Lengths
 from ssd_tune.plan.size import Size
 from ssd_tune.plan.sizing import MOST_LOAD
 from ssd_tune.simulation import Limits
 from ssd_tune.wording import duration, number, whole
 from ssd_tune.workloads import Workload
+from ssd_tune.workloads.workload import CHARACTERS_PER_TOKEN
 
 
 def heading(limits: Limits) -> str:

@@ -12,9 +12,8 @@ from ssd_runtime.validation import check_number
 from ssd_tune.measure.traffic import Request, Traffic
 from ssd_tune.workloads import Prompt, Workload
 from ssd_tune.workloads.traffic import as_traffic, prompt_room
-from ssd_tune.workloads.workload import Encoded
+from ssd_tune.workloads.workload import CHARACTERS_PER_TOKEN, Encoded
 
-CHARACTERS_PER_TOKEN = 4
 _MOST_PAGES = 32  # of a mean request. Longer ones are simulated in larger pages, which is quicker
 
 

@@ -20,7 +20,7 @@ def possible_placements(
         found = _on_gpus(target, machine)
     else:
         found = _on_cores(target, machine, min(machine.cpu.fast_cores, max_devices or machine.cpu.fast_cores))
-    capped = (each for each in found if max_devices is None or (each.gpus or each.cores) <= max_devices)
+    capped = (each for each in found if max_devices is None or each.devices <= max_devices)
     return list(dict.fromkeys(each for each in capped if drafted or each.draft == "none"))
 
 

@@ -103,9 +103,10 @@ class RoundModel(ABC):
         return RoundParts(verify + slowed, branches + slowed, drafting)
 
     def _verify(self, shape: RoundShape) -> Figure:
-        """The first rows of a pass are nearly free, so its mean time is above the time of its mean rows.
+        """Returns the mean time of a verify whose rows vary, from a narrow and a wide pass.
 
-        A narrow and a wide pass stand for all of them, with the rows' own mean and variance.
+        The two have the rows' mean and variance. One pass of the mean rows would be too quick, since the
+        first rows of a pass are nearly free.
         """
         mean, variance = shape.batch * shape.size, shape.batch * shape.variance
         if not np.any(variance):

@@ -17,7 +17,7 @@ from ssd_tune.plan.replica import Replica
 from ssd_tune.plan.size import Size
 from ssd_tune.simulation import Limits, Request, Run, poisson, simulate
 from ssd_tune.simulation.limits import bisect_rate
-from ssd_tune.workloads.simulating import Script
+from ssd_tune.workloads.simulating import SimulatedLoad
 
 MOST_BATCH = 128
 MOST_LOAD = 0.9
@@ -174,9 +174,9 @@ class _Sizer:
     def _requests(self, traffic: Traffic, count: int) -> Sequence[Request]:
         """Returns the first requests. One that is repeated keeps its lengths and only its common prefix."""
         rows = list(islice(cycle(traffic.requests), count))
-        script = Script.of_traffic(traffic, [each.max_tokens for each in rows], self.lengths.page_size)
+        load = SimulatedLoad.of_traffic(traffic, [each.max_tokens for each in rows], self.lengths.page_size)
         return [
-            each._replace(prompt=row.prompt_tokens) for each, row in zip(script.requests, rows, strict=True)
+            each._replace(prompt=row.prompt_tokens) for each, row in zip(load.requests, rows, strict=True)
         ]
 
     def _excess(self, run: Run) -> float:
@@ -194,7 +194,7 @@ class _Sizer:
             limits_met=limits_met,
             placement=replica.option.placement,
             max_batch=capacity.max_batch,
-            kv_tokens=capacity.kv_pages * capacity.page_size,
+            kv_tokens=capacity.kv_slots,
             policy=policy,
             in_flight=in_flight,
             mode=strategy.mode,
@@ -210,7 +210,7 @@ class _Sizer:
 def _cost(replica: Replica, count: int) -> tuple[int, int]:
     """Returns the machines, and the GPUs or else the cores."""
     placement = replica.option.placement
-    return math.ceil(count / replica.per_machine), count * (placement.gpus or placement.cores)
+    return math.ceil(count / replica.per_machine), count * placement.devices
 
 
 def _mean_seconds(run: Run) -> float:

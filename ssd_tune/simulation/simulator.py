@@ -33,7 +33,7 @@ def simulate(server: Server, requests: Sequence[Request], clients: int | None = 
 def _check(request: Request, capacity: Capacity) -> None:
     if request.prompt < 1 or request.answer < 1 or not math.isfinite(request.arrival):
         raise InputError(f"A request needs a prompt, an answer and a finite arrival time, not {request[:3]}.")
-    length, pool = request.prompt + request.answer, capacity.kv_pages * capacity.page_size
+    length, pool = request.prompt + request.answer, capacity.kv_slots
     if length > capacity.max_context:
         raise InputError(
             f"A request of {length} tokens exceeds max_context={capacity.max_context}.", "max_context"

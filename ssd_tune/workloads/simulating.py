@@ -11,7 +11,7 @@ _LONG_BEFORE = -1e6  # seconds
 
 
 @dataclass(frozen=True)
-class Script:
+class SimulatedLoad:
     """Requests for the simulator."""
 
     requests: Sequence[Request]
@@ -19,7 +19,7 @@ class Script:
     """Those that fill the prefix cache first."""
 
     @classmethod
-    def of_traffic(cls, traffic: Traffic, answers: Sequence[int], page_size: int) -> "Script":
+    def of_traffic(cls, traffic: Traffic, answers: Sequence[int], page_size: int) -> "SimulatedLoad":
         """Returns the first requests, one for each of `answers`, which has their lengths."""
         requests, common = [], {}
         for number, answer in enumerate(answers):
@@ -34,7 +34,7 @@ class Script:
                 common[keys[pages - 1]] = Request(own.common, 2, prefix=keys[:pages])
         return cls(requests, list(common.values()))
 
-    def arriving(self, traffic: Traffic, arrivals: Arrivals) -> "Script":
+    def arriving(self, traffic: Traffic, arrivals: Arrivals) -> "SimulatedLoad":
         times = traffic.times(arrivals, len(self.requests)) or [0.0] * len(self.requests)
         pairs = zip(self.requests, times, strict=True)
         return replace(self, requests=[each._replace(arrival=time) for each, time in pairs])

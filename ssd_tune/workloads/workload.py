@@ -15,7 +15,7 @@ from ssd_tune.workloads.settings import Rate
 if TYPE_CHECKING:
     from ssd_runtime.checkpoint.tokenizer import Tokenizer
 
-_CHARACTERS_PER_TOKEN = 4
+CHARACTERS_PER_TOKEN = 4
 _TURN_KEYS = ("role", "content")
 
 
@@ -101,7 +101,7 @@ class Prompt:
     def encode(self, tokenizer: "Tokenizer | None", vocab_size: int = 100) -> Encoded:
         """Encodes the prompt. Random weights have no tokenizer, and get about as many repeatable ids."""
         if tokenizer is None:
-            count = max(1, self.characters // _CHARACTERS_PER_TOKEN)
+            count = max(1, self.characters // CHARACTERS_PER_TOKEN)
             return Encoded(random.Random(self.digest).choices(range(vocab_size), k=count))
         if self.extras or any(role == "tool" for role, _ in self.turns):
             from ssd_tune.workloads.chats import as_chat, encode_chat  # `--help` needs none of its libraries
@@ -134,7 +134,7 @@ class Request(NamedTuple):
     def prompt_tokens(self) -> int:
         """The prompt's length. With no tokenizer, that of a text is an estimate."""
         prompt = self.prompt
-        return prompt if isinstance(prompt, int) else max(1, prompt.characters // _CHARACTERS_PER_TOKEN)
+        return prompt if isinstance(prompt, int) else max(1, prompt.characters // CHARACTERS_PER_TOKEN)
 
 
 @dataclass(frozen=True)

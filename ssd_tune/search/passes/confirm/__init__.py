@@ -7,7 +7,7 @@ from ssd_tune.measure.estimate import Estimate
 from ssd_tune.search.budget import for_requests
 from ssd_tune.search.candidates import Candidate, CandidateConfig, Deployment
 from ssd_tune.search.interrupts import Interrupts
-from ssd_tune.search.passes.confirm.judging import Forecast
+from ssd_tune.search.passes.confirm.forecasting import Forecast
 from ssd_tune.search.passes.confirm.ranking import Ranking, Roles, assign_roles, rank, rows_of
 from ssd_tune.search.passes.confirm.requests import RequestChecks
 from ssd_tune.search.passes.confirm.serving import Serving
@@ -115,7 +115,7 @@ class _Confirmation:
             return False
         held, predictor, leading = trials.held, trials.findings.predictor, roles["winner"].deployment
         is_away = leading not in held and leading not in self._reloaded
-        if is_away and self._budget.left > 1.2 * trials.load_seconds(leading):
+        if is_away and self._budget.left > trials.wait_to_load(leading):
             self._reloaded.add(leading)
             trials.load(leading)
             return True

@@ -11,7 +11,7 @@ from ssd_tune.results.evidence import Role, WallClock
 from ssd_tune.results.search_record import Timeline
 from ssd_tune.search.candidates import HAND_SET, Candidate, CandidateConfig
 from ssd_tune.search.objective import Score
-from ssd_tune.search.passes.confirm.judging import Forecast
+from ssd_tune.search.passes.confirm.forecasting import Forecast
 from ssd_tune.search.passes.confirm.selection import Selector
 from ssd_tune.search.passes.optimize.findings import Findings
 from ssd_tune.search.passes.optimize.standings import Standings, score

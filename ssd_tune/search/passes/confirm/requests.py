@@ -21,7 +21,7 @@ class RequestChecks:
         self._problem, self._resources, self._trials = problem, resources, trials
         self._budget = resources.budget
         self._rounds: dict[object, int] = {}
-        self._survivors: set[Candidate] = set()
+        self._longest_checked: set[Candidate] = set()
         self._kept = (1 - _SHARE) * self._budget.left
 
     def run(self) -> Roles:
@@ -80,11 +80,9 @@ class RequestChecks:
             seconds += tokens * each.concurrency / findings.predictor.speed(each)
             is_loaded = self._resources.runner.is_loaded(each.deployment)
             if count:
-                left = (self._budget.left - (0 if disagrees else self._kept)) * is_loaded
+                left = self._budget.left - (0 if disagrees else self._kept) if is_loaded else 0.0
             else:  # the other concurrencies need their turn
-                left = self._budget.left_with_overrun - (not is_loaded) * 1.2 * self._trials.load_seconds(
-                    each.deployment
-                )
+                left = self._budget.left_with_overrun - self._trials.wait_to_load(each.deployment)
                 left /= sum(other.work not in done for other in winner)
             if left > (seconds if count else 0):
                 self._resources.progress.say(f"Running whole requests: {each.label}")
@@ -97,9 +95,9 @@ class RequestChecks:
     def _check_longest_request(self, candidate: Candidate) -> None:
         """Runs the longest prompt at the candidate's concurrency, where the budget has room for it."""
         prompts, predictor = self._problem.prompts, self._trials.findings.predictor
-        if candidate in self._survivors or self._resources.studies.history.has_failed(candidate):
+        if candidate in self._longest_checked or self._resources.studies.history.has_failed(candidate):
             return
-        self._survivors.add(candidate)
+        self._longest_checked.add(candidate)
         runner, deployment = self._resources.runner, candidate.deployment
         seconds = predictor.model.costs(deployment).target_pass(len(prompts.longest))
         seconds += 0 if runner.is_loaded(deployment) else self._trials.load_seconds(deployment)

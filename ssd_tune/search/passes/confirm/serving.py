@@ -10,7 +10,7 @@ from ssd_tune.results.evidence import Role
 from ssd_tune.results.service import all_met
 from ssd_tune.search.candidates import CandidateConfig
 from ssd_tune.search.objective import Score
-from ssd_tune.search.passes.confirm.judging import Forecast, Judge
+from ssd_tune.search.passes.confirm.forecasting import Forecast, Forecaster
 from ssd_tune.search.passes.confirm.ranking import Roles, assign_roles
 from ssd_tune.search.passes.confirm.selection import Selector, choose
 from ssd_tune.search.passes.optimize.trials import Trials
@@ -46,46 +46,53 @@ class Serving:
         """
         start, studies = self._runner.now(), self._resources.studies
         failures, is_capacity = len(studies.history.failures), self._problem.objective.kind == "capacity"
-        roles = self._choose(roles, judge := self._judge(self._requests))
-        thinking = self._runner.now() - start  # about what each later judgement takes
-        self._serve_all(roles, None, (self._budget.left - 2 * thinking) / 2)
-        judge = self._judge(self._requests * (_FINAL if is_capacity else 1))
-        if self._excess(roles["winner"], judge) and self._budget.left > 3 * thinking:
-            roles = self._choose(roles, judge)
-        self._serve_all(roles, judge, self._budget.left - thinking)
+        roles = self._choose(roles, forecaster := self._forecaster(self._requests))
+        simulating = self._runner.now() - start  # about what each later simulation takes
+        self._serve_all(roles, None, (self._budget.left - 2 * simulating) / 2)
+        forecaster = self._forecaster(self._requests * (_FINAL if is_capacity else 1))
+        if self._excess(roles["winner"], forecaster) and self._budget.left > 3 * simulating:
+            roles = self._choose(roles, forecaster)
+        self._serve_all(roles, forecaster, self._budget.left - simulating)
         if len(studies.history.failures) > failures:
             self._trials.refit()
             roles = assign_roles(self._trials.findings, self._trials.standings)
             return self.decide(roles) if "winner" in roles else (roles, {})
-        if not is_capacity or self._excess(roles["winner"], judge):
-            judge = self._judge(_FINAL * self._requests)
+        if not is_capacity or self._excess(roles["winner"], forecaster):
+            forecaster = self._forecaster(_FINAL * self._requests)
         served = [each for each in _configs(roles) if self._served(each)]
-        roles = self._with_winner(roles, served or [roles["winner"]], judge)
-        return roles, self._forecasts(roles, judge)
+        roles = self._with_winner(roles, served or [roles["winner"]], forecaster)
+        return roles, self._forecasts(roles, forecaster)
 
-    def _forecasts(self, roles: Roles, judge: Judge) -> dict[CandidateConfig, Forecast]:
-        found = {c: judge.forecast(c, self._shown(c, judge)) for c in _configs(roles)}
-        winner, brief = found[roles["winner"]], Judge(self._trials.findings, self._factors, self._requests)
+    def _forecasts(self, roles: Roles, forecaster: Forecaster) -> dict[CandidateConfig, Forecast]:
+        found = {c: forecaster.forecast(c, self._shown(c, forecaster)) for c in _configs(roles)}
+        winner, brief = (
+            found[roles["winner"]],
+            Forecaster(self._trials.findings, self._factors, self._requests),
+        )
         rate = winner.capacity or max((each.requests_per_second for each in winner.loads.values()), default=0)
         if not rate:
             return found
-        judges = {each: judge if own.capacity and own is winner else brief for each, own in found.items()}
-        return {each: replace(own, curve=judges[each].curve(each, rate)) for each, own in found.items()}
+        forecasters = {
+            each: forecaster if own.capacity and own is winner else brief for each, own in found.items()
+        }
+        return {each: replace(own, curve=forecasters[each].curve(each, rate)) for each, own in found.items()}
 
-    def _shown(self, config: CandidateConfig, judge: Judge) -> Sequence[Arrivals]:
+    def _shown(self, config: CandidateConfig, forecaster: Forecaster) -> Sequence[Arrivals]:
         """Returns the loads that were served, and a rate below the capacity if none of those is."""
         served, is_capacity = self._served(config), self._problem.objective.kind == "capacity"
-        if is_capacity and not any(self._problem.counts(each, judge.capacity(config)) for each in served):
-            return self._loads(config, judge)
+        if is_capacity and not any(
+            self._problem.counts(each, forecaster.capacity(config)) for each in served
+        ):
+            return self._loads(config, forecaster)
         return served
 
-    def _judge(self, requests: int) -> Judge:
+    def _forecaster(self, requests: int) -> Forecaster:
         findings = self._trials.findings
         self._resources.progress.say("Simulating the traffic")
         self._factors = fit_factors(findings.predictor, findings.observed, self._factors)
-        return Judge(findings, self._factors, requests)
+        return Forecaster(findings, self._factors, requests)
 
-    def _choose(self, roles: Roles, judge: Judge) -> Roles:
+    def _choose(self, roles: Roles, forecaster: Forecaster) -> Roles:
         """Tunes each row's scheduling, and picks the winner among those and other mixes of their modes."""
         standings, tuned = self._trials.standings, {}
         selector = Selector(list(standings.timed), standings.scores.__getitem__)
@@ -93,22 +100,26 @@ class Serving:
         rows = [each.unscheduled for each in _configs(roles)]
         for config in dict.fromkeys([*rows, *selector.mixes(rows[0])]):
             if config == rows[0] or self._runner.now() < deadline:
-                tuned[config] = judge.tuned(config)
+                tuned[config] = forecaster.tuned(config)
             elif config in rows:
                 tuned[config] = config.scheduled(tuned[rows[0]].max_batch, tuned[rows[0]].prefill_chunk)
         roles = {role: tuned.get(each.unscheduled, each) for role, each in roles.items()}
-        able = [each for each in tuned.values() if self._load_seconds(each) <= self._budget.left / 2]
-        return self._with_winner(roles, able or list(tuned.values()), judge)
+        able = [
+            each
+            for each in tuned.values()
+            if self._trials.wait_to_load(each.deployment) <= self._budget.left / 2
+        ]
+        return self._with_winner(roles, able or list(tuned.values()), forecaster)
 
-    def _with_winner(self, roles: Roles, configs: Sequence[CandidateConfig], judge: Judge) -> Roles:
-        """The winner is the best of these that keeps up with AR at every load."""
+    def _with_winner(self, roles: Roles, configs: Sequence[CandidateConfig], forecaster: Forecaster) -> Roles:
+        """Returns the roles with a new winner: the best of `configs` that keeps up with AR at every load."""
 
         def keeps_up(config: CandidateConfig) -> bool:
-            pairs = zip(judge.scores(config), judge.scores(roles.get("ar", config)), strict=True)
+            pairs = zip(forecaster.scores(config), forecaster.scores(roles.get("ar", config)), strict=True)
             return all(ours.rank >= (-plain.excess, _KEEPS_UP * plain.speed) for ours, plain in pairs)
 
         def score(config: CandidateConfig) -> Score:
-            return Score(judge.score(config).speed, self._excess(config, judge))
+            return Score(forecaster.score(config).speed, self._excess(config, forecaster))
 
         is_met = "ar" in roles and not score(roles["ar"]).excess
         winner = choose([each for each in configs if keeps_up(each) or not is_met] or configs, score)
@@ -118,12 +129,12 @@ class Serving:
             found["winner_default_tiles"] = winner.on_default_tiles()
         return {**found, "winner": winner}
 
-    def _excess(self, config: CandidateConfig, judge: Judge) -> float:
+    def _excess(self, config: CandidateConfig, forecaster: Forecaster) -> float:
         """Returns by what share it misses a limit: in the simulator, or clearly on the engine."""
-        findings, excess = self._trials.findings, judge.score(config).excess
-        capacity = judge.capacity(config) if self._problem.objective.kind == "capacity" else None
+        findings, excess = self._trials.findings, forecaster.score(config).excess
+        capacity = forecaster.capacity(config) if self._problem.objective.kind == "capacity" else None
         for arrivals in self._served(config):
-            found = findings.under_load(config, arrivals, judge.service(config, arrivals)).latencies
+            found = findings.under_load(config, arrivals, forecaster.service(config, arrivals)).latencies
             if self._problem.counts(arrivals, capacity) and all_met(found) is False:
                 excess = max(excess, *((each.value or 0) / each.limit - 1 for each in found))
         return excess
@@ -131,23 +142,24 @@ class Serving:
     def _served(self, config: CandidateConfig) -> list[Arrivals]:
         return [arrivals for each, arrivals in self._trials.findings.served if each == config]
 
-    def _loads(self, config: CandidateConfig, judge: Judge | None) -> Sequence[Arrivals]:
-        """With no `judge`, a capacity is not yet known. A full batch then teaches the fit what bounds it."""
+    def _loads(self, config: CandidateConfig, forecaster: Forecaster | None) -> Sequence[Arrivals]:
+        """Returns the loads to serve. Under `capacity`, one is added: a full batch while there is no
+        `forecaster` yet, and later a rate just below the capacity."""
         if self._problem.objective.kind != "capacity":
             return self._problem.loads
-        if judge is None:
+        if forecaster is None:
             return (*self._problem.loads, Arrivals(config.capacity.max_batch))
-        if not (capacity := judge.capacity(config)):
+        if not (capacity := forecaster.capacity(config)):
             return (*self._problem.loads, Arrivals(1))
         confirming = Arrivals(rate=float(f"{_CONFIRMED_SHARE * capacity:.3g}"))
         return tuple(dict.fromkeys((*self._problem.loads, confirming)))
 
-    def _serve_all(self, roles: Roles, judge: Judge | None, seconds: float) -> None:
+    def _serve_all(self, roles: Roles, forecaster: Forecaster | None, seconds: float) -> None:
         """Shares the time by how long a request takes at each load. The winner gets most, and comes first."""
         if self._problem.assumes_acceptance:  # its engines accept nothing
             return
         winner, end = roles["winner"], self._runner.now() + seconds
-        runs = [(each, arrivals) for each in _configs(roles) for arrivals in self._loads(each, judge)]
+        runs = [(each, arrivals) for each in _configs(roles) for arrivals in self._loads(each, forecaster)]
         runs = [run for run in runs if run[0] == winner or self._runner.is_loaded(run[0].deployment)]
         rivals = len({each for each, _ in runs}) - 1
         weights = [
@@ -158,7 +170,7 @@ class Serving:
         for index, (config, arrivals) in enumerate(runs):
             least, history = self._least_seconds(config, arrivals), self._resources.studies.history
             share = (
-                (end - self._runner.now() - self._load_seconds(config))
+                (end - self._runner.now() - self._trials.wait_to_load(config.deployment))
                 * weights[index]
                 / sum(weights[index:])
             )
@@ -167,15 +179,11 @@ class Serving:
             )
             left = (
                 self._budget.left_with_overrun if is_needed else end - self._runner.now()
-            ) - self._load_seconds(config)
+            ) - self._trials.wait_to_load(config.deployment)
             if left > (0 if is_needed else least) and not any(map(history.has_failed, config.candidates)):
                 self._resources.progress.say(f"Serving {config.label} at {arrivals}")
                 limit = min(left, max(share, least))
                 self._trials.serve(config, arrivals, self._count(config, arrivals, limit), limit)
-
-    def _load_seconds(self, config: CandidateConfig) -> float:
-        is_loaded = self._runner.is_loaded(config.deployment)
-        return 0.0 if is_loaded else 1.2 * self._trials.load_seconds(config.deployment)
 
     def _least_seconds(self, config: CandidateConfig, arrivals: Arrivals) -> float:
         """Returns about the time of a batch's prompts and a few rounds, which give a first latency."""

@@ -14,7 +14,7 @@ _ROUNDS = 6
 
 
 def record_timeline(ranking: Ranking, predictor: Predictor, resources: Resources) -> Timeline | None:
-    """Records the winner, or the best SSD where AR wins. A picture is worth no load and no overrun."""
+    """Records the winner, or the best SSD where AR wins, if it is loaded and the budget has room."""
     winner, problem, runner = ranking.roles["winner"], predictor.problem, resources.runner
     for config in filter(None, (ranking.roles.get("ssd") if winner.mode == "ar" else None, winner)):
         candidate = config.candidates[0]

@@ -11,7 +11,7 @@ from ssd_tune.results.search_record import HitCurve, SurfacePoint, TraceSummary,
 from ssd_tune.results.service import UnderLoad, all_met
 from ssd_tune.search.candidates import Candidate, CandidateConfig, Work
 from ssd_tune.search.objective import Score
-from ssd_tune.search.passes.confirm.judging import Forecast
+from ssd_tune.search.passes.confirm.forecasting import Forecast
 from ssd_tune.search.passes.freeze.measurements import Measurements
 from ssd_tune.search.passes.optimize.standings import Standings
 from ssd_tune.search.passes.predict.geometric import fit_geometric

@@ -76,6 +76,10 @@ class Trials:
         planned = sum(each.load_seconds for each in self.findings.loaded)
         return deployment.load_seconds * (self._resources.budget.by_pass["load"] / planned if planned else 1)
 
+    def wait_to_load(self, deployment: Deployment) -> float:
+        """Returns the seconds to allow before the deployment can run, with a fifth to spare."""
+        return 0.0 if self._runner.is_loaded(deployment) else 1.2 * self.load_seconds(deployment)
+
     def sweep(self, required: Sequence[Candidate], gains: Mapping[Candidate, float], deadline: float) -> bool:
         """Times `required` and the best challengers, all of one concurrency. Tells whether there was time."""
         batch = next(iter([*required, *gains])).concurrency

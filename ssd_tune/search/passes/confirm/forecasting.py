@@ -1,4 +1,4 @@
-"""Judges whole configs on the workload's traffic in the simulator, and tunes their scheduling there."""
+"""Simulates whole configs on the workload's traffic, and tunes their scheduling by the results."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from ssd_tune.search.objective import Score
 from ssd_tune.search.passes.optimize.findings import Findings
 from ssd_tune.search.passes.predict.steps import Factors, Steps
 from ssd_tune.simulation import Server, Work, highest_rate
-from ssd_tune.workloads.simulating import Script
+from ssd_tune.workloads.simulating import SimulatedLoad
 
 _GAIN = 1.01  # for less, a config keeps its larger budget or batch
 _CURVE = (0.2, 0.6, 0.85, 1.05, 1.3)  # shares of the load that matters
@@ -30,13 +30,13 @@ class Forecast:
     curve: Mapping[Arrivals, Service] = field(default_factory=dict)
 
 
-class Judge:
+class Forecaster:
     def __init__(self, findings: Findings, factors: Factors, requests: int) -> None:
         """Simulates about so many requests at each load, and a log's own times no further than it goes."""
         self._findings, self._factors, self._requests = findings, factors, requests
         self._problem, self._objective = findings.predictor.problem, findings.predictor.problem.objective
         self._steps = cache(lambda config: Steps(findings.predictor, config))
-        self._script, self._served = cache(self._new_script), cache(self._serve)
+        self._load, self._served = cache(self._new_load), cache(self._serve)
         self.capacity = cache(self._highest)
 
     def service(self, config: CandidateConfig, arrivals: Arrivals) -> Service:
@@ -125,26 +125,28 @@ class Judge:
         return 1000 * seconds / max(1.0, slowest) <= self._objective.tpot_ms
 
     def _serve(self, config: CandidateConfig, arrivals: Arrivals) -> Service:
-        script, server = self._setup(config, arrivals)
-        found = self._objective.service([script.run(server, arrivals.concurrency)])
+        load, server = self._setup(config, arrivals)
+        found = self._objective.service([load.run(server, arrivals.concurrency)])
         assert found  # every simulated request gets a token
         return found
 
     def _highest(self, config: CandidateConfig) -> float:
-        script, server = self._setup(config, Arrivals(rate=1.0))
-        return highest_rate(server, [*script.cached, *script.requests], self._objective.simulated_limits)
+        load, server = self._setup(config, Arrivals(rate=1.0))
+        return highest_rate(server, [*load.cached, *load.requests], self._objective.simulated_limits)
 
-    def _setup(self, config: CandidateConfig, arrivals: Arrivals) -> tuple[Script, Server]:
+    def _setup(self, config: CandidateConfig, arrivals: Arrivals) -> tuple[SimulatedLoad, Server]:
         traffic = self._problem.prompts.traffic_at(arrivals)
         count = max(self._requests, 8 * (arrivals.concurrency or 0))
         count = min(count, len(traffic.requests)) if arrivals == Arrivals() else count
-        script, prompts = self._script(arrivals == Arrivals(), count, config.capacity.page_size)
-        prompts = [0] * len(script.first(arrivals.concurrency)) + prompts
+        load, prompts = self._load(arrivals == Arrivals(), count, config.capacity.page_size)
+        prompts = [0] * len(load.first(arrivals.concurrency)) + prompts
         server = self._steps(config.unscheduled).server(config, self._factors, prompts)
-        return script.arriving(traffic, arrivals), server
+        return load.arriving(traffic, arrivals), server
 
-    def _new_script(self, timed: bool, count: int, page_size: int) -> tuple[Script, list[int]]:
+    def _new_load(self, timed: bool, count: int, page_size: int) -> tuple[SimulatedLoad, list[int]]:
         """Returns the requests, and the number of each one's prompt."""
         traffic = self._problem.prompts.traffic_at(Arrivals() if timed else Arrivals(1))
         numbers = [n if traffic.filled else traffic.request(n).text for n in range(count)]
-        return Script.of_traffic(traffic, self._findings.answer_lengths(traffic, count), page_size), numbers
+        return SimulatedLoad.of_traffic(
+            traffic, self._findings.answer_lengths(traffic, count), page_size
+        ), numbers
