@@ -78,7 +78,7 @@ def _limits(setup: Setup) -> dict[str, object]:
 
 
 def capacity(setup: Setup) -> Iterator[Finding]:
-    """The limits at 90% and at 130% of the capacity that the search reports."""
+    """The limits at 0.9 and at 1.3 times the capacity that the search reports."""
     arguments = setup.arguments
     record = setup.search({"objective": "capacity", "objective.ttft_ms": arguments.ttft_ms, **_limits(setup)})
     yield _searched(record)
