@@ -71,6 +71,23 @@ def pass_cache_folder(_private_pass_cache, tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(scope="module")
+def budget_counts_jobs():
+    """Makes each job take one second of a search's budget, so that a busy machine cuts no pass short."""
+    from ssd_tune.search.worker.client import SubprocessRunner
+
+    jobs, ask = [], SubprocessRunner._ask
+
+    def counting(runner, *arguments, **named):
+        jobs.append(None)
+        return ask(runner, *arguments, **named)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SubprocessRunner, "_ask", counting)
+        patch.setattr(SubprocessRunner, "now", lambda _: float(len(jobs)))
+        yield
+
+
 @dataclass(frozen=True)
 class CommandResult:
     status: int

@@ -1,20 +1,21 @@
-"""The Kubernetes manifest and the Slurm script of the docs agree with the commands that they start."""
+"""The Kubernetes manifest, the Slurm script and the Docker image agree with what they start or install."""
 
 import os
-import re
 import subprocess
+import tomllib
 from pathlib import Path
 
 import yaml
 
 from ssd_tune.cli.commands import search, serve
 from ssd_tune.settings import load_settings
-
-PAGE = Path(__file__).parents[2] / "docs" / "several-machines.md"
+from support.docs import ROOT, blocks
 
 
 def recipe(heading):
-    return re.search(rf"## {heading}\n.*?```\w+\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
+    return next(
+        each.code for each in blocks(ROOT / "docs" / "several-machines.md") if each.heading == heading
+    )
 
 
 def test_the_kubernetes_manifest(site):
@@ -54,3 +55,13 @@ def test_the_slurm_script(tmp_path):
     node = "--nnodes 2 --nproc-per-node 4 --node-rank 1 --master-addr node0 --master-port 29500"
     assert launch == f"--cpus-per-task=32 {node}"
     assert load_settings(search.Settings, words.split()).budget == 3600
+
+
+def test_the_image_gets_every_file_that_its_install_reads():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packaged = project["tool"]["hatch"]["build"]["targets"]["wheel"]["only-include"]
+    needed = {Path(each).parts[0] for each in packaged}
+    needed |= {"pyproject.toml", "constraints.txt", project["project"]["readme"]}
+    assert {
+        line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line[:1] == "!"
+    } == needed
