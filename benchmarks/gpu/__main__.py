@@ -17,7 +17,6 @@ def main() -> int:
     sweep.add_argument("--jobs", type=int, help="processes; by default one for each core")
     table = parts.add_parser("step", help=step.__doc__, description=step.__doc__)
     table.set_defaults(run=step.run)
-    table.add_argument("--before", default=step.FIRST_RELEASE, help="the commit to compare with")
     arguments = parser.parse_args()
     return int(arguments.run(arguments))
 

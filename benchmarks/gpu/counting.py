@@ -1,18 +1,12 @@
-"""Lists the ops of whole steps, as JSON. It runs as a script on any commit's code."""
+"""Lists the ops of whole steps."""
 
-import json
-import os
-import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
 
 from ssd_kernels.triton.launcher import DryLauncher, Launch
-from ssd_runtime import torchrun
-from ssd_runtime.checkpoint.locate import read_config
 from ssd_runtime.policy import MAX_DRAFT_LENGTH, Policy, Strategy
 from ssd_runtime.spec import Capacity, Tiles
-from ssd_tune.settings import ModelSettings, load_group
 from tests.support import dry_runs
 
 CONTEXT, PREFILL_ROWS, RANKS = 512, 1024, (4, 8)
@@ -109,8 +103,8 @@ def steps(config: Any, ranks: int, int8: bool = False, context: int = CONTEXT) -
         positions = [*range(width)] if kind == _PREFILL else [*range(context - width, context)]
         steps = {shape[:3]: step for shape, step in runner.steps.items()}  # none of them is packed
         recorded = launcher.record(steps[kind, requests, width].replay)
-        if kind == _PREFILL and (head := steps.get((_HEAD, 1, 1))):  # the first release has no such step
-            recorded = [*recorded, *launcher.record(head.replay)]
+        if kind == _PREFILL:
+            recorded = [*recorded, *launcher.record(steps[_HEAD, 1, 1].replay)]
         return [
             kernel_op(work, positions) if isinstance(work, Launch) else torch_op(work) for work in recorded
         ]
@@ -124,21 +118,3 @@ def steps(config: Any, ranks: int, int8: bool = False, context: int = CONTEXT) -
         if length == 7:
             found |= {8 * requests: ops(_VERIFY, requests, 8) for requests in (3, 4)}
     return found | {1: ops(_VERIFY, 1, 1)}
-
-
-def main() -> None:
-    models = load_group(ModelSettings, "model", "llama3-70b").for_planning()
-    target, draft = read_config(models.target_source), read_config(models.draft_sources[0])
-    os.environ.pop("NCCL_GRAPH_MIXING_SUPPORT", None)
-    if hasattr(torchrun, "set_nccl_defaults"):  # the first release left graph mixing on
-        torchrun.set_nccl_defaults()
-    counts = {
-        "targets": {ranks: steps(target, ranks) for ranks in RANKS},
-        "draft": steps(draft, 1, int8=True),
-        "graph_mixing": os.environ.get("NCCL_GRAPH_MIXING_SUPPORT") != "0",
-    }
-    json.dump(counts, sys.stdout, default=asdict)
-
-
-if __name__ == "__main__":
-    main()

@@ -16,7 +16,6 @@ ONE_SHOT, LINK_BANDWIDTH = 4.8, 300e9
 NCCL_SMALL = {4: (8.5, 130e9), 8: (12.5, 130e9)}
 NCCL_LARGE = (24.0, 295e9)
 """Each is µs and bytes a second. NCCL takes the quicker of its two protocols."""
-GRAPH_MIXING = 3.0
 HOST, DRAFT_EXCHANGE = 400.0, 200.0
 
 _FIXED = {
@@ -31,17 +30,17 @@ _FIXED = {
 }
 
 
-def device_seconds(ops: Sequence[Op], ranks: int, graph_mixing: bool) -> float:
+def device_seconds(ops: Sequence[Op], ranks: int) -> float:
     overlaps = sum(op.dependent and before.dependent for before, op in pairwise(ops))
-    return sum(_seconds(op, ranks, graph_mixing) for op in ops) - overlaps * BOUNDARY * MICROSECOND
+    return sum(_seconds(op, ranks) for op in ops) - overlaps * BOUNDARY * MICROSECOND
 
 
-def _seconds(op: Op, ranks: int, graph_mixing: bool) -> float:
+def _seconds(op: Op, ranks: int) -> float:
     if op.name == "collective":
         protocols = (
             fixed * MICROSECOND + op.received / rate for fixed, rate in (NCCL_SMALL[ranks], NCCL_LARGE)
         )
-        return min(protocols) + graph_mixing * GRAPH_MIXING * MICROSECOND
+        return min(protocols)
     rate = ATTENTION_RATE if op.name == "attend" else PRODUCT_RATE
     work = max((op.weights + op.other) / BANDWIDTH, op.operations / rate)
     moving = 2 * op.spilled / BANDWIDTH + op.received / LINK_BANDWIDTH

@@ -231,7 +231,7 @@ def test_a_steps_counts_agree_with_the_models_shapes_and_the_reductions():
             == 5 * reduction.received_bytes(reduction.default(rows), rows) + logits
         )
         assert any(op.spilled for op in ops) == (rows < 1024)
-        assert h100.device_seconds(ops, ranks, False) > shapes.streamed_bytes / h100.BANDWIDTH
+        assert h100.device_seconds(ops, ranks) > shapes.streamed_bytes / h100.BANDWIDTH
 
 
 @pytest.mark.parametrize("model", ["Qwen3-30B-A3B-FP8", "Gemma-3-27B"])
