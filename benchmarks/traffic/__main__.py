@@ -36,7 +36,7 @@ def _parse() -> argparse.Namespace:
         add("--tpot-ms", type=float, default=150)
         add("--percentile", type=float, default=90)
         add("--laps", type=int, default=4, help="how often the log is served under a heavy load or at a rate")
-        add("--out", type=Path, default=Path("run-traffic"), help="where the searches are kept")
+        add("--out", type=Path, default=Path("run-traffic"), help="where searches are kept for reuse")
         add("--folder", type=Path, default=cache / "clients", help="where vLLM is installed")
     return parser.parse_args()
 

@@ -14,7 +14,7 @@ from ssd_tune.wording import duration
 from ssd_tune.workloads import load_workload
 
 _AGREEMENT, _KEEPS_UP = 0.2, 0.97
-_LONG_PROMPT, _STREAMS, _STREAM_TOKENS, _STALLS = 1500, 3, 32, 3
+_LONG_PROMPT, _STREAMS, _STREAM_TOKENS, _STALLS = 1500, 3, 320, 3
 
 
 def _winner(record: SearchRecord) -> Contender:
@@ -108,20 +108,18 @@ def stall(setup: Setup) -> Iterator[Finding]:
     for settings, repeats in (((), _STALLS), (("prefill_chunk=128",), 1)):
         runs = []
         for first in range(0, repeats * _STREAMS, _STREAMS):
-            streams = [
-                plain[(first + n) % len(plain)] | {"max_tokens": _STREAM_TOKENS} for n in range(_STREAMS)
-            ]
+            lengths = {"max_tokens": _STREAM_TOKENS, "min_tokens": _STREAM_TOKENS}
+            streams = [plain[(first + n) % len(plain)] | lengths for n in range(_STREAMS)]
             runs.append((setup.new_lap([*streams, long]), ["--request-rate", "20", "--burstiness", "inf"]))
         results = setup.serve(record, runs, *settings)
         paces = [each for served in results for each in _beside_the_last(served)]
-        text = f"at most {1000 * max(paces, default=0):.0f} ms a token in {len(paces)} streams; "
-        text += f"its {results[0]['input_lens'][-1]:,} tokens took {duration(results[0]['ttfts'][-1])}"
+        pace, waits = 1000 * max(paces), [served["ttfts"][-1] for served in results]
+        text = f"at most {pace:.0f} ms a token in {len(paces)} streams; its {results[0]['input_lens'][-1]:,} "
+        text += f"tokens took at most {duration(max(waits))}"
         if settings:
             yield Finding(f"With {settings[0]}", text)
         else:
-            yield Finding(
-                "As tuned", text, f"at most {limit:g} ms", bool(paces) and 1000 * max(paces) <= limit
-            )
+            yield Finding("As tuned", text, f"at most {limit:g} ms", pace <= limit)
 
 
 def _long_request(setup: Setup) -> Row:
@@ -142,5 +140,6 @@ def _beside_the_last(served: dict[str, Any]) -> Iterator[float]:
         *(served[k][:-1] for k in ("start_times", "ttfts", "itls", "output_lens")), strict=True
     ):
         within = [gap for n, gap in enumerate(gaps, 1) if start + first + sum(gaps[:n]) <= read + gap / 2]
-        if within and tokens > 1:
-            yield sum(within) / ((tokens - 1) * len(within) / len(gaps))
+        if not within or start + first + sum(gaps) < read:
+            raise EngineError("A stream did not run for the whole time that the long prompt was read.")
+        yield sum(within) / ((tokens - 1) * len(within) / len(gaps))

@@ -30,27 +30,30 @@ class TimedStep:
 
 
 def timed_steps(spans: Iterable[Span]) -> Iterator[TimedStep]:
-    """Yields the steps of a timeline. One with no request decoding leaves out the idle time before it."""
-    ended, since = None, list[Span]()
+    """Yields the steps of a timeline.
+
+    The engine may have been idle before a step in which no request decodes. So that one counts only its own
+    pass, and the draft's prefill before it.
+    """
+    ended, read = None, list[Span]()
     for span in sorted(spans, key=lambda each: each.end):
-        since.append(span)
+        if (span.track, span.name) == ("draft", "prefill"):
+            read.append(span)
         if span.track != "target" or span.name not in _TARGET_PASSES:
             continue
-        notes = span.args
-        start = ended if ended and notes["requests"] else max(ended or 0, min(each.start for each in since))
-        read = [each.args for each in since if (each.track, each.name) == ("draft", "prefill")]
-        draft_tokens = sum(each["tokens"] for each in read)
+        notes, draft_tokens = span.args, sum(each.args["tokens"] for each in read)
+        own = span.end - span.start + sum(each.end - each.start for each in read if each.end <= span.start)
         yield TimedStep(
-            span.end - start,
+            span.end - ended if ended and notes["requests"] else own,
             notes["entry"],
             notes["requests"],
             notes["proposals"],
             notes.get("tokens", 0),
             draft_tokens,
             notes.get("position", 0),
-            sum(each["tokens"] * each["position"] for each in read) / max(1, draft_tokens),
+            sum(each.args["tokens"] * each.args["position"] for each in read) / max(1, draft_tokens),
         )
-        ended, since = span.end, []
+        ended, read = span.end, []
 
 
 def merged(steps: Iterable[TimedStep]) -> tuple[TimedStep, ...]:

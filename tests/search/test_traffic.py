@@ -7,11 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from ssd_runtime.timeline import Span
 from ssd_tune.compare.traffic import ServedTraffic
 from ssd_tune.measure import Load, Sample
-from ssd_tune.measure.steps import TimedStep
+from ssd_tune.measure.steps import TimedStep, timed_steps
 from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.search.objective import Objective
+from ssd_tune.search.passes.confirm.serving import Serving
 from ssd_tune.search.passes.freeze.config import spec_of
 from ssd_tune.search.passes.freeze.summary import contenders
 from ssd_tune.search.passes.freeze.verdict import verdict
@@ -77,6 +79,42 @@ def test_the_fit_finds_the_costs_of_prompts_that_the_steps_were_made_with(throug
     for unseen in ((6, 26, 200), (0, 64, 1400), (5, 0, 0)):
         assert seconds(found, *unseen) == pytest.approx(seconds(planted, *unseen), rel=0.04)
         assert seconds({}, *unseen) != pytest.approx(seconds(planted, *unseen), rel=0.08)
+
+
+def test_idle_time_is_in_no_step_whatever_a_draft_worker_does_meanwhile():
+    def target(name, start, end, requests, **notes):
+        return Span(
+            "target", name, start, end, {"entry": 0, "requests": requests, "proposals": requests, **notes}
+        )
+
+    reading = {"tokens": 20, "position": 10}
+    spans = [
+        target("prefill", 1, 3, 0, **reading),
+        target("verify", 4, 6, 1),
+        Span("draft", "branches", 5, 7),
+        Span("draft", "branches", 7, 8),
+        Span("draft", "prefill", 100, 101, reading),
+        target("prefill", 100, 102, 0, **reading),
+        Span("draft", "prefill", 200, 201, reading),
+        target("prefill", 201, 203, 0, **reading),
+    ]
+    assert [each.seconds for each in timed_steps(spans)] == [2, 3, 2, 3]
+
+
+def test_a_config_far_behind_ar_does_not_win_for_being_the_only_one_served(monkeypatch):
+    """As when a search is resumed with time to load one engine."""
+    decide = Serving.decide
+
+    def from_ssd(self, roles):
+        only = roles["ssd"].deployment
+        monkeypatch.setattr(Trials, "wait_to_load", lambda _, each: 0.0 if each == only else 1e6)
+        monkeypatch.setattr(Serving, "_served", lambda *_: [])
+        return decide(self, {**roles, "winner": roles["ssd"]})
+
+    monkeypatch.setattr(Serving, "decide", from_ssd)
+    rows = {each.role: each for each in contenders(search(kind="throughput", concurrency=(1, 8)).measured)}
+    speeds = {role: rows[role].loads[-1].objective for role in ("ssd", "ar", "winner")}
+    assert speeds["winner"] >= 0.98 * speeds["ar"] > speeds["ssd"]
 
 
 def test_the_policy_keeps_up_with_each_single_mode_on_its_devices(throughput):

@@ -112,7 +112,10 @@ class Serving:
         return self._with_winner(roles, able or list(tuned.values()), forecaster)
 
     def _with_winner(self, roles: Roles, configs: Sequence[CandidateConfig], forecaster: Forecaster) -> Roles:
-        """Returns the roles with a new winner: the best of `configs` that keeps up with AR at every load."""
+        """Returns the roles with a new winner: the best of `configs` that keeps up with AR at every load.
+
+        If none does, it is the best such row, even one that there is no time to load and serve.
+        """
 
         def keeps_up(config: CandidateConfig) -> bool:
             pairs = zip(forecaster.scores(config), forecaster.scores(roles.get("ar", config)), strict=True)
@@ -122,7 +125,8 @@ class Serving:
             return Score(forecaster.score(config).speed, self._excess(config, forecaster))
 
         is_met = "ar" in roles and not score(roles["ar"]).excess
-        winner = choose([each for each in configs if keeps_up(each) or not is_met] or configs, score)
+        able = [each for each in configs if keeps_up(each) or not is_met]
+        winner = choose(able or list(filter(keeps_up, _configs(roles))), score)
         found = dict(roles)
         found.pop("winner_default_tiles", None)
         if winner.tiles != "default":
