@@ -23,7 +23,8 @@ _COLUMNS: tuple[tuple[str, str, Kind], ...] = (
 _METHOD = (
     "**Turns.** One peer at a time takes turns with us, round by round, and the engines that wait are "
     "stopped with SIGSTOP. Our speeds are those from the turns with the fastest peer. Brackets hold the "
-    "lowest and the highest round. Every engine gets the same token ids, with its prefix cache off.",
+    "lowest and the highest round. Every engine has its prefix cache off, and gets the same token ids "
+    "but for plain decoding.",
     "**Decode** runs from the first token to the last, on {decode_rounds} prompts ({rounded_rounds} for a "
     "rounded target) and answers of up to {decode_tokens} tokens. Plain decoding is as fast on any text, so "
     "it reads and writes only {plain_tokens} tokens a round. vLLM and transformers are far behind, and get "

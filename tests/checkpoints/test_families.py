@@ -13,6 +13,7 @@ import torch
 from ssd_kernels.numerics import Numerics
 from ssd_kernels.registry import open_backend
 from ssd_runtime import InputError
+from ssd_runtime.checkpoint import locate
 from ssd_runtime.checkpoint.locate import fetch, identify
 from ssd_runtime.models import families
 from ssd_runtime.spec import ModelSource
@@ -127,11 +128,16 @@ FAULTS = {
 }
 
 
+def plant_in_configs(monkeypatch, plant):
+    monkeypatch.setattr(families, "with_quantization", lambda config, _: plant(config))
+    monkeypatch.setattr(locate, "_parsed", locate._parsed.__wrapped__)  # its cache has the sound config
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_the_comparison(saved, monkeypatch, fault):
     form, plant = FAULTS[fault]
     folder, expected = saved(form)
-    monkeypatch.setattr(families, "with_quantization", lambda config, _: plant(config))
+    plant_in_configs(monkeypatch, plant)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         agree(folder, expected)
 
@@ -140,7 +146,7 @@ def test_a_planted_fault_fails_the_comparison(saved, monkeypatch, fault):
 def test_what_config_json_can_change_changes_the_fingerprint(saved, monkeypatch, fault):
     form, plant = FAULTS[fault]
     sound = identify(source := ModelSource(saved(form)[0]))
-    monkeypatch.setattr(families, "with_quantization", lambda config, _: plant(config))
+    plant_in_configs(monkeypatch, plant)
     assert identify(source) != sound
 
 

@@ -53,10 +53,9 @@ class _Search:
             pass
         gains = self._trials.standings.gains(self._trials.held).by_trials
         close = [each.deployment for each, gain in gains.items() if gain > 2 * _WORTH_A_LOAD]
-        if skipped := [
-            each.name for each in dict.fromkeys(close) if each not in self._trials.findings.loaded
-        ]:
-            self._trials.warn(f"The budget left no time for {'; '.join(skipped[:3])}, which might be faster.")
+        skipped = [each for each in dict.fromkeys(close) if each not in self._trials.findings.loaded]
+        if names := [f'"{each.placement}" with {each.draft or "no draft"}' for each in skipped[:3]]:
+            self._trials.warn(f"The budget left no time to load {' or '.join(names)}, which might be faster.")
 
     @property
     def _deadline(self) -> float:
