@@ -9,7 +9,7 @@ import pytest
 
 from ssd_runtime.timeline import Span
 from ssd_tune.compare.traffic import ServedTraffic
-from ssd_tune.measure import Load, Sample
+from ssd_tune.measure import Load, RequestTiming, Sample
 from ssd_tune.measure.steps import TimedStep, timed_steps
 from ssd_tune.measure.traffic import Arrivals
 from ssd_tune.search.objective import Objective
@@ -20,6 +20,7 @@ from ssd_tune.search.passes.freeze.verdict import verdict
 from ssd_tune.search.passes.optimize.trials import Trials
 from ssd_tune.search.passes.predict.step_fit import Observed, fit_factors
 from ssd_tune.search.passes.predict.steps import Steps
+from ssd_tune.search.passes.trace import Trace
 from ssd_tune.simulation import Work
 from support.simulation import MACHINES
 from support.simulation.host import Noise
@@ -60,7 +61,7 @@ def test_the_figures_are_those_of_the_whole_policy_as_served(throughput):
 
 def test_the_fit_finds_the_costs_of_prompts_that_the_steps_were_made_with(throughput):
     predictor, config = throughput.measured.findings.predictor, winner_of(throughput)
-    planted = {"prefill": 0.3, "attention": 1.5, "machine": 0.1}
+    planted = {"prefill": 0.4, "attention": 1.5}
     steps, plain = Steps(predictor, config), config.policy.at(1)
 
     def seconds(factors, batch, tokens, start):
@@ -76,9 +77,25 @@ def test_the_fit_finds_the_costs_of_prompts_that_the_steps_were_made_with(throug
     ]
     run = Observed(config, None, Sample(8, (), 1.0, 0, 0.0, steps=tuple(timed)))
     found = fit_factors(predictor, [run] * 4, {})
-    for unseen in ((6, 26, 200), (0, 64, 1400), (5, 0, 0)):
+    for unseen in ((6, 26, 200), (0, 64, 1400)):
         assert seconds(found, *unseen) == pytest.approx(seconds(planted, *unseen), rel=0.04)
         assert seconds({}, *unseen) != pytest.approx(seconds(planted, *unseen), rel=0.08)
+
+    slower = replace(run.sample, steps=tuple(replace(each, seconds=1.2 * each.seconds) for each in timed))
+    drifted = fit_factors(predictor, [replace(run, sample=slower)] * 4, {})
+    assert seconds(drifted, 5, 0, 0) / seconds(found, 5, 0, 0) == pytest.approx(1.2**0.5, rel=0.02)
+
+
+def test_served_answers_give_the_lengths_of_prompts_that_were_not_traced(throughput):
+    findings = replace(throughput.measured.findings, trace=Trace(), observed=())
+    traffic = findings.predictor.problem.prompts.traffic
+    load = traffic.load(Arrivals(4), 4)
+    answers = [
+        RequestTiming(n, 0, 0, ended=ended) for n, ended in ((5, True), (9, True), (2, False), (48, True))
+    ]
+    served = replace(findings, observed=[Observed(None, load, Sample(4, tuple(answers), 1.0, 0, 0.0))])
+    assert findings.answer_lengths(traffic, 4) == [48] * 4
+    assert served.answer_lengths(traffic, 4) == [5, 9, 2 + 64 // 2, 48]
 
 
 def test_idle_time_is_in_no_step_whatever_a_draft_worker_does_meanwhile():

@@ -44,26 +44,36 @@ class Findings:
         return sum(len(each.requests) for each in self.served.get((config, arrivals), ()))
 
     def answer_lengths(self, traffic: Traffic, count: int) -> list[int]:
-        """Returns the tokens that each of the first requests gets, by the trace's answer to its prompt.
+        """Returns the tokens that each of the first requests gets, by a real answer to its prompt.
 
-        A prompt that was not traced borrows an answer. One that was cut goes on as long as the others
-        suggest: for the tokens that were written, over the answers that ended.
+        A prompt with no answer borrows one. An answer that was cut goes on as long as the others suggest:
+        for the tokens that were written, over the answers that ended.
         """
-        requests, limits = list(map(traffic.request, range(count))), self.predictor.problem.prompts.lengths
-        traced = {n: len(each.ranks) for n, each in next(iter(self.trace.drafts.values()), {}).items()}
-        ended = {
-            n
-            for n, each in traced.items()
-            if each < min(self.trace.length, limits[n] if limits else math.inf)
-        }
-        if traffic.filled or not ended:
+        requests, answers = list(map(traffic.request, range(count))), self._answers()
+        ends = sum(ended for ended, _ in answers.values())
+        if traffic.filled or not ends:
             return [each.max_tokens for each in requests]
-        more = sum(traced.values()) // len(ended)
-        natural = {n: max(1, each + more * (n not in ended)) for n, each in traced.items()}
+        more = sum(tokens for _, tokens in answers.values()) // ends
+        natural = {n: max(1, tokens if ended else tokens + more) for n, (ended, tokens) in answers.items()}
         others = list(natural.values())
         return [
             min(each.max_tokens, natural.get(each.text, others[each.text % len(others)])) for each in requests
         ]
+
+    def _answers(self) -> dict[int, tuple[bool, int]]:
+        """Returns, by prompt, whether a traced or served answer ended by itself, and its tokens."""
+        limits, found = self.predictor.problem.prompts.lengths, {}
+        for n, traced in next(iter(self.trace.drafts.values()), {}).items():
+            limit = min(self.trace.length, limits[n] if limits else math.inf)
+            found[n] = len(traced.ranks) < limit, len(traced.ranks)
+        for run in self.observed:
+            if run.load.ignore_eos or run.load.rounds:
+                continue
+            for index, (n, each) in enumerate(zip(run.load.seeds, run.sample.requests, strict=False)):
+                ended, tokens = found.get(n, (False, 0))
+                if not ended and each.tokens > tokens:
+                    found[n] = each.ended and each.tokens < run.load.length(index), each.tokens
+        return found
 
     def tiles_of(self, deployment: Deployment, name: TileSet) -> Tiles:
         return self.tiles.get(deployment, TunedTiles()).named(name)

@@ -15,6 +15,7 @@ from ssd_tune.simulation import Costs, Work
 
 _PRIORS: Factors = {
     "machine": 0.1,  # of every time
+    "drift": 0.1,  # the same, but only of these runs: the trials saw the machine over a longer time
     "batch": 0.1,  # of a round's, for each fourfold of its requests
     "prefill": 0.3,  # of what prompts add to a pass
     "mixed": 0.1,  # of a round's, in a pass that reads prompts too
@@ -73,7 +74,7 @@ class _Run:
     def misfit(self, factors: Factors) -> Array:
         costs = self._steps.server(self._config, factors, ()).costs
         predicted = self._counts @ [self._predicted(costs, each) for each in self._timed]
-        return np.asarray(self._whitening @ np.log(predicted / self._seconds))
+        return np.asarray(self._whitening @ (np.log(predicted / self._seconds) + factors["drift"]))
 
     def _predicted(self, costs: Costs, step: TimedStep) -> float:
         strategy = self._policy.entries[step.entry].strategy
