@@ -76,7 +76,7 @@ def open_model(source: ModelSource, device: Device, instructions: str) -> tuple[
         numerics = replace(numerics, activations="fp32")
     backend = create(numerics, cores=device.cores, pin=device.pin, instructions=instructions)
     loaded = load_model(source, backend, _CAPACITY)
-    cache = KVCache(backend, loaded.weights.shapes, _CAPACITY.kv_pages * _CAPACITY.page_size)
+    cache = KVCache(backend, loaded.weights.shapes, _CAPACITY.kv_slots)
     for layer in cache.layers:  # memory that was never written is all one page, and always in cache
         layer.keys.fill_(0.01)
         layer.values.fill_(0.01)

@@ -87,7 +87,7 @@ def memory(arguments: argparse.Namespace, prompts: Prompts) -> None:
     spec = engine.spec
     models = [read_config(source).shapes() for source in (spec.target, spec.draft) if source]
     weights = sum(shapes.weight_bytes for shapes in models)
-    slots = spec.capacity.kv_pages * spec.capacity.page_size
+    slots = spec.capacity.kv_slots
     pool = slots * sum(shapes.kv_bytes_per_token(spec.numerics.kv) for shapes in models)
     print_table(
         ("Peak", "Weights", "KV pool"), [[f"{n / 1e9:.2f} GB" for n in (max(readings), weights, pool)]]

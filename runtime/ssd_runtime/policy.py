@@ -205,6 +205,10 @@ class Policy:
     def always(cls, strategy: Strategy) -> "Policy":
         return cls((PolicyEntry(1, strategy),))
 
+    def entry_of(self, strategy: Strategy) -> int:
+        """Returns the index of the first entry that has this strategy."""
+        return [each.strategy for each in self.entries].index(strategy)
+
     def at(self, batch: int) -> Strategy:
         return next(entry.strategy for entry in reversed(self.entries) if entry.min_batch <= batch)
 

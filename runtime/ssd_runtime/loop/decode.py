@@ -84,7 +84,8 @@ class DecodeLoop:
         q = {index: each.q for index, each in enumerate(proposals) if each.tokens and each.q is not None}
         trees = {index: each.tree for index, each in enumerate(proposals) if each.tree and strategy.is_tree}
         name = "prefill" if prompts else "verify" if speculating else "decode"
-        with self.timeline.span("target", name, **_span_notes(step, proposals, self.policy)):
+        notes = {} if self.timeline.spans is None else _span_notes(step, proposals, self.policy)
+        with self.timeline.span("target", name, **notes):
             constraints, used = _constraints(sampled, proposals), strategy if speculating else _PLAIN
             return self.target.verify(segments, used, q, trees, constraints, prompts)
 
@@ -224,12 +225,11 @@ class DecodeLoop:
 def _span_notes(step: Step[Request], proposals: Sequence[Proposal], policy: Policy) -> dict[str, int]:
     """Returns the work of the target's pass, as `Span` describes it."""
     sizes = [len(each.tokens) for each in proposals[: len(step.batch)]]
-    entry = [each.strategy for each in policy.entries].index(step.strategy)
     notes = {"requests": len(sizes), "rows": len(sizes) + sum(sizes), "proposals": sum(map(bool, sizes))}
     if tokens := sum(end - start for _, start, end, _ in step.chunks):
         positions = sum((end - start) * (start + end) // 2 for _, start, end, _ in step.chunks)
         notes |= {"tokens": tokens, "position": positions // tokens}
-    return notes | {"entry": entry}
+    return notes | {"entry": policy.entry_of(step.strategy)}
 
 
 def _constraints(batch: Sequence[Request], proposals: Sequence[Proposal]) -> dict[int, Constraint]:

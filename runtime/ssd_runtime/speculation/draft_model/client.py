@@ -88,7 +88,7 @@ class RemoteDraft:
 
     def draft(self, queries: Sequence[Query], strategy: Strategy) -> Sequence[Proposal] | None:
         """Returns a proposal for each query, or None if the worker failed."""
-        entry = [each.strategy for each in self._spec.policy.entries].index(strategy)
+        entry = self._spec.policy.entry_of(strategy)
         with self._restarting_on_error():
             self._send(DraftMessage.DRAFT, b"%d" % entry, *chain.from_iterable(map(encode_query, queries)))
             parts = self._expect(DraftMessage.PROPOSALS, self._options.draft_timeout).parts

@@ -61,7 +61,7 @@ class _Run:
 
     def __init__(self, predictor: Predictor, run: Observed) -> None:
         self._config, self._timed = run.config, run.sample.steps
-        self._steps, self._policy = Steps(predictor, run.config), run.config.policy
+        self._steps = Steps(predictor, run.config)
         sizes = [(s.batch, s.proposals, s.tokens, s.draft_tokens, int(s.position)) for s in self._timed]
         groups = np.unique(np.frexp(sizes)[1], axis=0, return_inverse=True)[1].ravel()  # by powers of two
         self._counts = np.eye(groups.max() + 1)[groups].T * [each.count for each in self._timed]
@@ -77,7 +77,7 @@ class _Run:
         return np.asarray(self._whitening @ (np.log(predicted / self._seconds) + factors["drift"]))
 
     def _predicted(self, costs: Costs, step: TimedStep) -> float:
-        strategy = self._policy.entries[step.entry].strategy
+        strategy = self._config.policy.entries[step.entry].strategy
         # A mean round of lookup counts the requests for which it finds no match.
         speculating = step.proposals if strategy.uses_draft or not strategy.lookahead else step.batch
         chunks = (_chunk(step.tokens, step.position),) if step.tokens else ()
