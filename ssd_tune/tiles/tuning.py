@@ -1,5 +1,6 @@
 """Shares a time budget among a model's shapes, and keeps what each study finds."""
 
+import hashlib
 import math
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -9,9 +10,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
+import ssd_kernels
 from ssd_kernels.backend import Backend
 from ssd_kernels.profiling import Roofline, open_bench
-from ssd_kernels.tiles import TILE_SCHEMA, Shape, Tile, TileTable
+from ssd_kernels.tiles import Shape, Tile, TileTable
 from ssd_runtime.models.shapes import ModelShapes
 from ssd_runtime.models.tiling import held_parameters
 from ssd_tune.cache import PassCache
@@ -28,6 +30,7 @@ Result = TypeVar("Result")
 
 _PASS = "tiles"
 _PACKAGES = ("ssd-tune", "torch", "triton")
+_KERNELS = Path(ssd_kernels.__file__).parent
 _CONTEXT = 512  # positions that attention is timed on
 _WORTH_REPEATING = 4  # a cached result is redone once the budget is over this many times its own
 _SURVEY_SHARE = 0.25  # the most time for finding which shapes have most to gain
@@ -90,7 +93,7 @@ def tune_tiles(
     deadline = time.monotonic() + seconds
     choices = _choices(backend, shapes, config_dir)
     versions = [each.version for name in _PACKAGES for each in metadata.distributions(name=name)]
-    setting = hardware, backend.numerics, TILE_SCHEMA, versions
+    setting = hardware, backend.numerics, _kernels_digest(), versions
     keys = {shape: (setting, shape.key, choices[shape]) for shape in choices}
     entries = {shape: _cached(cache, keys[shape], seconds) for shape in choices}
     found = {shape: entry.findings for shape, entry in entries.items()}
@@ -215,6 +218,12 @@ def _choices(backend: Backend, shapes: ModelShapes, config_dir: Path | None) -> 
     products = sorted(calls, key=lambda shape: calls[shape] * shape.bytes_read(1), reverse=True)
     ops: list[Shape] = [*shapes.attention_calls, *products]
     return {shape: space.choices(backend, shape) for shape in ops}
+
+
+def _kernels_digest() -> str:
+    """Changes with any kernel or default tile. Installs from git can differ in those under one version."""
+    sources = sorted(path for path in _KERNELS.rglob("*") if path.suffix in (".py", ".c", ".h"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def _cached(cache: PassCache | None, key: object, seconds: float) -> _CacheEntry:

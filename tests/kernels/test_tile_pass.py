@@ -246,6 +246,19 @@ def test_results_are_reused_for_the_same_hardware_and_extended_to_new_row_counts
         assert not any(gain.cached for gain in tune(fresh(), [1], cache=cache, **change).gains)
 
 
+@pytest.mark.parametrize("name", ["cpu/tiles.py", "cpu/c/linear.c", "cpu/c/linear_block.h"])
+def test_results_are_not_reused_once_a_kernel_has_changed(tune, tmp_path, monkeypatch, name):
+    def is_cached():
+        return any(gain.cached for gain in tune(Simulated(lambda *_: 1), [1], cache=PassCache()).gains)
+
+    monkeypatch.setattr(tuning, "_KERNELS", tmp_path / "kernels")
+    (source := tmp_path / "kernels" / name).parent.mkdir(parents=True)
+    source.write_text("before")
+    assert [is_cached(), is_cached()] == [False, True]
+    source.write_text("after")
+    assert not is_cached()
+
+
 @pytest.mark.parametrize("seconds", [0, 0.05, 1])
 def test_the_pass_keeps_to_its_budget(tune, seconds):
     backend = Simulated(lambda *_: 1)
