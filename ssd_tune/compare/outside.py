@@ -16,14 +16,8 @@ from ssd_runtime.structured_outputs import StructuredOutputsParams
 from ssd_tune.api_key import read_api_key
 from ssd_tune.compare.rounds import PromptBatch
 from ssd_tune.measure import Load, RequestTiming, Sample
-from ssd_tune.measure.openai_client import (
-    LOOPBACK,
-    HttpFailure,
-    RemoteMeasurement,
-    RemotePrompt,
-    RemoteServer,
-    api_base,
-)
+from ssd_tune.measure.openai_client import RemoteMeasurement, RemotePrompt, RemoteServer
+from ssd_tune.measure.openai_connection import LOOPBACK, HttpFailure, api_base
 from ssd_tune.measure.sample import fullest_windows
 from ssd_tune.workloads import Prompt
 

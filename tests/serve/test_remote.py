@@ -10,7 +10,8 @@ import pytest
 
 from ssd_runtime import EngineError, InputError, SamplingParams
 from ssd_tune.compare.outside import key_for
-from ssd_tune.measure.openai_client import RemoteMeasurement, RemoteReply, RemoteServer, api_base
+from ssd_tune.measure.openai_client import RemoteMeasurement, RemoteReply, RemoteServer
+from ssd_tune.measure.openai_connection import api_base
 
 KEY = "sk-very-secret"
 FINISH = {"choices": [{"text": "", "finish_reason": "length"}]}
