@@ -1,9 +1,10 @@
 """The confirm pass: on held-out prompts, narrows the winner's interval, then checks it by the wall clock."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from ssd_tune.measure.estimate import Estimate
+from ssd_tune.measure.estimate import Estimate, Estimates
 from ssd_tune.search.budget import for_requests
 from ssd_tune.search.candidates import Candidate, CandidateConfig, Deployment
 from ssd_tune.search.interrupts import Interrupts
@@ -60,6 +61,29 @@ def _is_loose(ratio: Estimate) -> bool:
     return ratio.clock_error > max(_ROW_ERROR, abs(ratio.log) / 5)
 
 
+def _gains(
+    roles: Roles,
+    own: Estimates[Candidate],
+    rows: Sequence[Candidate],
+    regret_by_prompts: float,
+    challengers: Mapping[Candidate, float],
+) -> tuple[float, dict[tuple[Candidate, Candidate], float]]:
+    """Returns what more prompts could gain, and what more trials of the winner and AR could at each batch.
+
+    A gain is a part of the claim's interval, plus the regret of having picked the wrong winner.
+    """
+    pairs = list(zip(roles["winner"].candidates, roles["ar"].candidates, strict=True))
+    by_prompts, by_trials = _REGRET_WEIGHT * regret_by_prompts, {}
+    for winner, plain in pairs:
+        claim = own.speed(winner, over=plain if winner.work != plain.work else None)
+        doubt = 1 + _DOUBTFUL_PROMPTS / max(1, claim.prompts)
+        by_prompts += doubt * claim.prompt_error**2 / claim.error / len(pairs)
+        narrowing = claim.clock_error**2 / claim.error / len(pairs) if winner in rows or plain in rows else 0
+        rivals = (gain for each, gain in challengers.items() if each.concurrency == winner.concurrency)
+        by_trials[winner, plain] = narrowing + _REGRET_WEIGHT * max(rivals, default=0.0)
+    return by_prompts, by_trials
+
+
 class _Confirmation:
     def __init__(self, problem: Problem, resources: Resources, trials: Trials) -> None:
         self._problem, self._resources, self._trials = problem, resources, trials
@@ -110,64 +134,61 @@ class _Confirmation:
 
     def _step(self) -> bool:
         """Traces or times, whichever gains more for each second. Tells whether either was worth it."""
-        trials, roles, spent = self._trials, self._roles(), self._budget.by_pass
+        trials, roles = self._trials, self._roles()
         if "winner" not in roles or "ar" not in roles:
             return False
-        held, predictor, leading = trials.held, trials.findings.predictor, roles["winner"].deployment
-        is_away = leading not in held and leading not in self._reloaded
-        if is_away and self._budget.left > trials.wait_to_load(leading):
-            self._reloaded.add(leading)
-            trials.load(leading)
+        if self._reload(roles["winner"].deployment):
             return True
+        held, predictor = trials.held, trials.findings.predictor
         claimed = [*roles["winner"].candidates, *roles["ar"].candidates]
         claimed += roles["chain"].candidates if "chain" in roles and roles["winner"].varies else ()
         rows = [each for each in rows_of(roles) if self._can_time(each, each in claimed)]
+        lacking = [c for c in rows if self._lacks_trials(c, _FEWEST_TRIALS if c in claimed else 1)]
         gains = trials.standings.gains(held)
         challengers = {each: gain for each, gain in gains.by_trials.items() if each.deployment in held}
         own = predictor.estimate(list(filter(predictor.is_timed, rows_of(roles))), own=True)
-        pairs = list(zip(roles["winner"].candidates, roles["ar"].candidates, strict=True))
-        # A variance falls as 1 / time, so a second gains that part of the width over the time so far.
-        by_prompts, by_trials = _REGRET_WEIGHT * gains.by_prompts, {}
-        for winner, plain in pairs:
-            claim = own.speed(winner, over=plain if winner.work != plain.work else None)
-            rivals = (gain for each, gain in challengers.items() if each.concurrency == winner.concurrency)
-            doubt = 1 + _DOUBTFUL_PROMPTS / max(1, claim.prompts)
-            by_prompts += doubt * claim.prompt_error**2 / claim.error / len(pairs)
-            narrowing = (
-                claim.clock_error**2 / claim.error / len(pairs) if winner in rows or plain in rows else 0
-            )
-            by_trials[winner, plain] = narrowing + _REGRET_WEIGHT * max(rivals, default=0.0)
-        lacking = [c for c in rows if self._lacks_trials(c, _FEWEST_TRIALS if c in claimed else 1)]
-        winner, plain = max(
-            pairs,
-            key=lambda pair: (any(c.concurrency == pair[0].concurrency for c in lacking), by_trials[pair]),
-        )
-        gain = by_trials[winner, plain]
-        trace = trials.findings.trace
-        can_trace = self._can_trace and len(trace.numbers) < len(self._problem.prompts.numbered)
-        if can_trace and not lacking and self._left > 4 * trace.prompt_seconds:
-            trial_seconds = max(spent["search"] + spent["confirm"], trials.trial_seconds(winner.concurrency))
-            if by_prompts > max(_NOTHING_TO_LEARN, gain * spent["trace"] / trial_seconds):
-                self._trace()
-                return True
+        by_prompts, by_trials = _gains(roles, own, rows, gains.by_prompts, challengers)
+        unfinished = {each.concurrency for each in lacking}
+        winner, plain = max(by_trials, key=lambda pair: (pair[0].concurrency in unfinished, by_trials[pair]))
+        gain, batch = by_trials[winner, plain], winner.concurrency
+        if not lacking and self._should_trace(by_prompts, gain, batch):
+            self._trace()
+            return True
         loose = [each for each in rows if each in own.rows and _is_loose(own.speed(each, over=winner))]
-        if not (lacking or loose or gain > _NOTHING_TO_LEARN):
-            return False
-        required = [each for each in (winner, plain, *lacking, *loose[:1]) if each in rows]
-        batch = winner.concurrency
-        required = [each for each in required if each.concurrency == batch]
-        challengers = {each: gain for each, gain in challengers.items() if each.concurrency == batch}
-        if not required:
+        required = [c for c in (winner, plain, *lacking, *loose[:1]) if c in rows and c.concurrency == batch]
+        if not required or not (lacking or loose or gain > _NOTHING_TO_LEARN):
             return False
         self._resources.progress.say(f"Confirming at concurrency {batch}")
         with self._budget.spending("confirm"):
             if self._runner.now() + trials.trial_seconds(batch) < self._deadline:
+                challengers = {each: gain for each, gain in challengers.items() if each.concurrency == batch}
                 return trials.sweep(required, challengers, self._deadline)
-            lacking = [each for each in lacking if each.concurrency == batch]
-            # A missing row may take half of the requests' time. Only the claim's outranks the limits.
-            is_claimed = self._problem.is_simulated and any(each in claimed for each in lacking)
-            late = self._deadline + for_requests(is_claimed) * self._budget.seconds / 2
-            return bool(lacking) and trials.sweep(lacking, {}, late)
+            return self._time_late([each for each in lacking if each.concurrency == batch], claimed)
+
+    def _reload(self, leading: Deployment) -> bool:
+        """Loads the leader's engine, once, if it has been unloaded. Tells whether it did."""
+        trials = self._trials
+        is_away = leading not in trials.held and leading not in self._reloaded
+        if not is_away or self._budget.left <= trials.wait_to_load(leading):
+            return False
+        self._reloaded.add(leading)
+        trials.load(leading)
+        return True
+
+    def _time_late(self, lacking: Sequence[Candidate], claimed: Sequence[Candidate]) -> bool:
+        """Times missing rows in half of the requests' time. Only the winner or AR may take the traffic's."""
+        is_claimed = self._problem.is_simulated and any(each in claimed for each in lacking)
+        late = self._deadline + for_requests(is_claimed) * self._budget.seconds / 2
+        return bool(lacking) and self._trials.sweep(lacking, {}, late)
+
+    def _should_trace(self, by_prompts: float, by_trials: float, batch: int) -> bool:
+        """A variance falls as 1 / time, so a second gains its part of the width over the time so far."""
+        trace, spent = self._trials.findings.trace, self._budget.by_pass
+        has_prompts = self._can_trace and len(trace.numbers) < len(self._problem.prompts.numbered)
+        if not has_prompts or self._left <= 4 * trace.prompt_seconds:
+            return False
+        trial_seconds = max(spent["search"] + spent["confirm"], self._trials.trial_seconds(batch))
+        return by_prompts > max(_NOTHING_TO_LEARN, by_trials * spent["trace"] / trial_seconds)
 
     def _trace(self) -> None:
         trials = self._trials

@@ -25,14 +25,14 @@ from ssd_tune.search.passes.plan import Problem
 from ssd_tune.search.passes.predict.choices import Choices
 from ssd_tune.search.passes.predict.cost_model import CostModel, RoundSeconds, Timed
 from ssd_tune.search.passes.predict.geometric import assumed_trace
-from ssd_tune.search.passes.predict.replay import Replayed, Replayer, is_exact
+from ssd_tune.search.passes.predict.replay import Replayed, Replayer
+from ssd_tune.search.passes.predict.replay_errors import ReplayErrors
 from ssd_tune.search.space import SearchSpace
 from ssd_tune.search.study.history import History, TrialResult
 
 _LATEST_TRIALS = 700  # the fit's time grows with the cube of their number
 _ENOUGH_REQUESTS = 1000
 _DISTURBED_WEIGHT = 0.1
-_REPLAY_SPREAD = 0.03  # the error of an inexact replay, before any trial has checked it
 
 
 @dataclass(frozen=True)
@@ -122,19 +122,15 @@ class Predictor:
         tokens = np.log(
             [c.concurrency * r.tokens_per_round for c, r in zip(candidates, replays, strict=True)]
         )
-        kinds = [self._replay_kind(each) for each in candidates]
-        errors = np.array(
-            [self._replay_errors.get(kind, (0.0, _REPLAY_SPREAD if kind else 0.0)) for kind in kinds]
-        )
-        errors[:, 0] += [self.whole_replay_error(c) if c.work in self.by_clock else 0 for c in candidates]
-        is_alike = np.equal.outer(*[[kinds.index(kind) for kind in kinds]] * 2)
+        errors, covariance = self._replay_errors.of([each.strategy for each in candidates])
+        errors += [self.whole_replay_error(c) if c.work in self.by_clock else 0 for c in candidates]
         shifts, influences = self._influences(candidates, replays, found)
         return Estimates(
             {each: row for row, each in enumerate(candidates)},
-            tokens + shifts + errors[:, 0],
+            tokens + shifts + errors,
             influences,
             found.logs,
-            found.covariance + is_alike * np.outer(errors[:, 1], errors[:, 1]),
+            found.covariance + covariance,
             found.freedom,
         )
 
@@ -179,7 +175,7 @@ class Predictor:
         if not runs:
             return 0.0
         mean = fmean([each.replay_error or 0.0 for each in runs], [each.steps for each in runs])
-        return mean - self._replay_errors.get(self._replay_kind(candidate), (0.0, 0.0))[0]
+        return mean - float(self._replay_errors.of([candidate.strategy])[0][0])
 
     def prefill_seconds(self, deployment: Deployment, batch: int) -> float:
         """Returns the time for a batch of typical prompts: as measured, or else scaled from one that was."""
@@ -219,29 +215,9 @@ class Predictor:
         strata = self.problem.prompts.strata
         return stratify(influences, [strata[each] for each in traced] if strata else [], strata)
 
-    def _replay_kind(self, candidate: Candidate) -> tuple[object, ...] | None:
-        """Returns a key that is equal for strategies whose replay errs alike. None if it is exact."""
-        each = candidate.strategy
-        is_known = is_exact(each, self.problem.prompts.temperature) and not each.is_grown  # in its rows too
-        is_cut = each.varies and bool(self.problem.prompts.grammars)  # a grammar changes its rows
-        if self.problem.acceptance is not None or (is_known and not is_cut):
-            return None
-        guesses = each.fan_out == "adaptive", each.fallback
-        proposals = each.is_grown, each.is_tree, is_cut and each.proposer
-        return each.mode, *guesses, each.acceptance, each.saguaro_c, *proposals
-
     @cached_property
-    def _replay_errors(self) -> dict[object, tuple[float, float]]:
-        """For each kind of inexact replay, the mean of its trials' `replay_error`, and that mean's error."""
-        deployment, found, summed = self.problem.deployments[0], defaultdict(list), {}
-        for each in (each for some in self.trials.values() for each in some if each.replay_error is not None):
-            found[self._replay_kind(each.candidate(deployment))].append((each.replay_error, each.steps))
-        for kind in found.keys() - {None}:
-            errors, steps = np.array(found[kind]).T
-            weights = steps / (steps.sum() + steps.mean())  # no error at all counts as one more trial
-            mean, prior = weights @ errors, _REPLAY_SPREAD * (1 - weights.sum()) ** 0.5
-            summed[kind] = mean, math.hypot(np.linalg.norm(weights * (errors - mean)), prior)
-        return dict(summed.items())
+    def _replay_errors(self) -> ReplayErrors:
+        return ReplayErrors(self.problem, [each for some in self.trials.values() for each in some])
 
     @cached_property
     def _prompt_tokens(self) -> float:
