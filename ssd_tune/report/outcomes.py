@@ -63,14 +63,14 @@ class Outcome:
         if check is None:
             is_served = any(each.measured and each.simulated for each in self.winner.contender.loads)
             return "see the measured rows under load" if is_served else "not checked"
-        figures = f"{check.ratio.text(2, '×')} the estimate"
-        counts = f"{counted(check.requests, 'request')}, {counted(check.tokens, 'token')}"
+        counts = f"{counted(check.requests, 'request')} and {counted(check.tokens, 'token')}"
+        figures = f"{check.ratio.text(2, '× the estimate')} over {counts}"
         if check.agrees:
             is_close = (check.ratio.low or 0) > 1 / _CLOSE and (check.ratio.high or _CLOSE) < _CLOSE
-            return f"{'agrees' if is_close else 'cannot tell'}, at {figures} ({counts})"
+            return f"{'agrees' if is_close else 'cannot tell'}, at {figures}"
         if check.followed:
-            return f"disagrees, at {figures} ({counts}), so the speed shown follows the clock"
-        return f"disagrees, at {figures} ({counts}), and there was no time to repeat it"
+            return f"disagrees, at {figures}, so the speed shown follows the clock"
+        return f"disagrees, at {figures}, and there was no time to repeat it"
 
     @property
     def tile_gain(self) -> str:

@@ -193,7 +193,8 @@ class CandidateConfig:
 
     @property
     def label(self) -> str:
-        first, *later = self.policy.entries
+        """Leaves out the entries that `max_batch` never reaches. They serve a user who raises it."""
+        first, *later = (each for each in self.policy.entries if each.min_batch <= self.capacity.max_batch)
         parts = [f"{entry.strategy.label} from batch {entry.min_batch}" for entry in later]
         return "; ".join([first.strategy.label, *parts])
 

@@ -55,7 +55,7 @@ def test_figures_come_with_their_counts_the_objective_and_the_percentile_asked_f
         assert "p90 TTFT 90.0 ms, limit 2.00 s" in text and "4 requests, so p90 is about the slowest" in text
         assert "6,144" in text and "320" in text and "replayed" in text and "200" in text
         assert "the longest 1,440. Answers were cut to 24 of 128 tokens" in text
-        assert "Wall clock: agrees, at 0.99× (0.95–1.03) the estimate (4 requests, 512 tokens)" in text
+        assert "Wall clock: agrees, at 0.99× the estimate (0.95–1.03) over 4 requests and 512 tokens" in text
         assert "limits met" in text.lower() and "p99" not in text
 
 
@@ -180,7 +180,7 @@ def test_the_gain_from_tiles(gains, words):
 def test_a_clock_that_disagrees_is_named(followed):
     check = WallClock(3, 300, 200, Interval(0.8, 0.75, 0.85), False, followed)
     record = with_results(small(), "winner", lambda result: replace(result, wall_clock=check))
-    assert "disagrees, at 0.80× (0.75–0.85) the estimate" in first(record).wall_clock
+    assert "disagrees, at 0.80× the estimate (0.75–0.85)" in first(record).wall_clock
     assert ("follows the clock" in first(record).wall_clock) == followed
 
 

@@ -69,6 +69,11 @@ def test_trees_get_room_but_cost_no_other_winner_its_placement_or_its_pool(plann
         assign_spec(spec, machine).require_room(spec_needs(spec), spec.capacity.kv_pages)
 
 
+def test_a_label_names_only_the_strategies_that_max_batch_reaches(planned):
+    config = config_of(planned(24, default_space())[1], CHAIN, AR)
+    assert [config.scheduled(each).label for each in (2, 3)] == ["SD K=4", "SD K=4; AR from batch 3"]
+
+
 def test_trees_do_not_take_the_pages_that_a_high_concurrency_needs(planned):
     (_, alone), (_, crowded) = (planned(24, default_space(), concurrency=each) for each in (1, 8))
     assert alone.spec.capacity.kv_pages < 0.9 * alone.full_kv_pages <= crowded.spec.capacity.kv_pages
