@@ -7,7 +7,7 @@ from pathlib import Path
 from ssd_runtime import InputError
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.spec import ModelSource
-from ssd_tune.workloads import Workload, load_workload
+from ssd_tune.workloads import Prompt, Workload, load_workload
 
 
 def smollm2(size: str) -> str:
@@ -29,17 +29,20 @@ def read_workload(files: Sequence[Path]) -> Workload:
     return load_workload(path=files) if files else load_workload()
 
 
+def short_prompts(prompts: Sequence[Prompt], tokenizer: Tokenizer, longest: int = 200) -> list[list[int]]:
+    """Returns token ids. Longer prompts are left out: they only add prefill time."""
+    return [ids for each in prompts if len(ids := each.token_ids(tokenizer)) <= longest]
+
+
 def read_prompts(arguments: argparse.Namespace, longest: int = 200) -> list[list[int]]:
-    """Token ids, taking the files in turn. Longer prompts are left out: they only add prefill time."""
+    """Takes the files in turn."""
     tokenizer = Tokenizer.load(ModelSource(arguments.target))
-    encoded = (prompt.token_ids(tokenizer) for prompt in read_workload(arguments.prompts).prompts)
-    return [tokens for tokens in encoded if len(tokens) <= longest]
+    return short_prompts(read_workload(arguments.prompts).prompts, tokenizer, longest)
 
 
 def unseen_first(workload: Workload, tokenizer: Tokenizer, longest: int, needed: int) -> list[list[int]]:
     """Returns `needed` prompts of up to `longest` tokens, starting with those that a search holds out."""
-    encoded = (prompt.token_ids(tokenizer) for prompt in workload.held_out + workload.search)
-    short = [ids for ids in encoded if len(ids) <= longest]
+    short = short_prompts(workload.held_out + workload.search, tokenizer, longest)
     if len(short) < needed:
         raise InputError(
             f"The workload has {len(short)} prompts of up to {longest} tokens, and {needed} are needed. "

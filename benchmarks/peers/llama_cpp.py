@@ -42,7 +42,9 @@ def comparisons(setup: Setup) -> list[Comparison]:
     decoders = [Contender("llama.cpp, plain", decode, usual, (*common, [{"flash_attention": "off"}]), brief)]
     if setup.draft:
         drafting, sweep = {**usual, "draft": _DRAFT_FORM, "draft_length": 3}, (*common, _LENGTHS, _STOPPING)
-        decoders.append(Contender("llama.cpp, with a draft", decode, drafting, sweep, brief, speculates=True))
+        decoders.append(
+            Contender("llama.cpp, with a draft", decode, drafting, sweep, stages.draft_sweep, True)
+        )
     if rounding or not setup.draft:  # in 16 bits, a draft gains several times as much
         decoders.append(Contender("llama.cpp, with lookup", decode, {**usual, **_LOOKUP}, speculates=True))
     planned = [Comparison("llama.cpp's decode", decoders, [stages.decode])]

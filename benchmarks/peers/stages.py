@@ -20,8 +20,8 @@ class Sizes:
     """The defaults are small, since a peer may decode only a few tokens a second."""
 
     decode_rounds: int = 18
-    rounded_rounds: int = 12  # in place of decode_rounds, for a rounded target
-    decode_tokens: int = 48
+    rounded_rounds: int = 8  # in place of decode_rounds, for a rounded target
+    decode_tokens: int = 128  # as in the workload that our configs are tuned for
     longest_prompt: int = 200
     plain_tokens: int = 12
     prefill_rounds: int = 2
@@ -32,6 +32,7 @@ class Sizes:
     longest_batch_prompt: int = 80
     brief_rounds: int = 3
     brief_tokens: int = 24
+    draft_sweep_tokens: int = 64
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class Stages:
     batch: Stage
     brief_decode: Stage
     """The start of `decode`, for sweeps and for the peers that are far behind."""
+    draft_sweep: Stage
+    """A longer start, since a draft's best length depends on the text."""
 
     @classmethod
     def of(cls, workload: Workload, tokenizer: Tokenizer, sizes: Sizes, rounded: bool) -> "Stages":
@@ -79,7 +82,8 @@ class Stages:
         long = [[list(islice(text, sizes.prefill_tokens))] for _ in range(sizes.prefill_rounds)]
         batches = [list(islice(together, sizes.batch)) for _ in range(sizes.batch_rounds)]
         brief = replace(decode, batches=decode.batches[: sizes.brief_rounds], max_tokens=sizes.brief_tokens)
-        return cls(decode, Stage("prefill", long, 1), Stage("batch", batches, sizes.batch_tokens), brief)
+        prefill, batch = Stage("prefill", long, 1), Stage("batch", batches, sizes.batch_tokens)
+        return cls(decode, prefill, batch, brief, replace(brief, max_tokens=sizes.draft_sweep_tokens))
 
     @property
     def brief_prefill(self) -> Stage:

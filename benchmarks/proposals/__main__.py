@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from benchmarks.prompts import add_models, add_prompts
-from benchmarks.proposals import lookup, rounds
+from benchmarks.proposals import assumptions, lookup, rounds
 
-PARTS = {"rounds": rounds.run, "lookup": lookup.run}
+PARTS = {"rounds": rounds.run, "lookup": lookup.run, "assumptions": assumptions.run}
 
 
 def main() -> None:

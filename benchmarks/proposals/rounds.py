@@ -1,7 +1,7 @@
 """Counts each strategy's rounds. Nothing is timed.
 
-Every strategy gives the same greedy text, so the target answers once, and its answers then judge the real
-draft's proposals. The whole engine runs the first prompts too, and must give the same rounds.
+The target's answers judge the real draft's proposals. The whole engine runs the first prompts too, and must
+give the same rounds.
 """
 
 import argparse
@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.prompts import read_prompts
+from benchmarks.proposals.answers import Ids, answer
 from benchmarks.tables import print_table
 from ssd_kernels.backend import NO_TOKEN
 from ssd_kernels.settings import pack_settings
-from ssd_runtime import Device, Engine, EngineSpec, Options, Policy, SamplingParams, Strategy
+from ssd_runtime import Device, Engine, EngineSpec, Options, Policy, Strategy
 from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.speculation.draft_model.runner import LocalDraft, load_draft, open_draft_device
-from ssd_runtime.speculation.draft_model.tracer import DraftTracer
 from ssd_runtime.speculation.draft_model.wire import Query
 from ssd_runtime.steps.segment import Segment
 from ssd_runtime.steps.sizes import query_tokens
@@ -35,7 +35,6 @@ STRATEGIES = (
     Strategy("sd", 12, tree_nodes=31, min_confidence=0.1),
     *(Strategy("ssd", 6, fan_out_budget=24, tree_nodes=nodes) for nodes in (0, 31)),
 )
-Ids = Sequence[int]
 
 
 class Counted(NamedTuple):
@@ -44,8 +43,8 @@ class Counted(NamedTuple):
     hit: bool | None
 
 
-def judged_rounds(draft: LocalDraft, strategy: Strategy, prompt: Ids, answer: Ids) -> Iterator[Counted]:
-    text, known, outcome = [*prompt, *answer], len(prompt) + 1, None
+def judged_rounds(draft: LocalDraft, strategy: Strategy, prompt: Ids, reply: Ids) -> Iterator[Counted]:
+    text, known, outcome = [*prompt, *reply], len(prompt) + 1, None
 
     def segment(start: int, end: int) -> Segment:
         return Segment(text[start:end], start, range(len(text) // 16 + 2), pack_settings())
@@ -77,19 +76,8 @@ def count_rounds(
 
 def run(arguments: argparse.Namespace) -> None:
     store, prompts = PassCache(arguments.store), read_prompts(arguments)[: arguments.count]
-    params = SamplingParams(temperature=0, max_tokens=arguments.tokens)
+    spec, params, texts, traces = answer(arguments, prompts)
     key = [arguments.target, arguments.draft, prompts, arguments.tokens]
-    models = arguments.target, arguments.draft
-    with Engine.from_models(*models, int8_draft=True, max_context=512, draft_timeout=600) as engine:
-        spec = engine.spec
-    if (answers := store.get("answers", key)) is None:
-        with Engine.from_models(arguments.target, max_batch=16, max_context=512) as engine:
-            store.put(
-                "answers", key, answers := [each.token_ids for each in engine.generate(prompts, params)]
-            )
-    texts = list(zip(prompts, answers, strict=True))
-    with closing(DraftTracer(spec, Device())) as tracer:
-        traces = [tracer.trace(*text, params) for text in texts]
     write_atomically(Path(arguments.store, "traces.json"), encode_json(list(map(asdict, traces))).decode())
 
     counted: dict[Strategy, list[list[Counted]]] = {}
@@ -97,7 +85,7 @@ def run(arguments: argparse.Namespace) -> None:
         found: Any = store.get("rounds", [key, strategy], list[list[Counted]])
         counted[strategy] = found or count_rounds(spec, strategy, texts)
         store.put("rounds", [key, strategy], counted[strategy])
-    print(f"{len(prompts)} prompts, {sum(map(len, answers))} tokens.\n")
+    print(f"{len(prompts)} prompts, {sum(len(each) for _, each in texts)} tokens.\n")
     _print(counted, Replayer(traces))
 
     with Engine(spec, options=Options(draft_timeout=600)) as engine:

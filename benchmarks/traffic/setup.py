@@ -1,7 +1,6 @@
 """What the parts share: the log, a search of it, and `vllm bench serve` against the result."""
 
 import argparse
-import hashlib
 import json
 import os
 import subprocess
@@ -12,11 +11,13 @@ from typing import Any
 
 from benchmarks.clients.environments import OFFLINE
 from benchmarks.peers.installation import Installation, folder_of
+from benchmarks.searches import searched
 from benchmarks.serving.server import NAME, running_server
 from ssd_runtime import EngineError, InputError
+from ssd_runtime.files.atomic import write_atomically
 from ssd_runtime.spec import ModelSource
-from ssd_tune.results.search_record import SearchRecord, read_record
-from ssd_tune.search import search
+from ssd_tune.cache import digest_of
+from ssd_tune.results.search_record import SearchRecord
 from ssd_tune.workloads.prefixes import common_prefixes
 
 Row = dict[str, Any]
@@ -45,16 +46,9 @@ class Setup:
         models = {"model.target": arguments.target, "model.draft": arguments.draft}
         given = {**models, "budget": arguments.budget, **settings}
         given |= dict(each.split("=", 1) for each in arguments.set)
-        out = arguments.out / hashlib.sha256(repr([given, text]).encode()).hexdigest()[:12]
-        if not (out / "done").exists():
-            out.mkdir(parents=True, exist_ok=True)
-            (out / "requests.jsonl").write_text(text)
-            words = [f"{key}={value}" for key, value in given.items()]
-            record = search([*words, f"workload.path={out / 'requests.jsonl'}", f"out={out}"])
-            if record.interrupted or not record.config_path:
-                raise EngineError("The search did not finish.")
-            (out / "done").write_text(str(Path(record.config_path).resolve().parent))
-        return read_record(Path((out / "done").read_text()))
+        write_atomically(log := arguments.out / f"requests-{digest_of(text)[:12]}.jsonl", text)
+        words = [f"{key}={value}" for key, value in given.items()]
+        return searched([*words, f"workload.path={log}"], arguments.out)
 
     def new_lap(self, rows: Sequence[Row] = ()) -> list[Row]:
         """Returns the rows with a new number in the user's first message, so that they are not cached.

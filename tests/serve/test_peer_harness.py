@@ -1,11 +1,11 @@
 """The peers benchmark's own logic, on stand-in engines of known speed."""
 
-import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.peers import searches
+from benchmarks import searches
 from benchmarks.peers.__main__ import verdicts
 from benchmarks.peers.comparisons import PLAIN, TUNED, Comparison, Contender
 from benchmarks.peers.report import END, START, Report
@@ -132,19 +132,20 @@ def test_the_table_pairs_within_a_comparison_and_only_the_marked_section_changes
 
 
 def test_a_search_runs_again_unless_it_finished_with_the_same_words(tmp_path, monkeypatch):
-    statuses, commands = iter([130, 0, 0]), []
+    interrupts, asked = iter([True, False, False]), []
 
-    def run(command, **options):
-        (tmp_path / "search-4").mkdir(exist_ok=True)
-        commands.append(command[4:-1])
-        return subprocess.CompletedProcess(command, next(statuses))
+    def search(words):
+        asked.append(words)
+        config = f"{words[-1].removeprefix('out=')}/tuned.json"
+        return SimpleNamespace(interrupted=next(interrupts), config_path=config)
 
-    monkeypatch.setattr(searches.subprocess, "run", run)
+    monkeypatch.setattr(searches, "search", search)
+    monkeypatch.setattr(searches, "read_record", lambda folder: folder)
     with pytest.raises(EngineError):
-        searches.searched(["model=a"], 4, tmp_path)
-    for model in "aab":
-        searches.searched([f"model={model}"], 4, tmp_path)
-    assert commands == [["budget=150s", "model.quantize=int4", f"model={model}"] for model in "aab"]
+        searches.searched(["model=a"], tmp_path)
+    first, again, other = (searches.searched([f"model={model}"], tmp_path) for model in "aab")
+    assert first == again != other
+    assert asked == [["model=a", f"out={first}"]] * 2 + [["model=b", f"out={other}"]]
 
 
 def test_a_ratio_of_divergences_is_paired_by_prompt():
