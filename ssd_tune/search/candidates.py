@@ -192,9 +192,13 @@ class CandidateConfig:
         return self.deployment.draft if self.policy.needs_draft else None
 
     @property
+    def reached(self) -> list[PolicyEntry]:
+        """The policy's entries up to `max_batch`. The others serve a user who raises it."""
+        return [each for each in self.policy.entries if each.min_batch <= self.capacity.max_batch]
+
+    @property
     def label(self) -> str:
-        """Leaves out the entries that `max_batch` never reaches. They serve a user who raises it."""
-        first, *later = (each for each in self.policy.entries if each.min_batch <= self.capacity.max_batch)
+        first, *later = self.reached
         parts = [f"{entry.strategy.label} from batch {entry.min_batch}" for entry in later]
         return "; ".join([first.strategy.label, *parts])
 

@@ -23,7 +23,7 @@ def _result(measured: Measurements) -> str:
     ranking, objective = measured.ranking, measured.problem.objective
     winner, index = ranking.roles["winner"], 0 if objective.kind == "latency" else -1
     candidate, draft = winner.candidates[index], winner.deployment.spec.draft
-    config = winner.label if len(winner.policy.entries) == 1 else f"The policy ({winner.label})"
+    config = winner.label if len(winner.reached) == 1 else f"The policy ({winner.label})"
     if winner.draft and draft and draft.int8:
         config += " with an int8 draft"
     elif winner.draft and draft and draft.quantize:
