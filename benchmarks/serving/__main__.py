@@ -1,6 +1,7 @@
 """Measures the server and prints a Markdown table, a line at a time. Exits 1 if a target is missed."""
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -14,6 +15,7 @@ from benchmarks.serving.soak import soak, write_small_config
 from benchmarks.serving.start import first_token
 from ssd_runtime.checkpoint.tokenizer import Tokenizer
 from ssd_runtime.frozen import open_config
+from ssd_runtime.hardware.claims import FOLDER_VARIABLE
 from ssd_runtime.spec import ModelSource
 from ssd_tune.measure.openai_client import RemoteServer
 
@@ -47,6 +49,8 @@ def _findings(arguments: argparse.Namespace, scratch: Path) -> Iterator[Finding]
         with running_server(config) as server:
             remote = RemoteServer(server.url)
             if "http" in parts:
+                # The two engines take turns. Seeing the server's claim on the cores, ours would run unpinned.
+                os.environ[FOLDER_VARIABLE] = str(scratch / "cores")
                 yield http_against_library(config, remote, prompts[: arguments.rounds], arguments.max_tokens)
             if "prefix" in parts:
                 yield repeated_prefix(remote, prompts, arguments.prefix_tokens, rounds=2)

@@ -1,6 +1,7 @@
 """The peers benchmark's own logic, on stand-in engines of known speed."""
 
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -132,12 +133,15 @@ def test_the_table_pairs_within_a_comparison_and_only_the_marked_section_changes
 
 
 def test_a_search_runs_again_unless_it_finished_with_the_same_words(tmp_path, monkeypatch):
-    interrupts, asked = iter([True, False, False]), []
+    interrupts, asked = iter([True, False, False, False]), []
 
-    def search(words):
+    def search(words, progress):
         asked.append(words)
-        config = f"{words[-1].removeprefix('out=')}/tuned.json"
-        return SimpleNamespace(interrupted=next(interrupts), config_path=config)
+        (folder := Path(words[-1].removeprefix("out="))).mkdir(exist_ok=True)
+        evidence = SimpleNamespace(warnings=(), verdict="")
+        return SimpleNamespace(
+            interrupted=next(interrupts), config_path=folder / "tuned.json", evidence=evidence
+        )
 
     monkeypatch.setattr(searches, "search", search)
     monkeypatch.setattr(searches, "read_record", lambda folder: folder)
@@ -146,6 +150,8 @@ def test_a_search_runs_again_unless_it_finished_with_the_same_words(tmp_path, mo
     first, again, other = (searches.searched([f"model={model}"], tmp_path) for model in "aab")
     assert first == again != other
     assert asked == [["model=a", f"out={first}"]] * 2 + [["model=b", f"out={other}"]]
+    first.rmdir()
+    assert searches.searched(["model=a"], tmp_path) == first and len(asked) == 4
 
 
 def test_a_ratio_of_divergences_is_paired_by_prompt():
