@@ -121,7 +121,8 @@ def test_a_whole_search_over_stand_in_gpus_restarts_its_workers(
     )
 
     assert descendants() == before
-    assert set(loads) == {"1 GPU + 1 GPU", "2 GPUs, shared"} and len(loads) <= 3
+    # Real timings decide whether a second visit is worth its load, so each may have one.
+    assert set(loads) == {"1 GPU + 1 GPU", "2 GPUs, shared"} and max(map(loads.count, loads)) <= 2
     assert {trial.state for trial in record.trials} == {"complete"}
     assert {each.outputs for each in record.evidence.contenders} == {"equal"}
     assert str(record.evidence.contender("ssd").placement) == "1 GPU + 1 GPU"
